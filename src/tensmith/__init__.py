@@ -1,0 +1,1 @@
+"""Tensmith compiles deep-learning models to native code, and runs them."""

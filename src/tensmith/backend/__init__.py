@@ -1,0 +1,1 @@
+"""Turns loop IR into machine code. Never sees a graph."""

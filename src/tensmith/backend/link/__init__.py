@@ -1,0 +1,1 @@
+"""Object code to a flat position-independent image."""

@@ -1,0 +1,1 @@
+"""Data types, errors, target descriptions and resource ownership."""

@@ -1,0 +1,21 @@
+"""The errors that Tensmith raises."""
+
+
+class TensmithError(Exception):
+    """The base of every error that Tensmith raises on purpose."""
+
+
+class ModelError(TensmithError):
+    """A model or an artifact is missing, malformed or damaged."""
+
+
+class UnsupportedError(TensmithError):
+    """A valid request that this release, or this machine, cannot serve."""
+
+
+class InputError(TensmithError):
+    """An input or an argument does not fit the model."""
+
+
+class ClosedError(TensmithError):
+    """An object was used after `close()`."""

@@ -1,0 +1,69 @@
+"""Descriptions of the CPUs that code is generated for."""
+
+from dataclasses import dataclass, replace
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the compiler knows of a CPU. Every tile and block size is derived from these fields."""
+
+    name: str
+    architecture: str  # "x86-64" or "aarch64"
+    features: tuple[str, ...]  # instructions beyond the architecture's base, by their LLVM names
+    vector_bytes: int
+    vector_registers: int
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 512 * KIB
+    tune: str = "generic"  # LLVM's scheduling model, which never adds instructions
+
+    @property
+    def has_fma(self) -> bool:
+        return self.architecture != "x86-64" or "fma" in self.features
+
+
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# Within an architecture, each level needs all that the one before it needs.
+LEVELS = {
+    target.name: target
+    for target in (
+        Target("x86-64", "x86-64", (), 16, 16, l2_bytes=256 * KIB),
+        Target("x86-64-v2", "x86-64", _V2, 16, 16, l2_bytes=256 * KIB),
+        Target("x86-64-v3", "x86-64", _V3, 32, 16),
+        Target("x86-64-v4", "x86-64", _V4, 64, 32, l2_bytes=1024 * KIB),
+        Target("aarch64", "aarch64", (), 16, 32),
+    )
+}
+
+
+def _cpu(level: str, cpu: str, l1_kib: int, l2_kib: int) -> Target:
+    base = LEVELS[level]
+    name = f"{base.architecture}:{cpu}"
+    return replace(base, name=name, tune=cpu, l1_bytes=l1_kib * KIB, l2_bytes=l2_kib * KIB)
+
+
+NAMED_CPUS = {
+    target.name: target
+    for target in (
+        _cpu("x86-64-v3", "haswell", 32, 256),
+        _cpu("x86-64-v3", "skylake", 32, 256),
+        _cpu("x86-64-v3", "alderlake", 48, 1280),
+        _cpu("x86-64-v4", "skylake-avx512", 32, 1024),
+        _cpu("x86-64-v4", "icelake-server", 48, 1280),
+        _cpu("x86-64-v4", "sapphirerapids", 48, 2048),
+        _cpu("x86-64-v3", "znver2", 32, 512),
+        _cpu("x86-64-v3", "znver3", 32, 512),
+        _cpu("x86-64-v4", "znver4", 32, 1024),
+        _cpu("x86-64-v4", "znver5", 48, 1024),
+        _cpu("aarch64", "cortex-a53", 32, 256),
+        _cpu("aarch64", "cortex-a72", 32, 512),
+        _cpu("aarch64", "cortex-a76", 64, 512),
+        _cpu("aarch64", "neoverse-n1", 64, 1024),
+        _cpu("aarch64", "neoverse-v1", 64, 1024),
+        _cpu("aarch64", "neoverse-v2", 64, 1024),
+    )
+}

@@ -1,0 +1,1 @@
+"""Turns each fused group of operators into loop IR."""

@@ -1,0 +1,1 @@
+"""The intermediate representations: expressions, loops, schedules and graphs."""

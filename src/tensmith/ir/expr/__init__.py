@@ -1,0 +1,1 @@
+"""Symbolic sizes, scalar and vector expressions, index formulas and math functions."""

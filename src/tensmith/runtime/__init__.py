@@ -1,0 +1,1 @@
+"""Loads and runs artifacts, without the compiler."""
