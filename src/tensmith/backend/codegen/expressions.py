@@ -1,0 +1,227 @@
+"""Writes expressions as LLVM instructions."""
+
+import struct
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from tensmith.base.dtypes import DType, boolean, float64, int32, int64, pointer, uint64
+from tensmith.base.target import Target
+from tensmith.ir.expr import math
+from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue, cast, select, splat
+from tensmith.ir.expr.size import Atom, Operation
+from tensmith.ir.expr.size_values import operation_value, size_value
+
+# Each operation's instruction for floats, signed integers, and unsigned integers or booleans.
+_INSTRUCTIONS = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": (None, "srem", "urem"),
+    "and": (None, "and", "and"),
+    "or": (None, "or", "or"),
+    "xor": (None, "xor", "xor"),
+    "shl": (None, "shl", "shl"),
+    "shr": (None, "ashr", "lshr"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+}
+_FLOAT_INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "fma": "fmuladd"}
+_ROUNDING_INTRINSICS = {"floor": "floor", "ceil": "ceil", "round": "roundeven"}
+
+
+def type_text(dtype: DType, lanes: int = 1) -> str:
+    """16-bit floats travel as integers, since LLVM converts its own half types by calling a library."""
+    if dtype is pointer:
+        element = "ptr"
+    elif dtype.is_float and not dtype.is_half:
+        element = "double" if dtype is float64 else "float"
+    else:
+        element = "i1" if dtype is boolean else f"i{dtype.bits}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def type_suffix(dtype: DType, lanes: int) -> str:
+    """How a type is spelled in an intrinsic's name."""
+    text = type_text(dtype)
+    element = {"ptr": "p0", "float": "f32", "double": "f64"}.get(text, text)
+    return element if lanes == 1 else f"v{lanes}{element}"
+
+
+def _constant(node: Const) -> str:
+    if node.dtype is pointer:
+        text = "null"
+    elif node.dtype.is_half:
+        text = str(np.array(node.value, node.dtype.numpy).view(np.int16))
+    elif node.dtype.is_float:
+        text = "0x" + struct.pack(">d", node.value).hex()
+    else:
+        text = str(node.value).lower()
+    return text if node.lanes == 1 else f"splat ({type_text(node.dtype)} {text})"
+
+
+class ExpressionWriter:
+    """Writes each expression where it is first used, and reuses it in the blocks that follow or nest."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.lines: list[str] = []
+        self.declarations: set[str] = set()
+        self._count = 0
+        self._names: ChainMap[Expr, str] = ChainMap()
+        self._atoms: ChainMap[Atom, Expr] = ChainMap()
+
+    def fresh(self, prefix: str = "%v") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def instruction(self, text: str) -> str:
+        name = self.fresh()
+        self.lines.append(f"  {name} = {text}")
+        return name
+
+    def intrinsic(self, name: str, returns: str, *arguments: tuple[str, str]) -> str:
+        """Call `llvm.<name>` with `(type, value)` arguments."""
+        self.declarations.add(f"declare {returns} @llvm.{name}({', '.join(kind for kind, _ in arguments)})")
+        call = f"call {returns} @llvm.{name}({', '.join(map(' '.join, arguments))})"
+        if returns == "void":
+            self.lines.append(f"  {call}")
+            return ""
+        return self.instruction(call)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        outer = self._names, self._atoms
+        self._names, self._atoms = self._names.new_child(), self._atoms.new_child()
+        yield
+        self._names, self._atoms = outer
+
+    def define(self, node: Expr, name: str) -> None:
+        self._names[node] = name
+
+    def define_atom(self, atom: Atom, value: Expr) -> None:
+        self._atoms[atom] = value
+
+    def value(self, node: Expr) -> str:
+        if isinstance(node, Const):
+            return _constant(node)
+        name = self._names.get(node)
+        if name is None:
+            if isinstance(node, SizeValue):
+                name = self.value(size_value(node.size, self._atom))
+            else:
+                assert isinstance(node, Primitive), f"{node} is used outside its scope"
+                name = self._primitive(node)
+            self._names[node] = name
+        return name
+
+    def pair(self, node: Expr) -> tuple[str, str]:
+        return type_text(node.dtype, node.lanes), self.value(node)
+
+    def typed(self, node: Expr) -> str:
+        return " ".join(self.pair(node))
+
+    def _atom(self, atom: Atom) -> Expr:
+        if atom not in self._atoms:
+            assert isinstance(atom, Operation), f"{atom} is used outside its scope"
+            self._atoms[atom] = operation_value(atom, self._atom)
+        return self._atoms[atom]
+
+    def _primitive(self, node: Primitive) -> str:
+        expansion = self._expand(node)
+        if expansion is not None:
+            return self.value(expansion)
+        result, arguments = type_text(node.dtype, node.lanes), node.arguments
+        match node.name:
+            case "iota":
+                return f"<{', '.join(f'{type_text(node.dtype)} {lane}' for lane in range(node.lanes))}>"
+            case "splat":
+                first = self.instruction(f"insertelement {result} poison, {self.typed(arguments[0])}, i64 0")
+                lanes = f"<{node.lanes} x i32> zeroinitializer"
+                return self.instruction(f"shufflevector {result} {first}, {result} poison, {lanes}")
+            case "shuffle":
+                return self._shuffle(node)
+            case "advance":
+                return self.instruction(f"getelementptr i8, {', '.join(map(self.typed, arguments))}")
+            case "select":
+                return self.instruction(f"select {', '.join(map(self.typed, arguments))}")
+            case "neg":
+                return self.instruction(f"fneg {self.typed(arguments[0])}")
+            case "bitcast":
+                source = arguments[0]
+                verb = "ptrtoint" if source.dtype is pointer else "bitcast"
+                verb = "inttoptr" if node.dtype is pointer else verb
+                return self.instruction(f"{verb} {self.typed(source)} to {result}")
+            case "cast":
+                return self._cast(arguments[0], node.dtype)
+        if intrinsic := _FLOAT_INTRINSICS.get(node.name) or _ROUNDING_INTRINSICS.get(node.name):
+            name = f"{intrinsic}.{type_suffix(node.dtype, node.lanes)}"
+            return self.intrinsic(name, result, *map(self.pair, arguments))
+        a, b = arguments
+        instruction = _INSTRUCTIONS[node.name][{"float": 0, "int": 1}.get(a.dtype.kind, 2)]
+        assert instruction is not None, f"{node.name} does not take {a.dtype}"
+        return self.instruction(f"{instruction} {self.typed(a)}, {self.value(b)}")
+
+    def _expand(self, node: Primitive) -> Expr | None:
+        """`node` in terms of simpler operations, where LLVM has no instruction for it."""
+        name, arguments = node.name, node.arguments
+        if name in math.FUNCTIONS:
+            return math.FUNCTIONS[name](*arguments)
+        if name in _ROUNDING_INTRINSICS:
+            native = self.target.architecture != "x86-64" or "sse4.1" in self.target.features
+            return None if native else math.ROUNDINGS[name](*arguments)
+        if name in ("min", "max"):
+            a, b = arguments
+            return select(a < b if name == "max" else b < a, b, a)
+        if name == "cast":
+            return _expand_cast(arguments[0], node.dtype)
+        if not node.dtype.is_float:
+            if name == "fma":
+                return arguments[0] * arguments[1] + arguments[2]
+            if name == "neg":
+                return 0 - arguments[0]
+            if name == "abs":
+                return select(arguments[0] < 0, -arguments[0], arguments[0])
+        return None
+
+    def _cast(self, source: Expr, dtype: DType) -> str:
+        result, signed = type_text(dtype, source.lanes), source.dtype.kind == "int"
+        if source.dtype.is_float and not dtype.is_float:
+            verb = "fptosi" if dtype.kind == "int" else "fptoui"
+            # Out of range, LLVM's result is poison, which would let it drop a later bounds check.
+            unsafe = self.instruction(f"{verb} {self.typed(source)} to {result}")
+            return self.instruction(f"freeze {result} {unsafe}")
+        if source.dtype.is_float:
+            verb = "fpext" if dtype is float64 else "fptrunc"
+        elif dtype.is_float:
+            verb = "sitofp" if signed else "uitofp"
+        elif source.dtype is boolean or source.dtype.bits < dtype.bits:
+            verb = "sext" if signed else "zext"
+        else:
+            verb = "trunc" if source.dtype.bits > dtype.bits else "bitcast"
+        return self.instruction(f"{verb} {self.typed(source)} to {result}")
+
+    def _shuffle(self, node: Primitive) -> str:
+        first, last = node.arguments[0], node.arguments[-1]
+        if node.lanes == 1:
+            which, lane = divmod(node.positions[0], first.lanes)
+            return self.instruction(f"extractelement {self.typed(node.arguments[which])}, i64 {lane}")
+        picks = f"<{node.lanes} x i32> <{', '.join(f'i32 {position}' for position in node.positions)}>"
+        return self.instruction(f"shufflevector {self.typed(first)}, {self.typed(last)}, {picks}")
+
+
+def _expand_cast(source: Expr, dtype: DType) -> Expr | None:
+    if source.dtype.is_half:
+        return cast(math.widen_half(source), dtype)
+    if dtype.is_half:
+        return math.narrow_to_half(source, dtype)
+    if dtype is boolean:
+        return Primitive("ne", (source, splat(Const(0, source.dtype), source.lanes)), boolean, source.lanes)
+    if source.dtype.is_float and dtype.is_integer and dtype not in (int32, int64, uint64):
+        return cast(cast(source, int32 if dtype.bits < 32 else int64), dtype)  # wraps, as NumPy's does
+    return None

@@ -1,0 +1,184 @@
+"""Writes a loop IR function as an LLVM module."""
+
+from tensmith.base.dtypes import boolean, int32, int64, uint8
+from tensmith.base.target import Target
+from tensmith.backend.codegen.expressions import ExpressionWriter, type_suffix, type_text
+from tensmith.ir.expr.scalar import Const, Expr, Temp, cast, expr, iota, shuffle, splat
+from tensmith.ir.loop import nodes
+
+
+def llvm_text(function: nodes.Function, target: Target) -> str:
+    """A module that defines `function` and nothing else. No text of the user's model appears in it."""
+    return _FunctionWriter(target).write(function)
+
+
+class _FunctionWriter(ExpressionWriter):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._allocations: list[str] = []
+        self._loop_exits: list[str] = []
+
+    def write(self, function: nodes.Function) -> str:
+        for parameter in function.parameters:
+            self.define(parameter, self.fresh())
+        parameters = ", ".join(map(self.typed, function.parameters))
+        self._block(function.body)
+        returns = type_text(function.returns) if function.returns else "void"
+        # "no-builtins" keeps LLVM from turning a loop into a call of memset, which nothing would provide.
+        attributes = (
+            f'nounwind "no-builtins" "no-stack-arg-probe" "tune-cpu"="{self.target.tune}" '
+            f'"min-legal-vector-width"="{8 * self.target.vector_bytes}" '
+            f'"prefer-vector-width"="{8 * self.target.vector_bytes}"'
+        )
+        return "\n".join(
+            (
+                f"define hidden {returns} @{function.name}({parameters}) {attributes} {{",
+                *self._allocations,
+                *self.lines,
+                "  unreachable" if function.returns else "  ret void",
+                "}",
+                *sorted(self.declarations),
+                "!0 = !{}",
+                "",
+            )
+        )
+
+    def _block(self, block: nodes.Block) -> None:
+        with self.scope():
+            for statement in block:
+                self._statement(statement)
+
+    def _end_block(self, terminator: str, next_label: str | None = None) -> None:
+        self.lines += [f"  {terminator}", f"{next_label or self.fresh('dead')}:"]
+
+    def _statement(self, statement: nodes.Statement) -> None:
+        match statement:
+            case nodes.Let(Temp() as result, value):
+                self.define(result, self.value(value))
+            case nodes.Let(atom, value) if not isinstance(atom, Temp):
+                self.value(value)
+                self.define_atom(atom, value)
+            case nodes.Allocate(result, dtype, count):
+                self.define(result, self.fresh())
+                align = min(self.target.vector_bytes, 1 << (count * dtype.itemsize - 1).bit_length())
+                memory = f"[{count} x {type_text(uint8 if dtype is boolean else dtype)}]"
+                self._allocations.append(f"  {self.value(result)} = alloca {memory}, align {align}")
+            case nodes.Load():
+                self.define(statement.result, self._load(statement))
+            case nodes.Store():
+                self._store(statement)
+            case nodes.Atomic():
+                self.define(statement.result, self._atomic(statement))
+            case nodes.Call(result, address, arguments):
+                call = f"{self.value(address)}({', '.join(map(self.typed, arguments))})"
+                if result is None:
+                    self.lines.append(f"  call void {call}")
+                else:
+                    self.define(result, self.instruction(f"call {type_text(result.dtype)} {call}"))
+            case nodes.Prefetch(address, level):
+                read, locality, data = ("i32", "0"), ("i32", str(4 - level)), ("i32", "1")
+                self.intrinsic("prefetch.p0", "void", self.pair(address), read, locality, data)
+            case nodes.Pause() if self.target.architecture == "x86-64":
+                self.intrinsic("x86.sse2.pause", "void")
+            case nodes.Pause():
+                self.intrinsic("aarch64.hint", "void", ("i32", "1"))
+            case nodes.For():
+                self._for(statement)
+            case nodes.While(body):
+                head, done = self.fresh("while"), self.fresh("done")
+                self._end_block(f"br label %{head}", head)
+                self._loop_body(body, done)
+                self._end_block(f"br label %{head}", done)
+            case nodes.Break():
+                self._end_block(f"br label %{self._loop_exits[-1]}")
+            case nodes.If(Const() as condition, then, otherwise):
+                self._block(then if condition.value else otherwise)
+            case nodes.If(condition, then, otherwise):
+                yes, no, done = self.fresh("then"), self.fresh("else"), self.fresh("done")
+                self._end_block(f"br {self.typed(condition)}, label %{yes}, label %{no}", yes)
+                self._block(then)
+                self._end_block(f"br label %{done}", no)
+                self._block(otherwise)
+                self._end_block(f"br label %{done}", done)
+            case nodes.Return(value):
+                self._end_block("ret void" if value is None else f"ret {self.typed(value)}")
+
+    def _loop_body(self, body: nodes.Block, done: str) -> None:
+        self._loop_exits.append(done)
+        self._block(body)
+        self._loop_exits.pop()
+
+    def _for(self, loop: nodes.For) -> None:
+        begin, end = self.value(expr(loop.begin)), self.value(expr(loop.end))
+        entry, head, latch, done = map(self.fresh, ("entry", "for", "latch", "done"))
+        following = self.fresh()
+        self._end_block(f"br label %{entry}", entry)
+        any_trip = self.instruction(f"icmp slt i64 {begin}, {end}")
+        self._end_block(f"br i1 {any_trip}, label %{head}, label %{done}", head)
+        with self.scope():
+            index = Temp("index", int64)
+            self.define(index, self.instruction(f"phi i64 [{begin}, %{entry}], [{following}, %{latch}]"))
+            self.define_atom(loop.variable, index)
+            self._loop_body(loop.body, done)
+            self._end_block(f"br label %{latch}", latch)
+            self.lines.append(f"  {following} = add nsw {self.typed(index)}, 1")
+        again = self.instruction(f"icmp slt i64 {following}, {end}")
+        self._end_block(f"br i1 {again}, label %{head}, label %{done}", done)
+
+    def _load(self, load: nodes.Load) -> str:
+        dtype, lanes, mask = load.result.dtype, load.result.lanes, load.mask
+        if dtype is boolean:  # a byte in memory, a bit in registers
+            stored = Temp("stored", uint8, lanes)
+            self._statement(nodes.Load(stored, load.address, mask, None, load.invariant))
+            return self.value(cast(stored, boolean))
+        if isinstance(mask, int) and load.address.lanes == 1:
+            part = Temp("part", dtype, mask)
+            self._statement(nodes.Load(part, load.address, None, None, load.invariant))
+            source = splat(part, max(mask, 2))
+            picks = [lane if lane < mask else source.lanes for lane in range(lanes)]
+            return self.value(shuffle(picks, source, Const(0, dtype, source.lanes)))
+        kind = type_text(dtype, lanes)
+        if mask is not None or load.address.lanes > 1:
+            verb = "load" if load.address.lanes == 1 else "gather"
+            name, address, active = self._masked(verb, load.address, load.result, mask)
+            return self.intrinsic(name, kind, address, active, (kind, "zeroinitializer"))
+        source_text = f"{kind}, {self.typed(load.address)}"
+        if load.ordering:
+            return self.instruction(f"load atomic {source_text} {load.ordering}, align {dtype.itemsize}")
+        note = ", !invariant.load !0" if load.invariant else ""
+        return self.instruction(f"load {source_text}, align {dtype.itemsize}{note}")
+
+    def _store(self, store: nodes.Store) -> None:
+        value = cast(store.value, uint8) if store.value.dtype is boolean else store.value
+        mask = store.mask
+        if isinstance(mask, int) and store.address.lanes == 1:
+            value, mask = shuffle(range(mask), value), None
+        if mask is not None or store.address.lanes > 1:
+            verb = "store" if store.address.lanes == 1 else "scatter"
+            name, address, active = self._masked(verb, store.address, value, mask)
+            self.intrinsic(name, "void", self.pair(value), address, active)
+            return
+        operands = f"{self.typed(value)}, {self.typed(store.address)}"
+        if store.ordering:
+            operands = f"atomic {operands} {store.ordering}"
+        self.lines.append(f"  store {operands}, align {value.dtype.itemsize}")
+
+    def _masked(
+        self, verb: str, address: Expr, value: Expr, mask: Expr | int | None
+    ) -> tuple[str, tuple[str, str], tuple[str, str]]:
+        """The name, address argument and mask argument of a masked intrinsic."""
+        if not isinstance(mask, Expr):
+            mask = iota(value.lanes, int32) < (value.lanes if mask is None else mask)
+        name = f"masked.{verb}.{type_suffix(value.dtype, value.lanes)}.{type_suffix(address.dtype, address.lanes)}"
+        kind, text = self.pair(address)
+        return name, (kind, f"align {value.dtype.itemsize} {text}"), self.pair(mask)
+
+    def _atomic(self, atomic: nodes.Atomic) -> str:
+        address, value = self.typed(atomic.address), self.typed(atomic.value)
+        if atomic.expected is None:
+            verb = "xchg" if atomic.operation == "exchange" else atomic.operation
+            return self.instruction(f"atomicrmw {verb} {address}, {value} {atomic.ordering}")
+        on_failure = {"release": "monotonic", "acq_rel": "acquire"}.get(atomic.ordering, atomic.ordering)
+        operands = f"{address}, {self.typed(atomic.expected)}, {value}"
+        both = self.instruction(f"cmpxchg {operands} {atomic.ordering} {on_failure}")
+        return self.instruction(f"extractvalue {{{type_text(atomic.value.dtype)}, i1}} {both}, 0")

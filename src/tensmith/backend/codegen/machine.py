@@ -1,0 +1,47 @@
+"""The only module that calls LLVM: optimises a module's text and turns it into machine code."""
+
+import llvmlite.binding as llvm
+
+from tensmith.base.target import Target
+
+# Features are always listed one by one, so the artifact knows exactly which instructions it may hold.
+_TRIPLES_AND_BASE_CPUS = {
+    "x86-64": ("x86_64-unknown-linux-gnu", "x86-64"),
+    "aarch64": ("aarch64-unknown-linux-gnu", "generic"),
+}
+
+
+def object_code(text: str, target: Target) -> bytes:
+    """A relocatable ELF object."""
+    with _machine(target) as machine, llvm.create_context() as context:
+        with _optimised(text, machine, context) as module:
+            return bytes(machine.emit_object(module))
+
+
+def assembly(text: str, target: Target) -> str:
+    with _machine(target) as machine, llvm.create_context() as context:
+        with _optimised(text, machine, context) as module:
+            return str(machine.emit_assembly(module))
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple, cpu = _TRIPLES_AND_BASE_CPUS[target.architecture]
+    features = ",".join(f"+{feature}" for feature in target.features)
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _optimised(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
+    header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
+    module = llvm.parse_assembly(header + text, context)
+    module.verify()
+    # Vectors and unrolling are explicit in the loop IR, so LLVM's own would only cost time.
+    with llvm.create_pipeline_tuning_options(speed_level=2) as options:
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        with llvm.create_pass_builder(machine, options) as passes, passes.getModulePassManager() as manager:
+            manager.run(module, passes)
+    return module

@@ -1,0 +1,51 @@
+"""Conversions between a position in a row-major tensor and its flat offset."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from tensmith.ir.expr.size import Atom, Operation, Size, factors, fold, lift, product
+
+Shape: TypeAlias = tuple[Size, ...]
+Index: TypeAlias = tuple[Size, ...]
+
+
+def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
+    offset: Size = 0
+    for position, extent in zip(index, shape, strict=True):
+        offset = offset * extent + position
+    return _recombine(offset)
+
+
+def unflatten(offset: Size, shape: Sequence[Size]) -> Index:
+    if 0 in shape:
+        return (0,) * len(shape)
+    index: list[Size] = []
+    for axis, extent in enumerate(shape):
+        position = 0 if extent == 1 else offset // product(shape[axis + 1 :])
+        index.append(position if product(shape[:axis]) == 1 else position % extent)
+    return tuple(index)
+
+
+def _divisions(size: Size) -> list[Operation]:
+    return sorted({a for a in factors(size) if isinstance(a, Operation) and a.operator in ("//", "%")})
+
+
+def _recombine(offset: Size) -> Size:
+    """Turn `(x // n) * n + x % n` back into `x`, so that a reshape of contiguous data costs nothing."""
+    divisions = _divisions(offset)
+    for remainder in divisions:
+        if remainder.operator == "%":
+            simpler = _expand(offset, remainder)
+            if len(_divisions(simpler)) < len(divisions):
+                return _recombine(simpler)
+    return offset
+
+
+def _expand(size: Size, remainder: Operation) -> Size:
+    def replace(atom: Atom) -> Size:
+        if atom == remainder:
+            return remainder.left - remainder.left // remainder.right * remainder.right
+        return lift(atom)
+
+    result: Size = fold(size, replace)
+    return result

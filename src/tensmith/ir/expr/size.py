@@ -1,0 +1,412 @@
+"""Integer algebra for shapes and indices.
+
+A `Size` is a Python `int` or a polynomial over atoms: symbols, bounded variables, and the floor division,
+remainder, minimum or maximum of two sizes. Polynomials are kept in one normal form, so `==` finds sizes that
+are equal by algebra. Static shapes never leave plain integers. Divisors are taken to be positive.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal, TypeAlias
+
+Size: TypeAlias = "int | Poly"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Operator: TypeAlias = Literal["//", "%", "min", "max"]
+
+
+class Atom:
+    """A factor of a polynomial. `key` is its identity, and orders it after all that it depends on."""
+
+    __slots__ = ("_hash", "key")
+
+    def __init__(self, key: tuple[Any, ...]) -> None:
+        self.key = key
+        self._hash = hash(key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Atom) and self.key == other.key)
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.key < other.key
+
+
+class Symbol(Atom):
+    """A size of a model's input, bound at each call. It is never negative."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        super().__init__((0, name))
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Variable(Atom):
+    """A loop index or another run-time integer, known to lie in `low <= value < high` where those are set."""
+
+    __slots__ = ("high", "low", "name", "source")
+    _serials = itertools.count()
+
+    def __init__(self, name: str, low: Size | None, high: Size | None, source: object = None) -> None:
+        super().__init__((1, next(self._serials)))
+        self.name, self.low, self.high = name, low, high
+        self.source = source  # the expression that gives its value, if it comes from a tensor's data
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Operation(Atom):
+    """A division, remainder, minimum or maximum that could not be simplified."""
+
+    __slots__ = ("left", "operator", "right")
+
+    def __init__(self, operator: Operator, left: Size, right: Size) -> None:
+        depth = max((atom.key[0] for side in (left, right) for atom in factors(side)), default=0)
+        super().__init__((max(depth, 1) + 1, operator, _key(left), _key(right)))
+        self.operator, self.left, self.right = operator, left, right
+
+    def __repr__(self) -> str:
+        if self.operator in ("min", "max"):
+            return f"{self.operator}({self.left}, {self.right})"
+        left, right = (f"{s}" if isinstance(s, int) or s.atom else f"({s})" for s in (self.left, self.right))
+        return f"({left} {self.operator} {right})"
+
+
+class Poly:
+    """A sum of integer multiples of products of atoms. Never a constant: those are plain integers."""
+
+    __slots__ = ("_hash", "_leaves", "terms")
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms = terms  # highest degree first
+        self._hash = hash(terms)
+        self._leaves: frozenset[Atom] | None = None
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this polynomial is, if it is nothing more."""
+        monomial, coefficient = self.terms[0]
+        return monomial[0] if len(self.terms) == len(monomial) == coefficient == 1 else None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Poly) and self.terms == other.terms)
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"the truth of the symbolic size {self} is not known at compile time")
+
+    def __add__(self, other: Size) -> Size:
+        if not isinstance(other, int | Poly):
+            return NotImplemented
+        return self if other == 0 else _collect((*self.terms, *terms(other)))
+
+    def __mul__(self, other: Size) -> Size:
+        if not isinstance(other, int | Poly):
+            return NotImplemented
+        if other == 1:
+            return self
+        return _collect((tuple(sorted(m + n)), c * d) for m, c in self.terms for n, d in terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _divide(self, other)[0]
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return _divide(other, self)[0]
+
+    def __mod__(self, other: Size) -> Size:
+        return _divide(self, other)[1]
+
+    def __rmod__(self, other: Size) -> Size:
+        return _divide(other, self)[1]
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, coefficient in sorted(self.terms, key=lambda term: term[1] < 0):
+            scale = [abs(coefficient)] if abs(coefficient) != 1 or not monomial else []
+            text += (" - " if coefficient < 0 else " + ") + "*".join(map(str, (*scale, *monomial)))
+        return text[3:] if text.startswith(" + ") else "-" + text[3:]
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on sizes that only a call can settle: `margin` must not be negative."""
+
+    margin: Size
+    message: str  # `str.format` fills its `{}` fields from `values`
+    values: tuple[Size, ...] = ()
+
+
+def lift(atom: Atom) -> Poly:
+    return Poly((((atom,), 1),))
+
+
+def symbol(name: str) -> Poly:
+    return lift(Symbol(name))
+
+
+def variable(name: str, high: Size | None = None, low: Size | None = 0, source: object = None) -> Poly:
+    return lift(Variable(name, low, high, source))
+
+
+def atom_of(size: Size) -> Atom:
+    """The atom behind a size that `symbol` or `variable` made."""
+    assert isinstance(size, Poly) and size.atom is not None, f"{size} is not a lone atom"
+    return size.atom
+
+
+def terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
+    if isinstance(size, Poly):
+        return size.terms
+    return (((), size),) if size else ()
+
+
+def factors(size: Size) -> Iterator[Atom]:
+    """The atoms that `size` is a polynomial in."""
+    return (atom for monomial, _ in terms(size) for atom in monomial)
+
+
+def leaves(size: Size) -> frozenset[Atom]:
+    """The symbols and variables that `size` depends on."""
+    if not isinstance(size, Poly):
+        return frozenset()
+    if size._leaves is None:
+        parts = (leaves(a.left) | leaves(a.right) if isinstance(a, Operation) else {a} for a in factors(size))
+        size._leaves = frozenset().union(*parts)
+    return size._leaves
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return math.prod(sizes)  # type: ignore[arg-type]
+
+
+def ceil_div(size: Size, divisor: Size) -> Size:
+    return (size + divisor - 1) // divisor
+
+
+def round_up(size: Size, multiple: int) -> Size:
+    return ceil_div(size, multiple) * multiple
+
+
+def minimum(a: Size, b: Size) -> Size:
+    if at_most(a, b):
+        return a
+    return b if at_most(b, a) else lift(Operation("min", *sorted((a, b), key=_key, reverse=True)))
+
+
+def maximum(a: Size, b: Size) -> Size:
+    if at_most(b, a):
+        return a
+    return b if at_most(a, b) else lift(Operation("max", *sorted((a, b), key=_key, reverse=True)))
+
+
+OPERATORS: dict[Operator, Callable[[Size, Size], Size]] = {
+    # A divisor is zero only beside an empty tensor, where any result will do.
+    "//": lambda a, b: a // (1 if b == 0 else b),
+    "%": lambda a, b: a % (1 if b == 0 else b),
+    "min": minimum,
+    "max": maximum,
+}
+
+
+def fold(size: Size, value_of: Callable[[Atom], Any]) -> Any:
+    """The polynomial's value, given its atoms' values in any type that has `+` and `*`."""
+    total: Any = None
+    for monomial, coefficient in terms(size):
+        term: Any = coefficient if coefficient != 1 or not monomial else None
+        for atom in monomial:
+            term = value_of(atom) if term is None else operator.mul(value_of(atom), term)
+        total = term if total is None else total + term
+    return 0 if total is None else total
+
+
+def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
+    """Replace symbols and variables, and simplify with what is known of the replacements."""
+    if values.keys().isdisjoint(leaves(size)):
+        return size
+
+    def replace(atom: Atom) -> Size:
+        if isinstance(atom, Operation) and not values.keys().isdisjoint(leaves(lift(atom))):
+            return OPERATORS[atom.operator](substitute(atom.left, values), substitute(atom.right, values))
+        return values.get(atom, lift(atom))
+
+    result: Size = fold(size, replace)
+    return result
+
+
+def estimate(size: Size, typical: int = 64) -> int:
+    """A likely value, for choices that affect speed alone."""
+    result = substitute(size, dict.fromkeys(leaves(size), typical))
+    assert isinstance(result, int)
+    return result
+
+
+def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
+    """`(slope, rest)` such that `size == slope * atom + rest` and neither depends on `atom`, if they exist."""
+    slope, rest = _split(size, atom)
+    return None if atom in leaves(slope) or atom in leaves(rest) else (slope, rest)
+
+
+def at_most(a: Size, b: Size) -> bool:
+    """Whether `a <= b` for certain. False also means that it could not be shown."""
+    return _not_negative(b - a, _PROOF_DEPTH)
+
+
+def _key(size: Size) -> tuple[Any, ...]:
+    return tuple((tuple(atom.key for atom in monomial), coefficient) for monomial, coefficient in terms(size))
+
+
+def _collect(items: Iterable[tuple[Monomial, int]]) -> Size:
+    sums: dict[Monomial, int] = {}
+    for monomial, coefficient in items:
+        sums[monomial] = sums.get(monomial, 0) + coefficient
+    kept = [term for term in sums.items() if term[1]]
+    if not kept:
+        return 0
+    if len(kept) > 1:
+        kept.sort(key=lambda term: (len(term[0]), term[0][::-1]), reverse=True)
+    return Poly(tuple(kept)) if kept[0][0] else kept[0][1]
+
+
+def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in divisor:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def _split(size: Size, atom: Atom) -> tuple[Size, Size]:
+    pieces = [(_without(monomial, (atom,)), monomial, c) for monomial, c in terms(size)]
+    return (
+        _collect((reduced, c) for reduced, _, c in pieces if reduced is not None),
+        _collect((monomial, c) for reduced, monomial, c in pieces if reduced is None),
+    )
+
+
+def _long_division(size: Size, divisor: Size) -> tuple[Size, Size]:
+    """`(q, r)` with `size == q * divisor + r`, where the divisor's leading term divides no term of `r`."""
+    lead, scale = terms(divisor)[0]
+    quotient: Size = 0
+    while True:
+        step = _collect(
+            (reduced, c // scale)
+            for monomial, c in terms(size)
+            if (reduced := _without(monomial, lead)) is not None and (c % scale == 0 or not monomial)
+        )
+        if step == 0:
+            return quotient, size
+        quotient, size = quotient + step, size - step * divisor
+
+
+@lru_cache(maxsize=4096)
+def _divide(size: Size, divisor: Size) -> tuple[Size, Size]:
+    if divisor == 0:
+        raise ZeroDivisionError(f"{size} divided by zero")
+    quotient, rest = _long_division(size, divisor)
+    if rest == 0 or _within(rest, divisor):
+        return quotient, rest
+    if len(terms(divisor)) > 1:
+        quotient, rest = 0, size  # a partial division by a sum only makes the numerator harder to bound
+    for unit in _common_factors(rest, divisor):
+        # (8 * a + b) // 64 is a // 8 when 0 <= b < 8: this is what frees an address from its vector lane.
+        coarse, fine = _long_division(rest, unit)
+        if fine == 0 or _within(fine, unit):
+            inner = divisor // unit
+            return quotient + coarse // inner, coarse % inner * unit + fine
+    whole: Size = lift(Operation("//", rest, divisor))
+    part: Size = lift(Operation("%", rest, divisor))
+    for atom in factors(rest):
+        if not isinstance(atom, Operation) or (split := linear_in(rest, atom)) is None or split[0] != 1:
+            continue
+        if atom.operator == "//" and (isinstance(atom.right, int) or split[1] == 0):
+            whole = (atom.left + split[1] * atom.right) // (atom.right * divisor)
+        elif atom.operator == "%" and split[1] == 0:
+            ratio, left_over = _long_division(atom.right, divisor)
+            if left_over == 0:
+                whole, part = atom.left // divisor % ratio, atom.left % divisor
+    return quotient + whole, part
+
+
+def _within(size: Size, limit: Size) -> bool:
+    return at_most(0, size) and at_most(size + 1, limit)
+
+
+def _common_factors(size: Size, divisor: Size) -> Iterator[Size]:
+    """Proper factors of a one-term divisor that also divide some term of `size`."""
+    if len(terms(divisor)) == 1:
+        lead, scale = terms(divisor)[0]
+        for monomial, coefficient in terms(size):
+            shared = tuple(atom for atom in dict.fromkeys(lead) if atom in monomial)
+            unit = _collect([(shared, math.gcd(scale, coefficient))])
+            if monomial and unit != 1 and unit != divisor:
+                yield unit
+
+
+_PROOF_DEPTH = 10
+
+
+@lru_cache(maxsize=16384)
+def _not_negative(size: Size, depth: int) -> bool:
+    """Try to prove `size >= 0`, by replacing its most dependent atom with each of that atom's bounds."""
+    if not isinstance(size, Poly):
+        return size >= 0
+    if all(c > 0 and all(isinstance(atom, Symbol) for atom in monomial) for monomial, c in size.terms):
+        return True
+    atom = max(factors(size))
+    if depth == 0 or isinstance(atom, Symbol):
+        return False
+
+    def holds(claim: Size) -> bool:
+        return _not_negative(claim, depth - 1)
+
+    slope, rest = _split(size, atom)
+    if atom in factors(slope):
+        return holds(slope) and holds(lift(atom)) and holds(rest)
+    rising = holds(slope)
+    falling = not rising and holds(-slope)
+    if isinstance(atom, Variable):
+        if rising:
+            return atom.low is not None and holds(slope * atom.low + rest)
+        return falling and atom.high is not None and holds(slope * (atom.high - 1) + rest)
+    assert isinstance(atom, Operation)
+    a, b = atom.left, atom.right
+    if atom.operator in ("min", "max"):
+        one_suffices = rising if atom.operator == "max" else falling
+        return (any if one_suffices else all)(holds(slope * side + rest) for side in (a, b))
+    if atom.operator == "%":
+        if rising:
+            return holds(rest)
+        return falling and (holds(slope * (b - 1) + rest) or (holds(a) and holds(slope * a + rest)))
+    # Scale the claim by the divisor: b * (a // b) lies between a - b + 1 and a.
+    if rising:
+        return (holds(a) and holds(rest)) or holds(slope * (a - b + 1) + (rest + 1) * b - 1)
+    if falling and isinstance(slope, int) and isinstance(rest, int):
+        return holds((rest // -slope + 1) * b - 1 - a)
+    return falling and (holds(slope * a + (rest + 1) * b - 1) or (holds(a) and holds(slope * a + rest)))

@@ -1,0 +1,135 @@
+"""The loop IR's statements. Expressions are pure: whatever touches memory is a statement, and keeps its place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from tensmith.base.dtypes import DType
+from tensmith.ir.expr.scalar import Expr, Temp
+from tensmith.ir.expr.size import Atom, Size
+
+Ordering: TypeAlias = Literal["monotonic", "acquire", "release", "acq_rel", "seq_cst"]
+Block: TypeAlias = "tuple[Statement, ...]"
+
+
+@dataclass(frozen=True, eq=False)
+class Let:
+    """Evaluate `value` here, and name it. An atom names an int64 for use in sizes."""
+
+    result: Temp | Atom
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate:
+    """Stack memory that lasts until the function returns."""
+
+    result: Temp
+    dtype: DType
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """Read consecutive elements, or gather them if `address` is a vector.
+
+    `mask` is a vector of the lanes to read, or a count of leading lanes. The others read as zero.
+    """
+
+    result: Temp
+    address: Expr
+    mask: Expr | int | None = None
+    ordering: Ordering | None = None
+    invariant: bool = False  # nothing writes this memory while the function runs
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """The counterpart of `Load`."""
+
+    address: Expr
+    value: Expr
+    mask: Expr | int | None = None
+    ordering: Ordering | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic:
+    """Update memory in one step, and give what it held. `compare_exchange` writes only over `expected`."""
+
+    result: Temp
+    operation: Literal["add", "exchange", "compare_exchange"]
+    address: Expr
+    value: Expr
+    ordering: Ordering
+    expected: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Call the C function at an address."""
+
+    result: Temp | None
+    address: Expr
+    arguments: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch:
+    """Start to bring a line into cache `level` (1 or 2). Any address is safe."""
+
+    address: Expr
+    level: int
+
+
+@dataclass(frozen=True, eq=False)
+class Pause:
+    """Tell the CPU that this is a spin loop."""
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    variable: Atom
+    begin: Size
+    end: Size
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class While:
+    """Repeat until a `Break`."""
+
+    body: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Break:
+    """Leave the innermost `For` or `While`."""
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    condition: Expr
+    then: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Return:
+    value: Expr | None
+
+
+Statement: TypeAlias = (
+    Let | Allocate | Load | Store | Atomic | Call | Prefetch | Pause | For | While | Break | If | Return
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A function with the C calling convention."""
+
+    name: str
+    parameters: tuple[Temp, ...]
+    body: Block
+    returns: DType | None = None
