@@ -1,0 +1,42 @@
+# Each target installs what it needs into a virtual environment. Pass options on with ARGS="...".
+
+VENV ?= .venv
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+BIN := $(VENV)/bin
+
+.PHONY: help demo test lint bench verify
+.PRECIOUS: $(VENV)/.installed-%
+
+help:
+	@echo "make demo     rank sentences by meaning with MiniLM"
+	@echo "make test     run the tests"
+	@echo "make lint     run ruff, mypy and import-linter"
+	@echo "make verify   check seven real models against ONNX Runtime"
+	@echo "make bench    race ONNX Runtime and OpenVINO on those models"
+
+demo: $(VENV)/.installed-demo
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+verify: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.verify $(ARGS)
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(or $(PYTHON),$(error Tensmith needs Python 3.11 or later: install it, or pass PYTHON=/path/to/python)) -m venv $(VENV)
+
+# One stamp for each of the extras in pyproject.toml.
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
