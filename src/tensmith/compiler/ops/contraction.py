@@ -1,0 +1,51 @@
+"""Matrix products and convolution."""
+
+from tensmith.compiler.ops.broadcasting import broadcast_index, broadcast_shapes
+from tensmith.compiler.ops.windows import Window, over_window
+from tensmith.ir.expr.formula import Formula, Tensor, compute, sum_over
+from tensmith.ir.expr.scalar import Expr
+from tensmith.ir.expr.size import Size
+from tensmith.ir.graph.node import op, require, require_equal
+
+
+def _require_numbers(a: Tensor, b: Tensor) -> None:
+    require(a.dtype is b.dtype, "the operands' types differ")
+    require(a.dtype.kind != "bool", "bool is not a valid type for it")
+
+
+@op
+def matmul(a: Tensor, b: Tensor) -> Formula:
+    """`[..., m, k]` by `[..., k, n]`, broadcasting the leading axes."""
+    _require_numbers(a, b)
+    require(a.rank >= 2 and b.rank >= 2, "both operands need two axes or more")
+    require_equal(a.shape[-1], b.shape[-2], "the inner sizes of a matrix product")
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+    def element(*i: Size) -> Expr:
+        left, right = (broadcast_index(i[:-2], batch, x.shape[:-2]) for x in (a, b))
+        return sum_over((b.shape[-2],), lambda k: a[*left, i[-2], k] * b[*right, k, i[-1]])
+
+    return compute(a.dtype, (*batch, a.shape[-2], b.shape[-1]), element)
+
+
+@op
+def conv(x: Tensor, w: Tensor, *, windows: tuple[Window, ...], groups: int) -> Formula:
+    """Convolve `[batch, *space, channels]` with `[*window, channels / groups, filters]`, padded with zeros."""
+    _require_numbers(x, w)
+    require(x.rank == w.rank == len(windows) + 2, "the input, weights and window differ in rank")
+    depth, filters = w.shape[-2:]
+    require(groups > 0, f"it cannot have {groups} groups")
+    require_equal(x.shape[-1], depth * groups, "the channels of the input and of the weights")
+    require_equal(filters // groups * groups, filters, "the filters in whole groups and all the filters")
+    for window, extent in zip(windows, w.shape):
+        require_equal(window.size, extent, "the window's and the weights' sizes")
+
+    def element(*i: Size) -> Expr:
+        first = 0 if groups == 1 or filters == 0 else i[-1] // (filters // groups) * depth
+
+        def term(*r: Size) -> Expr:
+            return over_window(x, windows, i[:-1], r[:-1], first + r[-1], 0) * w[*r, i[-1]]
+
+        return sum_over(w.shape[:-1], term)
+
+    return compute(x.dtype, (x.shape[0], *(window.count for window in windows), filters), element)

@@ -1,0 +1,83 @@
+"""Operators that rearrange elements without changing them. Axes are never negative here."""
+
+from collections.abc import Sequence
+
+from tensmith.compiler.ops.broadcasting import broadcast_index, broadcast_shapes
+from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, when
+from tensmith.ir.expr.index import Index, Shape, flatten, unflatten
+from tensmith.ir.expr.scalar import Expr, in_range, less
+from tensmith.ir.expr.size import Size, minimum, product
+from tensmith.ir.graph.node import op, require, require_at_most, require_equal
+
+
+def replaced(items: Sequence[Size], axis: int, item: Size) -> Index:
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(order.index(axis) for axis in range(len(order)))
+
+
+@op
+def reshape(x: Tensor, *, shape: Shape) -> Formula:
+    require_equal(product(x.shape), product(shape), "the element counts before and after a reshape")
+    return compute(x.dtype, shape, lambda *i: x[unflatten(flatten(i, shape), x.shape)])
+
+
+@op
+def transpose(x: Tensor, *, order: tuple[int, ...]) -> Formula:
+    """Axis `k` of the result is axis `order[k]` of `x`."""
+    require(sorted(order) == list(range(x.rank)), f"{order} is not an order of its {x.rank} axes")
+    return compute(x.dtype, [x.shape[axis] for axis in order], lambda *i: x[[i[k] for k in inverse(order)]])
+
+
+@op
+def expand(x: Tensor, *, shape: Shape) -> Formula:
+    """Broadcast `x` and `shape` together."""
+    result = broadcast_shapes(x.shape, shape)
+    return compute(x.dtype, result, lambda *i: x[broadcast_index(i, result, x.shape)])
+
+
+@op
+def slice_(x: Tensor, *, axis: int, start: Size, count: Size, step: int = 1) -> Formula:
+    """`count` elements from `start`, `step` apart. All of them must exist."""
+    some = minimum(count, 1)
+    for end in (start, start + (count - 1) * step):
+        for low, high in ((0, some * end), (some * (end + 1), x.shape[axis])):
+            require_at_most(low, high, "a slice reaches index {} of an axis of size {}", end, x.shape[axis])
+    return compute(
+        x.dtype, replaced(x.shape, axis, count), lambda *i: x[replaced(i, axis, start + i[axis] * step)]
+    )
+
+
+@op
+def concat(*parts: Tensor, axis: int) -> Formula:
+    first = parts[0]
+    for part in parts[1:]:
+        require(part.dtype is first.dtype and part.rank == first.rank, "the operands' types or ranks differ")
+        for a, b in zip(replaced(first.shape, axis, 0), replaced(part.shape, axis, 0)):
+            require_equal(a, b, "sizes off the joined axis")
+
+    def pick(choices: Sequence[Tensor], index: Index) -> Expr:
+        if len(choices) == 1:
+            return choices[0][index]
+        left, right = choices[: len(choices) // 2], choices[len(choices) // 2 :]
+        length = sum(part.shape[axis] for part in left)
+        later = replaced(index, axis, index[axis] - length)
+        return when(less(index[axis], length), pick(left, index), pick(right, later))
+
+    total = sum(part.shape[axis] for part in parts)
+    return compute(first.dtype, replaced(first.shape, axis, total), lambda *i: pick(parts, i))
+
+
+@op
+def pad(x: Tensor, fill: Tensor, *, before: Shape, after: Shape) -> Formula:
+    """Surround `x` with the scalar `fill`. A negative amount crops."""
+    require(fill.dtype is x.dtype and fill.rank == 0, "the fill value must be a scalar of the same type")
+    require(len(before) == len(after) == x.rank, "it needs two amounts for each axis")
+
+    def element(*i: Size) -> Expr:
+        source = [position - amount for position, amount in zip(i, before)]
+        return when(all_of(map(in_range, source, x.shape)), x[source], fill[()])
+
+    return compute(x.dtype, [sum(sizes) for sizes in zip(before, x.shape, after)], element)

@@ -1,0 +1,52 @@
+"""Sliding windows, and pooling over them. Images are channels-last: `[batch, *space, channels]`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensmith.ir.expr.formula import Combiner, Formula, Tensor, all_of, compute, identity, reduce_over, when
+from tensmith.ir.expr.scalar import Expr, Operand, in_range
+from tensmith.ir.expr.size import Size
+from tensmith.ir.graph.node import op, require
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window moves along one axis. Whatever it covers outside the axis is padding."""
+
+    size: Size
+    count: Size  # positions that it takes, which is the result's size
+    stride: int = 1
+    dilation: int = 1
+    before: Size = 0  # padding ahead of the first element
+
+    def position(self, step: Size, tap: Size) -> Size:
+        return step * self.stride + tap * self.dilation - self.before
+
+    def __repr__(self) -> str:
+        return f"{self.size}/s{self.stride}/d{self.dilation}/p{self.before}"
+
+
+def over_window(
+    x: Tensor,
+    windows: Sequence[Window],
+    pixel: Sequence[Size],
+    taps: Sequence[Size],
+    channel: Size,
+    fill: Operand,
+) -> Expr:
+    """The element under `taps` when the windows are at `pixel`, which is `[batch, *space]`."""
+    source = [window.position(step, tap) for window, step, tap in zip(windows, pixel[1:], taps)]
+    return when(all_of(map(in_range, source, x.shape[1:-1])), x[pixel[0], *source, channel], fill)
+
+
+@op
+def pool(x: Tensor, *, combiner: Combiner, windows: tuple[Window, ...]) -> Formula:
+    """Combine the elements under each window. Padding takes no part."""
+    require(x.rank == len(windows) + 2, "the input and the window differ in rank")
+    nothing = identity(combiner, x.dtype.arithmetic)
+
+    def element(*i: Size) -> Expr:
+        taps = [window.size for window in windows]
+        return reduce_over(combiner, taps, lambda *r: over_window(x, windows, i[:-1], r, i[-1], nothing))
+
+    return compute(x.dtype, (x.shape[0], *(window.count for window in windows), x.shape[-1]), element)

@@ -1,0 +1,94 @@
+"""A whole model, and the one way in which passes transform it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tensmith.ir.expr.size import Check, Size, Symbol, leaves
+from tensmith.ir.graph.node import Node, origin
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Node, ...]
+    nodes: tuple[Node, ...]  # constants and operators, each after its inputs
+    outputs: Mapping[str, Node]
+    checks: tuple[Check, ...]
+
+    @cached_property
+    def users(self) -> Mapping[Node, Sequence[Node]]:
+        users: dict[Node, list[Node]] = {node: [] for node in (*self.inputs, *self.nodes)}
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.inputs):
+                users[operand].append(node)
+        return users
+
+    def __str__(self) -> str:
+        names = {node: repr(node.name) for node in self.inputs}
+        lines = [f"input {names[node]}: {node}" for node in self.inputs]
+        lines += [f"require {check.margin} >= 0" for check in self.checks]
+        for number, node in enumerate(self.nodes):
+            if node.data is not None and node.data.size <= 4:
+                names[node] = str(node.data.tolist())
+                continue
+            names[node] = f"%{number}"
+            arguments = [names[operand] for operand in node.inputs]
+            arguments += [f"{name}={value}" for name, value in node.attributes.items()]
+            value = f"{node.op}({', '.join(arguments)})" if node.op else "constant"
+            comment = f"  # {', '.join(map(repr, node.sources))}" if node.sources else ""
+            lines.append(f"{names[node]}: {node} = {value}{comment}")
+        lines += [f"output {name!r} = {names[node]}" for name, node in self.outputs.items()]
+        return "\n".join(lines)
+
+
+def ancestors(roots: Iterable[Node]) -> list[Node]:
+    """`roots` and all that they depend on, in execution order."""
+    seen = set(roots)
+    stack = list(seen)
+    while stack:
+        for operand in stack.pop().inputs:
+            if operand not in seen:
+                seen.add(operand)
+                stack.append(operand)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def trace(inputs: Sequence[Node], outputs: Mapping[str, Node], checks: Iterable[Check] = ()) -> Graph:
+    """The graph of what `outputs` need. Dead nodes are left out."""
+    nodes = tuple(node for node in ancestors(outputs.values()) if not node.is_input)
+    by_margin: dict[Size, Check] = {}
+    for check in (*checks, *(check for node in nodes for check in node.checks)):
+        by_margin.setdefault(check.margin, check)
+    return Graph(tuple(inputs), nodes, dict(outputs), tuple(by_margin.values()))
+
+
+def rewrite(graph: Graph, rule: Callable[[Node, Node], Node | None]) -> Graph:
+    """Rebuild `graph` in order, replacing each node with `rule(node, original)` where that gives one.
+
+    `node` already has its new inputs; `original` is for questions to `graph`, such as who uses it. The checks
+    of replaced nodes stay, since later nodes were typed on the strength of them.
+    """
+    new = {node: node for node in graph.inputs}
+    for original in graph.nodes:
+        with origin(original.sources):
+            inputs = tuple(new[operand] for operand in original.inputs)
+            node = original
+            if original.op is not None and inputs != original.inputs:
+                node = original.op(*inputs, **original.attributes)
+            new[original] = rule(node, original) or node
+    return trace(graph.inputs, {name: new[node] for name, node in graph.outputs.items()}, graph.checks)
+
+
+def verify(graph: Graph) -> None:
+    """Raise `AssertionError` if a node uses a value or a symbol that is not defined before it."""
+    defined = set(graph.inputs)
+    symbols = {atom for node in graph.inputs for extent in node.shape for atom in leaves(extent)}
+    for node in graph.nodes:
+        assert defined.issuperset(node.inputs), f"{node.op} from {node.sources} uses an undefined value"
+        if node.formula is not None:
+            unbound = {atom for atom in node.formula.atoms if isinstance(atom, Symbol)} - symbols
+            assert not unbound, f"{node.op} from {node.sources} uses the unbound sizes {unbound}"
+        defined.add(node)
+    assert defined.issuperset(graph.outputs.values()), "an output is undefined"

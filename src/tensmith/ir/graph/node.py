@@ -1,0 +1,160 @@
+"""Operators, and the nodes that apply them.
+
+A node is an equation and the value that it gives. It points only at its inputs, so a graph has no cycles and
+its weights are freed the moment that it is dropped.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tensmith.base.dtypes import TENSOR_DTYPES, DType
+from tensmith.base.errors import ModelError, UnsupportedError
+from tensmith.ir.expr.formula import Formula, Tensor
+from tensmith.ir.expr.index import Shape
+from tensmith.ir.expr.size import Check, Size, at_most, maximum, product
+
+Attributes: TypeAlias = tuple[tuple[str, Any], ...]
+
+_serials = itertools.count()
+_sources: ContextVar[tuple[str, ...]] = ContextVar("sources", default=())
+_checks: ContextVar[list[Check]] = ContextVar("checks")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    op: Op | None  # None for an input or a constant
+    inputs: tuple[Node, ...]
+    attributes: Mapping[str, Any]
+    dtype: DType
+    shape: Shape
+    formula: Formula | None = None
+    checks: tuple[Check, ...] = ()
+    name: str | None = None  # an input's
+    data: NDArray[Any] | None = None  # a constant's contents, or an input's default
+    sources: tuple[str, ...] = field(default_factory=_sources.get)
+    serial: int = field(default_factory=_serials.__next__)  # creation order is a valid execution order
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def is_input(self) -> bool:
+        return self.name is not None
+
+    @property
+    def is_constant(self) -> bool:
+        return self.op is None and self.name is None
+
+    @property
+    def definition(self) -> Formula:
+        assert self.formula is not None, "inputs and constants have no formula"
+        return self.formula
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operator. Its type rule, flop count, folding and default kernel all come from `define`."""
+
+    name: str
+    define: Callable[..., Formula]
+    elementwise: bool = False  # each element depends only on the operands' at the same, broadcast, index
+
+    def __call__(self, *inputs: Node, **attributes: Any) -> Node:
+        """Apply it. Tensors are positional; attributes are hashable keywords."""
+        operands = tuple(Tensor(slot, node.dtype, node.shape) for slot, node in enumerate(inputs))
+        try:
+            formula, checks = _define(self, operands, tuple(sorted(attributes.items())))
+        except ModelError as error:
+            raise ModelError(f"{self.name}({', '.join(map(repr, inputs))}): {error}") from None
+        if checks and (sources := _sources.get()):
+            place = escape(f"node {sources[0]!r}: ")
+            checks = tuple(Check(check.margin, place + check.message, check.values) for check in checks)
+        return Node(self, inputs, attributes, formula.body.dtype, formula.shape, formula, checks)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def op(define: Callable[..., Formula]) -> Op:
+    """Make an operator from a function of `Tensor`s and keyword attributes that returns a formula."""
+    return Op(define.__name__.rstrip("_"), define)
+
+
+@lru_cache(maxsize=1024)
+def _define(
+    operator: Op, operands: tuple[Tensor, ...], attributes: Attributes
+) -> tuple[Formula, list[Check]]:
+    checks: list[Check] = []
+    token = _checks.set(checks)
+    try:
+        formula = operator.define(*operands, **dict(attributes))
+        for extent in formula.shape:
+            if not any(extent in operand.shape for operand in operands):
+                require_at_most(0, extent, "the result would have the negative size {}", extent)
+    finally:
+        _checks.reset(token)
+    return formula, checks
+
+
+def require_at_most(a: Size, b: Size, message: str, *values: Size) -> None:
+    """Inside an operator's definition, insist that `a <= b`: now if that can be decided, else at each call."""
+    if at_most(b + 1, a):
+        raise ModelError(message.format(*values))
+    if not at_most(a, b):
+        _checks.get().append(Check(b - a, message, values))
+
+
+def require_equal(a: Size, b: Size, what: str) -> None:
+    require_at_most(maximum(a - b, b - a), 0, what + " must be equal, but are {} and {}", a, b)
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ModelError(message)
+
+
+def escape(text: str) -> str:
+    """`text` as a literal part of a `str.format` template."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+@contextmanager
+def origin(names: Iterable[str]) -> Iterator[None]:
+    """Credit the nodes made inside to these nodes of the source model."""
+    token = _sources.set(tuple(dict.fromkeys(names)))
+    try:
+        yield
+    finally:
+        _sources.reset(token)
+
+
+def placeholder(name: str, dtype: DType, shape: Shape, default: NDArray[Any] | None = None) -> Node:
+    """An input. Each of its sizes is an integer or a lone symbol."""
+    return Node(None, (), {}, dtype, shape, name=name, data=default, sources=())
+
+
+def constant(value: ArrayLike, dtype: DType | None = None) -> Node:
+    """A constant, which shares an array's memory."""
+    with np.errstate(over="ignore"):
+        data = np.asarray(value, None if dtype is None else dtype.numpy)
+    if data.dtype.name not in TENSOR_DTYPES:
+        raise UnsupportedError(f"tensors of type {data.dtype} are not supported")
+    return Node(None, (), {}, TENSOR_DTYPES[data.dtype.name], data.shape, data=data, sources=())
