@@ -1,0 +1,90 @@
+"""Sine and cosine, accurate for arguments of any size.
+
+The angle is turned into quarter turns by multiplying it with 2/pi a few bits at a time, so that each product
+is exact in float64 and whole turns can be dropped from it without loss. Taylor series finish the job.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from tensmith.base.dtypes import float32, float64, int32
+from tensmith.ir.expr.math.compensated import split, two_product, two_sum
+from tensmith.ir.expr.math.floats import polynomial
+from tensmith.ir.expr.scalar import Expr, cast, equal, expr, fma, primitive, select
+
+_KNOWN_BITS = 1200
+_TWO_OVER_PI = int(
+    "A2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE5163ABDEBBC561B7246E3A424DD2E006492EEA09D1921CFE1D"
+    "EB1CB129A73EE88235F52EBB4484E99C7026B45F7E413991D639835339F49C845F8BBDF9283B1FF897FFDE05980FEF2F118B"
+    "5A0A6D1F6D367ECF27CB09B74F463F669E5FEA2D7527BAC7EBE5F17B3D0739F78A5292EA6BFB5FB11F8D5D0856033046FC7B",
+    16,
+)
+_HALF_PI_ERROR = 6.123233995736766e-17  # what math.pi / 2 leaves out
+
+_SIN = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(1, 9))
+_COS = tuple((-1) ** k / math.factorial(2 * k) for k in range(1, 10))
+
+
+def sin(x: Expr) -> Expr:
+    """Within 0.501 ulp in float32 and 1.5 ulp in float64."""
+    return select(abs(x) < 2.0**-27, x, _sine(x, 0))
+
+
+def cos(x: Expr) -> Expr:
+    """Within 0.501 ulp in float32 and 1.5 ulp in float64."""
+    return _sine(x, 1)
+
+
+def _sine(x: Expr, quarter_turns_ahead: int) -> Expr:
+    if x.dtype is float32:
+        whole, fraction, _ = _add_quarter_turns(_float32_products(x))
+        r = fraction * (math.pi / 2)
+        sine = fma(r * r * r, polynomial(r * r, _SIN[:5]), r)
+        cosine = fma(r * r, polynomial(r * r, _COS[:6]), 1)
+    else:
+        whole, fraction, fraction_error = _add_quarter_turns(_float64_products(x))
+        r, error = two_product(fraction, expr(math.pi / 2, float64))
+        r, error = two_sum(r, error + fraction * _HALF_PI_ERROR + fraction_error * (math.pi / 2))
+        sine = r + fma(r * r * r, polynomial(r * r, _SIN), error)
+        cosine = 1 + fma(r * r, polynomial(r * r, _COS), -(r * error))
+    quadrant = cast(whole, int32) + quarter_turns_ahead
+    result = select(equal(quadrant & 1, 0), cast(sine, x.dtype), cast(cosine, x.dtype))
+    return select(equal(quadrant & 2, 0), result, -result)
+
+
+def _digits(width: int, count: int) -> list[int]:
+    """The first digits of 2/pi, in base `2**width`."""
+    return [(_TWO_OVER_PI >> _KNOWN_BITS - width * (k + 1)) % 2**width for k in range(count)]
+
+
+def _float32_products(x: Expr) -> list[Expr]:
+    wide = cast(x, float64)
+    return [wide * math.ldexp(digit, -28 * (k + 1)) for k, digit in enumerate(_digits(28, 7))]
+
+
+def _float64_products(x: Expr) -> list[Expr]:
+    """Nine digits suffice, once those that only add whole turns are skipped, by a binary search."""
+    digits = [expr(digit, float64) for digit in _digits(24, 50)]
+    for step in (20, 10, 5, 3, 2, 1):
+        skip = abs(x) >= 2.0 ** (54 + 24 * step)
+        x = select(skip, x * 2.0 ** (-24 * step), x)
+        digits = [select(skip, later, digit) for digit, later in zip(digits, digits[step:])]
+    digits = [digit * 2.0 ** (-24 * (k + 1)) for k, digit in enumerate(digits)]
+    high, low = split(x)
+    products = [high * digits[0]]
+    for digit, following in itertools.pairwise(digits):
+        products += [high * following, low * digit]  # largest first
+    return products
+
+
+def _add_quarter_turns(terms: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
+    """The sum, less some multiple of four: an integer, a fraction up to a half, and that fraction's error."""
+    whole = fraction = error = expr(0, float64)
+    for term in terms:
+        term = fma(primitive("round", term * 0.25), -4, term)
+        carry = primitive("round", fraction + term)
+        # The carry goes first, so that a sum which nearly cancels is exact.
+        fraction, lost = two_sum(fraction - carry, term)
+        whole, error = whole + carry, error + lost
+    return whole, fraction, error

@@ -1,0 +1,102 @@
+"""Runs loop IR on this CPU, for tests."""
+
+import ctypes
+import mmap
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+from tensmith.backend.codegen.llvm_text import llvm_text
+from tensmith.backend.codegen.machine import object_code
+from tensmith.base.dtypes import TENSOR_DTYPES, DType, int64, pointer
+from tensmith.base.target import LEVELS, Target
+from tensmith.ir.expr.scalar import Expr
+from tensmith.ir.loop.builder import Builder
+from tensmith.ir.loop.nodes import Function
+
+
+def _runs_here(target: Target) -> bool:
+    features = llvm.get_host_cpu_features()
+    same_architecture = llvm.get_process_triple().startswith(target.architecture.replace("-", "_"))
+    return same_architecture and all(features.get(feature) for feature in target.features)
+
+
+HOST_TARGETS = [
+    LEVELS[name] for name in ("x86-64", "x86-64-v3", "x86-64-v4", "aarch64") if _runs_here(LEVELS[name])
+]
+on_host_targets = pytest.mark.parametrize("target", HOST_TARGETS, ids=lambda target: target.name)
+
+
+def _c_type(dtype: DType | None) -> type | None:
+    if dtype is None:
+        return None
+    return ctypes.c_void_p if dtype is pointer else np.ctypeslib.as_ctypes_type(dtype.numpy)
+
+
+@contextmanager
+def loaded(function: Function, target: Target = HOST_TARGETS[-1]) -> Iterator[Callable]:
+    """`function` as a Python callable, which takes arrays for pointers and releases the GIL."""
+    code = object_code(llvm_text(function, target), target)
+    signature = ctypes.CFUNCTYPE(_c_type(function.returns), *(_c_type(p.dtype) for p in function.parameters))
+    machine = llvm.Target.from_default_triple().create_target_machine()
+    with llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine) as engine:
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        entry = signature(engine.get_function_address(function.name))
+        yield lambda *values: entry(*(v.ctypes.data if isinstance(v, np.ndarray) else v for v in values))
+
+
+def run(function: Function, *arguments: object, target: Target = HOST_TARGETS[-1]):
+    with loaded(function, target) as call:
+        return call(*arguments)
+
+
+def undefined_symbols(function: Function, target: Target) -> list[str]:
+    """What the function's object expects a library to provide."""
+    code = object_code(llvm_text(function, target), target)
+    (start,), (count,) = struct.unpack_from("<Q", code, 40), struct.unpack_from("<H", code, 60)
+    sections = [struct.unpack_from("<4xI16xQQI", code, start + 64 * k) for k in range(count)]
+    offset, size, strings = next(section[1:] for section in sections if section[0] == 2)  # SHT_SYMTAB
+    names = code[sections[strings][1] :]
+    symbols = struct.iter_unpack("<I2xH16x", code[offset + 24 : offset + size])
+    return [names[name : names.index(0, name)].decode() for name, section in symbols if section == 0]
+
+
+def guarded(values: np.ndarray) -> np.ndarray:
+    """A copy of `values` that ends where an unreadable page begins, so that any overrun crashes."""
+    size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    guard = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = memory[size - values.nbytes : size].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+def elementwise(
+    build: Callable[..., Sequence[Expr]], dtypes: Sequence[DType], lanes: int
+) -> tuple[Function, list[DType]]:
+    """A function of a count of vectors, the inputs' addresses and the outputs', and the outputs' types."""
+    b = Builder("elementwise")
+    count = b.index(b.parameter("count", int64))
+    inputs = [b.array(b.parameter("input", pointer), dtype) for dtype in dtypes]
+    with b.loop(count) as i:
+        results = build(*(array.load(i * lanes, lanes) for array in inputs))
+        for result in results:
+            b.array(b.parameter("output", pointer), result.dtype).store(i * lanes, result)
+    return b.finish(), [result.dtype for result in results]
+
+
+def evaluate(
+    build: Callable[..., Sequence[Expr]], *inputs: np.ndarray, target: Target, lanes: int
+) -> list[np.ndarray]:
+    """The values of the expressions that `build` makes, for each element of the inputs."""
+    function, dtypes = elementwise(build, [TENSOR_DTYPES[array.dtype.name] for array in inputs], lanes)
+    count = -(-len(inputs[0]) // lanes)
+    outputs = [np.zeros(count * lanes, dtype.numpy) for dtype in dtypes]
+    run(function, count, *(np.resize(array, count * lanes) for array in inputs), *outputs, target=target)
+    return [output[: len(inputs[0])] for output in outputs]
