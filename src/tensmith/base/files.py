@@ -1,0 +1,40 @@
+"""Writes files so that a reader sees the old contents or the new, and never a part."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from tensmith.base.errors import TensmithError
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that replaces `path` when the block succeeds. An `OSError` becomes a `TensmithError`.
+
+    The old file is unlinked and not overwritten, so whoever has it mapped is unharmed.
+    """
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            with open(path, "wb") as file:  # a device or a pipe must not be replaced
+                yield file
+        else:
+            with _replacement(Path(os.path.realpath(path))) as file:
+                yield file
+    except OSError as error:
+        raise TensmithError(f"cannot write '{os.fspath(path)}': {error.strerror or error}") from error
+
+
+@contextmanager
+def _replacement(path: Path) -> Iterator[BinaryIO]:
+    partial = path.with_name(f".{path.name[:48]}.{os.urandom(6).hex()}.partial")
+    try:
+        with open(partial, "x+b") as file:
+            yield file
+        # There is no fsync, which would take seconds for a large model: artifacts carry a checksum.
+        os.replace(partial, path)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise

@@ -1,0 +1,73 @@
+"""Memory maps with one owner: for arenas, code and artifacts.
+
+Python's `mmap` would keep a descriptor open for each file, and cannot make a written page executable.
+"""
+
+import ctypes
+import mmap
+import os
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tensmith.base.errors import UnsupportedError
+from tensmith.base.resources import Resource
+from tensmith.runtime.abi import SLOT_BYTES
+from tensmith.runtime.libc import libc
+
+_HUGE_PAGE = 2 << 20
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_ARRAY_DATA_OFFSET = object.__basicsize__
+_word_at = ctypes.c_int64.from_address
+
+
+class Mapping:
+    """Private zeroed memory, or a shared read-only view of an open file. Failure is an `OSError`."""
+
+    def __init__(self, kind: str, size: int, descriptor: int | None = None) -> None:
+        huge = descriptor is None and size >= _HUGE_PAGE // 2
+        # Huge pages must start and end on their own boundaries. The slack is never touched.
+        length = size + 2 * _HUGE_PAGE if huge else max(size, 1)
+        if descriptor is None:
+            access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            start = libc().mmap(None, length, access, flags, -1, 0)
+        else:
+            start = libc().mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if start == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._resource = Resource(kind, partial(libc().munmap, start, length))
+        self.address: int = start + -start % _HUGE_PAGE if huge else start
+        self.size = size
+        if huge:
+            libc().madvise(start, length, mmap.MADV_HUGEPAGE)  # only a hint, so a refusal is harmless
+
+    def view(self) -> memoryview:
+        """The bytes. The view does not keep them mapped."""
+        return memoryview((ctypes.c_char * self.size).from_address(self.address)).cast("B")
+
+    def slots(self) -> memoryview:
+        return self.view()[: self.size - self.size % SLOT_BYTES].cast("q")
+
+    def close(self) -> None:
+        self._resource.close()
+
+
+def map_code(image: bytes | memoryview) -> Mapping:
+    """An executable copy of `image`. A copy also runs from a file system that is mounted `noexec`."""
+    mapping = Mapping("code", len(image))
+    mapping.view()[:] = image
+    # On AArch64, Linux brings the instruction cache up to date as a page first becomes executable.
+    if libc().mprotect(mapping.address, mapping.size, mmap.PROT_READ | mmap.PROT_EXEC):
+        reason = os.strerror(ctypes.get_errno())
+        mapping.close()
+        raise UnsupportedError(f"this system's security policy forbids running generated code: {reason}")
+    return mapping
+
+
+def address_of(array: NDArray[Any]) -> int:
+    """Read the field that `PyArray_DATA` reads, which NumPy's binary interface keeps in place.
+
+    `array.ctypes.data` is several times slower, and ctypes' buffer protocol refuses read-only arrays.
+    """
+    return _word_at(id(array) + _ARRAY_DATA_OFFSET).value
