@@ -1,0 +1,19 @@
+"""The VM loop and the pool as objects, compiled once in a process."""
+
+from functools import cache
+
+from tensmith.backend.codegen.workers import compile_functions
+from tensmith.backend.native.pool import pool_functions
+from tensmith.backend.native.vm import vm_function
+from tensmith.base.target import LEVELS
+
+
+@cache
+def vm_object(architecture: str) -> bytes:
+    return compile_functions([vm_function()], LEVELS[architecture])[0]
+
+
+@cache
+def pool_objects(architecture: str) -> tuple[bytes, ...]:
+    """Built for the architecture's lowest level, since one artifact's pool serves all the others."""
+    return tuple(compile_functions(pool_functions(), LEVELS[architecture]))

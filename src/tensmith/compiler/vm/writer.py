@@ -1,0 +1,100 @@
+"""Turns a `Program` into an artifact."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.backend.codegen.llvm_text import llvm_text
+from tensmith.backend.codegen.workers import compile_functions
+from tensmith.backend.link.image import link
+from tensmith.backend.native.objects import pool_objects, vm_object
+from tensmith.backend.native.pool import POOL_NAMES
+from tensmith.backend.native.vm import VM_NAME
+from tensmith.base.target import Target
+from tensmith.compiler.observer import Observer
+from tensmith.compiler.vm.lowering import lower
+from tensmith.compiler.vm.program import Buffer, Program
+from tensmith.ir.loop.nodes import Function
+from tensmith.runtime.artifact import ArtifactWriter
+
+_PIECE_BYTES = 4 << 20  # of a weight, made contiguous at a time
+
+
+def write_artifact(program: Program, target: Target, file: BinaryIO, observer: Observer) -> None:
+    kernels = list(dict.fromkeys(call.kernel for call in program.calls))
+    _show(kernels, target, observer)
+    observer.progress("kernels", 0, len(kernels))
+    objects = compile_functions(
+        kernels, target, lambda done: observer.progress("kernels", done, len(kernels))
+    )
+    objects.append(vm_object(target.architecture))
+    image, pool = link(objects), link(pool_objects(target.architecture))
+
+    writer = ArtifactWriter(file)
+    with writer.section("weights"):
+        weights = _write_weights(program, writer, observer)
+    code, manifest = lower(program, image.symbols, weights)
+    sections = {
+        "program": array("q", code.words).tobytes(),
+        "registers": array("q", code.registers).tobytes(),
+        "image": image.code,
+        "pool": pool.code,
+    }
+    for name, contents in sections.items():
+        with writer.section(name):
+            writer.write(contents)
+    with writer.section("objects"):
+        extents = [
+            (writer.append([data]), len(data)) for data in (*objects, *pool_objects(target.architecture))
+        ]
+    writer.finish(
+        {
+            "target": asdict(target),
+            "vm_entry": image.symbols[VM_NAME],
+            "pool_entries": {role: pool.symbols[name] for role, name in POOL_NAMES.items()},
+            "objects": extents,
+            **manifest,
+        }
+    )
+
+
+def _show(kernels: Sequence[Function], target: Target, observer: Observer) -> None:
+    for kernel in kernels:
+        if observer.wants("loops"):
+            observer.show("loops", kernel.name, str(kernel))
+        if observer.wants("llvm"):
+            observer.show("llvm", kernel.name, llvm_text(kernel, target))
+        if observer.wants("assembly"):
+            from tensmith.backend.codegen.machine import assembly  # otherwise only workers may need LLVM
+
+            observer.show("assembly", kernel.name, assembly(llvm_text(kernel, target), target))
+
+
+def _write_weights(program: Program, writer: ArtifactWriter, observer: Observer) -> dict[Buffer, int]:
+    """Write them in the order of use, and give their offsets."""
+    used = dict.fromkeys((*program.inputs, *(buffer for call in program.calls for buffer in call.buffers)))
+    sources = {buffer: buffer.data for buffer in used if buffer.data is not None}
+    offsets: dict[Buffer, int] = {}
+    for buffer, source in sources.items():
+        data = np.asarray(source())
+        assert data.shape == buffer.shape, f"weight '{buffer.name}' is {data.shape}, not {buffer.shape}"
+        offsets[buffer] = writer.append(_pieces(data, buffer.dtype.numpy))
+        del data  # before the next is computed
+        observer.progress("weights", len(offsets), len(sources))
+    return offsets
+
+
+def _pieces(data: NDArray[Any], dtype: np.dtype[Any]) -> Iterator[memoryview]:
+    """The bytes of `data` in row-major order, without a copy of the whole."""
+    if data.nbytes <= _PIECE_BYTES:
+        yield np.ascontiguousarray(data, dtype).reshape(-1).view(np.uint8).data
+    elif rows := _PIECE_BYTES * len(data) // data.nbytes:
+        for start in range(0, len(data), rows):
+            yield from _pieces(data[start : start + rows], dtype)
+    else:
+        for row in data:
+            yield from _pieces(row, dtype)

@@ -1,0 +1,156 @@
+"""The `.tsm` file: a header, aligned sections, a JSON manifest, and a trailer with a checksum of the rest.
+
+The header and the checksum keep their places in every format, so damage is never taken for a newer release.
+"""
+
+import json
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
+
+import xxhash
+
+from tensmith.base.errors import ModelError, UnsupportedError
+from tensmith.runtime.abi import ALIGNMENT
+from tensmith.runtime.memory import Mapping
+
+FORMAT = 1
+
+_MAGIC = b"\x89TSM\r\n\x1a\n"  # as in PNG, a transfer in text mode would change it
+_HEADER = struct.Struct("<8sQ")  # the magic and the format
+_MANIFEST_EXTENT = struct.Struct("<QQ")
+_CHECKSUM_BYTES = 16
+_READ_BYTES = 256 * 1024  # stays in L2 between the read and the hash
+
+
+def is_artifact(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is a file that starts as an artifact does."""
+    if os.path.isfile(path):  # a look into a pipe would take the bytes from its real reader
+        with suppress(OSError), open(path, "rb") as file:
+            return file.read(len(_MAGIC)) == _MAGIC
+    return False
+
+
+class ArtifactWriter:
+    """Writes from front to back, so the file need not be seekable."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._checksum = file, xxhash.xxh3_128()
+        self._position = self._section_start = 0
+        self._sections: dict[str, tuple[int, int]] = {}
+        self.write(_HEADER.pack(_MAGIC, FORMAT))
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._file.write(data)
+        self._checksum.update(data)
+        self._position += len(data)
+
+    @contextmanager
+    def section(self, name: str) -> Iterator[None]:
+        self._align()
+        self._section_start = self._position
+        yield
+        self._sections[name] = self._section_start, self._position - self._section_start
+
+    def append(self, pieces: Iterable[bytes | memoryview]) -> int:
+        """Write one aligned item, and give its offset in the section."""
+        self._align()
+        offset = self._position - self._section_start
+        for piece in pieces:
+            self.write(piece)
+        return offset
+
+    def finish(self, manifest: dict[str, Any]) -> None:
+        text = json.dumps({"format": FORMAT, "sections": self._sections, **manifest}, separators=(",", ":"))
+        self.write(text.encode() + _MANIFEST_EXTENT.pack(self._position, len(text)))
+        self._file.write(self._checksum.digest())
+        self._file.flush()
+
+    def _align(self) -> None:
+        self.write(bytes(-self._position % ALIGNMENT))
+
+
+class Artifact:
+    """A verified artifact in memory. It keeps no descriptor, and outlives its file's name."""
+
+    def __init__(self, source: str | os.PathLike[str] | BinaryIO) -> None:
+        path = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+        self.name = f"'{os.fspath(path)}'" if isinstance(path, str | os.PathLike) else "the artifact"
+        try:
+            if isinstance(source, str | os.PathLike):
+                with open(source, "rb") as file:
+                    self._load(file)
+            else:
+                self._load(source)
+        except OSError as error:
+            raise ModelError(f"cannot read {self.name}: {error.strerror or error}") from error
+
+    def address(self, section: str) -> int:
+        return self._mapping.address + int(self.manifest["sections"][section][0])
+
+    def section(self, name: str) -> memoryview:
+        start, size = self.manifest["sections"][name]
+        return self._mapping.view()[start : start + size]
+
+    def write_to(self, file: BinaryIO) -> None:
+        rest = self._mapping.view()
+        while rest:
+            rest = rest[file.write(bytes(rest[: 16 * _READ_BYTES])) :]
+
+    def close(self) -> None:
+        self._mapping.close()
+
+    def _load(self, file: BinaryIO) -> None:
+        size = file.seek(0, os.SEEK_END)
+        self.manifest = self._verified_manifest(file, size)
+        with suppress(OSError):  # not a real file, or on a file system that cannot map it
+            self._mapping = Mapping("artifacts", size, file.fileno())
+            return
+        self._mapping = Mapping("artifacts", size)
+        position = 0
+        for piece in _read(file, size):
+            self._mapping.view()[position : position + len(piece)] = piece
+            position += len(piece)
+
+    def _verified_manifest(self, file: BinaryIO, size: int) -> dict[str, Any]:
+        file.seek(0)
+        header = file.read(_HEADER.size)
+        if not header.startswith(_MAGIC):
+            raise ModelError(f"{self.name} is {_describe_stranger(header)}")
+        # Reading, unlike hashing the map, leaves weights that a run never touches out of the process.
+        checksum = xxhash.xxh3_128()
+        for piece in _read(file, size - _CHECKSUM_BYTES):
+            checksum.update(piece)
+        if size < ALIGNMENT or file.read() != checksum.digest():
+            raise ModelError(
+                f"{self.name} is damaged or truncated: its checksum does not match; copy or compile it again"
+            )
+        _, version = _HEADER.unpack(header)
+        if version > FORMAT:
+            raise UnsupportedError(
+                f"{self.name} is from a newer release of Tensmith: it has format {version}, and this release "
+                f"reads up to {FORMAT}; upgrade Tensmith, or compile the model again"
+            )
+        file.seek(size - _CHECKSUM_BYTES - _MANIFEST_EXTENT.size)
+        start, length = _MANIFEST_EXTENT.unpack(file.read(_MANIFEST_EXTENT.size))
+        file.seek(start)
+        manifest: dict[str, Any] = json.loads(file.read(length))
+        return manifest
+
+
+def _read(file: BinaryIO, size: int) -> Iterator[bytes]:
+    """The file's first `size` bytes, in pieces."""
+    file.seek(0)
+    while size > 0 and (piece := file.read(min(size, _READ_BYTES))):
+        size -= len(piece)
+        yield piece
+
+
+def _describe_stranger(header: bytes) -> str:
+    if not header:
+        return "empty"
+    if header.startswith(b"version https://"):
+        return "a Git LFS pointer, not the artifact itself; fetch it with `git lfs pull`"
+    return "not a Tensmith artifact; `tensmith compile` makes one from a model"

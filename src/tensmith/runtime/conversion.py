@@ -1,0 +1,63 @@
+"""Makes whatever a caller passes into the dense array that generated code reads, or says why not."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.base.dtypes import DType, bfloat16, boolean
+from tensmith.base.errors import InputError
+
+
+def convert(name: str, value: object, dtype: DType) -> NDArray[Any]:
+    """`value` as an aligned row-major array of `dtype`. Floats may be rounded, but nothing else is lost."""
+    try:
+        array = _as_array(name, value)
+        if array.dtype != dtype.numpy and array.size:  # an empty list has no type of its own
+            return _cast(name, array, dtype)
+        if dtype is boolean and array.size and array.view(np.uint8).max() > 1:
+            array = array.view(np.uint8) != 0  # NumPy takes any such byte as true, but kernels need 0 or 1
+        return np.require(array, dtype.numpy, ["C_CONTIGUOUS", "ALIGNED"])
+    except MemoryError as error:
+        raise InputError(f"input '{name}' is too large to copy into a dense array: {error}") from None
+
+
+def _as_array(name: str, value: Any) -> NDArray[Any]:
+    try:
+        if hasattr(value, "detach"):  # PyTorch gives NumPy neither tensors with gradients nor bfloat16
+            value = value.detach()
+            if str(value.dtype) == "torch.bfloat16":
+                value = value.float()
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"input '{name}' cannot be read as an array: {error}") from None
+    if array.dtype.kind not in "biuf" and array.dtype.name != bfloat16.name:
+        found = f"dtype {array.dtype}" if array.ndim or array.dtype != object else type(value).__name__
+        raise InputError(f"input '{name}' must be an array of real numbers of at most 64 bits, not {found}")
+    return array
+
+
+def _cast(name: str, array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    from_float = array.dtype.kind not in "biu"
+    if from_float and not dtype.is_float:
+        raise InputError(
+            f"input '{name}' must be {dtype}, but is {array.dtype.name}; that conversion could lose "
+            f"information, so cast it yourself if it is meant"
+        )
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype.numpy, order="C")
+        if np.can_cast(array.dtype, result.dtype) and array.dtype.itemsize < dtype.itemsize:
+            return result
+        if from_float:
+            lost = np.isinf(result) & np.isfinite(array)
+        elif dtype.is_float:
+            lost = np.isinf(result) | (result.astype(array.dtype) != array)
+        else:
+            lost = result != array
+    if lost.any():
+        position = tuple(map(int, np.unravel_index(lost.argmax(), lost.shape)))
+        raise InputError(
+            f"input '{name}' must be {dtype}, which cannot hold the {array.dtype.name} value "
+            f"{array[position]} at index {position}"
+        )
+    return result

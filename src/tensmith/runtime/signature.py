@@ -1,0 +1,127 @@
+"""A model's inputs and outputs, and the checks on what a caller passes for them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.base.dtypes import TENSOR_DTYPES, boolean
+from tensmith.base.errors import InputError
+from tensmith.runtime.conversion import convert
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or an output. A size that is bound at each call is a string."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+
+
+def shape_text(shape: Sequence[int | str]) -> str:
+    return f"({', '.join(map(str, shape))}{',' if len(shape) == 1 else ''})"
+
+
+class Signature:
+    def __init__(self, manifest: Mapping[str, Any]) -> None:
+        entries = manifest["inputs"]
+        self._all_inputs = tuple(map(_info, entries))
+        self._optional = {entry["name"] for entry in entries if entry["default"] is not None}
+        self.inputs = tuple(info for info in self._all_inputs if info.name not in self._optional)
+        self.outputs = tuple(map(_info, manifest["outputs"]))
+        self._output_positions = {info.name: index for index, info in enumerate(self.outputs)}
+        types = [TENSOR_DTYPES[entry["dtype"]] for entry in entries]
+        # The last item is the NumPy type that needs no look at the values.
+        self._expected = [
+            (info.name, dtype, None if dtype is boolean else info.dtype)
+            for info, dtype in zip(self._all_inputs, types)
+        ]
+
+    def arrays(self, feeds: Mapping[str, object]) -> list[NDArray[Any] | None]:
+        """A dense array for each input, or None where its default applies. Shapes are left to `bind`."""
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
+            raise InputError(
+                f"feeds must map input names to arrays, but is a {type(feeds).__name__}; "
+                f"the inputs are {_names(info.name for info in self.inputs)}"
+            )
+        arrays: list[NDArray[Any] | None] = []
+        unused = len(feeds)
+        for name, dtype, ready in self._expected:
+            if name in feeds:
+                unused -= 1
+                value = feeds[name]
+                if type(value) is np.ndarray and value.dtype is ready:
+                    flags = value.flags
+                    if flags.c_contiguous and flags.aligned:
+                        arrays.append(value)
+                        continue
+                arrays.append(convert(name, value, dtype))
+            elif name in self._optional:
+                arrays.append(None)
+            else:
+                raise self._wrong_names(feeds)
+        if unused:
+            raise self._wrong_names(feeds)
+        return arrays
+
+    def bind(self, shapes: Sequence[Shape | None]) -> dict[str, int]:
+        """The value of each symbolic size, given the shape of each input that was fed."""
+        sizes: dict[str, int] = {}
+        setters: dict[str, str] = {}
+        for info, shape in zip(self._all_inputs, shapes):
+            if shape is None:
+                continue
+            if len(shape) != len(info.shape):
+                raise _wrong_shape(
+                    info, shape, f"needs rank {len(info.shape)}, not {len(shape)}: {shape_text(info.shape)}"
+                )
+            for axis, (size, expected) in enumerate(zip(shape, info.shape)):
+                if isinstance(expected, str):
+                    setter = setters.setdefault(expected, info.name)
+                    if sizes.setdefault(expected, size) != size:
+                        raise _wrong_shape(info, shape, f"'{setter}' set {expected} = {sizes[expected]}")
+                elif size != expected:
+                    raise _wrong_shape(
+                        info, shape, f"needs size {expected} on axis {axis}: {shape_text(info.shape)}"
+                    )
+        return sizes
+
+    def output_positions(self, names: Iterable[str]) -> list[int]:
+        known = self._output_positions
+        if isinstance(names, str) or not isinstance(names, Iterable):
+            raise InputError(f"outputs must be a list of names, not {names!r}; choose from {_names(known)}")
+        names = list(names)
+        if unknown := [name for name in names if not isinstance(name, str) or name not in known]:
+            raise InputError(f"unknown output {_names(unknown)}; the outputs are {_names(known)}")
+        return [known[name] for name in names]
+
+    def _wrong_names(self, feeds: Mapping[str, object]) -> InputError:
+        known = {info.name for info in self._all_inputs}
+        faults = {
+            "missing": [info.name for info in self.inputs if info.name not in feeds],
+            "unknown": [name for name in feeds if name not in known],
+        }
+        problems = [
+            f"{fault} input{'s' * (len(names) > 1)} {_names(names)}"
+            for fault, names in faults.items()
+            if names
+        ]
+        expected = ", ".join(f"'{info.name}' {info.dtype} {shape_text(info.shape)}" for info in self.inputs)
+        return InputError(f"{' and '.join(problems)}; the model takes {expected or 'no inputs'}")
+
+
+def _info(entry: Mapping[str, Any]) -> TensorInfo:
+    return TensorInfo(entry["name"], TENSOR_DTYPES[entry["dtype"]].numpy, tuple(entry["shape"]))
+
+
+def _names(names: Iterable[object]) -> str:
+    return ", ".join(map(repr, names)) or "none"
+
+
+def _wrong_shape(info: TensorInfo, shape: Shape, reason: str) -> InputError:
+    return InputError(f"input '{info.name}' has shape {shape}, but {reason}")
