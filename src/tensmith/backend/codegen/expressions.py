@@ -10,7 +10,7 @@ import numpy as np
 from tensmith.base.dtypes import DType, boolean, float64, int32, int64, pointer, uint64
 from tensmith.base.target import Target
 from tensmith.ir.expr import math
-from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue, cast, select, splat
+from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue, cast, operands_first, select, splat
 from tensmith.ir.expr.size import Atom, Operation
 from tensmith.ir.expr.size_values import operation_value, size_value
 
@@ -55,7 +55,7 @@ def type_suffix(dtype: DType, lanes: int) -> str:
 
 def _constant(node: Const) -> str:
     if node.dtype is pointer:
-        text = "null"
+        text = f"inttoptr (i64 {node.value} to ptr)" if node.value else "null"
     elif node.dtype.is_half:
         text = str(np.array(node.value, node.dtype.numpy).view(np.int16))
     elif node.dtype.is_float:
@@ -110,15 +110,15 @@ class ExpressionWriter:
     def value(self, node: Expr) -> str:
         if isinstance(node, Const):
             return _constant(node)
-        name = self._names.get(node)
-        if name is None:
-            if isinstance(node, SizeValue):
-                name = self.value(size_value(node.size, self._atom))
-            else:
-                assert isinstance(node, Primitive), f"{node} is used outside its scope"
-                name = self._primitive(node)
-            self._names[node] = name
-        return name
+        if (name := self._names.get(node)) is not None:
+            return name
+        for part in operands_first([node], self._names):  # a fused chain can be deeper than Python's stack
+            if isinstance(part, SizeValue):
+                self._names[part] = self.value(size_value(part.size, self._atom))
+            elif not isinstance(part, Const):
+                assert isinstance(part, Primitive), f"{part} is used outside its scope"
+                self._names[part] = self._primitive(part)
+        return self._names[node]
 
     def pair(self, node: Expr) -> tuple[str, str]:
         return type_text(node.dtype, node.lanes), self.value(node)

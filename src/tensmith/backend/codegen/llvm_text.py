@@ -1,8 +1,8 @@
 """Writes a loop IR function as an LLVM module."""
 
+from tensmith.backend.codegen.expressions import ExpressionWriter, type_suffix, type_text
 from tensmith.base.dtypes import boolean, int32, int64, uint8
 from tensmith.base.target import Target
-from tensmith.backend.codegen.expressions import ExpressionWriter, type_suffix, type_text
 from tensmith.ir.expr.scalar import Const, Expr, Temp, cast, expr, iota, shuffle, splat
 from tensmith.ir.loop import nodes
 
@@ -10,6 +10,11 @@ from tensmith.ir.loop import nodes
 def llvm_text(function: nodes.Function, target: Target) -> str:
     """A module that defines `function` and nothing else. No text of the user's model appears in it."""
     return _FunctionWriter(target).write(function)
+
+
+def _first_of_two(mask: Expr) -> Expr:
+    """LLVM masks only vectors, so a masked scalar is the first lane of a pair."""
+    return shuffle([0, 1], mask, Const(False, boolean))
 
 
 class _FunctionWriter(ExpressionWriter):
@@ -24,6 +29,8 @@ class _FunctionWriter(ExpressionWriter):
         parameters = ", ".join(map(self.typed, function.parameters))
         self._block(function.body)
         returns = type_text(function.returns) if function.returns else "void"
+        if function.returns is boolean:
+            returns = f"zeroext {returns}"  # C reads the whole byte
         # "no-builtins" keeps LLVM from turning a loop into a call of memset, which nothing would provide.
         attributes = (
             f'nounwind "no-builtins" "no-stack-arg-probe" "tune-cpu"="{self.target.tune}" '
@@ -127,9 +134,15 @@ class _FunctionWriter(ExpressionWriter):
 
     def _load(self, load: nodes.Load) -> str:
         dtype, lanes, mask = load.result.dtype, load.result.lanes, load.mask
+        if mask == 0:
+            return self.value(Const(0, dtype, lanes))
+        if isinstance(mask, Expr) and lanes == 1:
+            pair = Temp("pair", dtype, 2)
+            self._statement(nodes.Load(pair, load.address, _first_of_two(mask)))
+            return self.value(shuffle([0], pair))
         if dtype is boolean:  # a byte in memory, a bit in registers
             stored = Temp("stored", uint8, lanes)
-            self._statement(nodes.Load(stored, load.address, mask, None, load.invariant))
+            self._statement(nodes.Load(stored, load.address, mask, load.ordering, load.invariant))
             return self.value(cast(stored, boolean))
         if isinstance(mask, int) and load.address.lanes == 1:
             part = Temp("part", dtype, mask)
@@ -151,6 +164,10 @@ class _FunctionWriter(ExpressionWriter):
     def _store(self, store: nodes.Store) -> None:
         value = cast(store.value, uint8) if store.value.dtype is boolean else store.value
         mask = store.mask
+        if mask == 0:
+            return
+        if isinstance(mask, Expr) and value.lanes == 1:
+            value, mask = splat(value, 2), _first_of_two(mask)
         if isinstance(mask, int) and store.address.lanes == 1:
             value, mask = shuffle(range(mask), value), None
         if mask is not None or store.address.lanes > 1:
@@ -169,7 +186,7 @@ class _FunctionWriter(ExpressionWriter):
         """The name, address argument and mask argument of a masked intrinsic."""
         if not isinstance(mask, Expr):
             mask = iota(value.lanes, int32) < (value.lanes if mask is None else mask)
-        name = f"masked.{verb}.{type_suffix(value.dtype, value.lanes)}.{type_suffix(address.dtype, address.lanes)}"
+        name = ".".join(("masked", verb, *(type_suffix(part.dtype, part.lanes) for part in (value, address))))
         kind, text = self.pair(address)
         return name, (kind, f"align {value.dtype.itemsize} {text}"), self.pair(mask)
 

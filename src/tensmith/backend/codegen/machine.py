@@ -13,15 +13,21 @@ _TRIPLES_AND_BASE_CPUS = {
 
 def object_code(text: str, target: Target) -> bytes:
     """A relocatable ELF object."""
-    with _machine(target) as machine, llvm.create_context() as context:
-        with _optimised(text, machine, context) as module:
-            return bytes(machine.emit_object(module))
+    with (
+        _machine(target) as machine,
+        llvm.create_context() as context,
+        _optimised(text, machine, context) as module,
+    ):
+        return bytes(machine.emit_object(module))
 
 
 def assembly(text: str, target: Target) -> str:
-    with _machine(target) as machine, llvm.create_context() as context:
-        with _optimised(text, machine, context) as module:
-            return str(machine.emit_assembly(module))
+    with (
+        _machine(target) as machine,
+        llvm.create_context() as context,
+        _optimised(text, machine, context) as module,
+    ):
+        return str(machine.emit_assembly(module))
 
 
 def _machine(target: Target) -> llvm.TargetMachine:

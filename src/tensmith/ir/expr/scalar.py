@@ -6,7 +6,7 @@ beside a vector is broadcast. `==` keeps its usual meaning, identity; use `equal
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -69,6 +69,7 @@ class Expr:
         return primitive("xor", self, other)
 
     def __lshift__(self, other: Operand) -> Expr:
+        """In both shifts, the caller keeps the distance below the type's width."""
         return primitive("shl", self, other)
 
     def __rshift__(self, other: Operand) -> Expr:
@@ -128,6 +129,9 @@ class Temp(Expr):
     def __init__(self, name: str, dtype: DType, lanes: int = 1) -> None:
         super().__init__(dtype, lanes)
         self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 class Primitive(Expr):
@@ -248,7 +252,9 @@ def cast(value: Expr, dtype: DType) -> Expr:
 
 
 def bitcast(value: Expr, dtype: DType) -> Expr:
-    if value.dtype.bits != dtype.bits:
+    if value.dtype is dtype:
+        return value
+    if value.dtype.bits != dtype.bits or boolean in (value.dtype, dtype):
         raise TypeError(f"cannot reinterpret {value.dtype} as {dtype}")
     return Primitive("bitcast", (value,), dtype, value.lanes)
 
@@ -260,6 +266,8 @@ def iota(lanes: int, dtype: DType = int64) -> Expr:
 
 def shuffle(positions: Sequence[int], *vectors: Expr) -> Expr:
     """Pick lanes from one vector, or from two laid end to end. One position gives a scalar."""
+    if vectors[0].lanes == 1:
+        vectors, positions = tuple(splat(v, 2) for v in vectors), [2 * position for position in positions]
     return Primitive("shuffle", vectors, vectors[0].dtype, len(positions), positions)
 
 
@@ -267,8 +275,25 @@ def advance(address: Expr, count: Operand, itemsize: int = 1) -> Expr:
     """The address `count` items of `itemsize` bytes further on. A vector of counts gives a vector."""
     if count == 0:
         return address
+    if isinstance(count, Expr):
+        count = cast(count, int64)  # a narrower count would wrap when scaled, or be taken as signed
     distance = expr(count * itemsize if itemsize != 1 else count)
     return Primitive("advance", (address, distance), pointer, max(address.lanes, distance.lanes))
+
+
+def operands_first(roots: Sequence[Expr], known: Container[Expr] = ()) -> Iterator[Expr]:
+    """Each part of `roots` that is not `known`, once, after its operands. It does not recurse."""
+    seen: set[Expr] = set()
+    pending = [(root, False) for root in reversed(roots)]
+    while pending:
+        node, ready = pending.pop()
+        if ready:
+            yield node
+        elif node not in seen and node not in known:
+            seen.add(node)
+            pending.append((node, True))
+            if isinstance(node, Primitive):
+                pending += ((argument, False) for argument in reversed(node.arguments))
 
 
 def with_arguments(node: Primitive, arguments: Sequence[Expr]) -> Expr:

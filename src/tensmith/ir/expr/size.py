@@ -2,7 +2,7 @@
 
 A `Size` is a Python `int` or a polynomial over atoms: symbols, bounded variables, and the floor division,
 remainder, minimum or maximum of two sizes. Polynomials are kept in one normal form, so `==` finds sizes that
-are equal by algebra. Static shapes never leave plain integers. Divisors are taken to be positive.
+are equal by algebra. Static shapes never leave plain integers. Symbolic divisors must be positive.
 """
 
 from __future__ import annotations
@@ -78,10 +78,7 @@ class Operation(Atom):
         self.operator, self.left, self.right = operator, left, right
 
     def __repr__(self) -> str:
-        if self.operator in ("min", "max"):
-            return f"{self.operator}({self.left}, {self.right})"
-        left, right = (f"{s}" if isinstance(s, int) or s.atom else f"({s})" for s in (self.left, self.right))
-        return f"({left} {self.operator} {right})"
+        return size_text(lift(self))
 
 
 class Poly:
@@ -146,11 +143,7 @@ class Poly:
         return _divide(other, self)[1]
 
     def __repr__(self) -> str:
-        text = ""
-        for monomial, coefficient in sorted(self.terms, key=lambda term: term[1] < 0):
-            scale = [abs(coefficient)] if abs(coefficient) != 1 or not monomial else []
-            text += (" - " if coefficient < 0 else " + ") + "*".join(map(str, (*scale, *monomial)))
-        return text[3:] if text.startswith(" + ") else "-" + text[3:]
+        return size_text(self)
 
 
 @dataclass(frozen=True)
@@ -201,8 +194,31 @@ def leaves(size: Size) -> frozenset[Atom]:
     return size._leaves
 
 
+def size_text(size: Size, name_of: Callable[[Atom], str] = repr) -> str:
+    """`size` as Python source, with its symbols and variables spelled by `name_of`."""
+
+    def side_text(side: Size) -> str:
+        text = size_text(side, name_of)
+        return text if isinstance(side, int) or side.atom else f"({text})"
+
+    def atom_text(atom: Atom) -> str:
+        if not isinstance(atom, Operation):
+            return name_of(atom)
+        if atom.operator in ("min", "max"):
+            return f"{atom.operator}({size_text(atom.left, name_of)}, {size_text(atom.right, name_of)})"
+        return f"({side_text(atom.left)} {atom.operator} {side_text(atom.right)})"
+
+    if not isinstance(size, Poly):
+        return str(size)
+    text = ""
+    for monomial, coefficient in sorted(size.terms, key=lambda term: term[1] < 0):
+        scale = [str(abs(coefficient))] if abs(coefficient) != 1 or not monomial else []
+        text += (" - " if coefficient < 0 else " + ") + "*".join((*scale, *map(atom_text, monomial)))
+    return text[3:] if text.startswith(" + ") else "-" + text[3:]
+
+
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def ceil_div(size: Size, divisor: Size) -> Size:
@@ -267,7 +283,7 @@ def estimate(size: Size, typical: int = 64) -> int:
 
 
 def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
-    """`(slope, rest)` such that `size == slope * atom + rest` and neither depends on `atom`, if they exist."""
+    """`(slope, rest)` such that `size == slope * atom + rest` and both are free of `atom`, if they exist."""
     slope, rest = _split(size, atom)
     return None if atom in leaves(slope) or atom in leaves(rest) else (slope, rest)
 
@@ -329,6 +345,9 @@ def _long_division(size: Size, divisor: Size) -> tuple[Size, Size]:
 def _divide(size: Size, divisor: Size) -> tuple[Size, Size]:
     if divisor == 0:
         raise ZeroDivisionError(f"{size} divided by zero")
+    if isinstance(divisor, int) and divisor < 0:
+        quotient, rest = _divide(-size, -divisor)
+        return quotient, -rest
     quotient, rest = _long_division(size, divisor)
     if rest == 0 or _within(rest, divisor):
         return quotient, rest

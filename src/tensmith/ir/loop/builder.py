@@ -94,12 +94,12 @@ class Builder:
     def loop(
         self, end: Size, name: str = "i", *, begin: Size = 0, within: Size | None = None
     ) -> Iterator[Size]:
-        """Count from `begin` up to `end`. `within` promises the range from 0 to it, which may simplify more."""
+        """Count from `begin` up to `end`. `within` promises the range from 0 to it, for simpler sizes."""
         once = end - begin == 1
         index = variable(name, end, begin) if within is None else variable(name, within)
         with self._block() as body:
             yield begin if once else index
-        if once:
+        if once and not nodes.breaks(tuple(body)):
             self._blocks[-1].extend(body)
         elif end != begin:
             self.emit(nodes.For(atom_of(index), begin, end, tuple(body)))

@@ -1,4 +1,4 @@
-"""The loop IR's statements. Expressions are pure: whatever touches memory is a statement, and keeps its place."""
+"""The loop IR's statements. Expressions are pure: what touches memory is a statement and keeps its place."""
 
 from __future__ import annotations
 
@@ -133,3 +133,24 @@ class Function:
     parameters: tuple[Temp, ...]
     body: Block
     returns: DType | None = None
+
+    def __str__(self) -> str:
+        from tensmith.ir.loop.printer import function_text  # the printer needs these classes first
+
+        return function_text(self)
+
+
+def operands(statement: Statement) -> list[Expr]:
+    """The expressions in `statement` itself. A loop's bounds are sizes, so they are left out."""
+    values = (value for name, value in vars(statement).items() if name != "result")
+    found = [value for value in values if isinstance(value, Expr)]
+    return [*found, *statement.arguments] if isinstance(statement, Call) else found
+
+
+def breaks(body: Block) -> bool:
+    """Whether a loop with this body has a `Break` of its own."""
+    return any(
+        isinstance(statement, Break)
+        or (isinstance(statement, If) and breaks(statement.then + statement.otherwise))
+        for statement in body
+    )
