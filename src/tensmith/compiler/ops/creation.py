@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from tensmith.base.dtypes import DType
+from tensmith.base.dtypes import DType, int64
 from tensmith.ir.expr.formula import Formula, compute
 from tensmith.ir.expr.index import Shape, flatten
 from tensmith.ir.expr.scalar import Expr, expr, less, select
-from tensmith.ir.expr.size import Size, at_most
+from tensmith.ir.expr.size import Poly, Size, at_most
 from tensmith.ir.graph.evaluate import evaluate, is_foldable, static_shape
 from tensmith.ir.graph.known import known_elements
 from tensmith.ir.graph.node import Node, constant, op
@@ -31,6 +31,19 @@ def sizes(*, values: tuple[Size, ...], shape: Shape, dtype: DType) -> Formula:
         return result
 
     return compute(dtype, shape, element)
+
+
+def scalar(value: float | Poly, dtype: DType) -> Node:
+    """A number or a size as a tensor of rank 0."""
+    if isinstance(value, Poly):
+        return sizes(values=(value,), shape=(), dtype=dtype)
+    return constant(value, dtype)
+
+
+def size_vector(values: Shape) -> Node:
+    if all(isinstance(value, int) for value in values):
+        return constant(static_shape(values), int64)
+    return sizes(values=values, shape=(len(values),), dtype=int64)
 
 
 def settle(node: Node) -> Node:

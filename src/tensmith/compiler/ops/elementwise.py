@@ -10,7 +10,8 @@ from tensmith.ir.expr.scalar import Expr, primitive, select
 from tensmith.ir.graph.node import Op, require
 
 FLOATS = ("float",)
-NUMBERS = ("float", "int", "uint")
+INTEGERS = ("int", "uint")
+NUMBERS = (*FLOATS, *INTEGERS)
 LOGICAL = ("bool",)
 ANY = (*NUMBERS, *LOGICAL)
 
@@ -53,6 +54,17 @@ def _divide(a: Expr, b: Expr) -> Expr:
     return when(~zero, quotient, Fail(a.dtype, "integer division by zero"))
 
 
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
+    """By squaring. Only the powers of 0, 1 and -1 fit beyond six bits of exponent, and those repeat."""
+    beyond = (exponent < 0) | (exponent > 63)
+    bits = select(beyond, (exponent & 1) + 62, exponent)
+    result, square = scalar.expr(1, base.dtype), base
+    for bit in range(6):
+        result *= select(scalar.equal(bits & (1 << bit), 0), 1, square)
+        square *= square
+    return select((exponent < 0) & scalar.not_equal(abs(base), 1), 0, result)
+
+
 def _where(condition: Tensor, a: Tensor, b: Tensor) -> Formula:
     require(condition.dtype is boolean, "the condition must be bool")
     require(a.dtype is b.dtype, "the branches' types differ")
@@ -86,6 +98,7 @@ gelu = _math("gelu")
 sin = _math("sin")
 cos = _math("cos")
 power = _math("pow")
+integer_power = elementwise("integer_power", INTEGERS, _integer_power)
 
 equal = elementwise("equal", ANY, scalar.equal, boolean)
 less = elementwise("less", NUMBERS, lambda a, b: a < b, boolean)

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 
 from tensmith.base.dtypes import int64
+from tensmith.base.errors import UnsupportedError
+from tensmith.compiler.ops.movement import replaced
 from tensmith.ir.expr.formula import Fail, Formula, Tensor, compute, lookup, when
+from tensmith.ir.expr.index import Index
 from tensmith.ir.expr.scalar import Expr, cast, in_range, select
 from tensmith.ir.expr.size import Size
-from tensmith.ir.graph.node import op, require
+from tensmith.ir.graph.node import op, require, require_at_most, require_equal
 
 
 def at_index(index: Expr, extent: Size, element: Callable[[Size], Expr]) -> Expr:
@@ -27,3 +30,42 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Formula:
         return at_index(indices[i[axis:end]], x.shape[axis], lambda at: x[*i[:axis], at, *i[end:]])
 
     return compute(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), element)
+
+
+@op
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Formula:
+    """Each element of `indices` replaces its own position along `axis`."""
+    require(indices.dtype.kind == "int", "the indices must be signed integers")
+    require(indices.rank == x.rank, "the data and the indices differ in rank")
+    for wanted, held in zip(replaced(indices.shape, axis, 0), x.shape):
+        require_at_most(wanted, held, "the indices have size {} where the data has only {}", wanted, held)
+
+    def element(*i: Size) -> Expr:
+        return at_index(indices[i], x.shape[axis], lambda at: x[replaced(i, axis, at)])
+
+    return compute(x.dtype, indices.shape, element)
+
+
+@op
+def gather_nd(x: Tensor, indices: Tensor, *, batch_axes: int) -> Formula:
+    """The last axis of `indices` holds positions along the axes of `x` that follow the shared batch axes."""
+    require(indices.dtype.kind == "int", "the indices must be signed integers")
+    require(0 <= batch_axes < min(x.rank, indices.rank), f"it cannot have {batch_axes} batch axes")
+    *outer, depth = indices.shape
+    if not isinstance(depth, int):
+        raise UnsupportedError(f"the last size of the indices must be fixed, but is {depth}")
+    end = batch_axes + depth
+    require(batch_axes < end <= x.rank, f"it cannot index {depth} axes")
+    for a, b in zip(x.shape[:batch_axes], outer):
+        require_equal(a, b, "the batch sizes of the data and the indices")
+
+    def element(*i: Size) -> Expr:
+        def descend(found: Index) -> Expr:
+            if len(found) == end:
+                return x[*found, *i[len(outer) :]]
+            index = indices[*i[: len(outer)], len(found) - batch_axes]
+            return at_index(index, x.shape[len(found)], lambda at: descend((*found, at)))
+
+        return descend(i[:batch_axes])
+
+    return compute(x.dtype, (*outer, *x.shape[end:]), element)

@@ -7,7 +7,7 @@ from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, when
 from tensmith.ir.expr.index import Index, Shape, flatten, unflatten
 from tensmith.ir.expr.scalar import Expr, in_range, less
 from tensmith.ir.expr.size import Size, minimum, product
-from tensmith.ir.graph.node import op, require, require_at_most, require_equal
+from tensmith.ir.graph.node import Node, op, require, require_at_most, require_equal
 
 
 def replaced(items: Sequence[Size], axis: int, item: Size) -> Index:
@@ -81,3 +81,22 @@ def pad(x: Tensor, fill: Tensor, *, before: Shape, after: Shape) -> Formula:
         return when(all_of(map(in_range, source, x.shape)), x[source], fill[()])
 
     return compute(x.dtype, [sum(sizes) for sizes in zip(before, x.shape, after)], element)
+
+
+def reshaped(x: Node, shape: Sequence[Size]) -> Node:
+    """Like `reshape`, but adds no node when nothing changes."""
+    return x if x.shape == tuple(shape) else reshape(x, shape=tuple(shape))
+
+
+def along(vector: Node, axis: int, rank: int) -> Node:
+    """`vector`, shaped to broadcast along `axis` of a tensor of this rank."""
+    require(vector.rank == 1, f"{vector} must have one axis")
+    return reshaped(vector, (*vector.shape, *(1,) * (rank - axis - 1)))
+
+
+def channels_last(x: Node) -> Node:
+    return transpose(x, order=(0, *range(2, x.rank), 1))
+
+
+def channels_first(x: Node) -> Node:
+    return transpose(x, order=(0, x.rank - 1, *range(1, x.rank - 1)))

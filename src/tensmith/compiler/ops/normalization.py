@@ -1,0 +1,79 @@
+"""Softmax and the normalisations, as compositions of reductions and elementwise operators."""
+
+from tensmith.compiler.ops.creation import scalar
+from tensmith.compiler.ops.elementwise import add, div, exp_of_nonpositive, log, mul, sqrt, sub
+from tensmith.compiler.ops.movement import along, reshaped
+from tensmith.compiler.ops.precision import convert, rounds_once, widen
+from tensmith.compiler.ops.reduction import mean, reduce, total
+from tensmith.ir.expr.size import product
+from tensmith.ir.graph.node import Node
+
+
+def reciprocal(x: Node) -> Node:
+    return div(scalar(1, x.dtype), x)
+
+
+def _below_maximum(x: Node, axis: int) -> Node:
+    return sub(x, reduce(x, combiner="fmax", axes=(axis,)))
+
+
+@rounds_once
+def softmax(x: Node, axis: int) -> Node:
+    powers = exp_of_nonpositive(_below_maximum(x, axis))
+    return mul(powers, reciprocal(total(powers, (axis,))))
+
+
+@rounds_once
+def log_softmax(x: Node, axis: int) -> Node:
+    shifted = _below_maximum(x, axis)
+    return sub(shifted, log(total(exp_of_nonpositive(shifted), (axis,))))
+
+
+def _rows(x: Node, axis: int) -> Node:
+    """`x` in its arithmetic type, with the axes from `axis` on joined into one."""
+    return reshaped(widen(x), (*x.shape[:axis], product(x.shape[axis:])))
+
+
+def _inverse_root_mean_square(rows: Node, epsilon: float) -> Node:
+    return reciprocal(sqrt(add(mean(mul(rows, rows), (rows.rank - 1,)), scalar(epsilon, rows.dtype))))
+
+
+def standardize(x: Node, axis: int, epsilon: float) -> tuple[Node, Node, Node]:
+    """`x` with mean 0 and variance 1 over the axes from `axis` on, its mean, and its inverse deviation.
+
+    All three are in the arithmetic type. The variance is that of the centred values, which stays accurate
+    when the mean dwarfs the spread.
+    """
+    rows = _rows(x, axis)
+    centre = mean(rows, (axis,))
+    centred = sub(rows, centre)
+    factor = _inverse_root_mean_square(centred, epsilon)
+    kept = (*x.shape[:axis], *(1,) * (x.rank - axis))
+    return reshaped(mul(centred, factor), x.shape), reshaped(centre, kept), reshaped(factor, kept)
+
+
+def scale_and_shift(x: Node, scale: Node, bias: Node | None) -> Node:
+    scaled = mul(x, convert(scale, x.dtype))
+    return scaled if bias is None else add(scaled, convert(bias, x.dtype))
+
+
+def layer_norm(x: Node, scale: Node, bias: Node | None, axis: int, epsilon: float) -> tuple[Node, Node, Node]:
+    """The result, then the statistics that `standardize` gives."""
+    standard, centre, factor = standardize(x, axis, epsilon)
+    return convert(scale_and_shift(standard, scale, bias), x.dtype), centre, factor
+
+
+def rms_norm(x: Node, scale: Node, axis: int, epsilon: float) -> Node:
+    """The result has the type of `scale`."""
+    rows = _rows(x, axis)
+    unit = reshaped(mul(rows, _inverse_root_mean_square(rows, epsilon)), x.shape)
+    return convert(scale_and_shift(unit, scale, None), scale.dtype)
+
+
+@rounds_once
+def batch_norm(x: Node, scale: Node, bias: Node, centre: Node, variance: Node, epsilon: float) -> Node:
+    """At inference, with channels on axis 1."""
+    scale, bias, centre, variance = (convert(vector, x.dtype) for vector in (scale, bias, centre, variance))
+    factor = div(scale, sqrt(add(variance, scalar(epsilon, x.dtype))))
+    offset = sub(bias, mul(centre, factor))
+    return scale_and_shift(x, along(factor, 1, x.rank), along(offset, 1, x.rank))

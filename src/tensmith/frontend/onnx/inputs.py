@@ -1,0 +1,139 @@
+"""A model's inputs: their declared sizes, and the sizes that the user pins."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from onnx import ValueInfoProto
+
+from tensmith.base.dtypes import DType
+from tensmith.base.errors import InputError, TensmithError, UnsupportedError
+from tensmith.frontend.onnx.tensors import dtype_of
+from tensmith.ir.expr.size import symbol
+from tensmith.ir.graph.evaluate import Array
+from tensmith.ir.graph.node import Node, placeholder, require
+
+Pins: TypeAlias = Mapping[str, int | Sequence[int]]
+Declared: TypeAlias = tuple[int | str, ...]
+
+# Exporters write these for "any size", with no promise that two of them are equal.
+_ANONYMOUS = ("", "?", "*", "None", "-1")
+
+
+def import_inputs(values: Sequence[ValueInfoProto], defaults: Mapping[str, Array], pins: Pins) -> list[Node]:
+    if not isinstance(pins, Mapping):
+        raise InputError(f"shapes must map names to shapes or sizes, but is {pins!r}")
+    taken = {dimension.dim_param for value in values for dimension in value.type.tensor_type.shape.dim}
+    dtypes: dict[str, DType] = {}
+    shapes: dict[str, Declared | None] = {}
+    for value in values:
+        try:
+            require(value.name not in dtypes, "it is declared twice")
+            dtypes[value.name], shapes[value.name] = _declaration(value, defaults.get(value.name), taken)
+        except TensmithError as error:
+            raise type(error)(f"input {value.name!r}: {error}") from None
+    pinned = _pinned_sizes(shapes, pins)
+    inputs = []
+    for name, shape in shapes.items():
+        if shape is None:
+            if name not in pins:
+                raise UnsupportedError(f"input {name!r} has no declared rank: give its shape in `shapes`")
+            shape = _shape(name, pins[name])
+        sizes = tuple(size if isinstance(size, int) else pinned.get(size, symbol(size)) for size in shape)
+        inputs.append(placeholder(name, dtypes[name], sizes, defaults.get(name)))
+    return inputs
+
+
+def _declaration(
+    value: ValueInfoProto, default: Array | None, taken: set[str]
+) -> tuple[DType, Declared | None]:
+    require(isinstance(value.name, str) and value.name != "", "its name is not valid")
+    kind = value.type.WhichOneof("value")
+    require(kind is not None, "it has no type")
+    if kind != "tensor_type":
+        raise UnsupportedError(f"only tensors are supported, and its type is {kind}")
+    dtype = dtype_of(value.type.tensor_type.elem_type)
+    shape = _declared_shape(value, taken) if value.type.tensor_type.HasField("shape") else None
+    if default is not None:
+        shape = default.shape if shape is None else shape
+        fits = len(shape) == default.ndim and all(
+            isinstance(size, str) or size == extent for size, extent in zip(shape, default.shape)
+        )
+        require(
+            fits and default.dtype == dtype.numpy,
+            f"it is {dtype}{list(shape)}, but its initializer is {default.dtype}{list(default.shape)}",
+        )
+    return dtype, shape
+
+
+def _declared_shape(value: ValueInfoProto, taken: set[str]) -> Declared:
+    shape: list[int | str] = []
+    for axis, dimension in enumerate(value.type.tensor_type.shape.dim):
+        if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+            shape.append(dimension.dim_value)
+        elif isinstance(dimension.dim_param, str) and dimension.dim_param not in _ANONYMOUS:
+            shape.append(dimension.dim_param)
+        else:
+            name = f"{value.name}_{axis}"
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            shape.append(name)
+    return tuple(shape)
+
+
+def _pinned_sizes(shapes: Mapping[str, Declared | None], pins: Pins) -> dict[str, int]:
+    symbols = dict.fromkeys(
+        size for shape in shapes.values() for size in shape or () if isinstance(size, str)
+    )
+    pinned: dict[str, int] = {}
+    pinned_by: dict[str, str] = {}
+    for name, pin in pins.items():
+        if name in symbols and not (name in shapes and isinstance(pin, Sequence)):
+            found = [(name, _size(name, pin))]
+        elif name in shapes:
+            found = _match(name, shapes[name], _shape(name, pin))
+        else:
+            raise InputError(
+                f"shapes names {name!r}, but the inputs are {list(shapes)} and the symbolic sizes {list(symbols)}"
+            )
+        for size, value in found:
+            pinned_by.setdefault(size, name)
+            if pinned.setdefault(size, value) != value:
+                raise InputError(
+                    f"shapes sets {size} = {pinned[size]} through {pinned_by[size]!r}, but {value} through {name!r}"
+                )
+    return pinned
+
+
+def _match(name: str, declared: Declared | None, shape: tuple[int, ...]) -> list[tuple[str, int]]:
+    if declared is None:
+        return []
+    if len(declared) != len(shape):
+        raise InputError(
+            f"shapes gives input {name!r} the shape {shape}, but it has {len(declared)} axes: {declared}"
+        )
+    for axis, (size, value) in enumerate(zip(declared, shape)):
+        if isinstance(size, int) and size != value:
+            raise InputError(
+                f"shapes gives input {name!r} the shape {shape}, but the model fixes axis {axis} at {size}: "
+                "export the model again with that axis dynamic"
+            )
+    return [(size, value) for size, value in zip(declared, shape) if isinstance(size, str)]
+
+
+def _shape(name: str, pin: Any) -> tuple[int, ...]:
+    try:
+        return tuple(_size(name, size) for size in pin)
+    except TypeError:
+        raise InputError(f"shapes must give input {name!r} a sequence of sizes, not {pin!r}") from None
+
+
+def _size(name: str, pin: Any) -> int:
+    try:
+        size = operator.index(pin)
+    except TypeError:
+        size = -1
+    if not 0 <= size < 1 << 63:
+        raise InputError(f"shapes gives {name!r} the size {pin!r}, which is not a whole number from 0 up")
+    return size

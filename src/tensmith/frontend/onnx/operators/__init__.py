@@ -1,0 +1,25 @@
+"""The converters, a file for each family. Importing this package registers them all."""
+
+from tensmith.frontend.onnx.operators import (
+    activation,
+    contraction,
+    creation,
+    elementwise,
+    indexing,
+    movement,
+    normalization,
+    pooling,
+    reduction,
+)
+
+__all__ = [
+    "activation",
+    "contraction",
+    "creation",
+    "elementwise",
+    "indexing",
+    "movement",
+    "normalization",
+    "pooling",
+    "reduction",
+]

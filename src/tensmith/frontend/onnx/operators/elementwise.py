@@ -1,0 +1,115 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from tensmith.base.dtypes import DType, boolean, float64, int64
+from tensmith.compiler.ops import elementwise as ops
+from tensmith.compiler.ops.creation import scalar
+from tensmith.compiler.ops.movement import expand
+from tensmith.compiler.ops.normalization import reciprocal
+from tensmith.compiler.ops.precision import convert, rounds_once, widen
+from tensmith.frontend.onnx.call import Call
+from tensmith.frontend.onnx.registry import converts
+from tensmith.frontend.onnx.tensors import dtype_of
+from tensmith.ir.graph.node import Node
+
+_DIRECT: dict[str, Callable[..., Node]] = {
+    "Abs": ops.absolute,
+    "Add": ops.add,
+    "And": ops.logical_and,
+    "Ceil": ops.ceil,
+    "Cos": ops.cos,
+    "Div": ops.div,
+    "Equal": ops.equal,
+    "Exp": ops.exp,
+    "Floor": ops.floor,
+    "Greater": lambda a, b: ops.less(b, a),
+    "GreaterOrEqual": lambda a, b: ops.less_equal(b, a),
+    "Identity": lambda x: x,
+    "IsNaN": ops.is_nan,
+    "Less": ops.less,
+    "LessOrEqual": ops.less_equal,
+    "Log": ops.log,
+    "Max": lambda *operands: functools.reduce(ops.maximum, operands),
+    "Min": lambda *operands: functools.reduce(ops.minimum, operands),
+    "Mul": ops.mul,
+    "Neg": ops.neg,
+    "Not": ops.logical_not,
+    "Or": ops.logical_or,
+    "Reciprocal": reciprocal,
+    "Round": ops.round_,
+    "Sin": ops.sin,
+    "Sqrt": ops.sqrt,
+    "Sub": ops.sub,
+    "Sum": rounds_once(lambda *operands: functools.reduce(ops.add, operands)),
+    "Tan": rounds_once(lambda x: ops.div(ops.sin(x), ops.cos(x))),
+    "Tanh": ops.tanh,
+    "Where": ops.where,
+    "Xor": ops.logical_xor,
+}
+
+
+def _register(name: str, apply: Callable[..., Node]) -> None:
+    converts(name)(lambda call, *operands: apply(*operands))
+
+
+for _name, _apply in _DIRECT.items():
+    _register(_name, _apply)
+
+
+@converts("Cast")
+def cast(call: Call, x: Node) -> Node:
+    return convert(x, dtype_of(call["to"]))
+
+
+@converts("CastLike")
+def cast_like(call: Call, x: Node, like: Node) -> Node:
+    return convert(x, like.dtype)
+
+
+@converts("Erf")
+def erf(call: Call, x: Node) -> Node:
+    return ops.erf(x) if x.dtype.is_float else convert(ops.erf(convert(x, float64)), x.dtype)
+
+
+@converts("IsInf")
+def is_inf(call: Call, x: Node) -> Node:
+    ends = [end for end, name in ((-np.inf, "detect_negative"), (np.inf, "detect_positive")) if call[name]]
+    if not ends:
+        return expand(scalar(False, boolean), shape=x.shape)
+    return ops.equal(ops.absolute(x) if len(ends) == 2 else x, scalar(ends[-1], x.dtype))
+
+
+@converts("Mean")
+@rounds_once
+def mean(call: Call, *operands: Node) -> Node:
+    total = functools.reduce(ops.add, operands)
+    return ops.div(total, scalar(len(operands), total.dtype))
+
+
+@converts("Pow")
+def power(call: Call, base: Node, exponent: Node) -> Node:
+    if base.dtype.is_integer and exponent.dtype.is_integer:
+        return convert(ops.integer_power(convert(base, int64), convert(exponent, int64)), base.dtype)
+    dtype = base.dtype.arithmetic
+    if not (dtype.is_float and _holds(dtype, widen(exponent))):
+        dtype = float64
+    return convert(ops.power(convert(base, dtype), convert(exponent, dtype)), base.dtype)
+
+
+def _holds(dtype: DType, x: Node) -> bool:
+    """Whether converting `x` loses nothing. Rounding a large exponent could turn it from odd to even."""
+    if x.is_constant and x.data is not None:
+        with np.errstate(over="ignore"):
+            return np.array_equal(x.data.astype(dtype.numpy), x.data)
+    return x.dtype is dtype or x.dtype.bits < dtype.bits
+
+
+@converts("Sign")
+def sign(call: Call, x: Node) -> Node:
+    zero, one = scalar(0, x.dtype), scalar(1, x.dtype)
+    rest = x if x.dtype.kind == "uint" else ops.where(ops.less(x, zero), scalar(-1, x.dtype), x)
+    return ops.where(ops.less(zero, x), one, rest)

@@ -1,0 +1,88 @@
+"""Operators that pick elements by index."""
+
+from tensmith.compiler.ops import indexing as ops
+from tensmith.compiler.ops.movement import reshaped, slice_
+from tensmith.frontend.onnx.call import Call, axes_of, axis_of
+from tensmith.frontend.onnx.registry import converts
+from tensmith.ir.expr.index import Shape
+from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum
+from tensmith.ir.graph.known import known_elements
+from tensmith.ir.graph.node import Node, require
+
+_ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
+
+
+@converts("Gather")
+def gather(call: Call, x: Node, indices: Node) -> Node:
+    axis = axis_of(call["axis"], x.rank)
+    extent = x.shape[axis]
+    if indices.size == 1 and (known := known_elements(indices)) is not None:
+        position = _from_start(known[0], extent)
+        if at_most(0, position) and at_most(position + 1, extent):  # a view, with nothing to check
+            shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+            return reshaped(slice_(x, axis=axis, start=position, count=1), shape)
+    return ops.gather(x, indices, axis=axis)
+
+
+@converts("GatherElements")
+def gather_elements(call: Call, x: Node, indices: Node) -> Node:
+    return ops.gather_elements(x, indices, axis=axis_of(call["axis"], x.rank))
+
+
+@converts("GatherND", refuses="indices whose last size is symbolic")
+def gather_nd(call: Call, x: Node, indices: Node) -> Node:
+    return ops.gather_nd(x, indices, batch_axes=call.get("batch_dims", 0))
+
+
+@converts("Slice", fixed=("starts", "ends", "axes", "steps"))
+def slice_axes(
+    call: Call,
+    x: Node,
+    starts: Node | None = None,
+    ends: Node | None = None,
+    axes: Node | None = None,
+    steps: Node | None = None,
+) -> Node:
+    firsts: Shape = call["starts"] if starts is None else call.sizes(starts, "starts")
+    lasts: Shape = call["ends"] if ends is None else call.sizes(ends, "ends")
+    chosen = axes_of(call.integers(axes, "axes") or range(len(firsts)), x.rank)
+    strides = call.integers(steps, "steps") or (1,) * len(firsts)
+    require(
+        len(firsts) == len(lasts) == len(chosen) == len(strides),
+        "its starts, ends, axes and steps differ in length",
+    )
+    require(0 not in strides, "a step is 0")
+    for axis, first, last, step in zip(chosen, firsts, lasts, strides):
+        start, span = (_forward if step > 0 else _backward)(first, last, x.shape[axis])
+        if _is_endless(abs(step), x.shape[axis]):
+            span, step = minimum(span, 1), 1
+        count = ceil_div(span, abs(step))
+        if (start, count, step) != (0, x.shape[axis], 1):
+            x = slice_(x, axis=axis, start=0 if count == 0 else start, count=count, step=step)
+    return x
+
+
+def _is_endless(bound: Size, extent: Size) -> bool:
+    return isinstance(bound, int) and abs(bound) >= _ENDLESS and not at_most(_ENDLESS, extent)
+
+
+def _from_start(position: Size, extent: Size) -> Size:
+    """A position that counts from the end when negative, as one that does not. It is not clamped."""
+    if _is_endless(position, extent):
+        return extent if at_most(0, position) else -1
+    return position + extent * minimum(maximum(-position, 0), 1)
+
+
+def _forward(first: Size, last: Size, extent: Size) -> tuple[Size, Size]:
+    """The first position that a slice takes, and the length of the stretch that it covers."""
+    start, end = maximum(_from_start(first, extent), 0), minimum(_from_start(last, extent), extent)
+    if end == extent and at_most(first, -1) and not _is_endless(first, extent):
+        return start, minimum(-first, extent)  # the same, in a form that broadcasting recognises
+    return start, maximum(end - start, 0)
+
+
+def _backward(first: Size, last: Size, extent: Size) -> tuple[Size, Size]:
+    start = minimum(maximum(_from_start(first, extent), 0), extent - 1)
+    if first == -1:
+        start = extent - 1  # the same, but simpler than the algebra finds
+    return start, maximum(start - maximum(_from_start(last, extent), -1), 0)

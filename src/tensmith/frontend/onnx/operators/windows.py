@@ -1,0 +1,46 @@
+"""The attributes that convolution and pooling share."""
+
+from tensmith.compiler.ops.windows import Window
+from tensmith.frontend.onnx.call import Call
+from tensmith.ir.expr.index import Shape
+from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum
+from tensmith.ir.graph.node import Node, require
+
+
+def read_windows(call: Call, x: Node, kernel: Shape) -> tuple[tuple[Window, ...], Shape]:
+    """The window along each spatial axis of the channels-first `x`, and the padding after each."""
+    rank = x.rank - 2
+    require(rank >= 1, f"its input {x} has no spatial axes")
+    require(len(kernel) == rank, f"its kernel has {len(kernel)} axes, but its input {x} needs {rank}")
+    require(
+        all(not isinstance(size, int) or size > 0 for size in kernel), f"its kernel {list(kernel)} is empty"
+    )
+    strides, dilations = (_per_axis(call, name, rank, least=1) for name in ("strides", "dilations"))
+    pads = _per_axis(call, "pads", 2 * rank, least=0)
+    mode = call.choice("auto_pad", "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+    windows, trailing = [], []
+    for axis, (extent, size, stride, dilation) in enumerate(zip(x.shape[2:], kernel, strides, dilations)):
+        span = (size - 1) * dilation + 1
+        before: Size
+        after: Size
+        if mode.startswith("SAME"):
+            count = ceil_div(extent, stride)
+            padding = maximum((count - 1) * stride + span - extent, 0)
+            before = padding // 2 if mode == "SAME_UPPER" else padding - padding // 2
+            after = padding - before
+        else:
+            before, after = (0, 0) if mode == "VALID" else (pads[axis], pads[rank + axis])
+            slack = before + extent + after - span
+            count = slack // stride + 1
+            if call.get("ceil_mode"):  # but no window may start in the trailing padding
+                count = minimum(ceil_div(slack, stride) + 1, ceil_div(before + extent, stride))
+        windows.append(Window(size, count, stride, dilation, before))
+        trailing.append(after)
+    return tuple(windows), tuple(trailing)
+
+
+def _per_axis(call: Call, name: str, count: int, least: int) -> tuple[int, ...]:
+    values: tuple[int, ...] = call.get(name) or (least,) * count
+    require(len(values) == count, f"it needs {count} {name}, but has {list(values)}")
+    require(min(values) >= least, f"its {name} {list(values)} cannot be below {least}")
+    return values

@@ -1,0 +1,117 @@
+"""Holds nodes to ONNX's own schemas, so that a converter meets only well-formed operands and attributes."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from onnx import AttributeProto, ModelProto, NodeProto, defs, helper
+from onnx.defs import OpSchema
+
+from tensmith.base.dtypes import DType
+from tensmith.base.errors import ModelError, UnsupportedError
+from tensmith.frontend.onnx.ordering import node_name
+from tensmith.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATORS
+from tensmith.frontend.onnx.tensors import SCHEMA_TYPES, TensorReader
+from tensmith.ir.graph.node import Node, require
+
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_Option = OpSchema.FormalParameterOption
+
+
+def find_schemas(model: ModelProto) -> list[OpSchema]:
+    """The schema of each node. One error lists every operator that is not supported."""
+    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]
+    opset = max(versions, default=1 if model.ir_version < 3 else 0)
+    refused: dict[str, list[str]] = {}
+    for position, node in enumerate(model.graph.node):
+        if label := _refusal(node, opset):
+            refused.setdefault(label, []).append(node_name(node, position))
+    if refused:
+        listed = ", ".join(
+            f"{label} (node {names[0]!r}{f' and {len(names) - 1} more' if names[1:] else ''})"
+            for label, names in refused.items()
+        )
+        count = "1 operator is" if len(refused) == 1 else f"{len(refused)} operators are"
+        raise UnsupportedError(f"{count} not supported: {listed}")
+    schemas = []
+    for position, node in enumerate(model.graph.node):
+        schema = _schema(node.op_type, opset)
+        if schema is None:
+            reason = f"does not exist in opset {opset}" if versions else "needs the standard operator set"
+            raise ModelError(f"node {node_name(node, position)!r}: {node.op_type} {reason}")
+        schemas.append(schema)
+    return schemas
+
+
+def _refusal(node: NodeProto, opset: int) -> str | None:
+    if node.domain not in _STANDARD_DOMAINS:
+        return f"{node.domain}.{node.op_type}"
+    if node.op_type not in OPERATORS:
+        return str(node.op_type) or "''"
+    # An opset outside the known range is fine for the operators that are the same in it.
+    schema = _schema(node.op_type, opset)
+    known = _schema(node.op_type, min(max(opset, OLDEST_OPSET), NEWEST_OPSET))
+    if schema is None:
+        return f"{node.op_type} of opset {opset}" if opset > defs.onnx_opset_version() else None
+    changed = known is None or known.since_version != schema.since_version
+    return f"{node.op_type} of opset {opset}" if changed else None
+
+
+@lru_cache(maxsize=1024)
+def _schema(name: str, opset: int) -> OpSchema | None:
+    try:
+        return defs.get_schema(name, min(max(opset, 0), defs.onnx_opset_version()))
+    except defs.SchemaError:
+        return None
+
+
+def check_operands(schema: OpSchema, inputs: Sequence[Node | None], output_count: int) -> None:
+    for what, count, least, most in (
+        ("inputs", len(inputs), schema.min_input, schema.max_input),
+        ("outputs", output_count, schema.min_output, schema.max_output),
+    ):
+        bound = f"at least {least}" if count < least else f"at most {most}"
+        require(least <= count <= most, f"it has {count} {what}, but takes {bound}")
+    formals = schema.inputs
+    first_of_type: dict[str, tuple[str, DType]] = {}
+    for position, operand in enumerate(inputs):
+        formal = formals[min(position, len(formals) - 1)]
+        if operand is None:
+            require(formal.option == _Option.Optional, f"its input {formal.name} is missing")
+            continue
+        require(
+            SCHEMA_TYPES[operand.dtype] in formal.types, f"its input {formal.name} cannot be {operand.dtype}"
+        )
+        name, dtype = first_of_type.setdefault(formal.type_str, (formal.name, operand.dtype))
+        require(
+            dtype is operand.dtype,
+            f"its inputs {name} and {formal.name} must have one type, but are {dtype} and {operand.dtype}",
+        )
+
+
+def read_attributes(schema: OpSchema, node: NodeProto, tensors: TensorReader) -> Mapping[str, Any]:
+    """The node's attributes as Python values, with the schema's defaults filled in."""
+    formals = schema.attributes
+    found = {name: formal.default_value for name, formal in formals.items() if formal.default_value.type}
+    for attribute in node.attribute:
+        name = attribute.name
+        require(name in formals, f"it has the unknown attribute {name!r}")
+        kind = formals[name].type
+        require(attribute.type == int(kind), f"its attribute {name!r} must be of type {kind.name}")
+        require(not attribute.ref_attr_name, f"its attribute {name!r} is a reference outside a function")
+        found[name] = attribute
+    for name, formal in formals.items():
+        require(name in found or not formal.required, f"its attribute {name!r} is missing")
+    return {name: _value(attribute, tensors) for name, attribute in found.items()}
+
+
+def _value(attribute: AttributeProto, tensors: TensorReader) -> Any:
+    match attribute.type:
+        case AttributeProto.TENSOR:
+            return tensors.dense(attribute.t)
+        case AttributeProto.SPARSE_TENSOR:
+            return tensors.sparse(attribute.sparse_tensor)
+        case AttributeProto.STRING:
+            return attribute.s.decode(errors="replace")
+    value = helper.get_attribute_value(attribute)
+    return tuple(value) if isinstance(value, list) else value

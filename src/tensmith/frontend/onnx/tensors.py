@@ -1,0 +1,123 @@
+"""ONNX's element types and stored tensors, as Tensmith's types and NumPy arrays."""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, numpy_helper
+
+from tensmith.base import dtypes
+from tensmith.base.dtypes import DType
+from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
+from tensmith.frontend.onnx.files import ModelFile, map_file
+from tensmith.ir.graph.evaluate import Array
+from tensmith.ir.graph.node import require
+
+_DTYPES: dict[int, DType] = {
+    TensorProto.BOOL: dtypes.boolean,
+    TensorProto.INT8: dtypes.int8,
+    TensorProto.INT16: dtypes.int16,
+    TensorProto.INT32: dtypes.int32,
+    TensorProto.INT64: dtypes.int64,
+    TensorProto.UINT8: dtypes.uint8,
+    TensorProto.UINT16: dtypes.uint16,
+    TensorProto.UINT32: dtypes.uint32,
+    TensorProto.UINT64: dtypes.uint64,
+    TensorProto.FLOAT16: dtypes.float16,
+    TensorProto.BFLOAT16: dtypes.bfloat16,
+    TensorProto.FLOAT: dtypes.float32,
+    TensorProto.DOUBLE: dtypes.float64,
+}
+# How operators' schemas spell each type.
+SCHEMA_TYPES = {
+    dtype: f"tensor({TensorProto.DataType.Name(code).lower()})" for code, dtype in _DTYPES.items()
+}
+
+
+def dtype_of(code: int) -> DType:
+    if code in _DTYPES:
+        return _DTYPES[code]
+    require(
+        code != TensorProto.UNDEFINED and code in TensorProto.DataType.values(),
+        f"{code} is not an element type",
+    )
+    raise UnsupportedError(f"the element type {TensorProto.DataType.Name(code).lower()} is not supported")
+
+
+class TensorReader:
+    """Reads the tensors of one model, mapping each external file once."""
+
+    def __init__(self, model: ModelFile) -> None:
+        self._model = model
+        self._files: dict[str, memoryview] = {}
+
+    def dense(self, tensor: TensorProto) -> Array:
+        try:
+            return self._dense(tensor)
+        except TensmithError as error:
+            raise type(error)(f"tensor {tensor.name!r}: {error}") from None
+
+    def sparse(self, tensor: SparseTensorProto) -> Array:
+        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        try:
+            result = np.zeros(tuple(tensor.dims), values.dtype)
+            if indices.ndim == 1:
+                result.reshape(-1)[indices] = values
+            else:
+                result[tuple(indices.T)] = values
+        except (ValueError, IndexError, MemoryError) as error:
+            raise ModelError(f"sparse tensor {tensor.values.name!r} is malformed: {error}") from None
+        return result
+
+    def _dense(self, tensor: TensorProto) -> Array:
+        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+        require(all(extent >= 0 for extent in shape), f"its shape {shape} has a negative size")
+        needed = math.prod(shape) * dtype.itemsize
+        try:
+            if tensor.data_location == TensorProto.EXTERNAL:
+                raw = self._external(tensor, needed)
+            elif tensor.HasField("raw_data"):
+                raw = memoryview(tensor.raw_data)
+            else:
+                return numpy_helper.to_array(tensor)
+            require(len(raw) == needed, f"it has {len(raw)} bytes, but {dtype}{list(shape)} needs {needed}")
+            if dtype is dtypes.boolean:  # kernels rely on a bool being 0 or 1
+                return np.frombuffer(raw, np.uint8).astype(np.bool_).reshape(shape)
+            return np.frombuffer(raw, dtype.numpy).reshape(shape)
+        except ValueError as error:
+            raise ModelError(f"its data does not fit {dtype}{list(shape)}: {error}") from None
+
+    def _external(self, tensor: TensorProto, needed: int) -> memoryview:
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        location = fields.get("location", "")
+        offset, length = int(fields.get("offset", 0)), int(fields.get("length", needed))
+        require(offset >= 0 and length >= 0, "its external data has a negative offset or length")
+        if location not in self._files:
+            self._files[location] = map_file(external_path(self._model.folder, location))
+        contents = self._files[location]
+        require(
+            offset + length <= len(contents),
+            f"{location!r} is truncated: it has {len(contents)} bytes, but the data ends at {offset + length}",
+        )
+        return contents[offset : offset + length]
+
+
+def external_path(folder: Path | None, location: str) -> Path:
+    """Where external data is. A model may not use it to read files from elsewhere on the machine."""
+    require(
+        isinstance(location, str) and location != "" and "\0" not in location,
+        "its external data has no valid location",
+    )
+    if folder is None:
+        raise ModelError(f"its data is in the file {location!r}, so the model must be given by its path")
+    target, home = (Path(os.path.realpath(path)) for path in (folder / location, folder))
+    allowed = [home]
+    if Path(os.path.normpath(home / location)).is_relative_to(home):
+        # A Hugging Face cache links ENTRY/snapshots/REVISION/FILE to ENTRY/blobs/HASH.
+        allowed += [parent.parent / "blobs" for parent in home.parents if parent.name == "snapshots"]
+    require(
+        not os.path.isabs(location) and any(map(target.is_relative_to, allowed)),
+        f"its external data {location!r} is outside the model's folder",
+    )
+    return folder / location
