@@ -2,31 +2,29 @@
 
 import ctypes
 import mmap
-import struct
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 from tensmith.backend.codegen.llvm_text import llvm_text
 from tensmith.backend.codegen.machine import object_code
+from tensmith.backend.link.elf import UNDEFINED, read_object
+from tensmith.backend.link.image import link
 from tensmith.base.dtypes import TENSOR_DTYPES, DType, int64, pointer
+from tensmith.base.host import host_features, host_level
 from tensmith.base.target import LEVELS, Target
 from tensmith.ir.expr.scalar import Expr
 from tensmith.ir.loop.builder import Builder
 from tensmith.ir.loop.nodes import Function
-
-
-def _runs_here(target: Target) -> bool:
-    features = llvm.get_host_cpu_features()
-    same_architecture = llvm.get_process_triple().startswith(target.architecture.replace("-", "_"))
-    return same_architecture and all(features.get(feature) for feature in target.features)
-
+from tensmith.ir.loop.verifier import verify
+from tensmith.runtime.memory import map_code
 
 HOST_TARGETS = [
-    LEVELS[name] for name in ("x86-64", "x86-64-v3", "x86-64-v4", "aarch64") if _runs_here(LEVELS[name])
+    target
+    for target in map(LEVELS.__getitem__, ("x86-64", "x86-64-v3", "x86-64-v4", "aarch64"))
+    if target.architecture == host_level().architecture and host_features().issuperset(target.features)
 ]
 on_host_targets = pytest.mark.parametrize("target", HOST_TARGETS, ids=lambda target: target.name)
 
@@ -37,16 +35,18 @@ def _c_type(dtype: DType | None) -> type | None:
     return ctypes.c_void_p if dtype is pointer else np.ctypeslib.as_ctypes_type(dtype.numpy)
 
 
+def _object(function: Function, target: Target) -> bytes:
+    verify(function)
+    return object_code(llvm_text(function, target), target)
+
+
 @contextmanager
 def loaded(function: Function, target: Target = HOST_TARGETS[-1]) -> Iterator[Callable]:
     """`function` as a Python callable, which takes arrays for pointers and releases the GIL."""
-    code = object_code(llvm_text(function, target), target)
+    image = link([_object(function, target)])
     signature = ctypes.CFUNCTYPE(_c_type(function.returns), *(_c_type(p.dtype) for p in function.parameters))
-    machine = llvm.Target.from_default_triple().create_target_machine()
-    with llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine) as engine:
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        entry = signature(engine.get_function_address(function.name))
+    with closing(map_code(image.code)) as code:
+        entry = signature(code.address + image.symbols[function.name])
         yield lambda *values: entry(*(v.ctypes.data if isinstance(v, np.ndarray) else v for v in values))
 
 
@@ -57,13 +57,8 @@ def run(function: Function, *arguments: object, target: Target = HOST_TARGETS[-1
 
 def undefined_symbols(function: Function, target: Target) -> list[str]:
     """What the function's object expects a library to provide."""
-    code = object_code(llvm_text(function, target), target)
-    (start,), (count,) = struct.unpack_from("<Q", code, 40), struct.unpack_from("<H", code, 60)
-    sections = [struct.unpack_from("<4xI16xQQI", code, start + 64 * k) for k in range(count)]
-    offset, size, strings = next(section[1:] for section in sections if section[0] == 2)  # SHT_SYMTAB
-    names = code[sections[strings][1] :]
-    symbols = struct.iter_unpack("<I2xH16x", code[offset + 24 : offset + size])
-    return [names[name : names.index(0, name)].decode() for name, section in symbols if section == 0]
+    symbols = read_object(_object(function, target)).symbols
+    return [symbol.name for symbol in symbols if symbol.name and symbol.section == UNDEFINED]
 
 
 def guarded(values: np.ndarray) -> np.ndarray:

@@ -242,7 +242,8 @@ def cast(value: Expr, dtype: DType) -> Expr:
     """Convert as C does. A float that the integer type cannot hold gives an arbitrary value."""
     if value.dtype is dtype:
         return value
-    if isinstance(value, Const) and dtype.is_float:
+    # Making a constant of a larger integer would round it twice.
+    if isinstance(value, Const) and dtype.is_float and (value.dtype.is_float or abs(value.value) <= 2**24):
         return Const(value.value, dtype, value.lanes)
     if isinstance(value, Primitive) and value.name == "cast" and value.dtype is float32:
         source = value.arguments[0]

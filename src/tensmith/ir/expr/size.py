@@ -384,7 +384,7 @@ def _common_factors(size: Size, divisor: Size) -> Iterator[Size]:
         for monomial, coefficient in terms(size):
             shared = tuple(atom for atom in dict.fromkeys(lead) if atom in monomial)
             unit = _collect([(shared, math.gcd(scale, coefficient))])
-            if monomial and unit != 1 and unit != divisor:
+            if monomial and unit != 1 and unit != divisor and at_most(0, unit):
                 yield unit
 
 

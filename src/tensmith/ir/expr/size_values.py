@@ -15,7 +15,7 @@ def operation_value(atom: Operation, value_of: Callable[[Atom], Expr]) -> Expr:
     a, b = size_value(atom.left, value_of), size_value(atom.right, value_of)
     if atom.operator in ("min", "max"):
         return smaller(a, b) if atom.operator == "min" else larger(a, b)
-    if not at_most(1, atom.right):
+    if not isinstance(atom.right, int):  # not `at_most`, whose proofs assume that no divisor is zero
         b = larger(b, 1)  # a divisor is zero only beside an empty tensor, where any result will do
     if at_most(0, atom.left):
         a, b = cast(a, uint64), cast(b, uint64)  # unsigned division is cheaper
