@@ -98,6 +98,11 @@ def test_a_factor_that_may_be_negative_is_not_cancelled():
     assert atom_of(n * x // (x * x)).right == x * x
 
 
+def test_a_product_is_not_proved_positive_from_one_factor():
+    x = variable("x", 5, -7)
+    assert not at_most(0, x * (x + 7))
+
+
 def test_misuse_is_refused():
     with pytest.raises(TypeError, match="not known at compile time"):
         bool(n)

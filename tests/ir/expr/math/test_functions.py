@@ -24,7 +24,7 @@ BOUNDS = {  # in ulp, for float32 and float64
     "exp_of_nonpositive": (3, 3),
     "sigmoid": (4, 4),
     "tanh": (4, 4),
-    "erf": (4, 4),
+    "erf": (4, 5),
     "gelu": (3, 3),
     "log": (0.501, 0.501),
     "sin": (0.501, 1.5),

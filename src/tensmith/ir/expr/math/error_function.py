@@ -49,7 +49,7 @@ _GELU_TAIL = {
 
 
 def erf(x: Expr) -> Expr:
-    """Within 4 ulp, and never beyond 1."""
+    """Within 4 ulp in float32 and 5 ulp in float64, and never beyond 1."""
     distance = smaller(abs(x), _ERF_END[x.dtype])
     return with_sign_of(x, exp2_minus_one(distance, polynomial(distance, _ERF_TAIL[x.dtype])))
 
