@@ -144,6 +144,16 @@ class ExpressionWriter:
                 first = self.instruction(f"insertelement {result} poison, {self.typed(arguments[0])}, i64 0")
                 lanes = f"<{node.lanes} x i32> zeroinitializer"
                 return self.instruction(f"shufflevector {result} {first}, {result} poison, {lanes}")
+            case "vector":
+                built = "poison"
+                for lane, item in enumerate(arguments):
+                    built = self.instruction(
+                        f"insertelement {result} {built}, {self.typed(item)}, i64 {lane}"
+                    )
+                return built
+            case "any":
+                name = f"vector.reduce.or.{type_suffix(boolean, arguments[0].lanes)}"
+                return self.intrinsic(name, result, self.pair(arguments[0]))
             case "shuffle":
                 return self._shuffle(node)
             case "advance":

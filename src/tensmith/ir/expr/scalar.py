@@ -272,6 +272,15 @@ def shuffle(positions: Sequence[int], *vectors: Expr) -> Expr:
     return Primitive("shuffle", vectors, vectors[0].dtype, len(positions), positions)
 
 
+def vector(values: Sequence[Expr]) -> Expr:
+    """A vector with one of these scalars in each lane."""
+    return Primitive("vector", values, values[0].dtype, len(values))
+
+
+def any_lane(mask: Expr) -> Expr:
+    return Primitive("any", (mask,), boolean, 1) if mask.lanes > 1 else mask
+
+
 def advance(address: Expr, count: Operand, itemsize: int = 1) -> Expr:
     """The address `count` items of `itemsize` bytes further on. A vector of counts gives a vector."""
     if count == 0:

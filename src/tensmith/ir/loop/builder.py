@@ -33,6 +33,15 @@ class Builder:
     def emit(self, statement: nodes.Statement) -> None:
         self._blocks[-1].append(statement)
 
+    @property
+    def scope(self) -> object:
+        """Stands for the block being written."""
+        return self._blocks[-1]
+
+    def sees(self, scope: object) -> bool:
+        """Whether values made in `scope` can still be used."""
+        return any(block is scope for block in self._blocks)
+
     def parameter(self, name: str, dtype: DType) -> Expr:
         self._parameters.append(Temp(name, dtype))
         return self._parameters[-1]

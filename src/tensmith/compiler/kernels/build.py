@@ -1,0 +1,56 @@
+"""Chooses a template for each group, and builds each distinct kernel once."""
+
+from collections.abc import Callable, Hashable
+
+from tensmith.base.target import Target
+from tensmith.compiler.kernels.attention import attention_kernel
+from tensmith.compiler.kernels.contraction import contraction_kernel
+from tensmith.compiler.kernels.default import default_kernel
+from tensmith.compiler.kernels.depthwise import depthwise_kernel, is_depthwise
+from tensmith.compiler.kernels.group import Group, is_view
+from tensmith.compiler.kernels.kernel import Kernel, KernelBuilder, immediate
+from tensmith.compiler.kernels.rows import rows_kernel
+from tensmith.ir.graph.node import Node
+
+MOST_NAME_PARTS = 4
+
+
+class KernelLibrary:
+    def __init__(self, target: Target, is_weight: Callable[[Node], bool]) -> None:
+        self._target, self._is_weight = target, is_weight
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    def kernel_for(self, group: Group) -> tuple[Kernel, list[Node]]:
+        """The kernel, and the list of nodes that its operands and failures point into."""
+        members = group.nodes
+        nodes = list(dict.fromkeys(used for node in members for used in (*node.inputs, node)))
+        places = {node: place for place, node in enumerate(nodes)}
+        stages = tuple(places[node] for node in group.stages)
+        key = stages, tuple(self._signature(node, group, places) for node in nodes)
+        if key not in self._kernels:
+            name = f"{describe(group)}_{len(self._kernels)}"
+            builder = KernelBuilder(name, group, self._target, self._is_weight)
+            _template(group)(builder)
+            self._kernels[key] = builder.finish(places)
+        return self._kernels[key], nodes
+
+    def _signature(self, node: Node, group: Group, places: dict[Node, int]) -> Hashable:
+        if node in group.members:
+            return node.op, tuple(places[operand] for operand in node.inputs), tuple(node.attributes.items())
+        value = node.data.tobytes() if node.data is not None and immediate(node) else None
+        return node.dtype, node.shape, self._is_weight(node), value
+
+
+def describe(group: Group) -> str:
+    """An identifier that says what a group does."""
+    working = [node for node in group.nodes if not is_view(node)] or [group.root]
+    names = dict.fromkeys("depthwise" if is_depthwise(node) else str(node.op) for node in working)
+    return "attention" if group.scores else "_".join(list(names)[:MOST_NAME_PARTS])
+
+
+def _template(group: Group) -> Callable[[KernelBuilder], None]:
+    if group.scores is not None:
+        return attention_kernel
+    if group.product is not None:
+        return depthwise_kernel if is_depthwise(group.product) else contraction_kernel
+    return rows_kernel if group.rows else default_kernel

@@ -1,0 +1,106 @@
+"""The kernel for a group that has no template: its formulas, under a schedule chosen from how they use memory."""
+
+import math
+
+from tensmith.compiler.kernels.kernel import KernelBuilder
+from tensmith.ir.expr.index import Index
+from tensmith.ir.expr.size import Atom, Size, Variable, at_most, atom_of, estimate, leaves, lift, linear_in
+from tensmith.ir.schedule.lanes import SCALAR, Lanes
+from tensmith.ir.schedule.schedule import Loop, Schedule
+
+TASK_ELEMENTS = 2048  # a longer innermost loop is split, so that threads can share it
+
+
+def default_kernel(kernel: KernelBuilder) -> None:
+    root = kernel.group.root
+    schedule = _choose_schedule(kernel)
+
+    def body(index: Index, lanes: Lanes) -> None:
+        kernel.write(index, kernel.read(root, index, lanes), lanes)
+
+    with kernel.task_loop(schedule.tasks) as task:
+        schedule.emit(kernel.b, task, body)
+
+
+def _choose_schedule(kernel: KernelBuilder) -> Schedule:
+    nodes = kernel.group.nodes
+    reduces = any(node.definition.reductions for node in nodes)
+    native = min(kernel.lanes_of(node.dtype) for node in nodes)
+    native = max(native, kernel.lanes_of(kernel.group.root.dtype) // 2)
+    schedule = _fuse_contiguous(kernel, Schedule.over(kernel.group.root.shape))
+    offsets = _offsets(kernel, schedule.index)
+    outer = {atom_of(loop.index) for loop in schedule.loops}
+
+    def cost(loop: Loop) -> float:
+        return _cost(offsets, outer, atom_of(loop.index), loop.extent, native)
+
+    best = min(reversed(schedule.loops), key=cost, default=None)
+    inner = max((atom for offset in offsets for atom in _reduction_axes(offset, outer)), default=None)
+    if inner is not None and inner.high is not None:
+        if best is None or _cost(offsets, outer, inner, inner.high, native) + native < cost(best):
+            kernel.reduction_width = _width(inner.high, native, 4)
+            best = None
+    if best is None:
+        return schedule.parallel(len(schedule.loops))
+
+    place = schedule.loops.index(best)
+    schedule = schedule.reorder([*(p for p in range(len(schedule.loops)) if p != place), place])
+    contiguous = all(_is_contiguous(offset, atom_of(best.index), native) for offset in offsets)
+    # Several registers at once hide the latency of a long expression, or of a running total.
+    width = _width(best.extent, native, (4 if reduces else 2) if contiguous else 1)
+    block = 4 * width if reduces else TASK_ELEMENTS
+    if not at_most(best.extent, 2 * block):
+        schedule = schedule.split(len(schedule.loops) - 1, block)
+    return schedule.vectorize(width).parallel(len(schedule.loops) - 1)
+
+
+def _width(extent: Size, native: int, most_registers: int) -> int:
+    width = native * most_registers
+    while width > native and (estimate(extent) < width or (isinstance(extent, int) and extent % width)):
+        width //= 2
+    return width
+
+
+def _offsets(kernel: KernelBuilder, index: Index) -> list[Size]:
+    return kernel.offsets(
+        lambda probe: probe.write(index, probe.read(kernel.group.root, index, SCALAR), SCALAR)
+    )
+
+
+def _fuse_contiguous(kernel: KernelBuilder, schedule: Schedule) -> Schedule:
+    """Fuse each run of loops that walk every operand as one loop would."""
+    offsets, loops = _offsets(kernel, schedule.index), schedule.loops
+
+    def continues(outer: Loop, inner: Loop) -> bool:
+        steps = ([linear_in(offset, atom_of(loop.index)) for loop in (outer, inner)] for offset in offsets)
+        return all(a is not None and b is not None and a[0] == b[0] * inner.extent for a, b in steps)
+
+    end = len(loops)
+    for place in reversed(range(len(loops))):
+        if place == 0 or not continues(loops[place - 1], loops[place]):
+            if end - place > 1:
+                schedule = schedule.fuse(place, end - place)
+            end = place
+    return schedule
+
+
+def _reduction_axes(offset: Size, outer: set[Atom]) -> list[Variable]:
+    return [atom for atom in leaves(offset) - outer if isinstance(atom, Variable) and atom.name == "r"]
+
+
+def _is_contiguous(offset: Size, axis: Atom, width: int) -> bool:
+    return Lanes.covering(lift(axis), width).is_contiguous(offset)
+
+
+def _cost(offsets: list[Size], outer: set[Atom], axis: Atom, extent: Size, width: int) -> float:
+    """Memory instructions for each element of the result, if `axis` is the one that is vectorised."""
+    total = 0.0
+    for offset in offsets:
+        axes = _reduction_axes(offset, outer)
+        repeats = float(math.prod(estimate(reduced.high) for reduced in axes if reduced.high is not None))
+        if axis in outer or axes:
+            repeats *= (1 if _is_contiguous(offset, axis, width) else width) / max(
+                min(estimate(extent), width), 1
+            )
+        total += repeats
+    return total

@@ -1,0 +1,118 @@
+"""Packs the right operand of a product into panels: `[..., panel, depth, width]`, padded with zeros."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.compiler.kernels.kernel import KernelBuilder
+from tensmith.compiler.kernels.tile import Tile
+from tensmith.ir.expr.scalar import Const, Expr, select, shuffle, splat
+from tensmith.ir.expr.size import Size, atom_of, ceil_div, minimum, variable
+from tensmith.ir.loop.builder import Array
+from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
+
+Element = Callable[[KernelBuilder, Size, Size, Lanes], Expr]  # of the operand, from a depth and a column
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The packing, at compile time, of a weight whose elements are in the order `[batch, depth, groups, columns]`."""
+
+    batch: int
+    depth: int
+    groups: int
+    columns: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.batch, self.groups, -(-self.columns // self.width), self.depth, self.width
+
+    def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
+        source = weight.reshape(self.batch, self.depth, self.groups, self.columns).transpose(0, 2, 1, 3)
+        packed = np.zeros(self.shape, weight.dtype)
+        whole, rest = divmod(self.columns, self.width)
+        full = source[..., : whole * self.width].reshape(*source.shape[:3], whole, self.width)
+        packed[:, :, :whole] = full.transpose(0, 1, 3, 2, 4)
+        packed[:, :, whole:, :, :rest] = source[:, :, None, :, whole * self.width :]
+        return packed
+
+
+def pack_panel(
+    kernel: KernelBuilder,
+    tile: Tile,
+    element: Element,
+    depth: Size,
+    columns: Size,
+    number: Size,
+    panel: Array,
+) -> None:
+    """Pack one panel at run time."""
+    b = kernel.b
+    if _lies_by_depth(kernel, tile, element, depth, columns):
+        _pack_transposed(kernel, tile, element, depth, columns, number, panel)
+        return
+    column = variable("column", columns)
+    with b.loop(depth, "k") as k:
+        row = panel.shifted(k * tile.width)
+        if columns % tile.width != 0:
+            for at in range(0, tile.width, tile.lanes):
+                row.store(at, Const(0, tile.dtype, tile.lanes))
+
+        def copy(lanes: Lanes) -> None:
+            value = select(lanes.active, element(kernel, k, column, lanes), 0)
+            row.store(lanes.start - number * tile.width, value)
+
+        count = tile.width // tile.chunk
+        vector_loop(b, column, columns, tile.chunk, copy, (number * count, count))
+
+
+def _lies_by_depth(kernel: KernelBuilder, tile: Tile, element: Element, depth: Size, columns: Size) -> bool:
+    k, column = variable("k", depth), variable("column", columns)
+    offsets = kernel.offsets(lambda probe: element(probe, k, column, SCALAR))
+    by_depth, by_column = (
+        all(Lanes.covering(axis, tile.lanes).is_contiguous(offset) for offset in offsets)
+        for axis in (k, column)
+    )
+    return by_depth and not by_column
+
+
+def _pack_transposed(
+    kernel: KernelBuilder,
+    tile: Tile,
+    element: Element,
+    depth: Size,
+    columns: Size,
+    number: Size,
+    panel: Array,
+) -> None:
+    """Load squares along the depth, and turn them in registers. Spare columns repeat the last one."""
+    b, k = kernel.b, variable("k", depth)
+    with b.loop(tile.vectors, "vector") as vector:
+        first = number * tile.width + vector * tile.lanes
+        sources = [b.index(minimum(first + at, columns - 1), "column", columns) for at in range(tile.lanes)]
+
+        def turn(lanes: Lanes) -> None:
+            square = [splat(element(kernel, k, column, lanes), tile.lanes) for column in sources]
+            for at, row in enumerate(_transposed(square)):
+                with b.if_(lanes.has(at)):
+                    panel.store((lanes.start + at) * tile.width + vector * tile.lanes, row)
+
+        vector_loop(b, k, depth, tile.lanes, turn)
+
+
+def _transposed(rows: list[Expr]) -> list[Expr]:
+    """Transpose a square by swapping ever larger blocks across its diagonal."""
+    size, block = len(rows), 1
+    while block < size:
+        upper = [lane + size - block if lane & block else lane for lane in range(size)]
+        lower = [lane + size if lane & block else lane + block for lane in range(size)]
+        rows = [
+            shuffle(lower, rows[at - block], row) if at & block else shuffle(upper, row, rows[at + block])
+            for at, row in enumerate(rows)
+        ]
+        block *= 2
+    return rows

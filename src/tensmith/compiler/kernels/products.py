@@ -1,0 +1,178 @@
+"""Describes a matmul or a convolution as a batch of matrix products, for the contraction template."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from tensmith.base.dtypes import pointer
+from tensmith.compiler.kernels.kernel import KernelBuilder
+from tensmith.compiler.kernels.panels import Panels
+from tensmith.compiler.kernels.tile import Tile
+from tensmith.compiler.ops.broadcasting import broadcast_index
+from tensmith.compiler.ops.windows import Window
+from tensmith.ir.expr.formula import all_of, index_variables
+from tensmith.ir.expr.index import Index, Shape, flatten, unflatten
+from tensmith.ir.expr.scalar import Const, Expr, in_range, select
+from tensmith.ir.expr.size import Size, at_most, atom_of, ceil_div, linear_in, product
+from tensmith.ir.graph.evaluate import static_shape
+from tensmith.ir.graph.node import Node
+from tensmith.ir.loop.builder import Array
+from tensmith.ir.schedule.lanes import Lanes
+
+Rows = Callable[[Size, int], Array]  # the left operand's elements, from a segment and a row of a tile
+
+
+class Product(ABC):
+    """For each batch: `[rows, segments * depth]` by `[segments * depth, columns]`."""
+
+    batches: Size
+    rows: Size
+    columns: Size
+    segments: Size = 1
+    depth: Size
+
+    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+        self.kernel, self.node = kernel, node
+        self.left, self.right = node.inputs
+
+    @abstractmethod
+    def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:
+        """Find the rows of the tile that starts at row `first`. Rows past the last are never read."""
+
+    @abstractmethod
+    def right_element(
+        self, kernel: KernelBuilder, batch: Size, k: Size, column: Size, lanes: Lanes
+    ) -> Expr: ...
+
+    @abstractmethod
+    def weight_panels(self, tile: Tile, batch: Size) -> tuple[Panels, Size]:
+        """How a constant right operand is packed, and which of its matrices a batch uses."""
+
+    @abstractmethod
+    def result_index(self, batch: Size, row: Size, column: Size) -> Index: ...
+
+    def prepare(self, tile: Tile) -> None:  # noqa: B027
+        """Set up what every task needs."""
+
+    def _row(self, index: Index) -> Array:
+        array, offset = self.kernel.locate(self.left, index)
+        return array.shifted(offset)
+
+
+class MatrixProduct(Product):
+    def __init__(self, kernel: KernelBuilder, node: Node, *, merge_rows: bool = True) -> None:
+        super().__init__(kernel, node)
+        # Leading axes that share one right matrix are just more rows.
+        right = (1,) * (node.rank - self.right.rank) + self.right.shape
+        split = node.rank - 2
+        while merge_rows and split > 0 and right[split - 1] == 1:
+            split -= 1
+        self._batch_shape, self._row_shape = node.shape[:split], node.shape[split:-1]
+        self.batches, self.rows = product(self._batch_shape), product(self._row_shape)
+        self.columns, self.depth = node.shape[-1], self.right.shape[-2]
+
+    def result_index(self, batch: Size, row: Size, column: Size) -> Index:
+        return (*unflatten(batch, self._batch_shape), *unflatten(row, self._row_shape), column)
+
+    def left_index(self, batch: Size, row: Size, k: Size) -> Index:
+        index = self.result_index(batch, row, k)
+        return (*self._leading(index, self.left), *index[-2:])
+
+    def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:
+        numbers = (self.kernel.b.index(first + row, "row", self.rows) for row in range(tile.rows))
+        rows = [self._row(self.left_index(batch, number, 0)) for number in numbers]
+        return lambda segment, row: rows[row]
+
+    def right_element(self, kernel: KernelBuilder, batch: Size, k: Size, column: Size, lanes: Lanes) -> Expr:
+        leading = self._leading(self.result_index(batch, 0, 0), self.right)
+        return kernel.read(self.right, (*leading, k, column), lanes)
+
+    def weight_panels(self, tile: Tile, batch: Size) -> tuple[Panels, Size]:
+        count, depth, columns = static_shape((product(self.right.shape[:-2]), *self.right.shape[-2:]))
+        leading = self._leading(self.result_index(batch, 0, 0), self.right)
+        return Panels(count, depth, 1, columns, tile.width), flatten(leading, self.right.shape[:-2])
+
+    def _leading(self, index: Index, operand: Node) -> Index:
+        return broadcast_index(index[:-2], self.node.shape[:-2], operand.shape[:-2])
+
+
+class Convolution(Product):
+    """Each group is a batch, each pixel a row and each tap a segment.
+
+    No patches are copied: a table holds each row's address at each tap, or that of some zeros in the padding.
+    """
+
+    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+        super().__init__(kernel, node)
+        self._windows: tuple[Window, ...] = node.attributes["windows"]
+        *taps, self._channels, filters = static_shape(self.right.shape)
+        self.batches = node.attributes["groups"]
+        self.rows, self.columns = product(node.shape[:-1]), filters // self.batches
+        self._padded = [
+            needs_padding(window, size) for window, size in zip(self._windows, self.left.shape[1:])
+        ]
+        self.depth = self._channels
+        if self._windows and self._last_taps_adjoin():
+            self.depth, taps[-1] = self._channels * taps[-1], 1
+        self._taps: Shape = tuple(taps)
+        self.segments = product(taps)
+
+    def _last_taps_adjoin(self) -> bool:
+        """Whether a window's last axis and its channels are one run of memory. That makes thin inputs fast."""
+        index = index_variables(self.left.shape)
+        if self._padded[-1] or self._windows[-1].dilation != 1 or isinstance(index[-2], int):
+            return False
+        step = linear_in(self.kernel.locate(self.left, index)[1], atom_of(index[-2]))
+        return step is not None and step[0] == self._channels
+
+    def prepare(self, tile: Tile) -> None:
+        kernel = self.kernel
+        self._table = kernel.scratch(pointer, self.segments * tile.rows)
+        if any(self._padded):
+            vectors = ceil_div(self.depth, tile.lanes)
+            self._zeros = kernel.scratch(tile.dtype, vectors * tile.lanes)
+            with kernel.b.loop(vectors) as vector:
+                self._zeros.store(vector * tile.lanes, Const(0, tile.dtype, tile.lanes))
+
+    def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:
+        if self.segments == 1:
+            rows = [self._tap(batch, self._pixel(first + row), 0) for row in range(tile.rows)]
+            return lambda segment, row: rows[row]
+        b = self.kernel.b
+        with b.loop(tile.rows, "row") as number:
+            pixel = self._pixel(first + number)
+            with b.loop(product(self._taps[:-1]), "line") as line, b.loop(self._taps[-1], "tap") as tap:
+                segment = line * self._taps[-1] + tap
+                self._table[segment * tile.rows + number] = self._tap(batch, pixel, segment).base
+        return lambda segment, row: b.array(
+            self._table[segment * tile.rows + row], tile.dtype, invariant=False
+        )
+
+    def _pixel(self, row: Size) -> Index:
+        return unflatten(self.kernel.b.index(row, "row", self.rows), self.node.shape[:-1])
+
+    def _tap(self, batch: Size, pixel: Index, segment: Size) -> Array:
+        taps = unflatten(segment, self._taps)
+        source = [window.position(step, tap) for window, step, tap in zip(self._windows, pixel[1:], taps)]
+        row = self._row((pixel[0], *source, batch * self._channels))
+        if not any(self._padded):
+            return row
+        checked = zip(self._padded, source, self.left.shape[1:])
+        inside = all_of([in_range(position, extent) for padded, position, extent in checked if padded])
+        return self.kernel.b.array(select(inside, row.base, self._zeros.base), row.dtype)
+
+    def right_element(self, kernel: KernelBuilder, batch: Size, k: Size, column: Size, lanes: Lanes) -> Expr:
+        return kernel.read(
+            self.right, (*unflatten(k, self.right.shape[:-1]), batch * self.columns + column), lanes
+        )
+
+    def weight_panels(self, tile: Tile, batch: Size) -> tuple[Panels, Size]:
+        depth, groups, columns = static_shape((self.segments * self.depth, self.batches, self.columns))
+        return Panels(1, depth, groups, columns, tile.width), batch
+
+    def result_index(self, batch: Size, row: Size, column: Size) -> Index:
+        return (*unflatten(row, self.node.shape[:-1]), batch * self.columns + column)
+
+
+def needs_padding(window: Window, extent: Size) -> bool:
+    last = window.position(window.count - 1, window.size - 1)
+    return not (at_most(window.before, 0) and at_most(last + 1, extent))

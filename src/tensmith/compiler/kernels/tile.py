@@ -1,0 +1,142 @@
+"""The register tile at the heart of every matrix product and convolution.
+
+A tile keeps `rows` by `vectors` sums in registers. Each step loads one row of a packed panel of the right
+operand, and broadcasts one element from each row of the left operand, which is read where it lies.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tensmith.base.dtypes import DType
+from tensmith.base.target import Target
+from tensmith.ir.expr.scalar import Const, Expr, equal, fma
+from tensmith.ir.expr.size import Size, ceil_div, estimate, maximum, minimum, round_up
+from tensmith.ir.loop.builder import Array, Builder
+
+MOST_ROWS = 8  # each row needs a general register for its address
+SUMS_IN_FLIGHT = 8  # two FMA units, with a latency of four cycles
+UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Tile:
+    dtype: DType
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        """Columns in a panel."""
+        return self.vectors * self.lanes
+
+    @property
+    def chunk(self) -> int:
+        """Columns that an epilogue handles at once."""
+        return self.lanes * (2 if self.vectors % 2 == 0 else 1)
+
+
+def choose_tile(target: Target, dtype: DType, columns: Size) -> Tile:
+    """The tile that fits in the registers and keeps the FMA units busiest on useful columns."""
+    lanes = target.vector_bytes // max(dtype.itemsize, 4)
+    spare = 1 if target.has_fma and dtype.is_float else 3  # the broadcast, and a product that is not fused
+
+    def speed(tile: Tile) -> tuple[float, int, int]:
+        sums, wanted = tile.rows * tile.vectors, max(estimate(columns, 960), 1)
+        busy = sums / max(sums, 1.25 * (tile.rows + tile.vectors), 1.25 * SUMS_IN_FLIGHT)
+        return round(busy * wanted / estimate(round_up(wanted, tile.width)), 2), sums, tile.rows
+
+    fitting = ((target.vector_registers - vectors - spare) // vectors for vectors in range(1, 5))
+    return max((Tile(dtype, min(rows, MOST_ROWS), v, lanes) for v, rows in enumerate(fitting, 1)), key=speed)
+
+
+@dataclass(frozen=True)
+class EvenSplit:
+    """`total` items in `count` runs whose lengths differ by one at most, so that no tile is nearly empty."""
+
+    total: Size
+    count: Size
+
+    def run(self, b: Builder, number: Size) -> tuple[Size, Size]:
+        """The first item of a run, and its length."""
+        short, longer = self.total // self.count, self.total % self.count
+        first = number * short + minimum(number, longer)
+        length = short + maximum(minimum(longer - number, 1), 0)
+        return b.index(first, "first"), b.index(length, "length")
+
+    def lengths(self, most: int) -> Sequence[int]:
+        """Every length that a run can have, longest first."""
+        if isinstance(self.total, int) and isinstance(self.count, int):
+            return sorted({self.total // self.count, -(-self.total // self.count)}, reverse=True)
+        return range(most, 0, -1)
+
+
+def split_evenly(total: Size, most: Size) -> EvenSplit:
+    return EvenSplit(total, ceil_div(total, most))
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a tile sums: `depth` consecutive elements of each row, in each of a range of segments."""
+
+    row: Callable[[Size, int], Array]  # from a segment and a row of the tile
+    depth: Size
+    panel: Array  # `[segment, depth, tile.width]`
+    first_segment: Size = 0
+    end_segment: Size = 1
+
+
+def multiply(
+    b: Builder,
+    tile: Tile,
+    height: Size,
+    heights: Sequence[int],
+    terms: Terms,
+    sums: Callable[[int], Array],
+    resume: Expr | None = None,
+    prefetch: tuple[Array, Size] | None = None,
+) -> None:
+    """Write a tile of `height` rows, which is one of `heights`, to the arrays `sums(row)`.
+
+    Where `resume` holds, add to what they hold. `prefetch` is where to start fetching, and how many
+    elements to move on for every `UNROLL` steps.
+    """
+    if len(heights) > 1:
+        with b.if_(equal(height, heights[0])):
+            multiply(b, tile, height, heights[:1], terms, sums, resume, prefetch)
+        with b.else_():
+            multiply(b, tile, height, heights[1:], terms, sums, resume, prefetch)
+        return
+
+    places = [(row, vector * tile.lanes) for row in range(heights[0]) for vector in range(tile.vectors)]
+    totals = {place: b.cell(Const(0, tile.dtype, tile.lanes), "sum") for place in places}
+    if resume is not None:
+        with b.if_(resume):
+            for (row, column), total in totals.items():
+                total.value = sums(row).load(column, tile.lanes)
+    ahead = None if prefetch is None else b.cell(prefetch[0].base, "ahead")
+
+    with b.loop(terms.end_segment, "segment", begin=terms.first_segment) as segment:
+        rows = [terms.row(segment, row) for row in range(heights[0])]
+        panel = terms.panel.shifted(segment * terms.depth * tile.width)
+
+        def step(k: Size) -> None:
+            right = {
+                at: panel.load(k * tile.width + at, tile.lanes) for at in range(0, tile.width, tile.lanes)
+            }
+            for row, elements in enumerate(rows):
+                left = elements[k]
+                for column, vector in right.items():
+                    totals[row, column].value = fma(left, vector, totals[row, column].value)
+
+        with b.loop(terms.depth // UNROLL, "k") as k:
+            if ahead is not None and prefetch is not None:
+                b.prefetch(ahead.value, 2)
+                ahead.value = b.array(ahead.value, tile.dtype).address(prefetch[1])
+            for offset in range(UNROLL):
+                step(k * UNROLL + offset)
+        with b.loop(terms.depth, "k", begin=terms.depth // UNROLL * UNROLL) as k:
+            step(k)
+
+    for (row, column), total in totals.items():
+        sums(row).store(column, total.value)

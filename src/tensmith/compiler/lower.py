@@ -1,0 +1,84 @@
+"""Turns an optimised graph into a program: a buffer for each fused group's result, and a call to fill it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tensmith.base.target import Target
+from tensmith.compiler.kernels.build import KernelLibrary, describe
+from tensmith.compiler.kernels.kernel import Packing
+from tensmith.compiler.observer import Observer
+from tensmith.compiler.ops.movement import reshape
+from tensmith.compiler.passes.fold_constants import find_weights
+from tensmith.compiler.passes.fuse import fuse
+from tensmith.compiler.vm.program import Buffer, Call, Program
+from tensmith.ir.expr.size import Size, minimum, product
+from tensmith.ir.graph.evaluate import evaluate
+from tensmith.ir.graph.graph import Graph, trace
+from tensmith.ir.graph.node import Node, escape, origin
+
+
+def lower(graph: Graph, target: Target, observer: Observer) -> Program:
+    weights = find_weights(graph)
+    graph = _with_own_outputs(graph, weights)
+    buffers: dict[tuple[Node, Packing | None], Buffer] = {}
+    for node in graph.inputs:
+        default = None if node.data is None else _weight(node, None)
+        buffers[node, None] = Buffer("input", node.name or "", node.dtype, node.shape, default)
+    for name, node in graph.outputs.items():
+        buffers[node, None] = Buffer("output", name, node.dtype, node.shape)
+
+    def buffer(node: Node, packing: Packing | None = None) -> Buffer:
+        if (node, packing) not in buffers:
+            name, shape = f"%{len(buffers)}", node.shape if packing is None else packing.shape
+            data = _weight(node, packing) if node in weights else None
+            buffers[node, packing] = Buffer("weight" if data else "temporary", name, node.dtype, shape, data)
+        return buffers[node, packing]
+
+    library, calls = KernelLibrary(target, weights.__contains__), []
+    groups = fuse(graph, weights)
+    for group in groups:
+        kernel, nodes = library.kernel_for(group)
+        used = (*(buffer(nodes[place], packing) for place, packing in kernel.operands), buffer(group.root))
+        calls.append(
+            Call(
+                name=describe(group),
+                kernel=kernel.function,
+                buffers=used,
+                sizes=kernel.sizes,
+                tasks=kernel.tasks * minimum(group.root.size, 1),
+                scratch_bytes=kernel.scratch_bytes,
+                flops=sum(node.definition.flops for node in group.members),
+                bytes=sum(_bytes(each) for each in used),
+                nodes=tuple(dict.fromkeys(name for node in group.nodes for name in node.sources)),
+                failures=tuple(_placed(nodes[place], message) for place, message in kernel.failures),
+            )
+        )
+        observer.progress("Building kernels", len(calls), len(groups))
+    inputs, outputs = graph.inputs, graph.outputs.values()
+    return Program(tuple(map(buffer, inputs)), tuple(map(buffer, outputs)), tuple(calls), graph.checks)
+
+
+def _with_own_outputs(graph: Graph, weights: set[Node]) -> Graph:
+    """Copy any output that is an input, a weight or another output, since the caller owns each one."""
+    outputs: dict[str, Node] = {}
+    taken = {*graph.inputs, *weights}
+    for name, node in graph.outputs.items():
+        with origin(node.sources):
+            outputs[name] = reshape(node, shape=node.shape) if node in taken else node
+        taken.add(node)
+    return trace(graph.inputs, outputs, graph.checks)
+
+
+def _weight(node: Node, packing: Packing | None) -> Callable[[], NDArray[Any]]:
+    return partial(evaluate, node) if packing is None else lambda: packing(evaluate(node))
+
+
+def _bytes(buffer: Buffer) -> Size:
+    return product(buffer.shape) * buffer.dtype.itemsize
+
+
+def _placed(node: Node, message: str) -> str:
+    return escape(f"node {node.sources[0]!r}: ") + message if node.sources else message

@@ -1,0 +1,84 @@
+"""Chooses layouts: keeps images channels-last from one convolution to the next.
+
+The importer wraps each convolution and pool in transposes. Moving a transpose later, past every operator that
+does not care about layout, brings it up against the next one's, and the two cancel.
+"""
+
+from dataclasses import replace
+
+from tensmith.compiler.kernels.products import needs_padding
+from tensmith.compiler.ops.contraction import conv
+from tensmith.compiler.ops.creation import settle
+from tensmith.compiler.ops.movement import concat, inverse, pad, reshape, slice_, transpose
+from tensmith.compiler.ops.reduction import reduce
+from tensmith.compiler.passes.fold_constants import find_weights
+from tensmith.compiler.passes.simplify import merge_views
+from tensmith.ir.expr.size import at_most, estimate, maximum
+from tensmith.ir.graph.graph import Graph, rewrite
+from tensmith.ir.graph.node import Node, constant
+
+THIN_CHANNELS = 8
+
+
+def sink_transposes(graph: Graph) -> Graph:
+    """Move each transpose as late as it can go, cancelling those that meet."""
+    weights = find_weights(graph)
+
+    def rule(node: Node, original: Node) -> Node:
+        if original in weights:
+            return node
+        fixed = [operand in weights for operand in original.inputs]
+        return _sink(node, fixed) or merge_views(node)
+
+    return rewrite(graph, rule)
+
+
+def _sink(node: Node, fixed: list[bool]) -> Node | None:
+    if node.op is None or not (node.op.elementwise or node.op in (concat, pad, slice_, reduce)):
+        return None
+    moving = [operand for operand, is_weight in zip(node.inputs, fixed) if not is_weight]
+    full = [x for x in moving if x.rank == node.rank and (not node.op.elementwise or x.shape == node.shape)]
+    order = next((operand.attributes["order"] for operand in full if operand.op is transpose), None)
+    if order is None:
+        return None
+    # Beside an image it is worth transposing another operand, to keep the image channels-last.
+    is_image = node.rank > 3 and order == (0, node.rank - 1, *range(1, node.rank - 1))
+    others = (x for x in moving if x.op is not transpose or x.attributes["order"] != order)
+    if not is_image and any(estimate(x.size) >= estimate(node.size) or node.op is concat for x in others):
+        return None
+
+    back = inverse(order)
+    attributes = dict(node.attributes)
+    if "axis" in attributes:
+        attributes["axis"] = order[attributes["axis"]]
+    if node.op is reduce:
+        attributes["axes"] = tuple(sorted(order[axis] for axis in attributes["axes"]))
+    if node.op is pad:
+        attributes = {side: tuple(amounts[axis] for axis in back) for side, amounts in attributes.items()}
+    return transpose(node.op(*(_transposed(x, back) for x in node.inputs), **attributes), order=order)
+
+
+def _transposed(node: Node, order: tuple[int, ...]) -> Node:
+    if node.rank == 0:
+        return node
+    if node.rank < len(order):
+        node = settle(reshape(node, shape=(1,) * (len(order) - node.rank) + node.shape))
+    return settle(merge_views(transpose(node, order=order)))
+
+
+def pad_thin_convolutions(graph: Graph) -> Graph:
+    """Pad an input of few channels in memory, so that a whole line of the window is one run of elements."""
+
+    def rule(node: Node, _: Node) -> Node | None:
+        if node.op is not conv or node.attributes["groups"] != 1 or node.rank < 3:
+            return None
+        (x, w), windows = node.inputs, node.attributes["windows"]
+        last, extent = windows[-1], x.shape[-2]
+        if not at_most(x.shape[-1], THIN_CHANNELS) or last.dilation != 1 or not needs_padding(last, extent):
+            return None
+        after = maximum(last.position(last.count - 1, last.size - 1) + 1 - extent, 0)
+        others = (0,) * (x.rank - 2)
+        padded = pad(x, constant(0, x.dtype), before=(*others, last.before, 0), after=(*others, after, 0))
+        return conv(padded, w, windows=(*windows[:-1], replace(last, before=0)), groups=1)
+
+    return rewrite(graph, rule)

@@ -1,0 +1,174 @@
+"""Emits the statements that evaluate a formula at one index."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tensmith.base.dtypes import int64
+from tensmith.ir.expr.formula import (
+    Combiner,
+    Fail,
+    Formula,
+    Guard,
+    Read,
+    Reduce,
+    combine,
+    data_indices,
+    identity,
+)
+from tensmith.ir.expr.index import Index
+from tensmith.ir.expr.scalar import (
+    Const,
+    Expr,
+    Primitive,
+    SizeValue,
+    any_lane,
+    select,
+    splat,
+    with_arguments,
+)
+from tensmith.ir.expr.size import Atom, Poly, Size, atom_of, substitute, variable
+from tensmith.ir.loop.builder import Builder
+from tensmith.ir.schedule.lanes import Lanes, across_lanes, vector_loop
+
+
+def bind_axes(axes: Index, index: Sequence[Size]) -> dict[Atom, Size]:
+    return {atom_of(axis): position for axis, position in zip(axes, index) if isinstance(axis, Poly)}
+
+
+def reduce_lanes(
+    b: Builder,
+    combiner: Combiner,
+    start: Expr,
+    width: int,
+    loop: Callable[[Callable[[Expr, Lanes], None]], None],
+) -> Expr:
+    """Combine, into a scalar, all that `loop` passes to the function that it is given."""
+    total = b.cell(splat(start, width), "total")
+
+    def include(term: Expr, lanes: Lanes) -> None:
+        total.value = combine(combiner, total.value, select(lanes.active, term, start))
+
+    loop(include)
+    return b.let(across_lanes(combiner, total.value))
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """How formulas meet the kernel around them."""
+
+    builder: Builder
+    read: Callable[[int, Index, Lanes], Expr]  # an operand's element
+    fail: Callable[[str, Expr, Expr], None]  # report a message, a value and a limit
+    reduction_width: int = 1  # lanes for a reduction that no vectorised loop surrounds
+    seen: Callable[[Size], None] = lambda size: None  # told of each index that is used as a number
+
+    def element(self, formula: Formula, index: Index, lanes: Lanes) -> Expr:
+        """The formula's value at `index`: a vector, or a scalar if it is the same in each lane."""
+        return self.builder.let(_Point(self, bind_axes(formula.axes, index), lanes).value(formula.body))
+
+
+@dataclass
+class _Point:
+    """One place in a formula: the values of the axes in scope, and what has been evaluated there."""
+
+    lowering: Lowering
+    axes: Mapping[Atom, Size]
+    lanes: Lanes
+    values: dict[Expr, Expr] = field(default_factory=dict)
+
+    def nested(self, axes: Mapping[Atom, Size], lanes: Lanes) -> _Point:
+        return _Point(self.lowering, {**self.axes, **axes}, lanes, dict(self.values))
+
+    def value(self, part: Expr) -> Expr:
+        if part not in self.values:
+            self.values[part] = self._evaluate(part)
+        return self.values[part]
+
+    def _evaluate(self, part: Expr) -> Expr:
+        match part:
+            case Primitive():
+                return with_arguments(part, [self.value(argument) for argument in part.arguments])
+            case SizeValue():
+                size = self._size(part.size)
+                self.lowering.seen(size)
+                return self.lanes.value(size)
+            case Read():
+                index = tuple(map(self._size, part.index))
+                return self.lowering.read(part.slot, index, self.lanes)
+            case Guard():
+                return self._guard(part)
+            case Reduce():
+                return self._reduce(part)
+            case Fail():
+                value = self.value(part.value)
+                if value.lanes > 1:  # any active lane's value will do
+                    value = across_lanes("max", select(self.lanes.active, value, int64.limits[0]))
+                self.lowering.fail(part.message, value, self.value(part.limit))
+                return Const(0, part.dtype)
+        return part
+
+    def _size(self, size: Size) -> Size:
+        for atom in data_indices(size):
+            if atom not in self.axes:
+                assert isinstance(atom.source, Expr)
+                position, name = self.value(atom.source), variable("at", atom.high)
+                if position.lanes == 1:
+                    self.lowering.builder.bind(name, position)
+                else:
+                    self.lanes = replace(self.lanes, varying={**self.lanes.varying, atom_of(name): position})
+                self.axes = {**self.axes, atom: name}
+        return substitute(size, self.axes)
+
+    def _guard(self, guard: Guard) -> Expr:
+        b, condition = self.lowering.builder, self.value(guard.condition)
+        if isinstance(condition, Const):
+            return self.value(guard.then if condition.value else guard.otherwise)
+        condition = b.let(condition)
+        result = b.cell(Const(0, guard.dtype, self.lanes.width), "chosen")
+        for branch, taken in ((guard.then, condition), (guard.otherwise, ~condition)):
+            lanes = self.lanes if taken.lanes == 1 else self.lanes.where(taken)
+            if isinstance(branch, Const):
+                result.value = select(taken, branch, result.value)
+                continue
+            # Skipping a branch with no active lane keeps its uniform reads in range.
+            with b.if_(taken if taken.lanes == 1 else any_lane(lanes.active)):
+                value = self.nested({}, lanes).value(branch)
+                result.value = value if taken.lanes == 1 else select(taken, value, result.value)
+        return result.value
+
+    def _reduce(self, part: Reduce) -> Expr:
+        b, start = self.lowering.builder, identity(part.combiner, part.dtype)
+        loops = [(axis, self._size(extent)) for axis, extent in zip(part.axes, part.extents) if extent != 1]
+        width = self.lowering.reduction_width
+        if self.lanes.axis is not None or width == 1 or not loops:
+            total = b.cell(splat(start, self.lanes.width), "total")
+
+            def include(point: _Point) -> None:
+                total.value = combine(part.combiner, total.value, point.value(part.body))
+
+            self._nest(loops, include)
+            return total.value
+
+        axis, extent = loops[-1]
+        inner = variable("r", extent)
+
+        def loop(include: Callable[[Expr, Lanes], None]) -> None:
+            def innermost(point: _Point) -> None:
+                def step(lanes: Lanes) -> None:
+                    include(point.nested({atom_of(axis): inner}, lanes).value(part.body), lanes)
+
+                vector_loop(b, inner, extent, width, step)
+
+            self._nest(loops[:-1], innermost)
+
+        return reduce_lanes(b, part.combiner, start, width, loop)
+
+    def _nest(self, loops: Sequence[tuple[Size, Size]], body: Callable[[_Point], None]) -> None:
+        if not loops:
+            body(self)
+            return
+        axis, extent = loops[0]
+        with self.lowering.builder.loop(extent, "r") as position:
+            self.nested({atom_of(axis): position}, self.lanes)._nest(loops[1:], body)
