@@ -30,7 +30,7 @@ class Failure(IntEnum):
 
 
 class Frame(IntEnum):
-    """The first registers of the VM, which is `i64 vm(ptr registers, i64 position)` and returns a `Status`."""
+    """The first registers of `i64 vm(ptr registers, i64 position)`, which returns a `Status`."""
 
     # Set by the host.
     PROGRAM = 0  # address of the instructions

@@ -95,9 +95,9 @@ class Artifact:
         return self._mapping.view()[start : start + size]
 
     def write_to(self, file: BinaryIO) -> None:
-        rest = self._mapping.view()
-        while rest:
-            rest = rest[file.write(bytes(rest[: 16 * _READ_BYTES])) :]
+        contents = self._mapping.view()
+        for start in range(0, len(contents), _READ_BYTES):
+            file.write(bytes(contents[start : start + _READ_BYTES]))  # a view could outlive the map
 
     def close(self) -> None:
         self._mapping.close()
@@ -106,8 +106,9 @@ class Artifact:
         size = file.seek(0, os.SEEK_END)
         self.manifest = self._verified_manifest(file, size)
         with suppress(OSError):  # not a real file, or on a file system that cannot map it
-            self._mapping = Mapping("artifacts", size, file.fileno())
-            return
+            if os.fstat(file.fileno()).st_size == size:  # a decompressor's descriptor holds other bytes
+                self._mapping = Mapping("artifacts", size, file.fileno())
+                return
         self._mapping = Mapping("artifacts", size)
         position = 0
         for piece in _read(file, size):

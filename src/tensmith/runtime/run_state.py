@@ -127,7 +127,8 @@ class RunState:
         """Serve the VM's requests until it is done or has failed."""
         registers = self._registers
         while status == Status.NEEDS_WORKERS:
-            registers[Frame.THREADS] = POOL.start(self._threads)
+            # If there are fewer than were asked for, the next run prepares afresh and asks again.
+            self._threads = registers[Frame.THREADS] = POOL.start(self._threads)
             status = self._vm(self._address, registers[Frame.POSITION])
         if status == Status.KERNEL_FAILED:
             code, value, limit = (self._failure[slot] for slot in Failure)

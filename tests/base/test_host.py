@@ -1,0 +1,117 @@
+import os
+import platform
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import pytest
+
+from tensmith.base import host
+from tensmith.base.errors import InputError, UnsupportedError
+from tensmith.base.target import KIB, LEVELS, NAMED_CPUS
+
+V3_FLAGS = "pni ssse3 sse4_1 sse4_2 popcnt avx avx2 fma f16c bmi1 bmi2 abm movbe"
+V4_FLAGS = f"{V3_FLAGS} avx512f avx512bw avx512cd avx512dq avx512vl"
+
+
+@pytest.fixture
+def machine(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[..., None]]:
+    """Stands in a 16-core machine whose /proc and /sys hold the given files."""
+
+    def clear_caches() -> None:
+        host.host_target.cache_clear()
+        host._cpu_fields.cache_clear()
+
+    def install(files: dict[str, str], architecture: str = "x86_64") -> None:
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text + "\n")
+        monkeypatch.setattr(host, "_ROOT", tmp_path)
+        monkeypatch.setattr(platform, "machine", lambda: architecture)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
+        monkeypatch.delenv("TENSMITH_NUM_THREADS", raising=False)
+        monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+        clear_caches()
+
+    yield install
+    clear_caches()
+
+
+def test_llvm_agrees_that_the_host_has_the_features_of_its_target():
+    target = host.host_target()
+    assert llvm.get_process_triple().startswith(target.architecture.replace("-", "_"))
+    assert [name for name in target.features if not llvm.get_host_cpu_features()[name]] == []
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cpuinfo", "level", "tune"),
+    [
+        ("x86_64", "flags : sse2", "x86-64", "generic"),
+        ("x86_64", f"flags : {V3_FLAGS.replace('fma ', '')}", "x86-64-v2", "generic"),
+        ("x86_64", f"vendor_id : GenuineIntel\nflags : {V3_FLAGS}", "x86-64-v3", "haswell"),
+        ("x86_64", f"vendor_id : AuthenticAMD\ncpu family : 25\nflags : {V4_FLAGS}", "x86-64-v4", "znver4"),
+        ("aarch64", "Features : fp asimd\nCPU implementer : 0x41\nCPU part : 0xd08", "aarch64", "cortex-a72"),
+    ],
+)
+def test_the_host_is_the_highest_level_that_it_has_in_full(machine, architecture, cpuinfo, level, tune):
+    machine({"proc/cpuinfo": cpuinfo}, architecture)
+    assert (host.host_target().name, host.host_target().tune) == (level, tune)
+
+
+def test_the_host_has_its_own_data_cache_sizes(machine):
+    caches = [("1", "Data", "48K"), ("1", "Instruction", "32K"), ("2", "Unified", "2048K")]
+    machine(
+        {
+            f"sys/devices/system/cpu/cpu0/cache/index{index}/{field}": text
+            for index, cache in enumerate(caches)
+            for field, text in zip(("level", "type", "size"), cache)
+        }
+    )
+    assert (host.host_target().l1_bytes, host.host_target().l2_bytes) == (48 * KIB, 2048 * KIB)
+
+
+def test_targets_resolve_by_name_and_a_wrong_name_lists_the_choices():
+    assert host.resolve_target("host") == host.host_target()
+    assert host.resolve_target("aarch64:cortex-a76") is NAMED_CPUS["aarch64:cortex-a76"]
+    assert host.resolve_target(LEVELS["x86-64"]) is host.resolve_target("x86-64")
+    with pytest.raises(UnsupportedError, match=r"unknown target 'arm'; choose from host, x86-64, .*aarch64"):
+        host.resolve_target("arm")
+
+
+def test_other_systems_are_refused_with_advice(monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Windows")
+    with pytest.raises(UnsupportedError, match=r"Linux.*this is Windows.*WSL2"):
+        host.require_supported_host()
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits", "threads"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
+        ("0::/not/mounted/here", {"cpu.max": "10000 100000"}, 1),
+        ("3:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": "400000", "cpu/a/cpu.cfs_period_us": "100000"}, 4),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+    ],
+)
+def test_the_default_thread_count_follows_the_tightest_quota(machine, membership, limits, threads):
+    machine({"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{name}": limits[name] for name in limits})
+    assert host.default_threads() == threads
+
+
+def test_usable_memory_follows_the_cgroup(machine):
+    machine({"proc/self/cgroup": "0::/a", "sys/fs/cgroup/a/memory.max": "1048576"})
+    assert host.usable_memory() == 1048576
+
+
+def test_the_environment_overrides_the_core_count(machine, monkeypatch):
+    machine({})
+    monkeypatch.setenv("OMP_NUM_THREADS", "lots")
+    assert host.default_threads() == 16
+    monkeypatch.setenv("OMP_NUM_THREADS", "4,2")
+    assert host.default_threads() == 4
+    monkeypatch.setenv("TENSMITH_NUM_THREADS", "3")
+    assert host.default_threads() == 3
+    monkeypatch.setenv("TENSMITH_NUM_THREADS", "0")
+    with pytest.raises(InputError, match="TENSMITH_NUM_THREADS must be a positive integer, not '0'"):
+        host.default_threads()

@@ -1,0 +1,136 @@
+import gzip
+import io
+import os
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tensmith.backend.link.image import link
+from tensmith.base.errors import InputError, ModelError, UnsupportedError
+from tensmith.base.files import atomic_write
+from tensmith.base.host import host_level
+from tensmith.base.resources import live_resources
+from tensmith.base.target import LEVELS
+from tensmith.runtime import artifact, loader
+from tensmith.runtime.artifact import FORMAT, Artifact, is_artifact
+from tensmith.runtime.executable import Executable
+from tests.runtime.programs import artifact_bytes, check_lookup, load_lookup, lookup_artifact, lookup_program
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@pytest.fixture
+def path(tmp_path) -> Path:
+    path = tmp_path / "model.tsm"
+    path.write_bytes(lookup_artifact())
+    return path
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_artifacts_of_every_format_run_on_their_own_pool_and_on_todays(version):
+    sample = SAMPLES / f"format-{version}-{host_level().architecture}.tsm"
+    for loads in ((lambda: Executable(sample, 2), load_lookup), (load_lookup, lambda: Executable(sample, 2))):
+        with loads[0]() as first, loads[1]() as second:
+            for model in (first, second):
+                check_lookup(model, 100_000)
+                with pytest.raises(InputError, match="index 10 is outside a table of 10"):
+                    model.run({"ids": [10], "x": [0.0]})
+
+
+def test_loading_and_running_import_no_compiler(path):
+    script = (
+        "import sys; from tensmith.runtime.executable import Executable\n"
+        "with Executable(sys.argv[1]) as model: print(model.run({'ids': [2], 'x': [1]})[1])\n"
+        "heavy = 'llvmlite', 'onnx', 'tensmith.compiler', 'tensmith.backend', 'tensmith.ir'\n"
+        "print([name for name in heavy if name in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "[3.5]\n[]\n"
+
+
+def test_weights_are_a_shared_map_of_the_file_and_no_descriptor_stays_open(path):
+    def maps() -> list[str]:
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return [line.split()[1] for line in lines if line.endswith(str(path))]
+
+    with Executable(path):
+        assert maps() == ["r--s"]
+        assert str(path) not in map(os.path.realpath, Path("/proc/self/fd").iterdir())
+    assert maps() == []
+
+
+def test_a_model_outlives_the_replacement_of_its_file(path):
+    with Executable(path) as model:
+        with atomic_write(path) as file:
+            file.write(b"something else")
+        check_lookup(model, 5)
+        model.write_to(copy := io.BytesIO())
+    assert copy.getvalue() == lookup_artifact()
+
+
+@pytest.mark.parametrize("opener", [open, gzip.open])
+def test_a_model_outlives_the_file_object_that_it_came_from(tmp_path, opener):
+    with opener(tmp_path / "file", "wb") as file:
+        file.write(lookup_artifact())
+    with opener(tmp_path / "file", "rb") as file:
+        model = Executable(file)
+    with model:
+        check_lookup(model, 5)
+
+
+def test_the_objects_are_kept_and_link_again(path):
+    with closing(Artifact(path)) as loaded:
+        section = bytes(loaded.section("objects"))
+        image = link(section[start : start + size] for start, size in loaded.manifest["objects"])
+    assert {"gather", "add", "tensmith_vm", "tensmith_launch"} <= image.symbols.keys()
+
+
+def test_damage_or_truncation_anywhere_is_found():
+    good, before = lookup_artifact(), live_resources()
+    for position in (*range(8, 80), *range(80, len(good), 97), *range(len(good) - 40, len(good))):
+        flipped = good[:position] + bytes([good[position] ^ 2]) + good[position + 1 :]
+        for bad in (flipped, good[:position]):
+            with pytest.raises(ModelError, match="damaged or truncated"):
+                Executable(io.BytesIO(bad))
+    assert live_resources().items() <= before.items()
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (None, r"cannot read '.*other': No such file"),
+        (b"", r"'.*other' is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"\x08\x07\x12\x07pytorch", "not a Tensmith artifact"),
+    ],
+)
+def test_other_files_are_told_from_artifacts(path, contents, message):
+    other = path.with_name("other")
+    if contents is not None:
+        other.write_bytes(contents)
+    assert is_artifact(path) and not is_artifact(other)
+    with pytest.raises(ModelError, match=message):
+        Executable(other)
+
+
+def test_an_artifact_from_a_newer_release_says_so(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(artifact, "FORMAT", FORMAT + 1)
+        newer = artifact_bytes(lookup_program())
+    with pytest.raises(UnsupportedError, match=f"newer release.*format {FORMAT + 1}.*upgrade"):
+        Executable(io.BytesIO(newer))
+
+
+def test_another_architecture_is_refused_with_the_target_to_use():
+    other = "aarch64" if host_level().architecture == "x86-64" else "x86-64"
+    with pytest.raises(UnsupportedError, match=f"compiled for {other}, but .*target '{host_level().name}'"):
+        Executable(SAMPLES / f"format-1-{other}.tsm")
+
+
+def test_missing_instructions_are_named_with_the_target_to_use(monkeypatch):
+    monkeypatch.setattr(loader, "host_level", lambda: LEVELS["x86-64-v3"])
+    monkeypatch.setattr(loader, "host_features", lambda: frozenset(LEVELS["x86-64-v3"].features))
+    with pytest.raises(UnsupportedError, match=r"for x86-64-v4, but this CPU lacks avx512f, .*'x86-64-v3'"):
+        Executable(io.BytesIO(artifact_bytes(lookup_program(), LEVELS["x86-64-v4"])))
