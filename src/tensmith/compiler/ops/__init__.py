@@ -1,1 +1,1 @@
-"""The operator library, a file for each family. An operator is an index formula, or a composition of others."""
+"""The operator library, a file for each family. An operator is an index formula or a composition."""

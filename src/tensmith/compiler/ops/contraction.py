@@ -30,7 +30,7 @@ def matmul(a: Tensor, b: Tensor) -> Formula:
 
 @op
 def conv(x: Tensor, w: Tensor, *, windows: tuple[Window, ...], groups: int) -> Formula:
-    """Convolve `[batch, *space, channels]` with `[*window, channels / groups, filters]`, padded with zeros."""
+    """Convolve `[batch, *space, channels]`, zero-padded, with `[*window, channels / groups, filters]`."""
     _require_numbers(x, w)
     require(x.rank == w.rank == len(windows) + 2, "the input, weights and window differ in rank")
     depth, filters = w.shape[-2:]

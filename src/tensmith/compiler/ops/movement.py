@@ -1,12 +1,13 @@
 """Operators that rearrange elements without changing them. Axes are never negative here."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from tensmith.compiler.ops.broadcasting import broadcast_index, broadcast_shapes
 from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, when
 from tensmith.ir.expr.index import Index, Shape, flatten, unflatten
 from tensmith.ir.expr.scalar import Expr, in_range, less
-from tensmith.ir.expr.size import Size, minimum, product
+from tensmith.ir.expr.size import Size, at_most, maximum, minimum, product
 from tensmith.ir.graph.node import Node, op, require, require_at_most, require_equal
 
 
@@ -42,7 +43,9 @@ def expand(x: Tensor, *, shape: Shape) -> Formula:
 def slice_(x: Tensor, *, axis: int, start: Size, count: Size, step: int = 1) -> Formula:
     """`count` elements from `start`, `step` apart. All of them must exist."""
     some = minimum(count, 1)
-    for end in (start, start + (count - 1) * step):
+    ends = (start, start + (count - 1) * step)
+    lowest, highest = ends if step > 0 else ends[::-1]
+    for end in () if at_most(0, lowest) and at_most(highest + 1, x.shape[axis]) else ends:
         for low, high in ((0, some * end), (some * (end + 1), x.shape[axis])):
             require_at_most(low, high, "a slice reaches index {} of an axis of size {}", end, x.shape[axis])
     return compute(
@@ -81,6 +84,36 @@ def pad(x: Tensor, fill: Tensor, *, before: Shape, after: Shape) -> Formula:
         return when(all_of(map(in_range, source, x.shape)), x[source], fill[()])
 
     return compute(x.dtype, [sum(sizes) for sizes in zip(before, x.shape, after)], element)
+
+
+@op
+def extend(
+    x: Tensor, *, axis: int, before: Size, after: Size, mode: Literal["edge", "reflect", "wrap"]
+) -> Formula:
+    """Pad one axis with its own elements."""
+    extent = x.shape[axis]
+    require_at_most(minimum(before + after, 1), extent, "an empty axis has no elements to pad with")
+
+    def source(position: Size) -> Size:
+        if mode == "edge":
+            return minimum(maximum(position, 0), extent - 1)
+        if mode == "wrap":
+            return position % maximum(extent, 1)
+        period = maximum(2 * extent - 2, 1)
+        return minimum(position % period, period - position % period)
+
+    shape = replaced(x.shape, axis, before + extent + after)
+    return compute(x.dtype, shape, lambda *i: x[replaced(i, axis, source(i[axis] - before))])
+
+
+def tile(x: Node, repeats: Shape) -> Node:
+    require(len(repeats) == x.rank, f"{x} needs {x.rank} repeats, but has {len(repeats)}")
+    for axis, count in enumerate(repeats):
+        if count != 1:
+            head, tail = x.shape[:axis], x.shape[axis:]
+            copies = expand(reshape(x, shape=(*head, 1, *tail)), shape=(*head, count, *tail))
+            x = reshape(copies, shape=replaced(x.shape, axis, count * tail[0]))
+    return x
 
 
 def reshaped(x: Node, shape: Sequence[Size]) -> Node:

@@ -5,7 +5,7 @@ from tensmith.compiler.ops.elementwise import add, div, exp_of_nonpositive, log,
 from tensmith.compiler.ops.movement import along, reshaped
 from tensmith.compiler.ops.precision import convert, rounds_once, widen
 from tensmith.compiler.ops.reduction import mean, reduce, total
-from tensmith.ir.expr.size import product
+from tensmith.ir.expr.size import Size, maximum, product
 from tensmith.ir.graph.node import Node
 
 
@@ -77,3 +77,11 @@ def batch_norm(x: Node, scale: Node, bias: Node, centre: Node, variance: Node, e
     factor = div(scale, sqrt(add(variance, scalar(epsilon, x.dtype))))
     offset = sub(bias, mul(centre, factor))
     return scale_and_shift(x, along(factor, 1, x.rank), along(offset, 1, x.rank))
+
+
+@rounds_once
+def group_norm(x: Node, scale: Node, bias: Node, groups: Size, epsilon: float) -> Node:
+    """With channels on axis 1, and a scale and a bias for each."""
+    grouped = reshaped(x, (x.shape[0], groups, x.shape[1] // maximum(groups, 1), *x.shape[2:]))
+    standard = reshaped(standardize(grouped, 2, epsilon)[0], x.shape)
+    return scale_and_shift(standard, along(scale, 1, x.rank), along(bias, 1, x.rank))

@@ -1,14 +1,27 @@
 """Reductions over axes."""
 
+import math
+
 from tensmith.base.dtypes import int64
-from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import div, equal, is_nan, logical_or, where
-from tensmith.compiler.ops.movement import along
+from tensmith.compiler.ops.creation import scalar
+from tensmith.compiler.ops.elementwise import (
+    absolute,
+    add,
+    div,
+    equal,
+    exp,
+    is_nan,
+    log,
+    logical_or,
+    sub,
+    where,
+)
+from tensmith.compiler.ops.movement import replaced
 from tensmith.compiler.ops.precision import rounds_once
 from tensmith.ir.expr.formula import Combiner, Formula, Tensor, compute, reduce_over
-from tensmith.ir.expr.scalar import Expr
-from tensmith.ir.expr.size import Size, product
-from tensmith.ir.graph.node import Node, op, require
+from tensmith.ir.expr.scalar import Expr, expr, less, select
+from tensmith.ir.expr.size import Size, minimum, product
+from tensmith.ir.graph.node import Node, op, require, require_at_most
 
 
 @op
@@ -26,6 +39,20 @@ def reduce(x: Tensor, *, combiner: Combiner, axes: tuple[int, ...]) -> Formula:
     return compute(x.dtype, [1 if axis in axes else extent for axis, extent in enumerate(x.shape)], element)
 
 
+@op
+def running_sum(x: Tensor, *, axis: int, exclusive: bool, reverse: bool) -> Formula:
+    """Each element sums its own prefix, so the work grows with the square of the axis."""
+
+    def element(*i: Size) -> Expr:
+        def term(r: Size) -> Expr:
+            first, second = (i[axis], r) if reverse else (r, i[axis])
+            return select(less(first, second + (not exclusive)), x[replaced(i, axis, r)], 0)
+
+        return reduce_over("sum", [x.shape[axis]], term)
+
+    return compute(x.dtype, x.shape, element)
+
+
 def total(x: Node, axes: tuple[int, ...]) -> Node:
     return reduce(x, combiner="sum", axes=axes)
 
@@ -35,11 +62,29 @@ def mean(x: Node, axes: tuple[int, ...]) -> Node:
     return div(total(x, axes), scalar(product(x.shape[axis] for axis in axes), x.dtype))
 
 
+@rounds_once
+def log_sum_exp(x: Node, axes: tuple[int, ...]) -> Node:
+    peak = reduce(x, combiner="fmax", axes=axes)
+    shift = where(equal(absolute(peak), scalar(math.inf, x.dtype)), scalar(0, x.dtype), peak)
+    return add(log(total(exp(sub(x, shift)), axes)), shift)
+
+
+@op
+def position_of_true(found: Tensor, *, axis: int, last: bool) -> Formula:
+    extent = found.shape[axis]
+    others = product(replaced(found.shape, axis, 1))
+    require_at_most(minimum(others, 1), extent, "an empty axis has no largest or smallest element")
+
+    def element(*i: Size) -> Expr:
+        def candidate(r: Size) -> Expr:
+            return select(found[replaced(i, axis, r)], expr(r), 0 if last else extent)
+
+        return reduce_over("max" if last else "min", [extent], candidate)
+
+    return compute(int64, replaced(found.shape, axis, 1), element)
+
+
 def position_of_extreme(x: Node, combiner: Combiner, axis: int, last: bool = False) -> Node:
     """Where along `axis` the first, or the last, maximum or minimum is. A NaN counts as one."""
     found = equal(x, reduce(x, combiner=combiner, axes=(axis,)))
-    if x.dtype.is_float:
-        found = logical_or(found, is_nan(x))
-    positions = along(iota(count=x.shape[axis], dtype=int64), axis, x.rank)
-    candidates = where(found, positions, scalar(-1 if last else x.shape[axis], int64))
-    return reduce(candidates, combiner="max" if last else "min", axes=(axis,))
+    return position_of_true(logical_or(found, is_nan(x)) if x.dtype.is_float else found, axis=axis, last=last)

@@ -1,7 +1,7 @@
 """What a converter knows of the node that it converts."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from tensmith.base.errors import UnsupportedError
@@ -18,7 +18,6 @@ class Call:
     version: int  # the opset in which this form of the operator first appeared
     attributes: Mapping[str, Any]
     outputs: Sequence[str]  # empty where the model does not want one
-    assumed: set[Node] = field(default_factory=set)  # the inputs whose defaults were taken as their values
 
     def __getitem__(self, name: str) -> Any:
         return self.attributes[name]
@@ -40,16 +39,15 @@ class Call:
         """The contents of an operand that must be known at compile time."""
         nodes = ancestors([operand])
         for node in nodes:
-            if node.is_input and node.data is None:
+            if node.is_input:
                 raise UnsupportedError(
-                    f"its {what} must be known at compile time, but depends on the data in input {node.name!r}"
+                    f"its {what} must be known at compile time, but depends on the input {node.name!r}"
                 )
-        if not all(node.is_input or is_foldable(node) for node in nodes):
+        if not all(map(is_foldable, nodes)):
             atoms = (atom for node in nodes if node.formula for atom in node.formula.atoms)
             names = sorted({atom.name for atom in atoms if isinstance(atom, Symbol)})
             reason = f"depends on {', '.join(names)}: pin that in `shapes`" if names else "is too large"
             raise UnsupportedError(f"its {what} must be known at compile time, but {reason}")
-        self.assumed.update(node for node in nodes if node.is_input)
         return evaluate(operand)
 
     def sizes(self, operand: Node, what: str) -> Shape:

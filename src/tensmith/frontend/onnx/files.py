@@ -2,7 +2,7 @@
 
 import mmap
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, TensorProto
 
 from tensmith.base.errors import ModelError
+from tensmith.frontend.onnx.wire import split_weights
 
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
@@ -26,15 +27,30 @@ _IR_VERSION_TAG = b"\x08"  # writers put this field first
 
 @dataclass(frozen=True, eq=False)
 class ModelFile:
-    proto: ModelProto
+    """A parsed model. Where `outline` lacks an initializer's `raw_data`, `weights` views it in place."""
+
+    outline: ModelProto
+    weights: Sequence[memoryview | None] = ()
     folder: Path | None = None  # where external data is; None for a model that came from memory
+
+    @cached_property
+    def proto(self) -> ModelProto:
+        """The whole model, at the cost of a copy of its weights."""
+        if not self.weights:
+            return self.outline
+        whole = ModelProto()
+        whole.CopyFrom(self.outline)
+        for tensor, raw_data in zip(whole.graph.initializer, self.weights):
+            if raw_data is not None:
+                tensor.raw_data = bytes(raw_data)
+        return whole
 
     @cached_property
     def external_files(self) -> tuple[str, ...]:
         """The files that hold tensors' data, relative to `folder`."""
         locations = (
             entry.value
-            for tensor in _tensors(self.proto.graph)
+            for tensor in _tensors(self.outline.graph)
             if tensor.data_location == TensorProto.EXTERNAL
             for entry in tensor.external_data
             if entry.key == "location" and isinstance(entry.value, str)
@@ -46,8 +62,8 @@ def read_model(source: Path | bytes | ModelProto) -> ModelFile:
     if isinstance(source, ModelProto):
         return ModelFile(_complete(source, "the ModelProto"))
     if isinstance(source, Path):
-        return ModelFile(_parse(map_file(source), f"'{source}'"), source.absolute().parent)
-    return ModelFile(_parse(memoryview(source), "the model given as bytes"))
+        return _parse(map_file(source), f"'{source}'", source.absolute().parent)
+    return _parse(memoryview(source), "the model given as bytes", None)
 
 
 def map_file(path: Path) -> memoryview:
@@ -74,7 +90,7 @@ def _refuse_pointer(contents: memoryview, place: str) -> None:
         raise ModelError(f"{place} is a Git LFS pointer, not the data itself: fetch it with `git lfs pull`")
 
 
-def _parse(contents: memoryview, place: str) -> ModelProto:
+def _parse(contents: memoryview, place: str, folder: Path | None) -> ModelFile:
     if not contents:
         raise ModelError(f"{place} is empty")
     _refuse_pointer(contents, place)
@@ -82,16 +98,16 @@ def _parse(contents: memoryview, place: str) -> ModelProto:
     for magic, description in _OTHER_FORMATS.items():
         if head.lower().startswith(magic.lower()):
             raise ModelError(f"{place} is not an ONNX model: it looks like {description}")
-    proto = ModelProto()
     try:
-        proto.ParseFromString(contents)
-    except (DecodeError, UnicodeDecodeError):
+        stripped, weights = split_weights(contents)
+        outline = ModelProto.FromString(stripped)
+    except (DecodeError, ValueError):
         if head.startswith(_IR_VERSION_TAG):
             raise ModelError(
                 f"{place} is truncated or damaged: its {len(contents)} bytes do not parse"
             ) from None
         raise ModelError(f"{place} is not an ONNX model") from None
-    return _complete(proto, place)
+    return ModelFile(_complete(outline, place), weights, folder)
 
 
 def _complete(proto: ModelProto, place: str) -> ModelProto:

@@ -1,5 +1,6 @@
 """Turns an ONNX graph into Tensmith's, a node at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from onnx import NodeProto, ValueInfoProto
@@ -20,31 +21,41 @@ from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, constant, origin, require
 
 _FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer had to be listed as an input
+_MOST_ELEMENTS = 1 << 56
 
 
 def import_model(model: ModelFile, shapes: Pins | None = None) -> Graph:
     """The model's graph. `shapes` maps inputs to shapes, or symbolic sizes to values."""
-    graph = model.proto.graph
-    schemas = find_schemas(model.proto)
+    graph = model.outline.graph
+    schemas = find_schemas(model.outline)
     tensors = TensorReader(model)
-    arrays = {tensor.name: tensors.dense(tensor) for tensor in graph.initializer}
-    arrays |= {tensor.values.name: tensors.sparse(tensor) for tensor in graph.sparse_initializer}
+    arrays = tensors.initializers()
     order = execution_order(graph.node, {*arrays, *(value.name for value in graph.input)})
     require(len(graph.output) > 0, "the model has no outputs")
 
-    fixed = set(arrays) if model.proto.ir_version < _FIRST_IR_WITH_DEFAULTS else set()
-    while True:
-        declared = [value for value in graph.input if value.name not in fixed]
-        inputs = import_inputs(declared, arrays, {} if shapes is None else shapes)
-        scope = _Scope(tensors)
-        scope.values = {name: constant(array) for name, array in arrays.items()}
-        scope.values |= {value.name: node for value, node in zip(declared, inputs)}
-        for position in order:
-            scope.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
-        if not scope.assumed:
-            return trace(inputs, {value.name: scope.output(value) for value in graph.output}, scope.checks)
-        # A default that decided a shape cannot be overridden, so its input becomes a constant.
-        fixed |= {node.name for node in scope.assumed}
+    fixed = set(arrays)
+    if model.outline.ir_version >= _FIRST_IR_WITH_DEFAULTS:  # a default gives way, unless it decides a shape
+        fixed &= _needed_at_compile_time([(graph.node[position], schemas[position]) for position in order])
+    declared = [value for value in graph.input if value.name not in fixed]
+    inputs = import_inputs(declared, arrays, {} if shapes is None else shapes)
+
+    scope = _Scope(tensors)
+    scope.values |= {name: constant(array) for name, array in arrays.items()}
+    scope.values |= {value.name: node for value, node in zip(declared, inputs)}
+    for position in order:
+        scope.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
+    return trace(inputs, {value.name: scope.output(value) for value in graph.output}, scope.checks)
+
+
+def _needed_at_compile_time(steps: Sequence[tuple[NodeProto, OpSchema]]) -> set[str]:
+    """The values whose contents decide a shape, or an operator's form."""
+    needed: set[str] = set()
+    for node, schema in reversed(steps):
+        if not needed.isdisjoint(filter(None, node.output)) and node.op_type not in ("Shape", "Size"):
+            needed.update(node.input)
+        elif fixed := OPERATORS[node.op_type].fixed:
+            needed.update(name for name, formal in zip(node.input, schema.inputs) if formal.name in fixed)
+    return needed
 
 
 class _Scope:
@@ -52,7 +63,6 @@ class _Scope:
 
     def __init__(self, tensors: TensorReader) -> None:
         self.values: dict[str, Node] = {}
-        self.assumed: set[Node] = set()
         self.checks: list[Check] = []
         self._tensors = tensors
 
@@ -63,8 +73,11 @@ class _Scope:
                 self._convert(node, schema)
         except TensmithError as error:
             raise type(error)(f"{place}: {error}") from None
-        except (OverflowError, MemoryError) as error:
+        except (OverflowError, MemoryError, RecursionError) as error:
             raise UnsupportedError(f"{place}: a size or a value is too large: {error}") from None
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            # A schema cannot rule out every senseless node. The cause is kept, in case the fault is ours.
+            raise ModelError(f"{place} cannot be imported: {error!r}") from error
 
     def output(self, declared: ValueInfoProto) -> Node:
         """Declared shapes are often stale, and are ignored. A wrong type is an error."""
@@ -82,17 +95,22 @@ class _Scope:
     def _convert(self, node: NodeProto, schema: OpSchema) -> None:
         operands = [self.values[name] if name else None for name in node.input]
         check_operands(schema, operands, len(node.output))
-        call = Call(
-            schema.since_version, read_attributes(schema, node, self._tensors), node.output, self.assumed
-        )
+        call = Call(schema.since_version, read_attributes(schema, node, self._tensors), node.output)
         converted = OPERATORS[node.op_type].convert(call, *operands)
         results = [converted] if isinstance(converted, Node) else converted
         for position, name in enumerate(node.output):
             if name:
                 require(position < len(results), f"it does not give the output {name!r}")
+                _require_addressable(results[position])
                 # Later sizes rest on these checks, even where only the result's shape is ever used.
                 self.checks += _checks_between(operands, results[position])
                 self.values[name] = settle(results[position])
+
+
+def _require_addressable(node: Node) -> None:
+    """Generated code holds sizes and strides in 64-bit integers, even those of an empty tensor."""
+    if math.prod(size for size in node.shape if isinstance(size, int) and size) > _MOST_ELEMENTS:
+        raise UnsupportedError(f"its result {node} is too large")
 
 
 def _checks_between(operands: Sequence[Node | None], result: Node) -> Iterator[Check]:

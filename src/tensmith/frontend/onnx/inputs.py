@@ -95,13 +95,15 @@ def _pinned_sizes(shapes: Mapping[str, Declared | None], pins: Pins) -> dict[str
             found = _match(name, shapes[name], _shape(name, pin))
         else:
             raise InputError(
-                f"shapes names {name!r}, but the inputs are {list(shapes)} and the symbolic sizes {list(symbols)}"
+                f"shapes names {name!r}, which is neither an input ({', '.join(shapes)}) "
+                f"nor a symbolic size ({', '.join(symbols) or 'there are none'})"
             )
         for size, value in found:
             pinned_by.setdefault(size, name)
             if pinned.setdefault(size, value) != value:
                 raise InputError(
-                    f"shapes sets {size} = {pinned[size]} through {pinned_by[size]!r}, but {value} through {name!r}"
+                    f"shapes sets {size} = {pinned[size]} through {pinned_by[size]!r}, "
+                    f"but {size} = {value} through {name!r}"
                 )
     return pinned
 

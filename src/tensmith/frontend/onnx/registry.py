@@ -18,8 +18,8 @@ C = TypeVar("C", bound=Converter)
 class Entry:
     convert: Converter
     family: str
-    fixed: tuple[str, ...]  # the operands that must be known at compile time, for the documentation
-    refuses: str  # the valid forms that raise UnsupportedError, likewise
+    fixed: tuple[str, ...]  # the operands that must be known at compile time, as the newest schema names them
+    refuses: str  # the valid forms that raise UnsupportedError, for the documentation
 
 
 OPERATORS: dict[str, Entry] = {}

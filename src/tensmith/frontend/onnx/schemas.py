@@ -96,7 +96,7 @@ def read_attributes(schema: OpSchema, node: NodeProto, tensors: TensorReader) ->
     for attribute in node.attribute:
         name = attribute.name
         require(name in formals, f"it has the unknown attribute {name!r}")
-        kind = formals[name].type
+        kind: Any = formals[name].type  # its type stub leaves out that it is an enum
         require(attribute.type == int(kind), f"its attribute {name!r} must be of type {kind.name}")
         require(not attribute.ref_attr_name, f"its attribute {name!r} is a reference outside a function")
         found[name] = attribute

@@ -2,6 +2,7 @@
 
 import math
 import os
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -52,15 +53,23 @@ class TensorReader:
         self._model = model
         self._files: dict[str, memoryview] = {}
 
-    def dense(self, tensor: TensorProto) -> Array:
+    def initializers(self) -> dict[str, Array]:
+        graph = self._model.outline.graph
+        stored = zip_longest(graph.initializer, self._model.weights)
+        arrays = {tensor.name: self.dense(tensor, raw) for tensor, raw in stored}
+        return arrays | {tensor.values.name: self.sparse(tensor) for tensor in graph.sparse_initializer}
+
+    def dense(self, tensor: TensorProto, raw: memoryview | None = None) -> Array:
         try:
-            return self._dense(tensor)
+            return self._dense(tensor, raw)
         except TensmithError as error:
             raise type(error)(f"tensor {tensor.name!r}: {error}") from None
 
     def sparse(self, tensor: SparseTensorProto) -> Array:
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)
         try:
+            if indices.dtype.kind != "i" or (indices < 0).any():
+                raise IndexError("its indices must be whole numbers from 0 up")
             result = np.zeros(tuple(tensor.dims), values.dtype)
             if indices.ndim == 1:
                 result.reshape(-1)[indices] = values
@@ -70,17 +79,17 @@ class TensorReader:
             raise ModelError(f"sparse tensor {tensor.values.name!r} is malformed: {error}") from None
         return result
 
-    def _dense(self, tensor: TensorProto) -> Array:
+    def _dense(self, tensor: TensorProto, raw: memoryview | None) -> Array:
         dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
         require(all(extent >= 0 for extent in shape), f"its shape {shape} has a negative size")
         needed = math.prod(shape) * dtype.itemsize
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
                 raw = self._external(tensor, needed)
-            elif tensor.HasField("raw_data"):
+            elif raw is None:
+                if not tensor.HasField("raw_data"):
+                    return numpy_helper.to_array(tensor)
                 raw = memoryview(tensor.raw_data)
-            else:
-                return numpy_helper.to_array(tensor)
             require(len(raw) == needed, f"it has {len(raw)} bytes, but {dtype}{list(shape)} needs {needed}")
             if dtype is dtypes.boolean:  # kernels rely on a bool being 0 or 1
                 return np.frombuffer(raw, np.uint8).astype(np.bool_).reshape(shape)
@@ -98,7 +107,7 @@ class TensorReader:
         contents = self._files[location]
         require(
             offset + length <= len(contents),
-            f"{location!r} is truncated: it has {len(contents)} bytes, but the data ends at {offset + length}",
+            f"{location!r} is truncated: it has {len(contents)} bytes, and needs {offset + length}",
         )
         return contents[offset : offset + length]
 

@@ -47,6 +47,12 @@ def _quotient(a: Size, b: Size) -> Size:
     return maximum(a, 0) // b - maximum(-a, 0) // b
 
 
+def _modulo(a: Size, b: Size) -> Size:
+    if b == 0 or not at_most(0, b):
+        raise _UnknownError
+    return a % b
+
+
 _ON_INTEGERS: dict[str, Callable[..., Size]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
@@ -64,7 +70,7 @@ _ON_INTEGERS: dict[str, Callable[..., Size]] = {
 _ON_BOOLEANS = _ON_INTEGERS | {"and": minimum, "or": maximum, "xor": _differ}
 
 # Their formulas step around division by zero, in a way that would bury a plain quotient.
-_WHOLE_OPERATORS: dict[str, Callable[..., Size]] = {"div": _quotient}
+_WHOLE_OPERATORS: dict[str, Callable[..., Size]] = {"div": _quotient, "modulo": _modulo}
 
 
 def _element(node: Node, index: Index, depth: int) -> Size:

@@ -2,13 +2,14 @@
 
 import math
 
-from tensmith.base.dtypes import boolean
+from tensmith.base.dtypes import boolean, float64
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops import elementwise as ops
 from tensmith.compiler.ops.creation import scalar, settle
 from tensmith.compiler.ops.movement import expand, reshaped
-from tensmith.compiler.ops.precision import rounds_once
-from tensmith.frontend.onnx.call import Call
+from tensmith.compiler.ops.precision import convert, rounds_once
+from tensmith.compiler.ops.transcendental import expm1, softplus
+from tensmith.frontend.onnx.call import Call, require_fits
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.graph.node import Node
 
@@ -19,6 +20,14 @@ def _times(x: Node, factor: float) -> Node:
 
 def _plus(x: Node, term: float) -> Node:
     return ops.add(x, scalar(term, x.dtype))
+
+
+def _below_zero(x: Node, instead: Node) -> Node:
+    return ops.where(ops.less(x, scalar(0, x.dtype)), instead, x)
+
+
+def _ramp(x: Node, slope: float, offset: float) -> Node:
+    return ops.minimum(ops.maximum(_plus(_times(x, slope), offset), scalar(0, x.dtype)), scalar(1, x.dtype))
 
 
 @converts("Relu")
@@ -49,6 +58,86 @@ def gelu(call: Call, x: Node) -> Node:
     # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel where u is negative.
     slope = 2 * math.sqrt(2 / math.pi)
     return ops.mul(x, ops.sigmoid(ops.mul(x, _plus(_times(ops.mul(x, x), 0.044715 * slope), slope))))
+
+
+@converts("LeakyRelu")
+@rounds_once
+def leaky_relu(call: Call, x: Node) -> Node:
+    return _below_zero(x, _times(x, call["alpha"]))
+
+
+@converts("PRelu")
+def parametric_relu(call: Call, x: Node, slope: Node) -> Node:
+    require_fits(slope, x.shape, "slope")
+    return _below_zero(x, ops.mul(x, slope))
+
+
+@converts("ThresholdedRelu")
+@rounds_once
+def thresholded_relu(call: Call, x: Node) -> Node:
+    return ops.where(ops.less(scalar(call["alpha"], x.dtype), x), x, scalar(0, x.dtype))
+
+
+@converts("Elu")
+@rounds_once
+def elu(call: Call, x: Node) -> Node:
+    return _below_zero(x, _times(expm1(x), call["alpha"]))
+
+
+@converts("Selu")
+@rounds_once
+def selu(call: Call, x: Node) -> Node:
+    return _times(elu(call, x), call["gamma"])
+
+
+@converts("Celu")
+@rounds_once
+def celu(call: Call, x: Node) -> Node:
+    return _below_zero(x, _times(expm1(ops.div(x, scalar(call["alpha"], x.dtype))), call["alpha"]))
+
+
+@converts("HardSigmoid")
+@rounds_once
+def hard_sigmoid(call: Call, x: Node) -> Node:
+    return _ramp(x, call["alpha"], call["beta"])
+
+
+@converts("HardSwish")
+@rounds_once
+def hard_swish(call: Call, x: Node) -> Node:
+    return ops.mul(x, _ramp(x, 1 / 6, 0.5))
+
+
+@converts("Swish")
+@rounds_once
+def swish(call: Call, x: Node) -> Node:
+    return ops.mul(x, ops.sigmoid(_times(x, call["alpha"])))
+
+
+@converts("Softplus")
+def softplus_(call: Call, x: Node) -> Node:
+    return softplus(x)
+
+
+@converts("Softsign")
+@rounds_once
+def softsign(call: Call, x: Node) -> Node:
+    return ops.div(x, _plus(ops.absolute(x), 1))
+
+
+@converts("Mish")
+@rounds_once
+def mish(call: Call, x: Node) -> Node:
+    return ops.mul(x, ops.tanh(softplus(x)))
+
+
+@converts("Shrink")
+@rounds_once
+def shrink(call: Call, x: Node) -> Node:
+    x = x if x.dtype.is_float else convert(x, float64)
+    limit, bias = call["lambd"], call["bias"]
+    upper = ops.where(ops.less(scalar(limit, x.dtype), x), _plus(x, -bias), scalar(0, x.dtype))
+    return ops.where(ops.less(x, scalar(-limit, x.dtype)), _plus(x, bias), upper)
 
 
 @converts("Dropout", fixed=("training_mode",), refuses="training with a ratio above 0")

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensmith.base.dtypes import DType, boolean, float64, int64
 from tensmith.compiler.ops import elementwise as ops
+from tensmith.compiler.ops import remainder, transcendental
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.movement import expand
 from tensmith.compiler.ops.normalization import reciprocal
@@ -18,13 +19,22 @@ from tensmith.ir.graph.node import Node
 
 _DIRECT: dict[str, Callable[..., Node]] = {
     "Abs": ops.absolute,
+    "Acosh": transcendental.acosh,
     "Add": ops.add,
     "And": ops.logical_and,
+    "Asinh": transcendental.asinh,
+    "Atanh": transcendental.atanh,
+    "BitwiseAnd": ops.bitwise_and,
+    "BitwiseNot": ops.bitwise_not,
+    "BitwiseOr": ops.bitwise_or,
+    "BitwiseXor": ops.bitwise_xor,
     "Ceil": ops.ceil,
     "Cos": ops.cos,
+    "Cosh": transcendental.cosh,
     "Div": ops.div,
     "Equal": ops.equal,
     "Exp": ops.exp,
+    "Expm1": transcendental.expm1,
     "Floor": ops.floor,
     "Greater": lambda a, b: ops.less(b, a),
     "GreaterOrEqual": lambda a, b: ops.less_equal(b, a),
@@ -33,6 +43,7 @@ _DIRECT: dict[str, Callable[..., Node]] = {
     "Less": ops.less,
     "LessOrEqual": ops.less_equal,
     "Log": ops.log,
+    "Log1p": transcendental.log1p,
     "Max": lambda *operands: functools.reduce(ops.maximum, operands),
     "Min": lambda *operands: functools.reduce(ops.minimum, operands),
     "Mul": ops.mul,
@@ -42,6 +53,7 @@ _DIRECT: dict[str, Callable[..., Node]] = {
     "Reciprocal": reciprocal,
     "Round": ops.round_,
     "Sin": ops.sin,
+    "Sinh": transcendental.sinh,
     "Sqrt": ops.sqrt,
     "Sub": ops.sub,
     "Sum": rounds_once(lambda *operands: functools.reduce(ops.add, operands)),
@@ -88,6 +100,11 @@ def is_inf(call: Call, x: Node) -> Node:
 def mean(call: Call, *operands: Node) -> Node:
     total = functools.reduce(ops.add, operands)
     return ops.div(total, scalar(len(operands), total.dtype))
+
+
+@converts("Mod", refuses="float64")
+def mod(call: Call, a: Node, b: Node) -> Node:
+    return remainder.truncated(a, b) if call.choice("fmod", 0, 1) else remainder.floored(a, b)
 
 
 @converts("Pow")

@@ -1,6 +1,9 @@
 """Operators that pick elements by index."""
 
+from tensmith.base.dtypes import int64
 from tensmith.compiler.ops import indexing as ops
+from tensmith.compiler.ops.creation import iota, scalar, settle
+from tensmith.compiler.ops.elementwise import less_equal, sub, where
 from tensmith.compiler.ops.movement import reshaped, slice_
 from tensmith.frontend.onnx.call import Call, axes_of, axis_of
 from tensmith.frontend.onnx.registry import converts
@@ -32,6 +35,16 @@ def gather_elements(call: Call, x: Node, indices: Node) -> Node:
 @converts("GatherND", refuses="indices whose last size is symbolic")
 def gather_nd(call: Call, x: Node, indices: Node) -> Node:
     return ops.gather_nd(x, indices, batch_axes=call.get("batch_dims", 0))
+
+
+@converts("Trilu")
+def trilu(call: Call, x: Node, k: Node | None = None) -> Node:
+    require(x.rank >= 2, f"it needs a matrix, but has {x}")
+    rows, columns = (iota(count=count, dtype=int64) for count in x.shape[-2:])
+    diagonals = sub(columns, reshaped(rows, (x.shape[-2], 1)))
+    edge = scalar(0, int64) if k is None else settle(reshaped(k, ()))
+    kept = less_equal(edge, diagonals) if call["upper"] else less_equal(diagonals, edge)
+    return where(kept, x, scalar(0, x.dtype))
 
 
 @converts("Slice", fixed=("starts", "ends", "axes", "steps"))

@@ -4,11 +4,12 @@ from itertools import accumulate
 
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops import movement as ops
+from tensmith.compiler.ops.creation import scalar, settle
 from tensmith.compiler.ops.movement import replaced, reshaped
 from tensmith.frontend.onnx.call import Call, axes_of, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.index import Shape
-from tensmith.ir.expr.size import Size, at_most, ceil_div, product
+from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product
 from tensmith.ir.graph.node import Node, require
 
 
@@ -87,3 +88,62 @@ def split(call: Call, x: Node, lengths: Node | None = None) -> list[Node]:
         require(starts[-1] == extent, f"the lengths {list(counts)} do not add up to {extent}")
     x = reshaped(x, replaced(x.shape, axis, starts[-1]))  # checks the sum at each call, if it must
     return [ops.slice_(x, axis=axis, start=start, count=count) for start, count in zip(starts, counts)]
+
+
+@converts("Tile", fixed=("repeats",))
+def tile(call: Call, x: Node, repeats: Node) -> Node:
+    return ops.tile(x, call.sizes(repeats, "repeats"))
+
+
+@converts("Pad", fixed=("pads", "axes"))
+def pad(
+    call: Call, x: Node, pads: Node | None = None, fill: Node | None = None, axes: Node | None = None
+) -> Node:
+    amounts: Shape = call["pads"] if pads is None else call.sizes(pads, "pads")
+    listed = call.integers(axes, "axes")
+    chosen = axes_of(range(x.rank) if listed is None else listed, x.rank)
+    require(len(amounts) == 2 * len(chosen), f"it needs {2 * len(chosen)} pads, but has {len(amounts)}")
+    ends = dict(zip(chosen, zip(amounts, amounts[len(chosen) :])))
+    mode = call.choice("mode", "constant", "edge", "reflect", "wrap")
+    if mode == "constant":
+        if fill is None or fill.size == 0:
+            fill = scalar(call.get("value", 0), x.dtype)
+        before, after = (tuple(ends.get(axis, (0, 0))[side] for axis in range(x.rank)) for side in (0, 1))
+        return ops.pad(x, settle(reshaped(fill, ())), before=before, after=after)
+    for axis, (first, last) in ends.items():
+        # A negative amount crops, and the padding then comes from what is left.
+        head, tail = maximum(-first, 0), maximum(-last, 0)
+        if (head, tail) != (0, 0):
+            x = ops.slice_(x, axis=axis, start=head, count=x.shape[axis] - head - tail)
+        if (first + head, last + tail) != (0, 0):
+            x = ops.extend(x, axis=axis, before=maximum(first, 0), after=maximum(last, 0), mode=mode)
+    return x
+
+
+def _block_size(call: Call, x: Node) -> int:
+    size: int = call["blocksize"]
+    require(x.rank == 4 and size > 0, f"{x} cannot be cut into blocks of {size}")
+    return size
+
+
+@converts("DepthToSpace")
+def depth_to_space(call: Call, x: Node) -> Node:
+    size = _block_size(call, x)
+    batch, channels, height, width = x.shape
+    depth = channels // size**2
+    if call.choice("mode", "DCR", "CRD") == "DCR":
+        x = ops.transpose(reshaped(x, (batch, size, size, depth, height, width)), order=(0, 3, 4, 1, 5, 2))
+    else:
+        x = ops.transpose(reshaped(x, (batch, depth, size, size, height, width)), order=(0, 1, 4, 2, 5, 3))
+    return reshaped(x, (batch, depth, height * size, width * size))
+
+
+@converts("SpaceToDepth")
+def space_to_depth(call: Call, x: Node) -> Node:
+    size = _block_size(call, x)
+    batch, channels, height, width = x.shape
+    blocks = reshaped(x, (batch, channels, height // size, size, width // size, size))
+    order = (0, 3, 5, 1, 2, 4) if call.choice("mode", "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
+    return reshaped(
+        ops.transpose(blocks, order=order), (batch, channels * size**2, height // size, width // size)
+    )

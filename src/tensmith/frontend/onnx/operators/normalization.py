@@ -2,14 +2,20 @@
 
 from collections.abc import Callable
 
+from tensmith.base.dtypes import int64
+from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops import normalization as ops
-from tensmith.compiler.ops.movement import reshaped
-from tensmith.compiler.ops.precision import convert
-from tensmith.frontend.onnx.call import Call, axis_of, require_fits
+from tensmith.compiler.ops.creation import iota, scalar
+from tensmith.compiler.ops.elementwise import absolute, add, div, equal, mul, power, sqrt, sub, where
+from tensmith.compiler.ops.movement import along, expand, reshaped
+from tensmith.compiler.ops.precision import convert, rounds_once
+from tensmith.compiler.ops.reduction import mean, position_of_extreme, total
+from tensmith.compiler.ops.windows import Window, pool
+from tensmith.frontend.onnx.call import Call, axes_of, axis_of, require_fits
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.expr.size import product
-from tensmith.ir.graph.node import Node
+from tensmith.ir.graph.node import Node, require
 
 
 def _along_axis(call: Call, x: Node, apply: Callable[[Node, int], Node]) -> Node:
@@ -30,6 +36,15 @@ def log_softmax(call: Call, x: Node) -> Node:
     return _along_axis(call, x, ops.log_softmax)
 
 
+@converts("Hardmax")
+def hardmax(call: Call, x: Node) -> Node:
+    def mark_maximum(x: Node, axis: int) -> Node:
+        positions = along(iota(count=x.shape[axis], dtype=int64), axis, x.rank)
+        return convert(equal(positions, position_of_extreme(x, "max", axis)), x.dtype)
+
+    return x if x.size == 0 else _along_axis(call, x, mark_maximum)
+
+
 @converts("LayerNormalization")
 def layer_normalization(call: Call, x: Node, scale: Node, bias: Node | None = None) -> list[Node]:
     require_fits(scale, x.shape, "scale")
@@ -37,3 +52,70 @@ def layer_normalization(call: Call, x: Node, scale: Node, bias: Node | None = No
         require_fits(bias, x.shape, "bias")
     result, *statistics = ops.layer_norm(x, scale, bias, axis_of(call["axis"], x.rank), call["epsilon"])
     return [result, *(convert(statistic, dtype_of(call["stash_type"])) for statistic in statistics)]
+
+
+@converts("RMSNormalization")
+def rms_normalization(call: Call, x: Node, scale: Node) -> Node:
+    require_fits(scale, x.shape, "scale")
+    return ops.rms_norm(x, scale, axis_of(call["axis"], x.rank), call["epsilon"])
+
+
+def _per_channel(x: Node, *vectors: Node) -> list[Node]:
+    require(x.rank >= 2, f"its input {x} has no channel axis")
+    return [reshaped(vector, x.shape[1:2]) for vector in vectors]
+
+
+@converts("BatchNormalization", refuses="training mode")
+def batch_normalization(call: Call, x: Node, *parameters: Node) -> Node:
+    if call.get("training_mode") or any(call.outputs[1:]):
+        raise UnsupportedError("training mode is not supported")
+    image = x
+    if x.rank == 1 or not call.get("spatial", 1):  # each element of a sample is a channel
+        image = reshaped(x, (*x.shape[:1], product(x.shape[1:])))
+    scale, bias, centre, variance = _per_channel(image, *parameters)
+    return reshaped(ops.batch_norm(image, scale, bias, centre, variance, call["epsilon"]), x.shape)
+
+
+@converts("InstanceNormalization")
+def instance_normalization(call: Call, x: Node, scale: Node, bias: Node) -> Node:
+    scale, bias = _per_channel(x, scale, bias)
+    return ops.group_norm(x, scale, bias, x.shape[1], call["epsilon"])
+
+
+@converts("GroupNormalization")
+def group_normalization(call: Call, x: Node, scale: Node, bias: Node) -> Node:
+    groups = call["num_groups"]
+    require(groups > 0 and x.rank >= 2, f"{x} cannot have {groups} groups of channels")
+    if call.version < 21:  # it had a scale and a bias for each group
+        shape = (groups, x.shape[1] // groups)
+        scale, bias = (expand(reshaped(vector, (groups, 1)), shape=shape) for vector in (scale, bias))
+    scale, bias = _per_channel(x, scale, bias)
+    return ops.group_norm(x, scale, bias, groups, call["epsilon"])
+
+
+@converts("MeanVarianceNormalization")
+@rounds_once
+def mean_variance_normalization(call: Call, x: Node) -> Node:
+    axes = tuple(sorted(axes_of(call["axes"] or range(x.rank), x.rank)))
+    centred = sub(x, mean(x, axes))
+    deviation = sqrt(mean(mul(centred, centred), axes))
+    return div(centred, add(deviation, scalar(call.get("epsilon", 1e-9), x.dtype)))
+
+
+@converts("LpNormalization")
+@rounds_once
+def lp_normalization(call: Call, x: Node) -> Node:
+    axes, zero = (axis_of(call["axis"], x.rank),), scalar(0, x.dtype)
+    norm = sqrt(total(mul(x, x), axes)) if call.choice("p", 2, 1) == 2 else total(absolute(x), axes)
+    return where(equal(norm, zero), zero, div(x, norm))
+
+
+@converts("LRN")
+@rounds_once
+def local_response_normalization(call: Call, x: Node) -> Node:
+    size = call["size"]
+    require(size > 0 and x.rank >= 2, f"{x} cannot have a window of {size} channels")
+    squares = reshaped(mul(x, x), (*x.shape[:2], product(x.shape[2:])))
+    sums = pool(squares, combiner="sum", windows=(Window(size, x.shape[1], before=(size - 1) // 2),))
+    scaled = mul(reshaped(sums, x.shape), scalar(call["alpha"] / size, x.dtype))
+    return div(x, power(add(scaled, scalar(call["bias"], x.dtype)), scalar(call["beta"], x.dtype)))

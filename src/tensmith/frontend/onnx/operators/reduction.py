@@ -3,18 +3,39 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+from tensmith.base.dtypes import boolean, float64, uint8
+from tensmith.compiler.ops.elementwise import absolute, log, mul, sqrt
 from tensmith.compiler.ops.movement import reshaped
-from tensmith.compiler.ops.precision import rounds_once
-from tensmith.compiler.ops.reduction import mean, total
-from tensmith.frontend.onnx.call import Call, axes_of
+from tensmith.compiler.ops.precision import convert, rounds_once
+from tensmith.compiler.ops.reduction import log_sum_exp, mean, position_of_extreme, reduce, running_sum, total
+from tensmith.frontend.onnx.call import Call, axes_of, axis_of
 from tensmith.frontend.onnx.registry import converts
-from tensmith.ir.graph.node import Node
+from tensmith.ir.expr.formula import Combiner
+from tensmith.ir.graph.node import Node, require
 
 Axes: TypeAlias = tuple[int, ...]
 
+
+def _real(x: Node) -> Node:
+    return x if x.dtype.is_float else convert(x, float64)
+
+
+def _extreme(x: Node, combiner: Combiner, axes: Axes) -> Node:
+    return reduce(convert(x, uint8) if x.dtype is boolean else x, combiner=combiner, axes=axes)
+
+
+# Each result is converted back to its operand's type.
 _REDUCTIONS: dict[str, Callable[[Node, Axes], Node]] = {
+    "ReduceL1": lambda x, axes: total(absolute(x), axes),
+    "ReduceL2": lambda x, axes: sqrt(total(mul(real := _real(x), real), axes)),
+    "ReduceLogSum": lambda x, axes: log(total(_real(x), axes)),
+    "ReduceLogSumExp": lambda x, axes: log_sum_exp(_real(x), axes),
+    "ReduceMax": lambda x, axes: _extreme(x, "max", axes),
     "ReduceMean": mean,
+    "ReduceMin": lambda x, axes: _extreme(x, "min", axes),
+    "ReduceProd": lambda x, axes: reduce(x, combiner="prod", axes=axes),
     "ReduceSum": total,
+    "ReduceSumSquare": lambda x, axes: total(mul(x, x), axes),
 }
 
 
@@ -34,3 +55,27 @@ def _register(name: str, apply: Callable[[Node, Axes], Node]) -> None:
 
 for _name, _apply in _REDUCTIONS.items():
     _register(_name, _apply)
+
+
+def _position(call: Call, x: Node, combiner: Combiner) -> Node:
+    axis = axis_of(call["axis"], x.rank)
+    return _kept(call, position_of_extreme(x, combiner, axis, bool(call.get("select_last_index"))), (axis,))
+
+
+@converts("ArgMax")
+def arg_max(call: Call, x: Node) -> Node:
+    return _position(call, x, "max")
+
+
+@converts("ArgMin")
+def arg_min(call: Call, x: Node) -> Node:
+    return _position(call, x, "min")
+
+
+@converts("CumSum", fixed=("axis",))
+def cumulative_sum(call: Call, x: Node, axis: Node) -> Node:
+    chosen = call.integers(axis, "axis") or ()
+    require(len(chosen) == 1, f"it needs one axis, but has {len(chosen)}")
+    return running_sum(
+        x, axis=axis_of(chosen[0], x.rank), exclusive=bool(call["exclusive"]), reverse=bool(call["reverse"])
+    )

@@ -1,0 +1,51 @@
+"""Averages and the places of maxima over sliding windows. Images are channels-last."""
+
+from dataclasses import replace
+
+from tensmith.base.dtypes import int64
+from tensmith.compiler.ops.creation import scalar
+from tensmith.compiler.ops.elementwise import div
+from tensmith.compiler.ops.movement import expand
+from tensmith.compiler.ops.precision import rounds_once
+from tensmith.compiler.ops.windows import Window, over_window, pool
+from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, reduce_over
+from tensmith.ir.expr.index import Shape, flatten
+from tensmith.ir.expr.scalar import Expr, equal, expr, in_range, not_equal, select
+from tensmith.ir.expr.size import Size, at_most, product
+from tensmith.ir.graph.node import Node, op
+
+
+@rounds_once
+def average_pool(x: Node, windows: tuple[Window, ...], counted_padding: Shape | None = None) -> Node:
+    """With `counted_padding`, the amounts after each axis, padding counts as zeros.
+
+    Even so, what a window covers beyond the padding never counts.
+    """
+    sums = pool(x, combiner="sum", windows=windows)
+    space = x.shape[1:-1]
+    if counted_padding is not None:
+        space = tuple(w.before + extent + after for w, extent, after in zip(windows, space, counted_padding))
+        windows = tuple(replace(window, before=0) for window in windows)
+    if all(
+        w.before == 0 and at_most(w.position(w.count - 1, w.size - 1) + 1, n) for w, n in zip(windows, space)
+    ):
+        return div(sums, scalar(product(window.size for window in windows), x.dtype))
+    ones = expand(scalar(1, x.dtype), shape=(1, *space, 1))
+    return div(sums, pool(ones, combiner="sum", windows=windows))
+
+
+@op
+def place_in_window(x: Tensor, chosen: Tensor, *, windows: tuple[Window, ...]) -> Formula:
+    """Where each window first holds its `chosen` value or a NaN, as a row-major offset in the image."""
+    space = x.shape[1:-1]
+
+    def element(*i: Size) -> Expr:
+        def candidate(*taps: Size) -> Expr:
+            source = [window.position(step, tap) for window, step, tap in zip(windows, i[1:], taps)]
+            value = over_window(x, windows, i[:-1], taps, i[-1], 0)
+            found = all_of(map(in_range, source, space)) & (equal(value, chosen[i]) | not_equal(value, value))
+            return select(found, expr(flatten(source, space)), product(space) - 1)
+
+        return reduce_over("min", [window.size for window in windows], candidate)
+
+    return compute(int64, chosen.shape, element)
