@@ -50,4 +50,7 @@ def _optimised(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef)
         options.loop_unrolling = options.loop_interleaving = False
         with llvm.create_pass_builder(machine, options) as passes, passes.getModulePassManager() as manager:
             manager.run(module, passes)
+            # llvmlite's `close` finds a base class's empty `_dispose` first, and so leaks the passes.
+            llvm.newpassmanagers.NewPassManager._dispose(manager)
+            manager.detach()
     return module
