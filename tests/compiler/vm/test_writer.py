@@ -80,7 +80,7 @@ def test_the_observer_sees_each_distinct_kernel_once():
 
     stages, shown = {}, []
     writer.write_artifact(lookup_program(), host_target(), io.BytesIO(), Recorder())
-    assert stages == {"kernels": (2, 2), "weights": (1, 1)}
+    assert stages == {"Compiling kernels": (2, 2), "Packing weights": (1, 1)}
     assert shown == [(kind, name) for name in ("gather", "add") for kind in ("loops", "llvm", "assembly")]
 
 

@@ -1,6 +1,6 @@
 """Turns many functions into objects, on all cores when there are enough of them.
 
-One lock covers all of LLVM in a process, and LLVM never gives its memory back, so large jobs go to fresh
+One lock covers all of LLVM in a process, and LLVM's memory stays with it, so large jobs go to fresh
 processes. Those start from a module of their own, since `multiprocessing` would import the user's script.
 """
 
@@ -23,7 +23,7 @@ from tensmith.base.target import Target
 from tensmith.ir.loop.nodes import Function
 
 # LLVM compiles about this much text in the time that a worker takes to start.
-_TEXT_PER_WORKER = 200_000
+_TEXT_PER_WORKER = 300_000
 _MAX_WORKERS = 16  # one process writes all their text, and cannot keep more of them busy
 
 
@@ -123,8 +123,8 @@ class _Worker:
 
 
 def _start_process(descriptor: int, log: BinaryIO) -> subprocess.Popen[bytes]:
-    # The empty entry is the working directory, where a user's file could shadow a module.
-    path = os.pathsep.join(str(entry) for entry in sys.path if entry)
+    # The worker must find the packages that this process found, wherever they are.
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "tensmith.backend.codegen.worker_main", str(descriptor)],
         stdin=subprocess.DEVNULL,

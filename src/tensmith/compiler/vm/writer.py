@@ -27,9 +27,9 @@ _PIECE_BYTES = 4 << 20  # of a weight, made contiguous at a time
 def write_artifact(program: Program, target: Target, file: BinaryIO, observer: Observer) -> None:
     kernels = list(dict.fromkeys(call.kernel for call in program.calls))
     _show(kernels, target, observer)
-    observer.progress("kernels", 0, len(kernels))
+    observer.progress("Compiling kernels", 0, len(kernels))
     objects = compile_functions(
-        kernels, target, lambda done: observer.progress("kernels", done, len(kernels))
+        kernels, target, lambda done: observer.progress("Compiling kernels", done, len(kernels))
     )
     objects.append(vm_object(target.architecture))
     image, pool = link(objects), link(pool_objects(target.architecture))
@@ -84,7 +84,7 @@ def _write_weights(program: Program, writer: ArtifactWriter, observer: Observer)
         assert data.shape == buffer.shape, f"weight '{buffer.name}' is {data.shape}, not {buffer.shape}"
         offsets[buffer] = writer.append(_pieces(data, buffer.dtype.numpy))
         del data  # before the next is computed
-        observer.progress("weights", len(offsets), len(sources))
+        observer.progress("Packing weights", len(offsets), len(sources))
     return offsets
 
 
