@@ -1,1 +1,26 @@
 """Tensmith compiles deep-learning models to native code, and runs them."""
+
+from tensmith import threads
+from tensmith.api.compiling import compile
+from tensmith.api.model import Model, load
+from tensmith.api.timing import Timing
+from tensmith.base.errors import ClosedError, InputError, ModelError, TensmithError, UnsupportedError
+from tensmith.base.resources import live_resources
+from tensmith.base.target import Target
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ClosedError",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Target",
+    "TensmithError",
+    "Timing",
+    "UnsupportedError",
+    "compile",
+    "live_resources",
+    "load",
+    "threads",
+]

@@ -1,0 +1,1 @@
+"""`compile`, `load`, `Model` and the compile cache."""

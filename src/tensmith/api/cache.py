@@ -1,0 +1,135 @@
+"""The compile cache: a folder of artifacts, named by a hash of all that went into them.
+
+A *request* is the hash of a model file, the options and the compiler. An entry's *key* adds the hashes
+of the model's external data. The folder holds:
+
+    KEY.tsm        an artifact; its time of modification is the time of its last use
+    REQUEST.json   the names of the external files, if any, so that a hit never parses the model
+    REQUEST.lock   held while someone compiles
+
+Entries arrive by rename and leave by unlink, so a model that has one mapped is never disturbed.
+"""
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+from tensmith.base.errors import InputError
+from tensmith.base.files import atomic_write
+
+DEFAULT_MEGABYTES = 10_000
+ABANDONED_SECONDS = 3600
+
+# The user may have chosen a folder that holds other things, which are not ours to evict.
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(tsm|json)")
+_PARTIAL = re.compile(r"\.([0-9a-f]{48})\.[0-9a-f]+\.partial")  # as `atomic_write` names them
+
+
+def _limit_bytes() -> int:
+    text = os.environ.get("TENSMITH_CACHE_MB") or str(DEFAULT_MEGABYTES)
+    if not text.strip().isdecimal():
+        raise InputError(f"TENSMITH_CACHE_MB must be a whole number of megabytes, not {text!r}")
+    return int(text) * 1_000_000
+
+
+class Cache:
+    def __init__(self) -> None:
+        folder = os.environ.get("TENSMITH_CACHE_DIR") or platformdirs.user_cache_dir("tensmith")
+        self.folder = Path(os.path.expanduser(folder))
+        self.limit_bytes = _limit_bytes()
+
+    def entry(self, key: str) -> Path:
+        return self.folder / f"{key}.tsm"
+
+    @contextmanager
+    def write(self, key: str) -> Iterator[BinaryIO]:
+        """The file for a new entry. Hold the request's lock."""
+        self._remove_abandoned(key)
+        with atomic_write(self.entry(key)) as file:
+            yield file
+
+    def _remove_abandoned(self, key: str) -> None:
+        """Delete what killed compilations left. Another key's file may still be in use, unless it is old."""
+        for path in self.folder.glob(".*.partial"):
+            if match := _PARTIAL.fullmatch(path.name):
+                with suppress(OSError):
+                    if key.startswith(match[1]) or path.stat().st_mtime < time.time() - ABANDONED_SECONDS:
+                        path.unlink()
+
+    def external_files(self, request: str) -> list[str]:
+        """What `record_external_files` was told. A lost or damaged record only causes a miss."""
+        try:
+            names = json.loads((self.folder / f"{request}.json").read_bytes())
+        except (OSError, ValueError):
+            return []
+        return names if isinstance(names, list) and all(isinstance(name, str) for name in names) else []
+
+    def record_external_files(self, request: str, locations: Sequence[str]) -> None:
+        record = self.folder / f"{request}.json"
+        if locations:
+            with atomic_write(record) as file:
+                file.write(json.dumps(list(locations)).encode())
+        else:
+            record.unlink(missing_ok=True)
+
+    def mark_used(self, request: str, key: str) -> None:
+        for path in (self.entry(key), self.folder / f"{request}.json"):
+            with suppress(OSError):
+                os.utime(path)
+
+    @contextmanager
+    def lock(self, request: str) -> Iterator[bool]:
+        """Wait for whoever is compiling `request`. Gives False if the cache cannot be written."""
+        import fcntl  # not on every system, and `import tensmith` must get as far as saying so
+
+        path = self.folder / f"{request}.lock"
+        descriptor = self._acquire(path) if self.limit_bytes else None
+        try:
+            yield descriptor is not None
+        finally:
+            if descriptor is not None:
+                with suppress(OSError):
+                    path.unlink()
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if we forked meanwhile
+                os.close(descriptor)
+
+    def _acquire(self, path: Path) -> int | None:
+        import fcntl
+
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # private: it holds machine code
+            while True:
+                with path.open("ab") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                    if os.fstat(file.fileno()).st_nlink:  # else its last holder removed it as we waited
+                        return os.dup(file.fileno())
+        except OSError:
+            return None
+
+    def entries(self) -> list[tuple[Path, int]]:
+        """Each file and its size, the most recently used first."""
+        found = []
+        with suppress(OSError):
+            for path in self.folder.iterdir():
+                if _ENTRY.fullmatch(path.name):
+                    with suppress(FileNotFoundError):  # another process evicted it
+                        status = path.stat()
+                        found.append((status.st_mtime_ns, path, status.st_size))
+        return [(path, size) for _, path, size in sorted(found, reverse=True)]
+
+    def trim(self) -> None:
+        """Keep the most recently used entries that fit the limit."""
+        room = self.limit_bytes
+        for path, size in self.entries():
+            if size <= room:
+                room -= size
+            else:
+                with suppress(OSError):
+                    path.unlink()

@@ -1,0 +1,134 @@
+"""`compile`: takes a model from the cache, or builds it."""
+
+import hashlib
+import io
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias
+
+from tensmith.api.cache import Cache
+from tensmith.api.digests import digest_compiler
+from tensmith.api.foreign import open_for_any_cpu
+from tensmith.api.model import Model
+from tensmith.api.options import Options, Shapes, checked_options
+from tensmith.api.sources import Source, SourceLike
+from tensmith.base.errors import ModelError, TensmithError
+from tensmith.base.target import Target
+from tensmith.runtime.pool import checked_thread_count
+
+if TYPE_CHECKING:
+    from tensmith.compiler.observer import Observer
+    from tensmith.frontend.onnx import ModelFile
+
+Watch: TypeAlias = "Callable[[], AbstractContextManager[Observer | None]]"  # entered only to really compile
+
+
+def compile(
+    source: SourceLike,
+    *,
+    shapes: Shapes | None = None,
+    target: str | Target = "host",
+    precision: str = "exact",
+    threads: int | None = None,
+    tuning: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Compile an ONNX model to native code, or take the result from the compile cache.
+
+    Args:
+        source: A path, `hf://OWNER/REPO/FILE`, ONNX bytes or an `onnx.ModelProto`.
+        shapes: `{input name: shape}` or `{size name: value}`. Sizes left symbolic are bound at each call.
+        target: The CPU to compile for. Code that this CPU cannot run can still be saved.
+        precision: Must be "exact", which computes in the model's own types.
+        threads: The most threads that a run uses.
+        tuning: Must be None.
+    """
+    options = checked_options(shapes, target, precision, tuning)
+    return Compilation(source, options, threads).model()
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def _reader(descriptor: int) -> BinaryIO:
+    """A file with no name, so that no message sends the user to a file that they never made."""
+    return open(descriptor, "rb")
+
+
+class Compilation:
+    def __init__(
+        self, source: SourceLike, options: Options, threads: int | None, watch: Watch = nullcontext
+    ) -> None:
+        self._threads = None if threads is None else checked_thread_count(threads)
+        self._options, self._watch = options, watch
+        self._cache = Cache()
+        self._source = Source(source)
+
+    def model(self) -> Model:
+        content = self._source.digest()
+        if content is None:
+            return self._build_uncached(self._source.read())
+        request = _hash(content, self._options, digest_compiler())
+        if model := self._look_up(request):
+            return model
+        with self._cache.lock(request) as writable:
+            if model := self._look_up(request):  # built by whoever held the lock
+                return model
+            parsed = self._source.read()
+            if writable and (key := self._key(request, parsed.external_files)):
+                return self._build_cached(parsed, request, key)
+        return self._build_uncached(parsed)
+
+    def _key(self, request: str, external_files: Sequence[str]) -> str | None:
+        digests = [self._source.digest_external(location) for location in external_files]
+        return None if None in digests else _hash(request, *zip(external_files, digests))
+
+    def _look_up(self, request: str) -> Model | None:
+        try:
+            key = self._key(request, self._cache.external_files(request))
+            if key is None:
+                return None
+            with _reader(os.open(self._cache.entry(key), os.O_RDONLY)) as file:
+                self._cache.mark_used(request, key)
+                return self._open(file)
+        except (OSError, ModelError):  # absent or damaged: either way it is built again
+            return None
+
+    def _build_cached(self, parsed: "ModelFile", request: str, key: str) -> Model:
+        with ExitStack() as stack:
+            with self._cache.write(key) as file:
+                self._build(parsed, file)
+                self._source.require_unchanged()
+                # Once it has its name, any process may evict it.
+                entry = stack.enter_context(_reader(os.dup(file.fileno())))
+            self._cache.record_external_files(request, parsed.external_files)
+            self._cache.trim()
+            return self._open(entry)
+
+    def _build_uncached(self, parsed: "ModelFile") -> Model:
+        try:
+            with _scratch_file() as file:
+                self._build(parsed, file)
+                return self._open(file)
+        except OSError as error:
+            reason = error.strerror or error
+            raise TensmithError(f"cannot write the compiled model to a temporary file: {reason}") from error
+
+    def _build(self, parsed: "ModelFile", file: BinaryIO) -> None:
+        from tensmith.api.building import build
+
+        with self._watch() as observer:
+            build(parsed, self._options, file, observer)
+        file.flush()
+
+    def _open(self, file: BinaryIO) -> Model:
+        return Model(open_for_any_cpu(file, self._threads))
+
+
+def _scratch_file() -> BinaryIO:
+    try:
+        return tempfile.TemporaryFile()
+    except OSError:  # nowhere is writable
+        return io.BytesIO()

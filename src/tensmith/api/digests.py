@@ -1,0 +1,44 @@
+"""Content hashes, fast enough that a cache hit on a large model takes a fraction of a second."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+CHUNK_BYTES = 1 << 20  # stays in L2 between being read and being hashed
+MAX_THREADS = 8  # more only wait for memory
+
+
+def _digest_chunks(size: int, read: Callable[[int], bytes | memoryview]) -> str:
+    """The SHA-256 of the chunks' SHA-256s. Reading and hashing both release the GIL."""
+    offsets = range(0, size, CHUNK_BYTES)
+    with ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
+        parts = pool.map(lambda offset: hashlib.sha256(read(offset)).digest(), offsets)
+        return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+def digest_bytes(content: bytes) -> str:
+    view = memoryview(content)
+    return _digest_chunks(len(view), lambda offset: view[offset : offset + CHUNK_BYTES])
+
+
+def digest_file(path: Path) -> str:
+    """Equal to `digest_bytes` of the file's content."""
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        return _digest_chunks(size, lambda offset: os.pread(file.fileno(), CHUNK_BYTES, offset))
+
+
+@cache
+def digest_compiler() -> str:
+    """Identifies the compiler by its source, since a version number misses edits in a checkout."""
+    from importlib.metadata import version
+
+    package = Path(__file__).parent.parent
+    digest = hashlib.sha256(version("llvmlite").encode())
+    for path in sorted(package.rglob("*.py")):
+        digest.update(os.fsencode(path.relative_to(package)))
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()

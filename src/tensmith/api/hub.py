@@ -1,0 +1,48 @@
+"""Downloads `hf://OWNER/REPO/FILE` through the Hugging Face client, which shows progress on a terminal."""
+
+import posixpath
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensmith.base.errors import ModelError
+
+SCHEME = "hf://"
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repository: str
+    name: str
+    path: Path  # in the hub's cache: .../snapshots/COMMIT/NAME
+
+    def download_beside(self, location: str) -> None:
+        """Fetch a file that this one refers to, from the same commit."""
+        name = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), location))
+        commit = self.path.parents[self.name.count("/")].name
+        _download(self.repository, name, commit)
+
+
+def download(address: str) -> HubFile:
+    parts = address.removeprefix(SCHEME).split("/")
+    if len(parts) < 3 or {"", ".", ".."} & set(parts):
+        raise ModelError(f"{address!r} does not name a file: write it as hf://OWNER/REPO/FILE")
+    repository, name = "/".join(parts[:2]), "/".join(parts[2:])
+    return HubFile(repository, name, _download(repository, name))
+
+
+def _download(repository: str, name: str, commit: str | None = None) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, name, revision=commit))
+    except Exception as error:  # the client's HTTP libraries raise classes of their own
+        match error:
+            case errors.LocalEntryNotFoundError():
+                reason = "the hub cannot be reached, and there is no copy in its cache"
+            case errors.EntryNotFoundError():
+                reason = "the repository has no such file"
+            case errors.RepositoryNotFoundError():
+                reason = "the repository does not exist, or needs you to log in (set HF_TOKEN)"
+            case _:
+                reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelError(f"cannot download {SCHEME}{repository}/{name}: {reason}") from error

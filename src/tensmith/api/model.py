@@ -1,0 +1,80 @@
+"""A compiled model, as users see it."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn, Self
+
+from numpy.typing import NDArray
+
+from tensmith.api.foreign import ForeignExecutable
+from tensmith.api.timing import Timing, measure
+from tensmith.base.errors import ClosedError, InputError, UnsupportedError
+from tensmith.base.files import atomic_write
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.signature import TensorInfo, shape_text
+
+
+class Model:
+    """What `compile` and `load` return. Any number of threads may run it at once."""
+
+    def __init__(self, executable: Executable | ForeignExecutable) -> None:
+        self._executable = executable
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        """The inputs that `run` needs, each with `name`, `dtype` and `shape`. Symbolic sizes are strings."""
+        return list(self._executable.inputs)
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        """The outputs in graph order, described as the inputs are."""
+        return list(self._executable.outputs)
+
+    def run(self, feeds: Mapping[str, object], outputs: Iterable[str] | None = None) -> list[NDArray[Any]]:
+        """Compute every output in graph order, or those named in `outputs`. The caller owns the arrays."""
+        return self._executable.run(feeds, outputs)
+
+    def benchmark(self, feeds: Mapping[str, object], *, seconds: float = 1.0) -> Timing:
+        """Warm up, then time `run(feeds)` again and again for about `seconds`."""
+        return measure(lambda: self._executable.run(feeds), seconds)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the artifact that `load` reads. An existing file is replaced in one step."""
+        if self._executable.closed:
+            raise ClosedError("the model is closed")
+        with atomic_write(_checked_path(path)) as file:
+            self._executable.write_to(file)
+
+    def close(self) -> None:
+        """Free the code, the weights and the arenas now. Arrays that `run` returned stay valid."""
+        self._executable.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a model cannot be pickled or copied: save it, and load the file")
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{info.name}: {info.dtype}{shape_text(info.shape)}" for info in infos)
+            for infos in (self.inputs, self.outputs)
+        )
+        return f"<{'closed ' if self._executable.closed else ''}tensmith.Model {inputs} -> {outputs}>"
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """Open an artifact that `Model.save` wrote. It holds machine code: trust it like a shared library."""
+    return Model(Executable(_checked_path(path), threads))
+
+
+def _checked_path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"expected the path of a .tsm file, not an object of type {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise InputError(f"{text!r} is not a valid path")
+    return text

@@ -1,0 +1,42 @@
+"""Checks the options of `compile`, and puts them in the one form that the cache hashes."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tensmith.base.errors import InputError, UnsupportedError
+from tensmith.base.host import require_supported_host, resolve_target
+from tensmith.base.target import Target
+
+Shapes: TypeAlias = Mapping[str, int | Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that decides the generated code, besides the model. Its `repr` is part of the cache's key."""
+
+    shapes: dict[str, int | tuple[int, ...]]
+    target: Target
+
+
+def checked_options(
+    shapes: Shapes | None, target: str | Target, precision: str = "exact", tuning: object = None
+) -> Options:
+    require_supported_host()
+    if precision != "exact":
+        raise UnsupportedError(f"precision {precision!r} is not supported; the only precision is 'exact'")
+    if tuning is not None:
+        raise UnsupportedError("tuning records are not supported; leave `tuning` as None")
+    if shapes is None:
+        shapes = {}
+    if not isinstance(shapes, Mapping) or not all(isinstance(name, str) for name in shapes):
+        raise InputError(f"shapes must map input names to shapes, or size names to values, but is {shapes!r}")
+    return Options({name: _pin(name, shapes[name]) for name in sorted(shapes)}, resolve_target(target))
+
+
+def _pin(name: str, pin: Any) -> int | tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, pin)) if isinstance(pin, Iterable) else operator.index(pin)
+    except TypeError:
+        raise InputError(f"shapes must give {name!r} an integer or a sequence of them, not {pin!r}") from None

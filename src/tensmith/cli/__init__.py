@@ -1,0 +1,41 @@
+"""The command line."""
+
+from typing import Any
+
+import click
+
+from tensmith.base.errors import TensmithError
+from tensmith.cli.bench import bench
+from tensmith.cli.compile import compile_command
+from tensmith.cli.display import printable
+from tensmith.cli.doctor import doctor
+from tensmith.cli.inspect import inspect
+from tensmith.cli.run import run
+
+
+class _Commands(click.Group):
+    """Turns a user's mistake, or a lack of disk or memory, into a short message and exit status 1."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` expects
+        except (TensmithError, OSError, MemoryError) as error:
+            kind = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
+            lines = f"{kind}: {error}".split("\n")
+            click.echo("\n".join(map(printable, lines)), err=True)
+            ctx.exit(1)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[run, compile_command, bench, inspect, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="tensmith", message="tensmith %(version)s")
+def main() -> None:
+    """Compile ONNX models to native code, and run them.
+
+    MODEL is an ONNX file, hf://OWNER/REPO/FILE, or a .tsm file that `tensmith compile` wrote.
+    """

@@ -1,0 +1,66 @@
+"""Reads inputs from files, and writes outputs to one."""
+
+import json
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.base.errors import InputError
+from tensmith.base.files import atomic_write
+
+
+def _read_npy(path: Path) -> Any:
+    with path.open("rb") as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _read_npz(path: Path) -> Any:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        return dict(archive)
+
+
+def _read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())  # finds the encoding, and skips a byte-order mark
+
+
+def _read_tensor_proto(path: Path) -> Any:
+    import onnx
+
+    return onnx.numpy_helper.to_array(onnx.TensorProto.FromString(path.read_bytes()), str(path.parent))
+
+
+_ONE_ARRAY = {".npy": _read_npy, ".pb": _read_tensor_proto, ".json": _read_json}
+_NAMED_ARRAYS = {".npz": _read_npz, ".json": _read_json}
+
+
+def _read(path: Path, option: str, readers: Mapping[str, Callable[[Path], Any]]) -> Any:
+    suffix = path.suffix.lower()
+    if suffix not in readers:
+        raise InputError(f"cannot read '{path}': {option} takes a {' or '.join(readers)} file")
+    try:
+        return readers[suffix](path)
+    except OSError as error:
+        raise InputError(f"cannot read '{path}': {error.strerror or error}") from error
+    except Exception as error:  # each parser has errors of its own
+        raise InputError(f"'{path}' is not a valid {suffix} file: {error}") from error
+
+
+def read_feeds(archive: Path | None, singles: Mapping[str, Path]) -> dict[str, Any]:
+    """The arrays of `--inputs`, with those of `--input` laid over them."""
+    feeds = _read(archive, "--inputs", _NAMED_ARRAYS) if archive else {}
+    if not isinstance(feeds, dict):
+        raise InputError(f"'{archive}' must hold a JSON object that maps input names to arrays")
+    return feeds | {name: _read(file, "--input", _ONE_ARRAY) for name, file in singles.items()}
+
+
+def write_npz(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+    # Not np.savez, which mistakes an output named "file" for its own argument.
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            storable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, storable, allow_pickle=False)

@@ -1,0 +1,99 @@
+"""The options that commands share, and the model that they describe."""
+
+import re
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from tensmith.api.compiling import Compilation
+from tensmith.api.model import Model, load
+from tensmith.api.options import Shapes, checked_options
+from tensmith.base.errors import InputError
+from tensmith.runtime.artifact import is_artifact
+
+if TYPE_CHECKING:
+    from tensmith.compiler.observer import Observer
+
+
+def _parse_shapes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> Shapes:
+    shapes: dict[str, int | tuple[int, ...]] = {}
+    for text in texts:
+        match = re.fullmatch(r"(.+)=([0-9]{1,19}(?:[x,][0-9]{1,19})*)", text, re.DOTALL)
+        if match is None:
+            raise click.BadParameter(f"{text!r} is not like input_ids=1x128 or batch_size=8")
+        sizes = tuple(map(int, re.split("[x,]", match[2])))
+        shapes[match[1]] = sizes if len(sizes) > 1 else sizes[0]
+    return shapes
+
+
+def _parse_inputs(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, Path]:
+    files = {}
+    for text in texts:
+        name, _equals, file = text.partition("=")
+        if not name or not file:
+            raise click.BadParameter(f"{text!r} is not like input_ids=ids.npy")
+        files[name] = Path(file)
+    return files
+
+
+model_argument = click.argument("source", metavar="MODEL")
+shape_option = click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="NAME=1x128",
+    callback=_parse_shapes,
+    help="Pin an input's shape, or a symbolic size. Repeatable.",
+)
+target_option = click.option(
+    "--target",
+    default="host",
+    metavar="CPU",
+    help="host (the default), x86-64, x86-64-v3, aarch64 and so on.",
+)
+threads_option = click.option("--threads", type=click.IntRange(min=1), help="The most threads to use.")
+inputs_option = click.option(
+    "--inputs",
+    "archive",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Named inputs: .npz or .json.",
+)
+input_option = click.option(
+    "--input",
+    "singles",
+    multiple=True,
+    metavar="NAME=FILE",
+    callback=_parse_inputs,
+    help="One input: .npy, ONNX .pb or .json. Repeatable.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def is_compiled(source: str) -> bool:
+    """The suffix counts too, so that a damaged artifact is reported as one."""
+    return is_artifact(source) or source.endswith(".tsm")
+
+
+def refuse_compile_options(source: str, shapes: Shapes, target: str) -> None:
+    if shapes or target != "host":
+        option = "--shape" if shapes else "--target"
+        raise InputError(f"'{source}' is already compiled, so {option} cannot apply: give the ONNX model")
+
+
+def _watch() -> "AbstractContextManager[Observer | None]":
+    if not sys.stderr.isatty():
+        return nullcontext()
+    from tensmith.cli.progress import progress_bar
+
+    return progress_bar()
+
+
+def open_model(source: str, shapes: Shapes, target: str, threads: int | None) -> Model:
+    if is_compiled(source):
+        refuse_compile_options(source, shapes, target)
+        return load(source, threads=threads)
+    return Compilation(source, checked_options(shapes, target), threads, _watch).model()

@@ -1,0 +1,66 @@
+"""`tensmith run`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.api.options import Shapes
+from tensmith.cli import options
+from tensmith.cli.arrays import read_feeds, write_npz
+from tensmith.cli.display import print_json, print_table, shape_text
+
+PREVIEW_VALUES = 6
+
+
+@click.command()
+@options.model_argument
+@options.inputs_option
+@options.input_option
+@click.option(
+    "--output", "-o", type=click.Path(path_type=Path), metavar="FILE", help="Write the outputs as .npz."
+)
+@options.shape_option
+@options.target_option
+@options.threads_option
+@options.json_option
+def run(
+    source: str,
+    archive: Path | None,
+    singles: dict[str, Path],
+    output: Path | None,
+    shapes: Shapes,
+    target: str,
+    threads: int | None,
+    as_json: bool,
+) -> None:
+    """Run MODEL once on inputs from files."""
+    feeds = read_feeds(archive, singles)
+    with options.open_model(source, shapes, target, threads) as model:
+        results = dict(zip((info.name for info in model.outputs), model.run(feeds)))
+    if output:
+        write_npz(output, results)
+    if as_json:
+        print_json({"outputs": [_describe(name, array, not output) for name, array in results.items()]})
+    else:
+        print_table(
+            (name, each.dtype, shape_text(each.shape), _preview(each)) for name, each in results.items()
+        )
+
+
+def _preview(array: NDArray[Any]) -> str:
+    values = array.reshape(-1)[:PREVIEW_VALUES].tolist()
+    texts = [f"{value:.5g}" if isinstance(value, float) else str(value) for value in values]
+    return " ".join(texts) + (" ..." if array.size > PREVIEW_VALUES else "")
+
+
+def _describe(name: str, array: NDArray[Any], with_values: bool) -> dict[str, object]:
+    facts: dict[str, object] = {"name": name, "dtype": array.dtype.name, "shape": array.shape}
+    if with_values:
+        values = array.astype(object)
+        strange = ~np.isfinite(array)  # JSON has no numbers for these, so they become "nan" and "inf"
+        values[strange] = [str(value) for value in values[strange]]
+        facts["values"] = values.tolist()
+    return facts
