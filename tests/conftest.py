@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 import pytest
 
@@ -14,3 +15,24 @@ def private_compile_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSMITH_CACHE_DIR", str(tmp_path_factory.mktemp("compile-cache")))
         yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
+    """A compile cache for this test alone. The folder does not exist yet."""
+    monkeypatch.setenv("TENSMITH_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("TENSMITH_CACHE_MB", raising=False)
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def published_minilm() -> Path:
+    """The published ONNX file. Being offline skips the test, except in CI."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    except Exception as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"MiniLM cannot be downloaded: {type(error).__name__}")

@@ -1,0 +1,186 @@
+import json
+import os
+import platform
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+from numpy.testing import assert_array_equal
+
+from tensmith.cli import main
+from tests.small_models import X, lookup, parse, save, scaler
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(scaler(), Path("scaler.onnx"))
+    save(lookup(), Path("lookup.onnx"))
+    save(parse("g (float[3] x) => (float[3] y) { [odd] y = custom.Foo(x) }"), Path("custom.onnx"))
+    np.save("x.npy", X)
+    np.savez("in.npz", x=X)
+
+
+def succeed(command):
+    result = CliRunner().invoke(main, command, catch_exceptions=False)
+    assert (result.exit_code, result.stderr) == (0, "")
+    return result.stdout
+
+
+def fail(command):
+    result = CliRunner().invoke(main, command, catch_exceptions=False)
+    assert result.exit_code != 0 and result.stdout == ""
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    "inputs", ["--inputs in.npz", "--inputs in.json", "--input x=x.npy", "--input x=x.pb", "--input x=x.json"]
+)
+def test_run_reads_each_kind_of_file(inputs):
+    onnx.save_tensor(onnx.numpy_helper.from_array(X), "x.pb")
+    Path("x.json").write_text(json.dumps(X.tolist()) + "\r\n", encoding="utf-8-sig")
+    Path("in.json").write_text(json.dumps({"x": X.tolist()}))
+    assert "y  float32  [2, 3]  -4 -2 0" in succeed(f"run scaler.onnx {inputs} --output out.npz")
+    with np.load("out.npz") as outputs:
+        assert_array_equal([outputs["y"], outputs["z"]], [2 * X, -X])
+
+
+def test_run_prints_valid_json():
+    np.save("x.npy", [[1, np.nan, np.inf]])
+    first, _ = json.loads(succeed("run scaler.onnx --input x=x.npy --json"))["outputs"]
+    assert first == {"name": "y", "dtype": "float32", "shape": [1, 3], "values": [[2, "nan", "inf"]]}
+
+
+def test_any_name_stays_text():
+    model = scaler()
+    for node, output, name in zip(model.graph.node, model.graph.output, ["file", "[/bold]\x1b[2J"]):
+        node.output[0] = output.name = name
+    save(model, Path("names.onnx"))
+    for command in ("inspect names.onnx", "run names.onnx --inputs in.npz -o out.npz"):
+        assert r"[/bold]\x1b[2J" in succeed(command)
+    with np.load("out.npz") as outputs:
+        assert list(outputs) == ["file", "[/bold]\x1b[2J"]
+
+
+def test_a_compiled_artifact_can_be_run_and_inspected():
+    written = json.loads(succeed("compile scaler.onnx --shape x=2x3 --json"))
+    assert (written["output"], written["bytes"]) == ("scaler.tsm", Path("scaler.tsm").stat().st_size)
+    assert "-4 -2 0" in succeed("run scaler.tsm --inputs in.npz --threads 1")
+    facts = json.loads(succeed("inspect scaler.tsm --json"))
+    assert facts["inputs"] == [{"name": "x", "dtype": "float32", "shape": [2, 3]}]
+    assert sum(facts["kernels"].values()) >= 1
+    for command in ("run scaler.tsm --shape n=2", "inspect scaler.tsm --show llvm", "compile scaler.tsm"):
+        assert "already compiled" in fail(command)
+
+
+def test_an_artifact_for_another_cpu_can_be_made_and_inspected():
+    target = "aarch64" if platform.machine() == "x86_64" else "x86-64"
+    succeed(f"compile scaler.onnx --target {target} -o other.tsm")
+    assert target in succeed("inspect other.tsm")
+    assert "compile the model for the target" in fail("run other.tsm --inputs in.npz")
+
+
+@pytest.mark.parametrize("model", ["lookup.onnx", "lookup.tsm"])
+@pytest.mark.parametrize(
+    ("sizing", "size"), [("", 1), ("--shape n=4", 4), ("--shape ids=4", 4), ("--input ids=ids.json", 3)]
+)
+def test_bench_makes_up_the_inputs_that_are_not_given(model, sizing, size):
+    Path("ids.json").write_text("[0, 1, 2]")
+    succeed("compile lookup.onnx")
+    figures = json.loads(succeed(f"bench {model} {sizing} --seconds 0.01 --threads 1 --json"))
+    assert figures["shapes"] == {"ids": [size], "offsets": [size]}
+    assert 0 < figures["best_ms"] <= figures["median_ms"] and figures["threads"] == 1
+
+
+def test_bench_prints_a_table():
+    assert "median" in succeed("bench scaler.onnx --seconds 0")
+
+
+def test_inspect_describes_even_a_model_that_cannot_compile():
+    facts = json.loads(succeed("inspect custom.onnx --json"))
+    assert facts["operators"] == {"custom.Foo": 1}
+    assert "x  float32  [n, 3]" in succeed("inspect scaler.onnx")
+
+
+@pytest.mark.parametrize(
+    ("kind", "sign"), [("graph", "float32"), ("loops", "for "), ("llvm", "define "), ("assembly", "mulps")]
+)
+def test_inspect_shows_each_stage(kind, sign):
+    save(parse("g (float[n] x) => (float[n] y) { y = Mul(x, x) }"), Path("square.onnx"))
+    text = succeed(f"inspect square.onnx --target x86-64 --show {kind}")
+    assert text.startswith(f"=== {kind}: ") and sign in text
+
+
+def test_doctor_passes_here():
+    facts = json.loads(succeed("doctor --json"))
+    assert facts["problems"] == [] and facts["self_test"].startswith("passed")
+    assert facts["cache_folder"] == os.environ["TENSMITH_CACHE_DIR"]
+
+
+def test_doctor_reports_a_problem_and_carries_on(monkeypatch):
+    monkeypatch.setenv("TENSMITH_CACHE_MB", "plenty")
+    result = CliRunner().invoke(main, "doctor")
+    assert result.exit_code == 1
+    assert "TENSMITH_CACHE_MB" in result.stdout and "passed" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run absent.onnx", "'absent.onnx' does not exist"),
+        ("inspect junk.npy", "not an ONNX model"),
+        ("run junk.tsm", "not a Tensmith artifact"),
+        ("compile custom.onnx", "Foo (node 'odd')"),
+        ("compile scaler.onnx -o scaler.onnx", "overwrite the model"),
+        ("compile scaler.onnx -o absent/out.tsm", "cannot write 'absent/out.tsm'"),
+        ("compile scaler.onnx -o /dev/full", "No space left"),
+        ("compile scaler.onnx --target z80", "unknown target"),
+        ("compile scaler.onnx --shape x=two", "is not like"),
+        ("compile scaler.onnx --shape x=2x4", "export the model again"),
+        ("run scaler.onnx", "missing input 'x'"),
+        ("run scaler.onnx --inputs in.npz --input q=x.npy", "unknown input 'q'"),
+        ("run scaler.onnx --input x.npy", "is not like"),
+        ("run scaler.onnx --input x=absent.npy", "cannot read 'absent.npy'"),
+        ("run scaler.onnx --input x=junk.npy", "not a valid .npy"),
+        ("run scaler.onnx --input x=junk.pb", "not a valid .pb"),
+        ("run scaler.onnx --input x=in.npz", "takes a .npy"),
+        ("run scaler.onnx --inputs junk.npz", "not a valid .npz"),
+        ("run scaler.onnx --inputs junk.json", "not a valid .json"),
+        ("run scaler.onnx --inputs nine.json", "JSON object"),
+        ("run scaler.onnx --input x=nine.json", "rank 2"),
+        ("run scaler.onnx --inputs in.npz -o /dev/full", "No space left"),
+        ("run lookup.onnx --input ids=nine.json --input offsets=nine.json", "embed"),
+        ("bench scaler.onnx --input x=ragged.json", "'x'"),
+        ("bench scaler.onnx --shape n=100000000000000", "too large"),
+        ("bench scaler.onnx --threads 0", "--threads"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(command, message):
+    for suffix in ("npy", "npz", "pb", "json", "tsm"):
+        Path(f"junk.{suffix}").write_text("not what the name promises")
+    Path("nine.json").write_text("[9]")
+    Path("ragged.json").write_text("[[1, 2, 3], [4]]")
+    before = set(Path().iterdir())
+    assert message in fail(command)
+    assert set(Path().iterdir()) == before
+
+
+def test_a_terminal_sees_progress_while_stdout_stays_clean(empty_cache):
+    terminal, far_end = pty.openpty()
+    command = [sys.executable, "-m", "tensmith", "compile", "scaler.onnx", "--json"]
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=far_end, env=environment) as process:
+        os.close(far_end)
+        seen = b""
+        with suppress(OSError):  # how a terminal says that the other side has gone
+            while piece := os.read(terminal, 4096):
+                seen += piece
+        os.close(terminal)
+        assert json.load(process.stdout)["output"] == "scaler.tsm"
+    assert b"importing" in seen
