@@ -1,10 +1,11 @@
 """Softmax and the normalisations, as compositions of reductions and elementwise operators."""
 
 from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.elementwise import add, div, exp_of_nonpositive, log, mul, sqrt, sub
+from tensmith.compiler.ops.elementwise import add, div, equal, exp_of_nonpositive, mul, sqrt, sub, where
 from tensmith.compiler.ops.movement import along, reshaped
 from tensmith.compiler.ops.precision import convert, rounds_once, widen
 from tensmith.compiler.ops.reduction import mean, reduce, total
+from tensmith.compiler.ops.transcendental import log1p
 from tensmith.ir.expr.size import Size, maximum, product
 from tensmith.ir.graph.node import Node
 
@@ -25,8 +26,12 @@ def softmax(x: Node, axis: int) -> Node:
 
 @rounds_once
 def log_softmax(x: Node, axis: int) -> Node:
-    shifted = _below_maximum(x, axis)
-    return sub(shifted, log(total(exp_of_nonpositive(shifted), (axis,))))
+    """The maximum's term of 1 is summed apart from the rest, which it would otherwise round away."""
+    shifted, zero = _below_maximum(x, axis), scalar(0, x.dtype)
+    at_peak = equal(shifted, zero)
+    ties = sub(total(convert(at_peak, x.dtype), (axis,)), scalar(1, x.dtype))
+    rest = total(where(at_peak, zero, exp_of_nonpositive(shifted)), (axis,))
+    return sub(shifted, log1p(add(ties, rest)))
 
 
 def _rows(x: Node, axis: int) -> Node:

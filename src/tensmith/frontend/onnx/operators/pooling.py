@@ -1,6 +1,7 @@
 """Pooling."""
 
 from tensmith.base.dtypes import int64
+from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops.creation import iota, scalar
 from tensmith.compiler.ops.elementwise import absolute, add, mul, power
 from tensmith.compiler.ops.indexing import gather
@@ -12,7 +13,7 @@ from tensmith.compiler.ops.windows import pool
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.operators.windows import read_windows
 from tensmith.frontend.onnx.registry import converts
-from tensmith.ir.expr.size import product
+from tensmith.ir.expr.size import at_most, product
 from tensmith.ir.graph.node import Node, require
 
 
@@ -39,9 +40,16 @@ def _offsets(x: Node, places: Node, column_major: bool) -> Node:
     return add(places, mul(images, scalar(area, int64)))
 
 
-@converts("AveragePool")
+@converts("AveragePool", refuses="`count_include_pad` with a dilated window that overhangs the padding")
 def average_pool_(call: Call, x: Node) -> Node:
     windows, after = read_windows(call, x, call["kernel_shape"])
+    for window, extent, padding in zip(windows, x.shape[2:], after):
+        inside = at_most(window.position(window.count - 1, window.size - 1) + 1, extent + padding)
+        if call["count_include_pad"] and call.get("ceil_mode") and window.dilation > 1 and not inside:
+            raise UnsupportedError(
+                "count_include_pad with a dilated window that overhangs the padding is not supported: "
+                "ONNX's tests and ONNX Runtime disagree on its divisor"
+            )
     return channels_first(
         average_pool(channels_last(x), windows, after if call["count_include_pad"] else None)
     )

@@ -1,0 +1,49 @@
+"""Matrix products and convolution agree with ONNX Runtime."""
+
+import pytest
+
+from tests.frontend.onnx.operators.oracle import check
+
+CASES = {
+    "vector by matrix": (13, "float[K] a, float[N,K,M] b", "y = MatMul(a, b)"),
+    "matrix by vector": (9, "float[N,M,K] a, float[K] b", "y = MatMul(a, b)"),
+    "vector by vector": (13, "double[K] a, double[K] b", "y = MatMul(a, b)"),
+    "broadcast batches": (7, "float[N,1,M,K] a, float[3,K,2] b", "y = MatMul(a, b)"),
+    "integer product": (13, "int32[N,K] a, int32[K,M] b", "y = MatMul(a, b)"),
+    "gemm transposed and scaled": (
+        7,
+        "float[K,N] a, float[M,K] b, float[N,1] c",
+        "y = Gemm <transA = 1, transB = 1, alpha = 0.5, beta = -2.0> (a, b, c)",
+    ),
+    "gemm without c": (11, "float[N,4] a, float[4,M] b", "y = Gemm <alpha = 3.0> (a, b)"),
+    "conv with uneven pads": (
+        7,
+        "float[N,3,M,8] x, float[4,3,3,2] w, float[4] b",
+        "y = Conv <pads = [1, 0, 2, 3], strides = [2, 1]> (x, w, b)",
+    ),
+    "grouped dilated conv": (
+        11,
+        "float[N,6,M] x, float[4,3,3] w",
+        "y = Conv <group = 2, dilations = [2]> (x, w)",
+    ),
+    "depthwise conv with multiplier": (
+        11,
+        "float[1,3,M,K] x, float[6,1,3,3] w",
+        'y = Conv <group = 3, auto_pad = "SAME_UPPER", strides = [2, 2]> (x, w)',
+    ),
+    "conv same lower": (
+        11,
+        "float[1,2,M,K] x, float[3,2,2,4] w",
+        'y = Conv <auto_pad = "SAME_LOWER", strides = [1, 3]> (x, w)',
+    ),
+    "conv in three dimensions": (
+        11,
+        "float[2,2,K,4,5] x, float[3,2,2,2,3] w",
+        'y = Conv <auto_pad = "VALID"> (x, w)',
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_onnx_runtime(name):
+    check(*CASES[name])
