@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import tensmith
 from tensmith import InputError, ModelError, UnsupportedError
+from tensmith.backend.codegen import workers
 from tests.small_models import X, lookup, parse, run_python, save, scaler
 
 
@@ -136,3 +137,21 @@ def test_an_unsupported_system_is_named(monkeypatch):
     monkeypatch.setattr(platform, "system", lambda: "Windows")
     with pytest.raises(UnsupportedError, match="WSL2"):
         tensmith.compile(scaler())
+
+
+def test_a_killed_worker_is_reported_and_the_next_compile_succeeds(empty_cache, monkeypatch):
+    start = workers._start_process
+
+    def start_and_kill(*arguments):
+        process = start(*arguments)
+        process.kill()
+        return process
+
+    with monkeypatch.context() as patch:
+        patch.setattr(workers, "_TEXT_PER_WORKER", 1)  # so that even this model goes to workers
+        patch.setattr(workers, "_start_process", start_and_kill)
+        with pytest.raises(tensmith.TensmithError, match="compile worker was killed"):
+            tensmith.compile(scaler())
+    assert list(empty_cache.iterdir()) == []
+    with tensmith.compile(scaler()) as model:
+        assert_array_equal(model.run({"x": X})[0], 2 * X)
