@@ -169,6 +169,11 @@ def _check_primitive(node: Primitive) -> None:
         available = sum(operand.lanes for operand in operands)
         _require(len(operands) <= 2, "shuffle takes one vector or two")
         _require(all(0 <= k < available for k in node.positions), f"shuffle has only {available} lanes")
+    elif name == "vector":
+        for operand in operands:
+            _expect(role, operand, node.dtype)
+    elif name == "any":
+        _expect(role, operands[0], boolean, operands[0].lanes)
     elif name not in ("cast", "bitcast", "splat", "iota"):
         _require(name in _KINDS, f"there is no operation called {name}")
         dtype = operands[0].dtype
