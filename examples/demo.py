@@ -4,7 +4,7 @@ import sys
 import time
 
 import numpy as np
-from huggingface_hub import hf_hub_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from onnx import ModelProto, numpy_helper, parser
 from tokenizers import Tokenizer
 
@@ -75,10 +75,16 @@ def run_built_in_network() -> None:
     print("Most likely classes:", *probabilities.argmax(axis=1))
 
 
+def download(name: str) -> str:
+    if not try_to_load_from_cache(REPOSITORY, name):
+        get_hf_file_metadata(hf_hub_url(REPOSITORY, name))  # offline, this fails at once; a download retries
+    return hf_hub_download(REPOSITORY, name)
+
+
 def main() -> None:
     try:
-        tokenizer_file = hf_hub_download(REPOSITORY, "tokenizer.json")
-        model_file = hf_hub_download(REPOSITORY, "onnx/model.onnx")
+        tokenizer_file = download("tokenizer.json")
+        model_file = download("onnx/model.onnx")
     except Exception as error:  # each HTTP library under the hub's client has errors of its own
         print(f"MiniLM cannot be downloaded ({type(error).__name__}), so you seem to be offline.")
         print("Running a small built-in network instead.")

@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub
 import onnx
@@ -65,6 +66,17 @@ def test_being_offline_is_named(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(tensmith.ModelError, match="cannot be reached"):
+        tensmith.compile(ADDRESS)
+
+
+def test_a_refusal_is_not_called_being_offline(monkeypatch):
+    def download(*arguments, **options):
+        refusal = OSError()
+        refusal.response = SimpleNamespace(status_code=403)
+        raise LocalEntryNotFoundError("no copy") from refusal
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(tensmith.ModelError, match="HTTP status 403"):
         tensmith.compile(ADDRESS)
 
 

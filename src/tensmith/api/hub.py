@@ -36,7 +36,10 @@ def _download(repository: str, name: str, commit: str | None = None) -> Path:
     try:
         return Path(hf_hub_download(repository, name, revision=commit))
     except Exception as error:  # the client's HTTP libraries raise classes of their own
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
         match error:
+            case errors.LocalEntryNotFoundError() if status:
+                reason = f"the hub answered with HTTP status {status}; check the address and your access"
             case errors.LocalEntryNotFoundError():
                 reason = "the hub cannot be reached, and there is no copy in its cache"
             case errors.EntryNotFoundError():
