@@ -32,6 +32,12 @@ class ForeignExecutable:
         self._require_open()
         raise UnsupportedError(self._refusal)
 
+    def trace(self, feeds: Mapping[str, object], **options: object) -> NoReturn:
+        self.run(feeds)
+
+    def thread_ids(self) -> NoReturn:
+        self.run({})
+
     def write_to(self, file: BinaryIO) -> None:
         with self._lock:
             self._require_open()

@@ -19,6 +19,13 @@ class Context(IntEnum):
 
     SCRATCH = 0  # address of this thread's scratch, of at least the call's `scratch_bytes`
     ERROR = 1  # address of the run's `Failure` record, which all threads share
+    # The rest is used only in a traced run.
+    FRAME = 2  # address of the VM's registers
+    BUSY_FROM = 3  # when this thread first and last worked on the current call; 0 if it has not
+    BUSY_UNTIL = 4
+
+
+CONTEXT_SLOTS = 16  # keeps what two threads write a pair of cache lines apart
 
 
 class Failure(IntEnum):
@@ -46,6 +53,31 @@ class Frame(IntEnum):
     # Set by the VM.
     POSITION = 10  # where to resume
     DETAIL = 11  # see `Status`
+    # Set by the host.
+    CLOCK = 12  # address of `clock_gettime`
+    TRACE = 13  # address of a `Log` record, or 0
+
+
+class Log(IntEnum):
+    """Where a traced run writes a `Span` for each call that it makes."""
+
+    NEXT = 0  # address of the next record
+    END = 1
+    TIMER = 2  # address of the image's kernel that times another
+    PAUSES = 3  # whether to return CALL_STARTS and CALL_ENDED
+    # Set by the VM.
+    KERNEL = 4
+    ANNOUNCED = 5
+
+
+class Span(IntEnum):
+    """One call. Times are nanoseconds of `CLOCK_MONOTONIC`."""
+
+    CALL = 0
+    START = 1
+    END = 2
+    THREADS = 3
+    BUSY = 4  # BUSY_FROM and BUSY_UNTIL for each of THREADS
 
 
 FRAME_SLOTS = 32  # a program's own registers start here
@@ -60,6 +92,9 @@ class Status(IntEnum):
     CHECK_FAILED = 3  # DETAIL is the check's index
     KERNEL_FAILED = 4  # DETAIL is the call's index
     OVERFLOW = 5  # DETAIL is the register whose value does not fit
+    LOG_FULL = 6  # supply room for DETAIL more bytes of the log, and resume
+    CALL_STARTS = 7  # DETAIL is the call's index; resume
+    CALL_ENDED = 8
 
 
 class Pool(IntEnum):

@@ -18,6 +18,7 @@ from tensmith.runtime.loader import LoadedCode
 from tensmith.runtime.pool import POOL, checked_thread_count
 from tensmith.runtime.run_state import RunState
 from tensmith.runtime.signature import Signature, TensorInfo
+from tensmith.runtime.trace import CallHook, Recorder, Trace
 
 __all__ = ["Executable", "TensorInfo"]
 
@@ -61,7 +62,12 @@ class Executable:
     def closed(self) -> bool:
         return self._closing
 
-    def run(self, feeds: Mapping[str, object], outputs: Iterable[str] | None = None) -> list[NDArray[Any]]:
+    def run(
+        self,
+        feeds: Mapping[str, object],
+        outputs: Iterable[str] | None = None,
+        recorder: Recorder | None = None,
+    ) -> list[NDArray[Any]]:
         """New arrays for all the outputs in order, or for those named."""
         user = threading.get_ident()
         try:
@@ -77,7 +83,8 @@ class Executable:
                 state = RunState(self._artifact, self._code, self._signature)
                 states.all.add(state)
             try:
-                results = state.run(arrays, POOL.share(self._threads))
+                threads = POOL.share(self._threads)
+                results = state.trace(arrays, threads, recorder) if recorder else state.run(arrays, threads)
             finally:
                 if states.idle:
                     states.trim()
@@ -85,6 +92,27 @@ class Executable:
         finally:
             self._users.remove(user)
         return results if picks is None else [results[position] for position in picks]
+
+    def trace(
+        self, feeds: Mapping[str, object], *, before: CallHook | None = None, after: CallHook | None = None
+    ) -> Trace:
+        """Run once, timing each call. `before` and `after` are given each call's index in the manifest."""
+        threads = len(self.thread_ids())
+        recorder = Recorder(self.manifest, self._code.address, threads, before, after)
+        start = time.monotonic_ns()
+        outputs = self.run(feeds, None, recorder)
+        return Trace(outputs, start, time.monotonic_ns(), threads, recorder)
+
+    def thread_ids(self) -> list[int]:
+        """The kernel's ids of the threads that a run from this thread uses: itself, then the workers."""
+        user = threading.get_ident()
+        try:
+            self._users.append(user)
+            if self._closing:
+                raise ClosedError("the model is closed")
+            return [threading.get_native_id(), *POOL.worker_ids(self.threads)]
+        finally:
+            self._users.remove(user)
 
     def write_to(self, file: BinaryIO) -> None:
         """Copy the artifact, as it was loaded."""

@@ -12,6 +12,7 @@ _SIGNATURES = {
     "sem_init": (c_int, c_void_p, c_int, c_uint),
     "pthread_create": (c_int, c_void_p, c_void_p, c_void_p, c_void_p),
     "pthread_join": (c_int, c_void_p, c_void_p),
+    "pthread_getcpuclockid": (c_int, c_void_p, c_void_p),
     "pthread_setaffinity_np": (c_int, c_void_p, c_size_t, c_void_p),
     "pthread_setname_np": (c_int, c_void_p, ctypes.c_char_p),
 }

@@ -32,6 +32,7 @@ class NativePool:
         self._memory = memory.Mapping("pools", (POOL_HEADER_SLOTS + MAX_THREADS * SEAT_SLOTS) * SLOT_BYTES)
         self._slots = self._memory.slots()
         self._workers: list[Resource] = []
+        self._thread_ids: dict[int, int] = {}  # by seat
         self.address = self._memory.address
         self.launch = self._code.address + entries["launch"]
         self._work = self._code.address + entries["work"]
@@ -41,6 +42,10 @@ class NativePool:
     @property
     def threads(self) -> int:
         return len(self._workers) + 1
+
+    @property
+    def worker_ids(self) -> list[int]:
+        return [self._thread_ids[seat] for seat in range(1, self.threads)]
 
     def start(self, threads: int, cpus: tuple[int, ...]) -> int:
         """Have `threads` threads, counting the caller, or as many as the system allows."""
@@ -92,6 +97,7 @@ class NativePool:
             return False
         self._workers.append(Resource("threads", partial(libc().pthread_join, thread, None)))
         self._slots[Pool.THREADS] = index + 1
+        self._thread_ids[index] = _thread_id(thread)
         libc().pthread_setname_np(thread, b"tensmith-%d" % index)
         if cpus:
             cpu = cpus[index % len(cpus)]
@@ -148,6 +154,13 @@ class ProcessPool:
             assert self._native is not None
             return self._native.start(self.share(threads), self._cpus)
 
+    def worker_ids(self, threads: int) -> list[int]:
+        """Start workers as `start` does, and give the kernel's ids of those that the holder would use."""
+        with self._lock:
+            assert self._native is not None
+            count = self.start(threads)
+            return self._native.worker_ids[: count - 1]
+
     def configure(self, count: int | None, cpus: Iterable[int] | None) -> None:
         limit = None if count is None else checked_thread_count(count, "the thread count")
         chosen = () if cpus is None else _checked_cpus(cpus)
@@ -170,6 +183,13 @@ class ProcessPool:
         self._lock, self._default = threading.RLock(), None
         if self._native is not None:
             self._native.forget_workers()
+
+
+def _thread_id(thread: ctypes.c_void_p) -> int:
+    """Linux names a thread's CPU clock after its id, which C libraries give out in no other way."""
+    clock = ctypes.c_int()
+    libc().pthread_getcpuclockid(thread, ctypes.byref(clock))
+    return ~(clock.value >> 3)
 
 
 def _checked_cpus(cpus: Iterable[int]) -> tuple[int, ...]:

@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 
 from tensmith.base.errors import InputError
 from tensmith.base.host import usable_memory
-from tensmith.runtime.abi import SLOT_BYTES, Context, Failure, Frame, Status
+from tensmith.runtime.abi import CONTEXT_SLOTS, SLOT_BYTES, Context, Failure, Frame, Status
 from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.libc import function_address
 from tensmith.runtime.loader import LoadedCode
 from tensmith.runtime.memory import Mapping, address_of
 from tensmith.runtime.pool import POOL
 from tensmith.runtime.signature import Shape, Signature, shape_text
+from tensmith.runtime.trace import Recorder
 
 # An arena larger than this is given back as soon as it looks like a one-off.
 _LARGE_ARENA_BYTES = 32 << 20
@@ -34,12 +36,14 @@ class RunState:
         registers[Frame.PROGRAM], registers[Frame.WEIGHTS] = artifact.address("program"), weights
         registers[Frame.IMAGE], registers[Frame.ERROR] = code.address, address_of(np.asarray(self._failure))
         registers[Frame.POOL], registers[Frame.LAUNCH] = code.pool.address, code.pool.launch
+        registers[Frame.CLOCK] = function_address("clock_gettime")
         registers[Frame.ARGUMENTS] = address_of(self._arguments)
         self._inputs = [
             (entry["address_register"], weights + (entry["default"] or 0))
             for entry in self._manifest["inputs"]
         ]
         self._arena: Mapping | None = None
+        self._recorder: Recorder | None = None
         # The rest is set by `_prepare`, and holds for these input shapes and this many threads.
         self._shapes: list[Shape | None] | None = None
         self._threads = self._body = 0
@@ -70,6 +74,17 @@ class RunState:
         if status := self._vm(self._address, self._body):
             self._finish(status)
         return results
+
+    def trace(
+        self, arrays: Sequence[NDArray[Any] | None], threads: int, recorder: Recorder
+    ) -> list[NDArray[Any]]:
+        try:
+            self._recorder, self._registers[Frame.TRACE] = recorder, recorder.address
+            results = self.run(arrays, threads)
+            recorder.finish(self._registers)
+            return results
+        finally:
+            self._recorder, self._registers[Frame.TRACE] = None, 0
 
     def close(self) -> None:
         self._shapes = None
@@ -117,18 +132,22 @@ class RunState:
             except OSError:
                 raise self._too_large(f"the system refused the run's {_amount(needed)}") from None
         arena = registers[Frame.ARENA] = self._arena.address if self._arena else 0
-        records = np.zeros((threads, len(Context)), np.int64)
+        records = _isolated_slots(threads * CONTEXT_SLOTS)[: threads * CONTEXT_SLOTS].reshape(threads, -1)
         records[:, Context.SCRATCH] = arena + temporaries + scratch * np.arange(threads)
-        records[:, Context.ERROR] = registers[Frame.ERROR]
+        records[:, Context.ERROR], records[:, Context.FRAME] = registers[Frame.ERROR], self._address
         addresses = address_of(records) + records.strides[0] * np.arange(threads)
         self._contexts, registers[Frame.CONTEXTS] = (records, addresses), address_of(addresses)
 
     def _finish(self, status: int) -> None:
         """Serve the VM's requests until it is done or has failed."""
         registers = self._registers
-        while status == Status.NEEDS_WORKERS:
-            # If there are fewer than were asked for, the next run prepares afresh and asks again.
-            self._threads = registers[Frame.THREADS] = POOL.start(self._threads)
+        while status not in (Status.DONE, Status.KERNEL_FAILED):
+            if status == Status.NEEDS_WORKERS:
+                # If there are fewer than were asked for, the next run prepares afresh and asks again.
+                self._threads = registers[Frame.THREADS] = POOL.start(self._threads)
+            else:
+                assert self._recorder is not None
+                self._recorder.serve(status, registers[Frame.DETAIL])
             status = self._vm(self._address, registers[Frame.POSITION])
         if status == Status.KERNEL_FAILED:
             code, value, limit = (self._failure[slot] for slot in Failure)

@@ -4,13 +4,14 @@ from functools import cache
 
 from tensmith.backend.codegen.workers import compile_functions
 from tensmith.backend.native.pool import pool_functions
+from tensmith.backend.native.tracing import timer_function
 from tensmith.backend.native.vm import vm_function
 from tensmith.base.target import LEVELS
 
 
 @cache
-def vm_object(architecture: str) -> bytes:
-    return compile_functions([vm_function()], LEVELS[architecture])[0]
+def vm_objects(architecture: str) -> tuple[bytes, ...]:
+    return tuple(compile_functions([vm_function(), timer_function()], LEVELS[architecture]))
 
 
 @cache

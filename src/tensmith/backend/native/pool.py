@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
-from tensmith.base.dtypes import int32, int64, pointer, uint64
+from tensmith.backend.native.clock import read_clock
+from tensmith.base.dtypes import int64, pointer, uint64
 from tensmith.ir.expr.scalar import Expr, Operand, cast, equal, expr, not_equal, select, smaller
 from tensmith.ir.loop.builder import Array, Builder, Cell
 from tensmith.ir.loop.nodes import Function
@@ -27,7 +28,6 @@ _CLAIM_DIVISOR = 3
 _FIELD_BITS = 20
 _SPIN_NANOSECONDS = 1_000_000  # bridges the gap between two runs in a loop
 _SPINS_PER_YIELD = 256  # lets a thread with work have the core, when there are more threads than cores
-_CLOCK_MONOTONIC = 1
 
 
 class _Header(IntEnum):
@@ -141,7 +141,7 @@ def _await_run(pool: Array, seat: Array) -> Expr:
             with b.if_(not_equal(pool.load(Pool.STOPPING, ordering="acquire"), 0)):
                 b.return_(0)
             _call_libc(pool, Pool.SCHED_YIELD)
-            now = _now(pool)
+            now = read_clock(b, pool.view(pointer)[Pool.CLOCK_GETTIME])
             with b.if_(equal(deadline.value, 0)):
                 deadline.value = now + _SPIN_NANOSECONDS
             with b.if_(now > deadline.value):
@@ -206,9 +206,3 @@ def _seat(pool: Array, index: Operand) -> Array:
 
 def _call_libc(pool: Array, function: Pool, *arguments: Expr) -> None:
     pool.builder.call(pool.view(pointer)[function], arguments)
-
-
-def _now(pool: Array) -> Expr:
-    time = pool.builder.allocate(int64, 2, "time")
-    _call_libc(pool, Pool.CLOCK_GETTIME, expr(_CLOCK_MONOTONIC, int32), time.base)
-    return time[0] * 1_000_000_000 + time[1]

@@ -6,11 +6,12 @@ instruction set is free to change between releases.
 
 from enum import IntEnum
 
+from tensmith.backend.native import tracing
 from tensmith.base.dtypes import float64, int64, pointer
 from tensmith.ir.expr.scalar import Expr, Operand, bitcast, cast, equal, larger, not_equal, select, smaller
 from tensmith.ir.loop.builder import Array, Builder
 from tensmith.ir.loop.nodes import Function
-from tensmith.runtime.abi import Failure, Frame, Status
+from tensmith.runtime.abi import Failure, Frame, Log, Status
 
 VM_NAME = "tensmith_vm"
 
@@ -110,9 +111,13 @@ class _Loop:
             arguments, pairs = self._record(Frame.ARGUMENTS), words.shifted(CallField.ARGUMENTS)
             with b.loop(b.index(count)) as i:
                 arguments[i] = registers[pairs[2 * i]] + registers[pairs[2 * i + 1]]
-            kernel = bitcast(registers[Frame.IMAGE] + words[CallField.KERNEL], pointer)
+            entry = b.cell(registers[Frame.IMAGE] + words[CallField.KERNEL], "entry")
             contexts = self._record(Frame.CONTEXTS).view(pointer)
             threads = smaller(smaller(registers[Frame.THREADS], registers[words[CallField.WIDTH]]), tasks)
+            traced, index = not_equal(registers[Frame.TRACE], 0), words[CallField.INDEX]
+            with b.if_(traced):
+                entry.value = tracing.start_span(registers, index, entry.value, threads, self._leave)
+            kernel = bitcast(entry.value, pointer)
             with b.if_(threads > 1):
                 launch, pool = self._record(Frame.LAUNCH).base, self._record(Frame.POOL).base
                 ran = b.call(launch, (pool, kernel, contexts.base, arguments.base, tasks, threads), int64)
@@ -120,6 +125,11 @@ class _Loop:
                     self._leave(Status.NEEDS_WORKERS)
             with b.else_():
                 b.call(kernel, (contexts[0], arguments.base, 0, tasks))
+            with b.if_(traced):
+                tracing.end_span(registers)
             with b.if_(not_equal(self._record(Frame.ERROR)[Failure.CODE], 0)):
-                self._leave(Status.KERNEL_FAILED, words[CallField.INDEX])
+                self._leave(Status.KERNEL_FAILED, index)
+            with b.if_(traced), b.if_(not_equal(self._record(Frame.TRACE)[Log.PAUSES], 0)):
+                self.position.value += 2 * count + CallField.ARGUMENTS
+                self._leave(Status.CALL_ENDED, index)
         self.position.value += 2 * count + CallField.ARGUMENTS

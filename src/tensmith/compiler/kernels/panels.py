@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tensmith.compiler.kernels.kernel import KernelBuilder
 from tensmith.compiler.kernels.tile import Tile
 from tensmith.ir.expr.scalar import Const, Expr, select, shuffle, splat
-from tensmith.ir.expr.size import Size, atom_of, ceil_div, minimum, variable
+from tensmith.ir.expr.size import Size, minimum, variable
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
 

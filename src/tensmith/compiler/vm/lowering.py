@@ -54,6 +54,7 @@ class _Lowering:
         manifest["outputs"] = [self._output(buffer) for buffer in program.outputs]
         manifest["temporaries"], manifest["arena_register"] = self._arena(program)
         operands = [self._operands(call) for call in program.calls]
+        manifest["calls"] = [_describe_call(call) | self._figures(call) for call in program.calls]
         scratch = dict.fromkeys(code.size(call.scratch_bytes) for call in program.calls)
         manifest["scratch_register"] = code.combine(Opcode.MAXIMUM, scratch)
         code.yield_(Status.NEEDS_MEMORY)
@@ -62,7 +63,6 @@ class _Lowering:
             code.call(index, kernels[call.kernel.name], tasks, width, arguments)
         code.yield_(Status.DONE)
         manifest["max_arguments"] = max((len(arguments) for _, _, arguments in operands), default=0)
-        manifest["calls"] = [_describe_call(call) for call in program.calls]
         return manifest
 
     def _input(self, buffer: Buffer) -> dict[str, Any]:
@@ -110,6 +110,15 @@ class _Lowering:
         tops = dict.fromkeys(end for buffer, end in ends.items() if buffer not in covered)
         return temporaries, code.combine(Opcode.MAXIMUM, tops)
 
+    def _figures(self, call: Call) -> dict[str, Any]:
+        """Where a trace finds the call's shapes and its work."""
+        size = self.code.size
+        return {
+            "shape_registers": [[*map(size, buffer.shape)] for buffer in call.buffers],
+            "flops_register": size(call.flops),
+            "bytes_register": size(call.bytes),
+        }
+
     def _operands(self, call: Call) -> tuple[int, int, list[tuple[int, int]]]:
         code = self.code
         self.place = f"the work of '{call.name}'"
@@ -135,6 +144,7 @@ def _describe_call(call: Call) -> dict[str, Any]:
         "kernel": call.kernel.name,
         "nodes": call.nodes,
         "shapes": [[*map(_plain, buffer.shape)] for buffer in call.buffers],
+        "dtypes": [buffer.dtype.name for buffer in call.buffers],
         "flops": _plain(call.flops),
         "bytes": _plain(call.bytes),
         "failures": call.failures,

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from tensmith.backend.codegen.llvm_text import llvm_text
 from tensmith.backend.codegen.workers import compile_functions
 from tensmith.backend.link.image import link
-from tensmith.backend.native.objects import pool_objects, vm_object
+from tensmith.backend.native.objects import pool_objects, vm_objects
 from tensmith.backend.native.pool import POOL_NAMES
+from tensmith.backend.native.tracing import TIMER_NAME
 from tensmith.backend.native.vm import VM_NAME
 from tensmith.base.target import Target
 from tensmith.compiler.observer import Observer
@@ -31,7 +32,7 @@ def write_artifact(program: Program, target: Target, file: BinaryIO, observer: O
     objects = compile_functions(
         kernels, target, lambda done: observer.progress("Compiling kernels", done, len(kernels))
     )
-    objects.append(vm_object(target.architecture))
+    objects += vm_objects(target.architecture)
     image, pool = link(objects), link(pool_objects(target.architecture))
 
     writer = ArtifactWriter(file)
@@ -55,6 +56,7 @@ def write_artifact(program: Program, target: Target, file: BinaryIO, observer: O
         {
             "target": asdict(target),
             "vm_entry": image.symbols[VM_NAME],
+            "timer_entry": image.symbols[TIMER_NAME],
             "pool_entries": {role: pool.symbols[name] for role, name in POOL_NAMES.items()},
             "objects": extents,
             **manifest,

@@ -1,0 +1,148 @@
+"""The record of a traced run. It is decoded only when asked for, so that decoding is never timed."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.runtime.abi import SLOT_BYTES, Log, Span, Status
+from tensmith.runtime.memory import address_of
+
+CallHook = Callable[[int], object]
+
+_LEAST_PAGE_SLOTS = 4096
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    """One launch of a kernel. Times are those of `time.monotonic_ns`."""
+
+    index: int  # in the manifest's calls
+    name: str
+    kernel: str
+    nodes: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]  # of the operands, and then the result
+    dtypes: tuple[str, ...]
+    flops: int
+    bytes: int
+    start_ns: int
+    end_ns: int
+    busy: tuple[tuple[int, int, int], ...]  # (thread, start, end) for each that worked; 0 is the caller
+
+
+@dataclass(frozen=True)
+class TracedBuffer:
+    """A temporary in the arena. It is alive from one place in `Trace.calls` to another, both included."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    bytes: int
+    first_call: int
+    last_call: int
+
+
+class Recorder:
+    """Owns the log that the VM writes, and serves the VM's requests about it."""
+
+    def __init__(
+        self,
+        manifest: Mapping[str, Any],
+        image: int,
+        threads: int,
+        before: CallHook | None,
+        after: CallHook | None,
+    ) -> None:
+        self.manifest = manifest
+        self.registers: Sequence[int] = ()
+        self._hooks = {Status.CALL_STARTS: before, Status.CALL_ENDED: after}
+        self._log = np.zeros(len(Log), np.int64)
+        self._log[Log.TIMER], self._log[Log.PAUSES] = image + manifest["timer_entry"], bool(before or after)
+        self.address = address_of(self._log)
+        self._pages: list[NDArray[np.int64]] = []
+        self._add_page(len(manifest["calls"]) * (Span.BUSY + 2 * threads))
+
+    def serve(self, status: int, detail: int) -> None:
+        if status == Status.LOG_FULL:
+            slots = len(self._pages[-1])
+            self._end_page()
+            self._add_page(2 * slots + detail // SLOT_BYTES)
+        elif hook := self._hooks[Status(status)]:
+            hook(detail)
+
+    def finish(self, registers: memoryview) -> None:
+        self._end_page()
+        self.registers = np.array(registers).data
+
+    def spans(self) -> Iterator[list[int]]:
+        for page in self._pages:
+            words, start = page.tolist(), 0
+            while start < len(words):
+                end = start + Span.BUSY + 2 * words[start + Span.THREADS]
+                yield words[start:end]
+                start = end
+
+    def _add_page(self, slots: int) -> None:
+        page = np.full(max(slots, _LEAST_PAGE_SLOTS), 0, np.int64)  # touched now, and not in a timed call
+        self._pages.append(page)
+        self._log[Log.NEXT], self._log[Log.END] = address_of(page), address_of(page) + page.nbytes
+
+    def _end_page(self) -> None:
+        page = self._pages[-1]
+        self._pages[-1] = page[: (self._log[Log.NEXT] - address_of(page)) // SLOT_BYTES]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A run from `start_ns` to `end_ns`, the host's work included, on at most `threads` threads."""
+
+    outputs: Any
+    start_ns: int
+    end_ns: int
+    threads: int
+    _recorder: Recorder
+
+    @cached_property
+    def calls(self) -> list[TracedCall]:
+        """In the order that they ran. A call with no elements to compute does not run."""
+        recorder = self._recorder
+        return [_call(span, recorder.manifest, recorder.registers) for span in recorder.spans()]
+
+    @cached_property
+    def buffers(self) -> list[TracedBuffer]:
+        registers, buffers = self._recorder.registers, []
+        indices = np.array([call.index for call in self.calls], np.int64)
+        for entry in self._recorder.manifest["temporaries"]:
+            first, last = entry["lifetime"]
+            first, end = map(int, np.searchsorted(indices, [first, last + 1]))
+            if first < end:
+                shape = tuple(registers[register] for register in entry["shape_registers"])
+                extent = registers[entry["offset_register"]], registers[entry["bytes_register"]]
+                buffers.append(TracedBuffer(entry["name"], entry["dtype"], shape, *extent, first, end - 1))
+        return buffers
+
+    @property
+    def arena_bytes(self) -> int:
+        return max((buffer.offset + buffer.bytes for buffer in self.buffers), default=0)
+
+
+def _call(span: list[int], manifest: Mapping[str, Any], registers: Sequence[int]) -> TracedCall:
+    entry = manifest["calls"][span[Span.CALL]]
+    intervals = enumerate(zip(span[Span.BUSY :: 2], span[Span.BUSY + 1 :: 2]))
+    return TracedCall(
+        index=span[Span.CALL],
+        name=entry["name"],
+        kernel=entry["kernel"],
+        nodes=tuple(entry["nodes"]),
+        shapes=tuple(tuple(registers[size] for size in shape) for shape in entry["shape_registers"]),
+        dtypes=tuple(entry["dtypes"]),
+        flops=registers[entry["flops_register"]],
+        bytes=registers[entry["bytes_register"]],
+        start_ns=span[Span.START],
+        end_ns=span[Span.END],
+        busy=tuple((thread, start, end) for thread, (start, end) in intervals if start),
+    )
