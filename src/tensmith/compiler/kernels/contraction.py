@@ -148,7 +148,7 @@ def finish_tile(
     panel: Size,
     sums: Array,
 ) -> None:
-    """Run the epilogue on a tile's sums. They pass through L1 so that its code exists once, not once a row."""
+    """Run the epilogue on a tile's sums. They pass through L1, so one copy of its code serves every row."""
     b, column = kernel.b, variable("column", problem.columns)
     count = tile.width // tile.chunk
     panel = b.index(panel, "panel", ceil_div(problem.columns, tile.width))

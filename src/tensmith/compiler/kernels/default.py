@@ -1,4 +1,4 @@
-"""The kernel for a group that has no template: its formulas, under a schedule chosen from how they use memory."""
+"""The kernel for a group with no template: its formulas, under a schedule chosen from their accesses."""
 
 import math
 
@@ -37,7 +37,8 @@ def _choose_schedule(kernel: KernelBuilder) -> Schedule:
     best = min(reversed(schedule.loops), key=cost, default=None)
     inner = max((atom for offset in offsets for atom in _reduction_axes(offset, outer)), default=None)
     if inner is not None and inner.high is not None:
-        if best is None or _cost(offsets, outer, inner, inner.high, native) + native < cost(best):
+        across = _cost(offsets, outer, inner, inner.high, native) + native  # the lanes are combined at the end
+        if best is None or across < cost(best):
             kernel.reduction_width = _width(inner.high, native, 4)
             best = None
     if best is None:

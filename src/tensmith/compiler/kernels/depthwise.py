@@ -49,8 +49,8 @@ def depthwise_kernel(kernel: KernelBuilder) -> None:
                 and not inside
                 and end - begin <= MOST_UNROLLED_EDGES
             ):
-                for run in range(begin, end):
-                    _run(kernel, node, line, run * pixels, pixels, inside)
+                for edge in range(begin, end):
+                    _run(kernel, node, line, edge * pixels, pixels, inside)
             elif begin != end:
                 with b.loop(end, "run", begin=begin, within=runs) as run:
                     _run(kernel, node, line, run * pixels, pixels, inside)

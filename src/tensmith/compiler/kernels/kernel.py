@@ -1,4 +1,4 @@
-"""What every template builds on: a kernel's arguments, scratch and errors, and reads that see through fusion."""
+"""What every template builds on: arguments, scratch, errors, and reads that see through fusion."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager

@@ -19,7 +19,7 @@ Element = Callable[[KernelBuilder, Size, Size, Lanes], Expr]  # of the operand, 
 
 @dataclass(frozen=True)
 class Panels:
-    """The packing, at compile time, of a weight whose elements are in the order `[batch, depth, groups, columns]`."""
+    """Packs a weight whose elements are in the order `[batch, depth, groups, columns]`."""
 
     batch: int
     depth: int

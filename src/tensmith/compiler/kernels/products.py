@@ -98,7 +98,7 @@ class MatrixProduct(Product):
 class Convolution(Product):
     """Each group is a batch, each pixel a row and each tap a segment.
 
-    No patches are copied: a table holds each row's address at each tap, or that of some zeros in the padding.
+    No patches are copied: a table holds each row's address at each tap. Padding points at zeros.
     """
 
     def __init__(self, kernel: KernelBuilder, node: Node) -> None:
@@ -117,7 +117,7 @@ class Convolution(Product):
         self.segments = product(taps)
 
     def _last_taps_adjoin(self) -> bool:
-        """Whether a window's last axis and its channels are one run of memory. That makes thin inputs fast."""
+        """Whether a window's last axis and its channels are one run of memory, which speeds thin inputs."""
         index = index_variables(self.left.shape)
         if self._padded[-1] or self._windows[-1].dilation != 1 or isinstance(index[-2], int):
             return False

@@ -1,4 +1,4 @@
-"""Softmax, normalisations, and any other chain of last-axis reductions: several passes over one cached row."""
+"""Softmax, normalisations, and any other chain of last-axis reductions: passes over one cached row."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

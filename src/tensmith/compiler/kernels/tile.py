@@ -39,7 +39,7 @@ class Tile:
 def choose_tile(target: Target, dtype: DType, columns: Size) -> Tile:
     """The tile that fits in the registers and keeps the FMA units busiest on useful columns."""
     lanes = target.vector_bytes // max(dtype.itemsize, 4)
-    spare = 1 if target.has_fma and dtype.is_float else 3  # the broadcast, and a product that is not fused
+    spare = 1 if target.has_fma and dtype.is_float else 5  # the broadcast, and any unfused products
 
     def speed(tile: Tile) -> tuple[float, int, int]:
         sums, wanted = tile.rows * tile.vectors, max(estimate(columns, 960), 1)

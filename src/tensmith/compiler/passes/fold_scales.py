@@ -1,4 +1,4 @@
-"""Folds batch norms, and other constant scales and shifts of a product's channels, into its weights and bias."""
+"""Folds batch norms, and other constant scales and shifts of channels, into a product's weights and bias."""
 
 import numpy as np
 

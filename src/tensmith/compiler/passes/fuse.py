@@ -1,11 +1,11 @@
 """Decides which nodes share a kernel.
 
 First the templates claim their nodes, going forward: a product takes its epilogue, and a last-axis reduction
-the rest of its row. A claimed set is always closed, meaning that only its last node is used outside it, so the
-groups can run in the order of their last nodes.
+the rest of its row. A claimed set is closed: only its last node is used outside it. The groups can
+therefore run in the order of their last nodes.
 
-Then, going backward, each other node joins the groups that read it if that repeats no arithmetic, and otherwise
-starts a group of its own. Every read is tracked by its symbolic index, which is what shows repetition.
+Then, going backward, each other node joins the groups that read it if that repeats no arithmetic, and
+otherwise starts a group of its own. Every read is tracked by its symbolic index, which shows repetition.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Algebraic clean-up. A rule keeps NaN, infinities and signed zeros, and changes at most how a result rounds."""
+"""Algebraic clean-up. A rule keeps NaN, infinities and signed zeros, and may only change the rounding."""
 
 import math
 

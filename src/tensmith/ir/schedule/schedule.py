@@ -50,7 +50,7 @@ class Schedule:
         return Schedule(tuple(filter(None, loops)), tuple(loop.index if loop else 0 for loop in loops))
 
     def split(self, place: int, factor: int) -> Schedule:
-        """`for i < n` becomes `for o < ceil(n / factor): for j < factor`. The last inner loop is cut short."""
+        """`for i < n` becomes `for o < ceil(n / factor): for j < factor`. The last run is cut short."""
         loop = self.loops[place]
         outer = Loop.over(ceil_div(loop.extent, factor), "block")
         exact = loop.extent % factor == 0

@@ -1,0 +1,60 @@
+import numpy as np
+
+from tensmith.compiler.ops.contraction import matmul
+from tensmith.compiler.ops.elementwise import add, exp, mul, neg, tanh
+from tensmith.compiler.ops.movement import concat, slice_, transpose
+from tensmith.compiler.ops.reduction import reduce
+from tensmith.ir.graph.node import constant, origin
+from tests.compiler.harness import HOST_TARGETS, call_names, check, normal, program_of, tensor
+
+X = tensor("x", 8, 8)
+
+
+def test_a_value_used_twice_at_one_index_is_fused():
+    shared = exp(X)
+    assert call_names([X], mul(tanh(shared), neg(shared))) == ["exp_tanh_neg_mul"]
+
+
+def test_arithmetic_is_never_repeated():
+    row = tensor("row", 8)
+    assert call_names([X, row], add(X, exp(row))) == ["exp", "add"]
+    shared = exp(X)
+    assert call_names([X], add(shared, transpose(shared, order=(1, 0)))) == ["exp", "add"]
+
+
+def test_a_reduction_takes_in_its_operand_and_its_user():
+    assert call_names([X], tanh(reduce(exp(X), combiner="sum", axes=(0,)))) == ["exp_reduce_tanh"]
+
+
+def test_an_epilogue_ends_at_a_value_that_is_needed_elsewhere():
+    hidden = tanh(matmul(X, constant(normal(8, 8))))
+    assert call_names([X], exp(hidden), hidden) == ["matmul_tanh", "exp"]
+    residual = add(hidden, matmul(hidden, constant(normal(8, 8))))
+    assert call_names([X], residual) == ["matmul_tanh", "matmul_add"]
+
+
+def test_equal_groups_share_a_kernel_but_keep_their_names():
+    y = X
+    for layer in range(3):
+        with origin([f"layer{layer}"]):
+            y = tanh(matmul(y, constant(normal(8, 8) + layer)))
+    calls = program_of([X], y).calls
+    assert len({call.kernel for call in calls}) == 1
+    assert [call.nodes for call in calls] == [("layer0",), ("layer1",), ("layer2",)]
+
+
+def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
+    y = X
+    for _ in range(3001):
+        y = neg(y)
+    assert len(check([X], y, np.negative, [[normal(8, 8)]], HOST_TARGETS[-1])) > 1
+
+
+def test_diamonds_of_views_do_not_blow_up():
+    def rotate(value):
+        return concat(slice_(value, axis=0, start=3, count=5), slice_(value, axis=0, start=0, count=3), axis=0)
+
+    y = X
+    for _ in range(41):
+        y = rotate(y)
+    check([X], y, lambda x: np.roll(x, -3 * 41, 0), [[normal(8, 8)]], HOST_TARGETS[-1])
