@@ -1,4 +1,4 @@
-"""Seeded random ONNX graphs. ONNX Runtime runs each node as it is drawn, which both vets it and gives the oracle."""
+"""Seeded random ONNX graphs. ONNX Runtime runs each node as it is drawn, to vet it and as the oracle."""
 
 import numpy as np
 import onnxruntime

@@ -1,4 +1,4 @@
-"""Runs a graph's kernels one by one, with a guard page behind every buffer and garbage in all unwritten memory."""
+"""Runs a graph's kernels one by one, with a guard page behind every buffer and NaN in unwritten memory."""
 
 import itertools
 from dataclasses import replace

@@ -44,7 +44,8 @@ class DType:
         if self is bfloat16:
             import ml_dtypes  # slow to import, and few models need it
 
-            return np.dtype(ml_dtypes.bfloat16)
+            dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return dtype
         return np.dtype(self.name)
 
     @property

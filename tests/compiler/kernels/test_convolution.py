@@ -3,6 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
+from tensmith.compiler.kernels.winograd import choose_transforms
+from tensmith.compiler.kernels.winograd_transforms import FOUR_BY_FOUR, TWO_BY_TWO
 from tensmith.compiler.ops.contraction import conv
 from tensmith.compiler.ops.elementwise import add
 from tensmith.compiler.ops.windows import Window, pool
@@ -78,6 +80,23 @@ def test_convolution(target, layer, form):
         [x, w][: 1 + fed], y, lambda a, *_: convolve(a, weights, groups, *geometry) + bias, cases, target
     )
     assert names[-1] == ("depthwise_add" if "depthwise" in layer else "conv_add")
+
+
+@on_targets
+@pytest.mark.parametrize(
+    ("shape", "filters", "padding", "form"),
+    [
+        ((1, 28, 28, 64), 64, (1, 1), FOUR_BY_FOUR),
+        (("n", "h", "w", 37), 97, (2, 0), FOUR_BY_FOUR),
+        ((43, 2, 2, 128), 130, (1, 1), TWO_BY_TWO),
+    ],
+)
+def test_winograd(target, shape, filters, padding, form):
+    x, weights, geometry = tensor("x", *shape), normal(3, 3, shape[-1], filters), (1, 1, padding)
+    y = conv(x, constant(weights), windows=windows_for(x.shape, (3, 3), *geometry), groups=1)
+    assert choose_transforms(y, target) is form
+    shapes = [(0, 5, 5, 37), (1, 1, 1, 37), (2, 7, 10, 37), (1, 33, 23, 37)] if "n" in shape else [shape]
+    check([x], y, lambda a: convolve(a, weights, 1, *geometry), [[normal(*each)] for each in shapes], target)
 
 
 @on_targets

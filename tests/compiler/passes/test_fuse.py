@@ -52,7 +52,9 @@ def test_a_long_chain_is_cut_into_kernels_of_bounded_size():
 
 def test_diamonds_of_views_do_not_blow_up():
     def rotate(value):
-        return concat(slice_(value, axis=0, start=3, count=5), slice_(value, axis=0, start=0, count=3), axis=0)
+        return concat(
+            slice_(value, axis=0, start=3, count=5), slice_(value, axis=0, start=0, count=3), axis=0
+        )
 
     y = X
     for _ in range(41):

@@ -76,8 +76,7 @@ class _Attention:
 
     def _strip(self, head: Size, first_tile: Size, count: Size) -> None:
         b, tile, rows = self.b, self.tile, self.first.rows
-        top = self.tiles.run(b, first_tile)[0]
-        height = b.index(sum(self.tiles.run(b, first_tile + count - 1)) - top, "height")
+        top, height = self.tiles.span(b, first_tile, count)
         heights = self.tiles.lengths(tile.rows)
 
         with b.loop(height, "row") as row:

@@ -10,6 +10,7 @@ from tensmith.compiler.kernels.depthwise import depthwise_kernel, is_depthwise
 from tensmith.compiler.kernels.group import Group, is_view
 from tensmith.compiler.kernels.kernel import Kernel, KernelBuilder, immediate
 from tensmith.compiler.kernels.rows import rows_kernel
+from tensmith.compiler.kernels.winograd import choose_transforms, winograd_kernel
 from tensmith.ir.graph.node import Node
 
 MOST_NAME_PARTS = 4
@@ -30,7 +31,7 @@ class KernelLibrary:
         if key not in self._kernels:
             name = f"{describe(group)}_{len(self._kernels)}"
             builder = KernelBuilder(name, group, self._target, self._is_weight)
-            _template(group)(builder)
+            _emit(builder)
             self._kernels[key] = builder.finish(places)
         return self._kernels[key], nodes
 
@@ -48,9 +49,15 @@ def describe(group: Group) -> str:
     return "attention" if group.scores else "_".join(list(names)[:MOST_NAME_PARTS])
 
 
-def _template(group: Group) -> Callable[[KernelBuilder], None]:
+def _emit(kernel: KernelBuilder) -> None:
+    group, product = kernel.group, kernel.group.product
     if group.scores is not None:
-        return attention_kernel
-    if group.product is not None:
-        return depthwise_kernel if is_depthwise(group.product) else contraction_kernel
-    return rows_kernel if group.rows else default_kernel
+        attention_kernel(kernel)
+    elif product is None:
+        (rows_kernel if group.rows else default_kernel)(kernel)
+    elif is_depthwise(product):
+        depthwise_kernel(kernel)
+    elif kernel.is_weight(product.inputs[1]) and (form := choose_transforms(product, kernel.target)):
+        winograd_kernel(kernel, form)
+    else:
+        contraction_kernel(kernel)

@@ -8,14 +8,23 @@ Tasks are ordered by batch, block of rows, band and tile, so neighbouring tasks 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tensmith.compiler.kernels.kernel import CACHE_LINE, KernelBuilder
+from tensmith.compiler.kernels.kernel import KernelBuilder
 from tensmith.compiler.kernels.panels import pack_panel
 from tensmith.compiler.kernels.products import Convolution, MatrixProduct, Product
-from tensmith.compiler.kernels.tile import UNROLL, EvenSplit, Terms, Tile, choose_tile, multiply, split_evenly
+from tensmith.compiler.kernels.tile import (
+    UNROLL,
+    EvenSplit,
+    Terms,
+    Tile,
+    choose_tile,
+    multiply,
+    prefetch_pace,
+    split_evenly,
+)
 from tensmith.compiler.ops.contraction import matmul
 from tensmith.ir.expr.index import unflatten
 from tensmith.ir.expr.scalar import expr, less, not_equal
-from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum, product, variable
+from tensmith.ir.expr.size import Size, ceil_div, maximum, product, variable
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
 
@@ -69,10 +78,7 @@ def _with_weights(kernel: KernelBuilder, problem: Product, blocking: Blocking) -
     block_tiles = ceil_div(blocking.blocks.total, blocking.blocks.count)
     shape = (problem.batches, blocking.blocks.count, blocking.bands.count, block_tiles)
     steps = problem.segments * (problem.depth // UNROLL)
-    pace = minimum(
-        ceil_div(blocking.panel_size, maximum(block_tiles * steps, 1)), CACHE_LINE // tile.dtype.itemsize
-    )
-    pace = b.index(pace, "pace")
+    pace = b.index(prefetch_pace(tile, blocking.panel_size, block_tiles * steps), "pace")
     with kernel.task_loop(product(shape)) as task:
         batch, block, band, turn = unflatten(task, shape)
         first_tile, tile_count = blocking.blocks.run(b, block)

@@ -37,7 +37,7 @@ def _choose_schedule(kernel: KernelBuilder) -> Schedule:
     best = min(reversed(schedule.loops), key=cost, default=None)
     inner = max((atom for offset in offsets for atom in _reduction_axes(offset, outer)), default=None)
     if inner is not None and inner.high is not None:
-        across = _cost(offsets, outer, inner, inner.high, native) + native  # the lanes are combined at the end
+        across = _cost(offsets, outer, inner, inner.high, native) + native  # and then the lanes combine
         if best is None or across < cost(best):
             kernel.reduction_width = _width(inner.high, native, 4)
             best = None

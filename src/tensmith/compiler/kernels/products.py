@@ -128,10 +128,7 @@ class Convolution(Product):
         kernel = self.kernel
         self._table = kernel.scratch(pointer, self.segments * tile.rows)
         if any(self._padded):
-            vectors = ceil_div(self.depth, tile.lanes)
-            self._zeros = kernel.scratch(tile.dtype, vectors * tile.lanes)
-            with kernel.b.loop(vectors) as vector:
-                self._zeros.store(vector * tile.lanes, Const(0, tile.dtype, tile.lanes))
+            self._zeros = zeros(kernel, tile, self.depth)
 
     def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:
         if self.segments == 1:
@@ -171,6 +168,15 @@ class Convolution(Product):
 
     def result_index(self, batch: Size, row: Size, column: Size) -> Index:
         return (*unflatten(row, self.node.shape[:-1]), batch * self.columns + column)
+
+
+def zeros(kernel: KernelBuilder, tile: Tile, count: Size) -> Array:
+    """Scratch that stands for a pixel in the padding."""
+    vectors = ceil_div(count, tile.lanes)
+    array = kernel.scratch(tile.dtype, vectors * tile.lanes)
+    with kernel.b.loop(vectors) as vector:
+        array.store(vector * tile.lanes, Const(0, tile.dtype, tile.lanes))
+    return array
 
 
 def needs_padding(window: Window, extent: Size) -> bool:

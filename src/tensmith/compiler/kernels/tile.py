@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tensmith.base.dtypes import DType
 from tensmith.base.target import Target
+from tensmith.compiler.kernels.kernel import CACHE_LINE
 from tensmith.ir.expr.scalar import Const, Expr, equal, fma
 from tensmith.ir.expr.size import Size, ceil_div, estimate, maximum, minimum, round_up
 from tensmith.ir.loop.builder import Array, Builder
@@ -64,6 +65,11 @@ class EvenSplit:
         length = short + maximum(minimum(longer - number, 1), 0)
         return b.index(first, "first"), b.index(length, "length")
 
+    def span(self, b: Builder, number: Size, count: Size) -> tuple[Size, Size]:
+        """The first item of `count` runs from run `number`, and their total length."""
+        first = self.run(b, number)[0]
+        return first, b.index(self.run(b, number + count)[0] - first, "length")
+
     def lengths(self, most: int) -> Sequence[int]:
         """Every length that a run can have, longest first."""
         if isinstance(self.total, int) and isinstance(self.count, int):
@@ -73,6 +79,11 @@ class EvenSplit:
 
 def split_evenly(total: Size, most: Size) -> EvenSplit:
     return EvenSplit(total, ceil_div(total, most))
+
+
+def prefetch_pace(tile: Tile, elements: Size, prefetches: Size) -> Size:
+    """How far apart so many prefetches must be to cover `elements`, but never so far as to skip a line."""
+    return minimum(ceil_div(elements, maximum(prefetches, 1)), CACHE_LINE // tile.dtype.itemsize)
 
 
 @dataclass(frozen=True)

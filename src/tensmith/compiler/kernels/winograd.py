@@ -1,0 +1,209 @@
+"""3x3 convolution in up to a quarter of the multiplications.
+
+A task takes a block of patches and a band of filters. It transforms the patches into scratch, makes one
+matrix product for each position in a patch, and transforms the sums back on their way into the epilogue.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.base.dtypes import float32, pointer
+from tensmith.base.target import Target
+from tensmith.compiler.kernels.kernel import CACHE_LINE, KernelBuilder
+from tensmith.compiler.kernels.panels import Panels
+from tensmith.compiler.kernels.products import zeros
+from tensmith.compiler.kernels.tile import UNROLL, Terms, choose_tile, multiply, prefetch_pace, split_evenly
+from tensmith.compiler.kernels.winograd_transforms import FOUR_BY_FOUR, TAPS, TWO_BY_TWO, Transforms
+from tensmith.compiler.ops.contraction import conv
+from tensmith.ir.expr.formula import all_of
+from tensmith.ir.expr.index import Index, unflatten
+from tensmith.ir.expr.scalar import Expr, expr, in_range, not_equal, select
+from tensmith.ir.expr.size import Size, ceil_div, estimate, minimum, product, round_up, variable
+from tensmith.ir.graph.evaluate import static_shape
+from tensmith.ir.graph.node import Node
+from tensmith.ir.schedule.lanes import Lanes, vector_loop
+
+FEWEST_CHANNELS = 32
+BLOCK_TILES = (3, 4)  # register tiles in a block, whether or not they fit in half of L2
+BAND_COLUMNS = 64
+# Costs in multiply-adds of one lane.
+TRANSFORM_COST = 48  # for each element of a transformed patch
+WEIGHT_COST_PER_LANE = 2.5  # to bring one weight from memory, for each lane of the target's vectors
+WORTHWHILE = 0.8
+
+
+def choose_transforms(node: Node, target: Target) -> Transforms | None:
+    """The cheapest form for a convolution with constant weights, if any clearly beats the direct one."""
+    if node.op is not conv or node.rank != 4 or node.dtype is not float32 or node.attributes["groups"] != 1:
+        return None
+    *taps, channels, filters = static_shape(node.inputs[1].shape)
+    plain = all(window.stride == window.dilation == 1 for window in node.attributes["windows"])
+    if not plain or taps != [TAPS, TAPS] or min(channels, filters) < FEWEST_CHANNELS:
+        return None
+    batch, height, width = estimate(node.shape[0], 1), *(estimate(extent, 256) for extent in node.shape[1:3])
+    fetch = WEIGHT_COST_PER_LANE * target.vector_bytes / float32.itemsize
+
+    def cost(form: Transforms | None) -> float:
+        if form is None:
+            return WORTHWHILE * TAPS**2 * channels * filters * max(batch * height * width, fetch)
+        patches = batch * -(-height // form.outputs) * -(-width // form.outputs)
+        products = channels * filters * max(patches, fetch)
+        return form.inputs**2 * (products + patches * (channels + filters) * TRANSFORM_COST / 2)
+
+    return min((None, TWO_BY_TWO, FOUR_BY_FOUR), key=cost)
+
+
+@dataclass(frozen=True)
+class _TransformedPanels:
+    form: Transforms
+    panels: Panels
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.panels.shape
+
+    def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
+        matrix = self.form.weights()
+        lines = np.einsum("ay,yxcf->axcf", matrix, np.ascontiguousarray(weight, np.float64))
+        return self.panels(np.einsum("bx,axcf->abcf", matrix, lines).astype(np.float32))
+
+
+def winograd_kernel(kernel: KernelBuilder, form: Transforms) -> None:
+    _Winograd(kernel, form).emit()
+
+
+class _Winograd:
+    def __init__(self, kernel: KernelBuilder, form: Transforms) -> None:
+        assert kernel.group.product is not None
+        self.kernel, self.b, self.form, self.node = kernel, kernel.b, form, kernel.group.product
+        self.channels, self.filters = static_shape(self.node.inputs[1].shape[2:])
+        self.grid = (self.node.shape[0], *(ceil_div(extent, form.outputs) for extent in self.node.shape[1:3]))
+        self.positions = form.inputs**2
+        self.tile = tile = choose_tile(kernel.target, float32, self.filters)
+        self.tiles = split_evenly(product(self.grid), tile.rows)
+        self.pitch = -(-self.channels // tile.lanes) * tile.lanes
+        fitting = kernel.target.l2_bytes // 2 // (self.positions * tile.rows * self.pitch * float32.itemsize)
+        block_tiles = min(max(fitting, BLOCK_TILES[0]), BLOCK_TILES[1])
+        self.blocks = split_evenly(self.tiles.count, block_tiles)
+        # An odd line between planes keeps one patch's positions out of each other's cache sets.
+        line = CACHE_LINE // float32.itemsize
+        self.patch_plane = round_up(block_tiles * tile.rows * self.pitch, 2 * line) + line
+        self.sum_plane = round_up(block_tiles * tile.rows * tile.width, 2 * line) + line
+        self.patches = kernel.scratch(float32, self.positions * self.patch_plane)
+        self.sums = kernel.scratch(float32, self.positions * self.sum_plane)
+        self.zeros = zeros(kernel, tile, self.channels)
+
+    def emit(self) -> None:
+        b, tile = self.b, self.tile
+        bands = split_evenly(ceil_div(self.filters, tile.width), ceil_div(BAND_COLUMNS, tile.width))
+        transformed = b.cell(expr(-1), "transformed")
+        with self.kernel.task_loop(self.blocks.count * bands.count) as task:
+            block, band = unflatten(task, (self.blocks.count, bands.count))
+            tiles = self.blocks.run(b, block)
+            top, count = self.tiles.span(b, *tiles)
+            with b.if_(not_equal(transformed.value, block)), b.loop(count, "patch") as patch:
+                self._transform_patch(self._corner(top + patch), patch)
+            transformed.value = block
+            first_panel, panel_count = bands.run(b, band)
+            with b.loop(panel_count, "panel") as number:
+                panel = b.index(first_panel + number, "panel", bands.total)
+                self._multiply(panel, tiles, top)
+                with b.loop(count, "patch") as patch:
+                    self._finish_patch(self._corner(top + patch), patch, panel)
+
+    def _corner(self, patch: Size) -> Index:
+        """The first pixel of the result that a patch gives."""
+        image, *place = unflatten(self.b.index(patch, "patch", product(self.grid)), self.grid)
+        return (image, *(position * self.form.outputs for position in place))
+
+    def _transform_patch(self, corner: Index, patch: Size) -> None:
+        b, size, x = self.b, self.form.inputs, self.node.inputs[0]
+        table = b.allocate(pointer, self.positions, "pixels")
+        with b.loop(size, "y") as down, b.loop(size, "x") as across:
+            moves = zip(self.node.attributes["windows"], corner[1:], (down, across))
+            source = [window.position(step, tap) for window, step, tap in moves]
+            array, offset = self.kernel.locate(x, (corner[0], *source, 0))
+            inside = all_of([in_range(position, extent) for position, extent in zip(source, x.shape[1:])])
+            table[down * size + across] = select(inside, array.address(offset), self.zeros.base)
+        channel = variable("channel", self.channels)
+
+        def transform(lanes: Lanes) -> None:
+            target = self.patches.shifted(patch * self.pitch + lanes.start)
+            self._both_ways(
+                self.form.input,
+                size,
+                lambda position: lanes.load(b.array(table[position], float32), channel),
+                lambda down, across, value: target.store((down * size + across) * self.patch_plane, value),
+            )
+
+        vector_loop(b, channel, self.channels, self.tile.lanes, transform)
+
+    def _multiply(self, panel: Size, tiles: tuple[Size, Size], top: Size) -> None:
+        b, tile, size = self.b, self.tile, self.channels * self.tile.width
+        packing = _TransformedPanels(
+            self.form, Panels(1, self.positions * self.channels, 1, self.filters, tile.width)
+        )
+        weights = self.kernel.array(self.node.inputs[1], packing)
+        steps = self.channels // UNROLL
+        pace = b.index(prefetch_pace(tile, size, tiles[1] * steps), "pace")
+        with b.loop(self.positions, "position") as position, b.loop(tiles[1], "tile") as turn:
+            first, height = self.tiles.run(b, tiles[0] + turn)
+            left = self.patches.shifted(position * self.patch_plane + (first - top) * self.pitch)
+            sums = self.sums.shifted(position * self.sum_plane + (first - top) * tile.width)
+            right = weights.shifted((panel * self.positions + position) * size)
+            terms = Terms(lambda _, row: left.shifted(row * self.pitch), self.channels, right)
+            ahead = right.shifted(size + turn * steps * pace), pace
+            heights = self.tiles.lengths(tile.rows)
+            multiply(
+                b, tile, height, heights, terms, lambda row: sums.shifted(row * tile.width), prefetch=ahead
+            )
+
+    def _finish_patch(self, corner: Index, patch: Size, panel: Size) -> None:
+        b, tile, size = self.b, self.tile, self.form.outputs
+        pixels = b.allocate(float32, size * size * tile.width, "pixels")
+        with b.loop(tile.vectors, "vector") as vector:
+            sums, target = (
+                self.sums.shifted(patch * tile.width + vector * tile.lanes),
+                pixels.shifted(vector * tile.lanes),
+            )
+            self._both_ways(
+                self.form.output,
+                size,
+                lambda position: sums.load(position * self.sum_plane, tile.lanes),
+                lambda down, across, value: target.store((down * size + across) * tile.width, value),
+            )
+        column = variable("column", self.filters)
+        height, width = (minimum(size, extent - at) for extent, at in zip(self.node.shape[1:], corner[1:]))
+
+        def finish(lanes: Lanes) -> None:
+            with b.loop(height, "y") as down, b.loop(width, "x") as across:
+                value = pixels.load((down * size + across - panel) * tile.width + lanes.start, lanes.width)
+                self.kernel.finish_product(
+                    (corner[0], corner[1] + down, corner[2] + across, column), value, lanes
+                )
+
+        count = tile.width // tile.chunk
+        vector_loop(b, column, self.filters, tile.chunk, finish, (panel * count, count))
+
+    def _both_ways(
+        self,
+        transform: Callable[[Sequence[Expr]], list[Expr]],
+        results: int,
+        load: Callable[[Size], Expr],
+        store: Callable[[Size, Size, Expr], None],
+    ) -> None:
+        """Transform a square's columns and then its rows, through L1, as the registers cannot hold it."""
+        b, size, lanes = self.b, self.form.inputs, self.tile.lanes
+        between = b.allocate(float32, results * size * lanes, "between")
+        with b.loop(size, "x") as across:
+            for down, value in enumerate(transform([load(down * size + across) for down in range(size)])):
+                between.store((down * size + across) * lanes, value)
+        with b.loop(results, "y") as row:
+            for column, value in enumerate(
+                transform([between.load((row * size + at) * lanes, lanes) for at in range(size)])
+            ):
+                store(row, column, value)
