@@ -27,6 +27,7 @@ inputs' sizes, so `Shape`, `Gather`, `Concat` and integer arithmetic leave a mod
 may not |
 | Defaults | An input that has an initializer may be fed or left out. If a fixed operand depends on it, it \
 becomes a constant and is no longer an input |
+| Rank | At most 16 axes |
 | 16-bit floats | An operator computes in float32 and rounds once |
 | Run-time errors | An index out of range and an integer division by zero raise an error |
 | `CumSum` | Its work grows with the square of the axis |

@@ -19,7 +19,7 @@ from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.registry import OPERATORS
 from tests.frontend.onnx.models import assert_same, compiled, folded, with_constants, with_defaults
 
-LEAST_PASSING = 1250
+LEAST_PASSING = 1277
 ONE_IN = 1 if os.environ.get("TENSMITH_CONFORMANCE") == "all" else 12
 
 # Correct rounding of each node misses these cases' outputs. The first kind spells out LogSoftmax's function

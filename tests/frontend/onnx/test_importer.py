@@ -43,6 +43,7 @@ def graph_of(body, opset=20):
         ("y = Softmax <axis = 1.0> (x)", "'axis' must be of type INT"),
         ("y = Concat(x, x)", "attribute 'axis' is missing"),
         ("y = Softmax <axis = 2> (x)", "axis 2 is out of range for rank 2"),
+        ("y = ReduceSum <keepdims = 2> (x)", "keepdims is 2, but must be one of 0, 1"),
         ("y = Add(x, v)", "'Add_0'.*3 and 4"),
         ("y = MatMul(x, v)", "inner sizes.*3 and 4"),
         ("y = Reshape(x, five)", "element counts.*6 and 5"),
@@ -80,6 +81,8 @@ def test_a_malformed_graph_is_reported_with_its_node(body, message):
         ("n = Size(open) f = Cast <to = 1> (n) y = Range(f, f, f)", "depends on N: pin that"),
         ("y = Cast <to = 8> (x)", "string is not supported"),
         ("y = ConstantOfShape(huge)", "too large"),
+        (f"s = Constant <value_ints = {[1] * 17}> () y = Expand(x, s)", "17 axes"),
+        (f"y = MaxPool <kernel_shape = [1, 1], strides = [1, {2**40}]> (image)", "strides.*too large"),
     ],
 )
 def test_what_cannot_be_compiled_is_refused(body, message):

@@ -32,6 +32,10 @@ class Call:
         require(value in choices, f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
         return value
 
+    def flag(self, name: str) -> bool:
+        """An attribute that must be 0 or 1: engines disagree on what other values mean."""
+        return bool(self.choice(name, 0, 1))
+
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and self.outputs[output] != ""
 

@@ -22,6 +22,7 @@ from tensmith.ir.graph.node import Node, constant, origin, require
 
 _FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer had to be listed as an input
 _MOST_ELEMENTS = 1 << 56
+_MOST_AXES = 16  # folding needs up to twice as many, and NumPy broadcasts at most 32
 
 
 def import_model(model: ModelFile, shapes: Pins | None = None) -> Graph:
@@ -111,6 +112,8 @@ def _require_addressable(node: Node) -> None:
     """Generated code holds sizes and strides in 64-bit integers, even those of an empty tensor."""
     if math.prod(size for size in node.shape if isinstance(size, int) and size) > _MOST_ELEMENTS:
         raise UnsupportedError(f"its result {node} is too large")
+    if node.rank > _MOST_AXES:
+        raise UnsupportedError(f"its result has {node.rank} axes, and the limit is {_MOST_AXES}")
 
 
 def _checks_between(operands: Sequence[Node | None], result: Node) -> Iterator[Check]:

@@ -140,7 +140,7 @@ def shrink(call: Call, x: Node) -> Node:
     return ops.where(ops.less(x, scalar(-limit, x.dtype)), _plus(x, bias), upper)
 
 
-@converts("Dropout", fixed=("training_mode",), refuses="training with a ratio above 0")
+@converts("Dropout", fixed=("ratio", "training_mode"), refuses="training with a ratio above 0")
 def dropout(call: Call, x: Node, ratio: Node | None = None, training: Node | None = None) -> list[Node]:
     trains = training is not None and call.array(training, "training_mode").any()
     if trains and (ratio is None or call.array(ratio, "ratio").any()):

@@ -104,7 +104,7 @@ def mean(call: Call, *operands: Node) -> Node:
 
 @converts("Mod", refuses="float64")
 def mod(call: Call, a: Node, b: Node) -> Node:
-    return remainder.truncated(a, b) if call.choice("fmod", 0, 1) else remainder.floored(a, b)
+    return remainder.truncated(a, b) if call.flag("fmod") else remainder.floored(a, b)
 
 
 @converts("Pow")

@@ -16,7 +16,7 @@ from tensmith.ir.graph.node import Node, require
 @converts("Reshape", fixed=("shape",))
 def reshape(call: Call, x: Node, shape: Node) -> Node:
     wanted = call.sizes(shape, "shape")
-    if not call.get("allowzero"):
+    if not call.flag("allowzero"):
         require(0 not in wanted[x.rank :], f"its shape {list(wanted)} copies an axis that {x} lacks")
         wanted = tuple(x.shape[axis] if size == 0 else size for axis, size in enumerate(wanted))
     if -1 in wanted:

@@ -25,7 +25,7 @@ def max_pool(call: Call, x: Node) -> list[Node]:
     if not call.wants(1):
         return [channels_first(maxima)]
     places = channels_first(place_in_window(image, maxima, windows=windows))
-    return [channels_first(maxima), _offsets(x, places, column_major=call.choice("storage_order", 0, 1) == 1)]
+    return [channels_first(maxima), _offsets(x, places, column_major=call.flag("storage_order"))]
 
 
 def _offsets(x: Node, places: Node, column_major: bool) -> Node:
@@ -45,7 +45,7 @@ def average_pool_(call: Call, x: Node) -> Node:
     windows, after = read_windows(call, x, call["kernel_shape"])
     for window, extent, padding in zip(windows, x.shape[2:], after):
         inside = at_most(window.position(window.count - 1, window.size - 1) + 1, extent + padding)
-        if call["count_include_pad"] and call.get("ceil_mode") and window.dilation > 1 and not inside:
+        if call["count_include_pad"] and call.flag("ceil_mode") and window.dilation > 1 and not inside:
             raise UnsupportedError(
                 "count_include_pad with a dilated window that overhangs the padding is not supported: "
                 "ONNX's tests and ONNX Runtime disagree on its divisor"

@@ -40,7 +40,7 @@ _REDUCTIONS: dict[str, Callable[[Node, Axes], Node]] = {
 
 
 def _kept(call: Call, result: Node, axes: Axes) -> Node:
-    if call["keepdims"]:
+    if call.flag("keepdims"):
         return result
     return reshaped(result, [size for axis, size in enumerate(result.shape) if axis not in axes])
 
@@ -48,7 +48,7 @@ def _kept(call: Call, result: Node, axes: Axes) -> Node:
 def _register(name: str, apply: Callable[[Node, Axes], Node]) -> None:
     @converts(name, fixed=("axes",))
     def convert_reduction(call: Call, x: Node, axes: Node | None = None) -> Node:
-        unless_given = () if call.get("noop_with_empty_axes") else range(x.rank)
+        unless_given = () if call.flag("noop_with_empty_axes") else range(x.rank)
         chosen = tuple(sorted(axes_of(call.integers(axes, "axes") or unless_given, x.rank)))
         return _kept(call, rounds_once(apply)(x, chosen), chosen)
 
@@ -59,7 +59,7 @@ for _name, _apply in _REDUCTIONS.items():
 
 def _position(call: Call, x: Node, combiner: Combiner) -> Node:
     axis = axis_of(call["axis"], x.rank)
-    return _kept(call, position_of_extreme(x, combiner, axis, bool(call.get("select_last_index"))), (axis,))
+    return _kept(call, position_of_extreme(x, combiner, axis, call.flag("select_last_index")), (axis,))
 
 
 @converts("ArgMax")
@@ -77,5 +77,5 @@ def cumulative_sum(call: Call, x: Node, axis: Node) -> Node:
     chosen = call.integers(axis, "axis") or ()
     require(len(chosen) == 1, f"it needs one axis, but has {len(chosen)}")
     return running_sum(
-        x, axis=axis_of(chosen[0], x.rank), exclusive=bool(call["exclusive"]), reverse=bool(call["reverse"])
+        x, axis=axis_of(chosen[0], x.rank), exclusive=call.flag("exclusive"), reverse=call.flag("reverse")
     )

@@ -1,10 +1,13 @@
 """The attributes that convolution and pooling share."""
 
+from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops.windows import Window
 from tensmith.frontend.onnx.call import Call
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum
 from tensmith.ir.graph.node import Node, require
+
+_LARGEST = 1 << 31  # keeps the products in an address within 64 bits
 
 
 def read_windows(call: Call, x: Node, kernel: Shape) -> tuple[tuple[Window, ...], Shape]:
@@ -32,7 +35,7 @@ def read_windows(call: Call, x: Node, kernel: Shape) -> tuple[tuple[Window, ...]
             before, after = (0, 0) if mode == "VALID" else (pads[axis], pads[rank + axis])
             slack = before + extent + after - span
             count = slack // stride + 1
-            if call.get("ceil_mode"):  # but no window may start in the trailing padding
+            if call.flag("ceil_mode"):  # but no window may start in the trailing padding
                 count = minimum(ceil_div(slack, stride) + 1, ceil_div(before + extent, stride))
         windows.append(Window(size, count, stride, dilation, before))
         trailing.append(after)
@@ -43,4 +46,6 @@ def _per_axis(call: Call, name: str, count: int, least: int) -> tuple[int, ...]:
     values: tuple[int, ...] = call.get(name) or (least,) * count
     require(len(values) == count, f"it needs {count} {name}, but has {list(values)}")
     require(min(values) >= least, f"its {name} {list(values)} cannot be below {least}")
+    if max(values) > _LARGEST:
+        raise UnsupportedError(f"its {name} {list(values)} are too large")
     return values
