@@ -1,6 +1,7 @@
 """Chooses a template for each group, and builds each distinct kernel once."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.attention import attention_kernel
@@ -51,6 +52,8 @@ def describe(group: Group) -> str:
 
 def _emit(kernel: KernelBuilder) -> None:
     group, product = kernel.group, kernel.group.product
+    if group.root.op is not None and group.root.op.kernel is not None:
+        return partial(group.root.op.kernel, node=group.root)
     if group.scores is not None:
         attention_kernel(kernel)
     elif product is None:

@@ -67,6 +67,11 @@ class KernelBuilder:
         self._given: dict[Node, Expr] = {}
         self._memo: dict[tuple[Node, Index, Lanes], tuple[object, Expr]] = {}
 
+    @property
+    def output(self) -> Array:
+        """The memory of the group's result."""
+        return self._output
+
     def lanes_of(self, dtype: DType) -> int:
         """How many elements one vector register holds. Narrow types are usually computed beside floats."""
         return self.target.vector_bytes // max(dtype.itemsize, 4)

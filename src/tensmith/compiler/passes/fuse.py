@@ -150,6 +150,7 @@ class _Use:
 def _inline(graph: Graph, weights: Collection[Node], claimed: dict[Node, Group]) -> list[Group]:
     uses: dict[Node, list[_Use]] = defaultdict(list)
     outputs, groups = set(graph.outputs.values()), []
+    outputs.update(each for node in graph.nodes if node.is_routine for each in (node, *node.inputs))
     for node in reversed(graph.nodes):
         if node in weights:
             continue

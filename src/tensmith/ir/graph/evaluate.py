@@ -86,7 +86,7 @@ def is_foldable(node: Node) -> bool:
     formula = node.formula
     if formula is None:
         return node.is_constant
-    if any(isinstance(atom, Symbol) for atom in formula.atoms):
+    if node.is_routine or any(isinstance(atom, Symbol) for atom in formula.atoms):
         return False
     held, flops = sum(operand.size for operand in node.inputs), formula.flops
     if not (isinstance(held, int) and isinstance(flops, int)):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tensmith.ir.expr.size import Check, Size, Symbol, leaves
+from tensmith.ir.expr.size import Atom, Check, Size, Symbol, leaves
 from tensmith.ir.graph.node import Node, origin
 
 
@@ -35,10 +35,15 @@ class Graph:
                 continue
             names[node] = f"%{number}"
             arguments = [names[operand] for operand in node.inputs]
-            arguments += [f"{name}={value}" for name, value in node.attributes.items()]
+            arguments += [
+                f"{name}={value}" for name, value in node.attributes.items() if name not in node.bodies
+            ]
+            arguments += [f"binds={atom}" for atom in node.binds]
             value = f"{node.op}({', '.join(arguments)})" if node.op else "constant"
             comment = f"  # {', '.join(map(repr, node.sources))}" if node.sources else ""
             lines.append(f"{names[node]}: {node} = {value}{comment}")
+            for name, body in node.bodies.items():
+                lines += [f"  {name}:", *(f"    {line}" for line in str(body).splitlines())]
         lines += [f"output {name!r} = {names[node]}" for name, node in self.outputs.items()]
         return "\n".join(lines)
 
@@ -55,9 +60,14 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
     return sorted(seen, key=lambda node: node.serial)
 
 
-def trace(inputs: Sequence[Node], outputs: Mapping[str, Node], checks: Iterable[Check] = ()) -> Graph:
-    """The graph of what `outputs` need. Dead nodes are left out."""
-    nodes = tuple(node for node in ancestors(outputs.values()) if not node.is_input)
+def trace(
+    inputs: Sequence[Node],
+    outputs: Mapping[str, Node],
+    checks: Iterable[Check] = (),
+    kept: Iterable[Node] = (),
+) -> Graph:
+    """The graph of what `outputs` and the `kept` nodes need. Dead nodes are left out."""
+    nodes = tuple(node for node in ancestors((*outputs.values(), *kept)) if not node.is_input)
     by_margin: dict[Size, Check] = {}
     for check in (*checks, *(check for node in nodes for check in node.checks)):
         by_margin.setdefault(check.margin, check)
@@ -81,14 +91,16 @@ def rewrite(graph: Graph, rule: Callable[[Node, Node], Node | None]) -> Graph:
     return trace(graph.inputs, {name: new[node] for name, node in graph.outputs.items()}, graph.checks)
 
 
-def verify(graph: Graph) -> None:
+def verify(graph: Graph, scope: Iterable[Atom] = ()) -> None:
     """Raise `AssertionError` if a node uses a value or a symbol that is not defined before it."""
     defined = set(graph.inputs)
     symbols = {atom for node in graph.inputs for extent in node.shape for atom in leaves(extent)}
+    symbols.update(scope)
     for node in graph.nodes:
         assert defined.issuperset(node.inputs), f"{node.op} from {node.sources} uses an undefined value"
         if node.formula is not None:
             unbound = {atom for atom in node.formula.atoms if isinstance(atom, Symbol)} - symbols
             assert not unbound, f"{node.op} from {node.sources} uses the unbound sizes {unbound}"
         defined.add(node)
+        symbols.update(node.binds)
     assert defined.issuperset(graph.outputs.values()), "an output is undefined"

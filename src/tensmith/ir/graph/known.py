@@ -74,7 +74,7 @@ _WHOLE_OPERATORS: dict[str, Callable[..., Size]] = {"div": _quotient, "modulo": 
 
 
 def _element(node: Node, index: Index, depth: int) -> Size:
-    if node.is_input or node.dtype.is_float or depth == 0:
+    if node.is_input or node.is_control or node.dtype.is_float or depth == 0:
         raise _UnknownError
     if node.op is None:
         if any(isinstance(position, Poly) for position in index):

@@ -10,9 +10,9 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,9 +21,15 @@ from tensmith.base.dtypes import TENSOR_DTYPES, DType
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.ir.expr.formula import Formula, Tensor
 from tensmith.ir.expr.index import Shape
-from tensmith.ir.expr.size import Check, Size, at_most, maximum, product
+from tensmith.ir.expr.size import Check, Size, Symbol, at_most, maximum, product
+from tensmith.ir.graph.types import FunctionType, TensorType, TupleType, Type
+
+if TYPE_CHECKING:
+    from tensmith.ir.graph.graph import Graph
 
 Attributes: TypeAlias = tuple[tuple[str, Any], ...]
+
+_BODIES = ("then", "otherwise", "condition", "step")
 
 _serials = itertools.count()
 _sources: ContextVar[tuple[str, ...]] = ContextVar("sources", default=())
@@ -43,6 +49,12 @@ class Node:
     data: NDArray[Any] | None = None  # a constant's contents, or an input's default
     sources: tuple[str, ...] = field(default_factory=_sources.get)
     serial: int = field(default_factory=_serials.__next__)  # creation order is a valid execution order
+    structure: TupleType | FunctionType | None = None  # the type of what is not a tensor
+    binds: tuple[Symbol, ...] = ()  # the symbols that a control node brings into scope
+
+    @property
+    def type(self) -> Type:
+        return self.structure or TensorType(self.dtype, self.shape)
 
     @property
     def rank(self) -> int:
@@ -61,12 +73,31 @@ class Node:
         return self.op is None and self.name is None
 
     @property
+    def is_control(self) -> bool:
+        return self.op is not None and self.formula is None
+
+    @property
+    def is_routine(self) -> bool:
+        """Whether its operator writes its own loops. The formula then gives only the type."""
+        return self.op is not None and self.op.kernel is not None
+
+    @property
+    def bodies(self) -> dict[str, Graph]:
+        return {
+            name: self.attributes[name] for name in _BODIES if self.is_control and name in self.attributes
+        }
+
+    def with_inputs(self, inputs: tuple[Node, ...]) -> Node:
+        """The same equation on other values of the same types."""
+        return replace(self, inputs=inputs, serial=next(_serials))
+
+    @property
     def definition(self) -> Formula:
         assert self.formula is not None, "inputs and constants have no formula"
         return self.formula
 
     def __repr__(self) -> str:
-        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+        return repr(self.type)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +107,7 @@ class Op:
     name: str
     define: Callable[..., Formula]
     elementwise: bool = False  # each element depends only on the operands' at the same, broadcast, index
+    kernel: Callable[..., None] | None = None  # a routine's `kernel(builder, node)`, which writes its loops
 
     def __call__(self, *inputs: Node, **attributes: Any) -> Node:
         """Apply it. Tensors are positional; attributes are hashable keywords."""

@@ -1,0 +1,210 @@
+"""The nodes that have no formula: tuples, calls, branches, loops, effects, and sizes that come from data.
+
+A body is a `Graph` with one output. It takes every value that it needs as an input, except constants and
+recipes over them, which any graph may share. The bodies of a branch or a loop see the symbols of the graph
+around them; a function sees only its own. Functions are called by name, so recursion makes no cycle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tensmith.base.dtypes import boolean, int64, pointer
+from tensmith.base.errors import ModelError
+from tensmith.ir.expr.size import Atom, Poly, Symbol
+from tensmith.ir.graph.graph import Graph, trace
+from tensmith.ir.graph.node import Node, Op, require
+from tensmith.ir.graph.types import (
+    FunctionType,
+    TensorType,
+    TupleType,
+    Type,
+    fresh_size,
+    infer,
+    join,
+    lone_symbols,
+    result_of_call,
+)
+
+_kept: ContextVar[list[Node] | None] = ContextVar("kept", default=None)
+
+
+def _no_formula(*_: object, **__: object) -> NoReturn:
+    raise TypeError("a control node is made by its own function in ir.graph.control")
+
+
+TUPLE, FIELD, CLOSURE, CALL, APPLY, IF, WHILE, DEBUG, SIZE, MATCH = (
+    Op(name, _no_formula)
+    for name in ("tuple", "field", "closure", "call", "apply", "if", "while", "debug", "size", "match")
+)
+PLUMBING = (TUPLE, FIELD, CLOSURE)  # these only move references, so they may be dropped or reordered
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """The graph's inputs are the parameters, and then what a closure captured."""
+
+    graph: Graph
+    captures: int = 0
+    sizes: tuple[Symbol, ...] = ()  # captured too, and in scope before any input is matched
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    functions: Mapping[str, Function]
+
+    def __str__(self) -> str:
+        lines = []
+        for name, function in self.functions.items():
+            lines.append(f"function {name!r}:")
+            lines += [f"  {line}" for line in str(function.graph).splitlines()]
+        return "\n".join(lines)
+
+    def nodes(self) -> Iterator[Node]:
+        """Every node of every function and body."""
+        return (node for function in self.functions.values() for node in nested_nodes(function.graph))
+
+
+def nested_nodes(graph: Graph) -> Iterator[Node]:
+    pending = [graph]
+    while pending:
+        for node in pending.pop().nodes:
+            yield node
+            pending += node.bodies.values()
+
+
+@contextmanager
+def recording(kept: list[Node] | None = None) -> Iterator[list[Node]]:
+    """Collect the nodes made inside that must run even if their values are unused, to give to `trace`."""
+    kept = [] if kept is None else kept
+    token = _kept.set(kept)
+    try:
+        yield kept
+    finally:
+        _kept.reset(token)
+
+
+def body(inputs: Sequence[Node], result: Node, kept: Sequence[Node] = ()) -> Graph:
+    return trace(inputs, {"result": result}, kept=kept)
+
+
+def result_of(graph: Graph) -> Node:
+    (result,) = graph.outputs.values()
+    return result
+
+
+def parameter(name: str, type_: Type) -> Node:
+    """An input of any type."""
+    if isinstance(type_, TensorType):
+        return Node(None, (), {}, type_.dtype, type_.shape, name=name, sources=())
+    return Node(None, (), {}, pointer, (), name=name, sources=(), structure=type_)
+
+
+def _node(
+    op: Op, inputs: Sequence[Node], type_: Type, binds: Sequence[Symbol] = (), **attributes: Any
+) -> Node:
+    if isinstance(type_, TensorType):
+        node = Node(op, tuple(inputs), attributes, type_.dtype, type_.shape, binds=tuple(binds))
+    else:
+        node = Node(op, tuple(inputs), attributes, pointer, (), binds=tuple(binds), structure=type_)
+    if op not in PLUMBING and (kept := _kept.get()) is not None:
+        kept.append(node)
+    return node
+
+
+def make_tuple(*fields: Node) -> Node:
+    return _node(TUPLE, fields, TupleType(tuple(node.type for node in fields)))
+
+
+def field(value: Node, index: int) -> Node:
+    if not isinstance(value.type, TupleType) or not 0 <= index < len(value.type.fields):
+        raise ModelError(f"{value} has no field {index}")
+    if value.op is TUPLE:
+        return value.inputs[index]
+    return _node(FIELD, [value], value.type.fields[index], index=index)
+
+
+def closure(
+    name: str, type_: FunctionType, captures: Sequence[Node] = (), sizes: Sequence[Symbol] = ()
+) -> Node:
+    """The module's function as a value. `sizes` are those of its `Function`."""
+    return _node(CLOSURE, captures, type_, function=name, sizes=tuple(sizes))
+
+
+def call(
+    name: str, type_: FunctionType, arguments: Sequence[Node], variables: Mapping[str, Node] | None = None
+) -> Node:
+    """Call a function that captures nothing. `variables` are what a `debug` below sees of this frame."""
+    result, binds = result_of_call(type_, [node.type for node in arguments])
+    shown = variables or {}
+    return _node(CALL, [*arguments, *shown.values()], result, binds, function=name, variables=tuple(shown))
+
+
+def apply(function: Node, arguments: Sequence[Node], variables: Mapping[str, Node] | None = None) -> Node:
+    if not isinstance(function.type, FunctionType):
+        raise ModelError(f"{function} is not a function")
+    if function.op is CLOSURE and not function.inputs and not function.attributes["sizes"]:
+        return call(function.attributes["function"], function.type, arguments, variables)
+    result, binds = result_of_call(function.type, [node.type for node in arguments])
+    shown = variables or {}
+    return _node(APPLY, [function, *arguments, *shown.values()], result, binds, variables=tuple(shown))
+
+
+def require_condition(type_: Type) -> None:
+    require(type_ == TensorType(boolean, ()), f"the condition must be bool[], but is {type_}")
+
+
+def if_(condition: Node, then: Graph, otherwise: Graph, operands: Sequence[Node] = ()) -> Node:
+    """Run one of two bodies, which both take `operands`."""
+    require_condition(condition.type)
+    local = {atom for graph in (then, otherwise) for node in graph.nodes for atom in node.binds}
+    result, binds = join(result_of(then).type, result_of(otherwise).type, local)
+    return _node(IF, [condition, *operands], result, binds, then=then, otherwise=otherwise)
+
+
+def while_(
+    condition: Graph, step: Graph, state: Node, operands: Sequence[Node] = (), carried: Sequence[Symbol] = ()
+) -> Node:
+    """Replace `state` with `step`'s result while `condition` gives true. Both take it, then `operands`.
+
+    The symbols in `carried` are bound anew by each state, so its tensors may grow, and stay bound afterwards.
+    """
+    type_ = step.inputs[0].type
+    require_condition(result_of(condition).type)
+    for what, node in (("first", state), ("next", result_of(step))):
+        try:
+            infer(type_, node.type, carried, {})
+        except ModelError as error:
+            raise ModelError(f"the loop's {what} state {error}") from None
+    return _node(WHILE, [state, *operands], type_, carried, condition=condition, step=step)
+
+
+def debug(value: Node, callback: Callable[..., object], variables: Mapping[str, Node] | None = None) -> Node:
+    """Give `value` back, after `callback(value, frames)`."""
+    shown = variables or {}
+    return _node(DEBUG, [value, *shown.values()], value.type, callback=callback, variables=tuple(shown))
+
+
+def size_from(value: Node) -> Poly:
+    """A new symbol for the value of an int64 scalar, which fails if that is negative."""
+    require(value.type == TensorType(int64, ()), f"a size must be int64[], but is {value}")
+    assert _kept.get() is not None, "only `recording` can put this node in a graph"
+    size = fresh_size()
+    _node(SIZE, [value], TupleType(()), lone_symbols(TensorType(int64, (size,))))
+    return size
+
+
+def match(value: Node, type_: Type, binds: Sequence[Symbol] = (), what: str = "the value") -> Node:
+    """`value` as a `type_`: its shapes bind the symbols in `binds`, and are checked against the rest."""
+    if value.type == type_ and not binds:
+        return value
+    values: dict[Atom, Any] = {}
+    try:
+        infer(type_, value.type, binds, values)
+    except ModelError as error:
+        raise ModelError(f"{what} {error}") from None
+    return _node(MATCH, [value], type_, binds, what=what)
