@@ -121,6 +121,18 @@ def reshaped(x: Node, shape: Sequence[Size]) -> Node:
     return x if x.shape == tuple(shape) else reshape(x, shape=tuple(shape))
 
 
+def sliced(x: Node, axis: int, start: Size, count: Size) -> Node:
+    """Like `slice_`, but adds no node when nothing changes."""
+    return x if (start, count) == (0, x.shape[axis]) else slice_(x, axis=axis, start=start, count=count)
+
+
+def pad_axis(x: Node, fill: Node, axis: int, before: Size, after: Size) -> Node:
+    if (before, after) == (0, 0):
+        return x
+    none = (0,) * x.rank
+    return pad(x, fill, before=replaced(none, axis, before), after=replaced(none, axis, after))
+
+
 def along(vector: Node, axis: int, rank: int) -> Node:
     """`vector`, shaped to broadcast along `axis` of a tensor of this rank."""
     require(vector.rank == 1, f"{vector} must have one axis")

@@ -30,18 +30,18 @@ def import_model(model: ModelFile, shapes: Pins | None = None) -> Graph:
     graph = model.outline.graph
     schemas = find_schemas(model.outline)
     tensors = TensorReader(model)
-    arrays = tensors.initializers()
-    order = execution_order(graph.node, {*arrays, *(value.name for value in graph.input)})
+    arrays, narrow = tensors.initializers(), tensors.narrow_initializers()
+    order = execution_order(graph.node, {*arrays, *narrow, *(value.name for value in graph.input)})
     require(len(graph.output) > 0, "the model has no outputs")
 
     fixed = set(arrays)
     if model.outline.ir_version >= _FIRST_IR_WITH_DEFAULTS:  # a default gives way, unless it decides a shape
         fixed &= _needed_at_compile_time([(graph.node[position], schemas[position]) for position in order])
-    declared = [value for value in graph.input if value.name not in fixed]
+    declared = [value for value in graph.input if value.name not in fixed and value.name not in narrow]
     inputs = import_inputs(declared, arrays, {} if shapes is None else shapes)
 
     scope = _Scope(tensors)
-    scope.values |= {name: constant(array) for name, array in arrays.items()}
+    scope.values |= {name: constant(array) for name, array in arrays.items()} | narrow
     scope.values |= {value.name: node for value, node in zip(declared, inputs)}
     for position in order:
         scope.add(graph.node[position], node_name(graph.node[position], position), schemas[position])

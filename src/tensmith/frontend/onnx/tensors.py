@@ -11,9 +11,10 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 from tensmith.base import dtypes
 from tensmith.base.dtypes import DType
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
+from tensmith.compiler.ops.quantization import unpacked
 from tensmith.frontend.onnx.files import ModelFile, map_file
 from tensmith.ir.graph.evaluate import Array
-from tensmith.ir.graph.node import require
+from tensmith.ir.graph.node import Node, require
 
 _DTYPES: dict[int, DType] = {
     TensorProto.BOOL: dtypes.boolean,
@@ -29,6 +30,13 @@ _DTYPES: dict[int, DType] = {
     TensorProto.BFLOAT16: dtypes.bfloat16,
     TensorProto.FLOAT: dtypes.float32,
     TensorProto.DOUBLE: dtypes.float64,
+}
+# Initializers may have these types too. Each is held in a wider one, and has this many bits.
+NARROW_TYPES: dict[int, tuple[DType, int]] = {
+    TensorProto.INT4: (dtypes.int8, 4),
+    TensorProto.UINT4: (dtypes.uint8, 4),
+    TensorProto.INT2: (dtypes.int8, 2),
+    TensorProto.UINT2: (dtypes.uint8, 2),
 }
 # How operators' schemas spell each type.
 SCHEMA_TYPES = {
@@ -56,8 +64,26 @@ class TensorReader:
     def initializers(self) -> dict[str, Array]:
         graph = self._model.outline.graph
         stored = zip_longest(graph.initializer, self._model.weights)
-        arrays = {tensor.name: self.dense(tensor, raw) for tensor, raw in stored}
+        arrays = {
+            each.name: self.dense(each, raw) for each, raw in stored if each.data_type not in NARROW_TYPES
+        }
         return arrays | {tensor.values.name: self.sparse(tensor) for tensor in graph.sparse_initializer}
+
+    def narrow_initializers(self) -> dict[str, Node]:
+        """Those of fewer than 8 bits, as recipes that unpack them."""
+        stored = zip_longest(self._model.outline.graph.initializer, self._model.weights)
+        return {each.name: self.narrow(each, raw) for each, raw in stored if each.data_type in NARROW_TYPES}
+
+    def narrow(self, tensor: TensorProto, raw: memoryview | None = None) -> Node:
+        dtype, bits = NARROW_TYPES[tensor.data_type]
+        require(min(tensor.dims, default=0) >= 0, f"tensor {tensor.name!r} has a negative size")
+        packed = TensorProto()
+        packed.CopyFrom(tensor)
+        packed.data_type, packed.dims[:] = (
+            TensorProto.UINT8,
+            [min(-(-math.prod(tensor.dims) * bits // 8), 2**62)],
+        )
+        return unpacked(self.dense(packed, raw), bits, dtype, tuple(tensor.dims))
 
     def dense(self, tensor: TensorProto, raw: memoryview | None = None) -> Array:
         try:

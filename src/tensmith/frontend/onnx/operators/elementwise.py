@@ -6,12 +6,14 @@ from collections.abc import Callable
 import numpy as np
 
 from tensmith.base.dtypes import DType, boolean, float64, int64
+from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops import elementwise as ops
 from tensmith.compiler.ops import remainder, transcendental
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.movement import expand
 from tensmith.compiler.ops.normalization import reciprocal
 from tensmith.compiler.ops.precision import convert, rounds_once, widen
+from tensmith.compiler.ops.quantization import stored_bits
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
@@ -79,6 +81,8 @@ def cast(call: Call, x: Node) -> Node:
 
 @converts("CastLike")
 def cast_like(call: Call, x: Node, like: Node) -> Node:
+    if stored_bits(like) < like.dtype.bits:
+        raise UnsupportedError("casting to a type of fewer than 8 bits is not supported")
     return convert(x, like.dtype)
 
 

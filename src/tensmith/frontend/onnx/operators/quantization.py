@@ -1,0 +1,170 @@
+"""Quantised tensors, and products of them."""
+
+from collections.abc import Callable
+
+from tensmith.base.dtypes import float32, float64, uint8
+from tensmith.compiler.ops import contraction
+from tensmith.compiler.ops import quantization as ops
+from tensmith.compiler.ops.creation import scalar, settle
+from tensmith.compiler.ops.elementwise import add, cast, div, mul
+from tensmith.compiler.ops.movement import (
+    along,
+    channels_first,
+    channels_last,
+    pad_axis,
+    replaced,
+    reshaped,
+    sliced,
+    transpose,
+)
+from tensmith.compiler.ops.precision import convert
+from tensmith.frontend.onnx.call import Call, axis_of, require_fits
+from tensmith.frontend.onnx.operators.contraction import matmul
+from tensmith.frontend.onnx.operators.windows import read_windows
+from tensmith.frontend.onnx.registry import converts
+from tensmith.frontend.onnx.tensors import NARROW_TYPES, dtype_of
+from tensmith.ir.expr.size import ceil_div
+from tensmith.ir.graph.node import Node, require
+
+
+def _single(parameter: Node) -> Node:
+    return settle(reshaped(parameter, ()))
+
+
+def _by_granularity(
+    call: Call, x: Node, scale: Node, zero: Node | None, apply: Callable[[Node, Node, Node | None], Node]
+) -> Node:
+    """`apply`, with the parameters shaped to broadcast over the tensor, an axis, or blocks of an axis."""
+    block = call.get("block_size", 0)
+    require(block >= 0, f"its block_size is {block}")
+    if scale.size == 1:
+        return apply(x, _single(scale), zero and _single(zero))
+    axis = axis_of(call.get("axis", 1), x.rank)
+    extent = x.shape[axis]
+    if block == 0:
+        require(scale.rank == 1, f"without a block_size, its scale cannot be {scale}")
+        shape = (extent, *(1,) * (x.rank - axis - 1))
+        return apply(x, settle(reshaped(scale, shape)), zero and settle(reshaped(zero, shape)))
+    count, head, tail = ceil_div(extent, block), x.shape[:axis], x.shape[axis + 1 :]
+    require(scale.rank == x.rank, f"its scale {scale} does not fit blocks of {x}")
+    require_fits(scale, (*head, count, *tail), "scale")
+    whole = pad_axis(x, scalar(0, x.dtype), axis, 0, count * block - extent)
+    shape = (*head, count, 1, *tail)
+    blocks = reshaped(whole, replaced(shape, axis + 1, block))
+    result = apply(blocks, reshaped(scale, shape), zero and reshaped(zero, shape))
+    return sliced(reshaped(result, whole.shape), axis, 0, extent)
+
+
+@converts("QuantizeLinear", refuses="floats of 8 bits or fewer")
+def quantize_linear(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node:
+    code = call.get("output_dtype")
+    if zero is not None:
+        dtype, bits = zero.dtype, ops.stored_bits(zero)
+    elif code in NARROW_TYPES:
+        dtype, bits = NARROW_TYPES[code]
+    else:
+        dtype = dtype_of(code) if code else uint8
+        bits = dtype.bits
+    require(dtype.is_integer and bits <= 16, f"it cannot quantise to {dtype}")
+    precision = dtype_of(call["precision"]) if call.get("precision") else scale.dtype
+    precision = precision if precision.is_float else float64
+
+    def quantize(x: Node, scale: Node, zero: Node | None) -> Node:
+        return ops.saturate(div(convert(x, precision), convert(scale, precision)), zero, dtype, bits)
+
+    return _by_granularity(call, x, scale, zero, quantize)
+
+
+@converts("DequantizeLinear", refuses="floats of 8 bits or fewer")
+def dequantize_linear(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node:
+    dtype = dtype_of(call["output_dtype"]) if call.get("output_dtype") else scale.dtype
+    return convert(_by_granularity(call, x, scale, zero, ops.dequantize), dtype)
+
+
+@converts("DynamicQuantizeLinear")
+def dynamic_quantize_linear(call: Call, x: Node) -> tuple[Node, Node, Node]:
+    return ops.quantize_dynamically(x)
+
+
+def _per_row(parameter: Node) -> Node:
+    """A vector has an element for each row of the left operand. It already suits the right's columns."""
+    if parameter.size == 1:
+        return _single(parameter)
+    return along(parameter, 0, 2) if parameter.rank == 1 else parameter
+
+
+def _per_column(parameter: Node) -> Node:
+    return _single(parameter) if parameter.size == 1 else parameter
+
+
+def _centred(q: Node, zero: Node | None) -> Node:
+    if zero is not None:
+        require_fits(zero, q.shape, "zero point")
+    return ops.centred(q, zero)
+
+
+@converts("MatMulInteger")
+def matmul_integer(
+    call: Call, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None
+) -> Node:
+    return matmul(call, _centred(a, a_zero and _per_row(a_zero)), _centred(b, b_zero and _per_column(b_zero)))
+
+
+def _requantized(sums: Node, left: Node, right: Node, scale: Node, zero: Node) -> Node:
+    left, right, scale = (convert(each, float32) for each in (left, right, scale))
+    factor = settle(div(settle(mul(left, right)), scale))
+    require_fits(factor, sums.shape, "scale")
+    return ops.saturate(mul(cast(sums, dtype=float32), factor), zero, zero.dtype)
+
+
+@converts("QLinearMatMul", refuses="floats of 8 bits")
+def qlinear_matmul(
+    call: Call,
+    a: Node,
+    a_scale: Node,
+    a_zero: Node,
+    b: Node,
+    b_scale: Node,
+    b_zero: Node,
+    scale: Node,
+    zero: Node,
+) -> Node:
+    sums = matmul_integer(call, a, b, a_zero, b_zero)
+    return _requantized(sums, _per_row(a_scale), _per_column(b_scale), _per_row(scale), _per_row(zero))
+
+
+def _convolved(call: Call, x: Node, w: Node, x_zero: Node | None, w_zero: Node | None) -> Node:
+    """The integer sums, channels-last. Padding follows centring, so it stands for real zeros."""
+    require(x.rank == w.rank, f"its input {x} and its weights {w} differ in rank")
+    windows, _ = read_windows(call, x, call.get("kernel_shape") or w.shape[2:])
+    image = _centred(channels_last(x), x_zero and _single(x_zero))
+    weights = _centred(transpose(w, order=(*range(2, w.rank), 1, 0)), w_zero and _per_column(w_zero))
+    return contraction.conv(image, weights, windows=windows, groups=call["group"])
+
+
+@converts("ConvInteger")
+def conv_integer(
+    call: Call, x: Node, w: Node, x_zero: Node | None = None, w_zero: Node | None = None
+) -> Node:
+    return channels_first(_convolved(call, x, w, x_zero, w_zero))
+
+
+@converts("QLinearConv")
+def qlinear_conv(
+    call: Call,
+    x: Node,
+    x_scale: Node,
+    x_zero: Node,
+    w: Node,
+    w_scale: Node,
+    w_zero: Node,
+    scale: Node,
+    zero: Node,
+    bias: Node | None = None,
+) -> Node:
+    sums = _convolved(call, x, w, x_zero, w_zero)
+    if bias is not None:
+        sums = add(sums, reshaped(bias, sums.shape[-1:]))
+    return channels_first(
+        _requantized(sums, _single(x_scale), _per_column(w_scale), _single(scale), _single(zero))
+    )
