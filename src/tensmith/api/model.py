@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from numpy.typing import NDArray
 
@@ -12,6 +13,9 @@ from tensmith.base.errors import ClosedError, InputError, UnsupportedError
 from tensmith.base.files import atomic_write
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.signature import TensorInfo, shape_text
+
+if TYPE_CHECKING:
+    from tensmith.profiling import MetricCollector, Report
 
 
 class Model:
@@ -37,6 +41,23 @@ class Model:
     def benchmark(self, feeds: Mapping[str, object], *, seconds: float = 1.0) -> Timing:
         """Warm up, then time `run(feeds)` again and again for about `seconds`."""
         return measure(lambda: self._executable.run(feeds), seconds)
+
+    def profile(
+        self,
+        feeds: Mapping[str, object],
+        collectors: "Iterable[MetricCollector]" = (),
+        *,
+        runs: int | None = None,
+        warmup: int | None = None,
+    ) -> "Report":
+        """Time each kernel call of `run(feeds)`, and then read each of `collectors` around every call.
+
+        By default it warms up for a tenth of a second, and times runs for half a second.
+        """
+        from tensmith.profiling.profiler import profile  # keeps `import tensmith` quick
+
+        trace = partial(self._executable.trace, feeds)
+        return profile("model", trace, self._executable.thread_ids, collectors, runs, warmup)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the artifact that `load` reads. An existing file is replaced in one step."""

@@ -74,6 +74,20 @@ def host_target() -> Target:
     )
 
 
+def cpu_name() -> str:
+    return _cpu_fields().get("model name") or f"{platform.machine()} ({_tune_name()})"
+
+
+def last_level_cache_bytes() -> int:
+    """The size of all the outermost caches together, of which a chiplet CPU has several; 0 if unknown."""
+    sizes = _cache_sizes()
+    if not sizes:
+        return 0
+    folders = (_ROOT / "sys/devices/system/cpu").glob("cpu[0-9]*/cache/index*")
+    sharers = {_read(each / "shared_cpu_list") for each in folders if _read(each / "level") == max(sizes)}
+    return sizes[max(sizes)] * len(sharers)
+
+
 def resolve_target(target: str | Target) -> Target:
     if isinstance(target, Target):
         return target

@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from tensmith.base.errors import TensmithError
+from tensmith.base.text import printable
 from tensmith.cli.bench import bench
 from tensmith.cli.compile import compile_command
-from tensmith.cli.display import printable
 from tensmith.cli.doctor import doctor
 from tensmith.cli.inspect import inspect
 from tensmith.cli.run import run

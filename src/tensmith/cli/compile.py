@@ -8,8 +8,9 @@ import click
 
 from tensmith.api.options import Shapes
 from tensmith.base.errors import InputError
+from tensmith.base.text import printable
 from tensmith.cli import options
-from tensmith.cli.display import print_json, printable
+from tensmith.cli.display import print_json
 
 
 @click.command("compile")

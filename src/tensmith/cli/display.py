@@ -6,9 +6,7 @@ from collections.abc import Iterable, Sequence
 import click
 from rich.cells import cell_len
 
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+from tensmith.base.text import printable
 
 
 def shape_text(shape: Sequence[object] | None) -> str:

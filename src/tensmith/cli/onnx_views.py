@@ -10,7 +10,8 @@ import click
 from onnx import TensorProto, ValueInfoProto
 
 from tensmith.api.options import Options
-from tensmith.cli.display import print_json, printable
+from tensmith.base.text import printable
+from tensmith.cli.display import print_json
 from tensmith.compiler.observer import Observer
 from tensmith.frontend.onnx import ModelFile
 

@@ -5,7 +5,8 @@ import operator
 import os
 import signal
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 from tensmith.base.errors import InputError
@@ -136,6 +137,16 @@ class ProcessPool:
             if self._users == 0 and self._native is not None:
                 native, self._native, self._default = self._native, None, None
                 native.close()
+
+    @contextmanager
+    def held(self) -> Iterator[NativePool | None]:
+        """The native pool, if any model is open. Closing the last one does not free it meanwhile."""
+        with self._lock:
+            self._users += 1
+        try:
+            yield self._native
+        finally:
+            self.detach()
 
     def share(self, requested: int | None) -> int:
         """The threads that a model gets if it asks for `requested`, or for the default."""

@@ -1,0 +1,67 @@
+"""Measures this machine's FMA peak and memory bandwidth, on the pool that models use."""
+
+import io
+import time
+from contextlib import closing
+from functools import cache
+
+import numpy as np
+
+from tensmith.base.host import cpu_name, host_target, last_level_cache_bytes, usable_memory
+from tensmith.profiling.records import Machine
+from tensmith.runtime.executable import Executable
+
+_FMA_TASKS_PER_THREAD = 64
+_LEAST_READ_BYTES = 256 << 20
+_SECONDS = 0.15
+_LEAST_RUNS = 4
+
+
+class Probe:
+    """A program whose every run does `work` operations, or reads that many bytes."""
+
+    def __init__(self, artifact: bytes, shape: tuple[int, int], work: int, threads: int) -> None:
+        self.work = work
+        # Written, and not just allocated: untouched pages all map to one page of zeros.
+        self._feeds = {"x": np.full(shape, 0.5, np.float32)}
+        self._executable = Executable(io.BytesIO(artifact), threads)
+
+    def run(self) -> int:
+        self._executable.run(self._feeds)
+        return self.work
+
+    def close(self) -> None:
+        self._feeds = {}
+        self._executable.close()
+
+
+def open_fma_probe(threads: int) -> Probe:
+    from tensmith.profiling.probes import FMA_STEPS, fma_floats, fma_probe
+
+    tasks, floats = _FMA_TASKS_PER_THREAD * threads, fma_floats(host_target())
+    return Probe(fma_probe(host_target()), (tasks, floats), 2 * tasks * floats * FMA_STEPS, threads)
+
+
+def open_read_probe(threads: int) -> Probe:
+    """A run reads several times what the caches hold, and so also evicts all else from them."""
+    from tensmith.profiling.probes import READ_TASK_FLOATS, read_probe
+
+    size = min(max(_LEAST_READ_BYTES, 4 * last_level_cache_bytes()), usable_memory() // 4)
+    tasks = max(size // (4 * READ_TASK_FLOATS), 1)
+    return Probe(read_probe(host_target()), (tasks, READ_TASK_FLOATS), 4 * tasks * READ_TASK_FLOATS, threads)
+
+
+@cache
+def measured_machine(threads: int) -> Machine:
+    peak = _best_rate(open_fma_probe(threads))
+    return Machine(cpu_name(), threads, peak / 1e9, _best_rate(open_read_probe(threads)) / 1e9)
+
+
+def _best_rate(probe: Probe) -> float:
+    times: list[float] = []
+    with closing(probe):
+        while len(times) < _LEAST_RUNS or sum(times) < _SECONDS:
+            start = time.perf_counter()
+            probe.run()
+            times.append(time.perf_counter() - start)
+    return probe.work / min(times)
