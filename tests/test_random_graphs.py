@@ -25,7 +25,7 @@ def test_a_random_graph_matches_onnx_runtime(seed):
 @pytest.mark.parametrize("seed", SEEDS[1::2])
 def test_a_random_graph_stays_inside_its_buffers(seed):
     graph, target = RandomGraph(seed), TARGETS[seed // 2 % len(TARGETS)]
-    program = lower(optimise(import_model(read_model(graph.model)), Observer()), target, Observer())
+    program = lower(optimise(import_model(read_model(graph.model)), target, Observer()), target, Observer())
     feeds, expected = zip(*graph.cases())
     for actual, wanted in zip(
         run_program(program, [list(each.values()) for each in feeds], target), expected

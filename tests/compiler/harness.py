@@ -46,7 +46,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def program_of(inputs, *outputs, target=HOST_TARGETS[-1]):
     graph = trace(inputs, {f"y{number}": node for number, node in enumerate(outputs)})
-    return lower(optimise(graph, Observer()), target, Observer())
+    return lower(optimise(graph, target, Observer()), target, Observer())
 
 
 def call_names(inputs, *outputs):

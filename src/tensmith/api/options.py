@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from tensmith.base.errors import InputError, UnsupportedError
@@ -24,15 +24,16 @@ def checked_options(
     shapes: Shapes | None, target: str | Target, precision: str = "exact", tuning: object = None
 ) -> Options:
     require_supported_host()
-    if precision != "exact":
-        raise UnsupportedError(f"precision {precision!r} is not supported; the only precision is 'exact'")
+    if precision not in ("exact", "bf16"):
+        raise UnsupportedError(f"precision {precision!r} is not supported; choose 'exact' or 'bf16'")
     if tuning is not None:
         raise UnsupportedError("tuning records are not supported; leave `tuning` as None")
     if shapes is None:
         shapes = {}
     if not isinstance(shapes, Mapping) or not all(isinstance(name, str) for name in shapes):
         raise InputError(f"shapes must map input names to shapes, or size names to values, but is {shapes!r}")
-    return Options({name: _pin(name, shapes[name]) for name in sorted(shapes)}, resolve_target(target))
+    chosen = replace(resolve_target(target), bf16_products=precision == "bf16")
+    return Options({name: _pin(name, shapes[name]) for name in sorted(shapes)}, chosen)
 
 
 def _pin(name: str, pin: Any) -> int | tuple[int, ...]:

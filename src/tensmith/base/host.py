@@ -11,12 +11,22 @@ from functools import cache
 from pathlib import Path
 
 from tensmith.base.errors import InputError, UnsupportedError
-from tensmith.base.target import KIB, LEVELS, NAMED_CPUS, Target
+from tensmith.base.target import EXTENSIONS, KIB, LEVELS, NAMED_CPUS, Target
 
 _ROOT = Path("/")
 _ARCHITECTURES = {"x86_64": "x86-64", "aarch64": "aarch64"}
 # Linux's names for CPU features, where they differ from LLVM's.
-_LLVM_FEATURES = {"pni": "sse3", "sse4_1": "sse4.1", "sse4_2": "sse4.2", "bmi1": "bmi", "abm": "lzcnt"}
+_LLVM_FEATURES = {
+    "pni": "sse3",
+    "sse4_1": "sse4.1",
+    "sse4_2": "sse4.2",
+    "bmi1": "bmi",
+    "abm": "lzcnt",
+    "avx_vnni": "avxvnni",
+    "avx512_vnni": "avx512vnni",
+    "avx512_bf16": "avx512bf16",
+    "asimddp": "dotprod",
+}
 _ARM_PARTS = {
     "0xd03": "cortex-a53",
     "0xd08": "cortex-a72",
@@ -64,10 +74,12 @@ def host_level() -> Target:
 
 @cache
 def host_target() -> Target:
-    """The host's level, with its own cache sizes and scheduling model."""
+    """The host's level, with its own dot products, cache sizes and scheduling model."""
     level, caches = host_level(), _cache_sizes()
+    usable = (name for name, base in EXTENSIONS.items() if base is None or base in level.features)
     return replace(
         level,
+        features=(*level.features, *filter(host_features().__contains__, usable)),
         l1_bytes=caches.get("1", level.l1_bytes),
         l2_bytes=caches.get("2", level.l2_bytes),
         tune=_tune_name(),

@@ -17,6 +17,7 @@ class Target:
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
     tune: str = "generic"  # LLVM's scheduling model, which never adds instructions
+    bf16_products: bool = False  # products may round their operands; `precision="bf16"` sets it
 
     @property
     def has_fma(self) -> bool:
@@ -40,10 +41,21 @@ LEVELS = {
 }
 
 
-def _cpu(level: str, cpu: str, l1_kib: int, l2_kib: int) -> Target:
+# Dot products, which the levels leave out. Each is used only beside the feature that it maps to.
+EXTENSIONS = {"avxvnni": "avx2", "avx512vnni": "avx512vl", "avx512bf16": "avx512vl", "dotprod": None}
+
+
+def _cpu(level: str, cpu: str, l1_kib: int, l2_kib: int, *extensions: str) -> Target:
     base = LEVELS[level]
     name = f"{base.architecture}:{cpu}"
-    return replace(base, name=name, tune=cpu, l1_bytes=l1_kib * KIB, l2_bytes=l2_kib * KIB)
+    return replace(
+        base,
+        name=name,
+        features=base.features + extensions,
+        tune=cpu,
+        l1_bytes=l1_kib * KIB,
+        l2_bytes=l2_kib * KIB,
+    )
 
 
 NAMED_CPUS = {
@@ -51,19 +63,19 @@ NAMED_CPUS = {
     for target in (
         _cpu("x86-64-v3", "haswell", 32, 256),
         _cpu("x86-64-v3", "skylake", 32, 256),
-        _cpu("x86-64-v3", "alderlake", 48, 1280),
+        _cpu("x86-64-v3", "alderlake", 48, 1280, "avxvnni"),
         _cpu("x86-64-v4", "skylake-avx512", 32, 1024),
-        _cpu("x86-64-v4", "icelake-server", 48, 1280),
-        _cpu("x86-64-v4", "sapphirerapids", 48, 2048),
+        _cpu("x86-64-v4", "icelake-server", 48, 1280, "avx512vnni"),
+        _cpu("x86-64-v4", "sapphirerapids", 48, 2048, "avx512vnni", "avx512bf16"),
         _cpu("x86-64-v3", "znver2", 32, 512),
         _cpu("x86-64-v3", "znver3", 32, 512),
-        _cpu("x86-64-v4", "znver4", 32, 1024),
-        _cpu("x86-64-v4", "znver5", 48, 1024),
+        _cpu("x86-64-v4", "znver4", 32, 1024, "avx512vnni", "avx512bf16"),
+        _cpu("x86-64-v4", "znver5", 48, 1024, "avx512vnni", "avx512bf16"),
         _cpu("aarch64", "cortex-a53", 32, 256),
         _cpu("aarch64", "cortex-a72", 32, 512),
-        _cpu("aarch64", "cortex-a76", 64, 512),
-        _cpu("aarch64", "neoverse-n1", 64, 1024),
-        _cpu("aarch64", "neoverse-v1", 64, 1024),
-        _cpu("aarch64", "neoverse-v2", 64, 1024),
+        _cpu("aarch64", "cortex-a76", 64, 512, "dotprod"),
+        _cpu("aarch64", "neoverse-n1", 64, 1024, "dotprod"),
+        _cpu("aarch64", "neoverse-v1", 64, 1024, "dotprod"),
+        _cpu("aarch64", "neoverse-v2", 64, 1024, "dotprod"),
     )
 }

@@ -75,7 +75,7 @@ def test_views_join_the_loads_and_stores(target):
 @pytest.mark.parametrize("target", LEVELS.values(), ids=lambda target: target.name)
 @pytest.mark.parametrize("columns", [1, 24, 64, 768, 1000])
 def test_tiles_fit_in_the_registers(target, columns):
-    tile = choose_tile(target, float32, columns)
+    tile = choose_tile(target, float32, 100, columns)
     assert tile.lanes * 4 == target.vector_bytes
     assert tile.rows * tile.vectors + tile.vectors + 1 <= target.vector_registers
 

@@ -25,7 +25,7 @@ def number(value):
 
 def operators(x, *outputs):
     """What is left to compute at run time."""
-    graph = optimise(trace([x], dict(enumerate(outputs))), Observer())
+    graph = optimise(trace([x], dict(enumerate(outputs))), HOST, Observer())
     weights = find_weights(graph)
     return [node.op.name for node in graph.nodes if node not in weights]
 
@@ -57,7 +57,7 @@ def test_constants_that_differ_only_in_sign_are_not_merged():
 
 def test_a_check_outlives_the_node_that_made_it():
     y = reshape(reshape(X, shape=(2, 6)), shape=(12,))
-    assert optimise(trace([X], {"y": y}), Observer()).checks
+    assert optimise(trace([X], {"y": y}), HOST, Observer()).checks
 
 
 def test_large_constants_become_recipes_but_huge_fills_are_not_stored():

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from tensmith.backend.codegen.dot_instructions import dot_instruction
 from tensmith.base.dtypes import DType, boolean, float64, int32, int64, pointer, uint64
 from tensmith.base.target import Target
 from tensmith.ir.expr import math
+from tensmith.ir.expr.dots import DOTS
 from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue, cast, operands_first, select, splat
 from tensmith.ir.expr.size import Atom, Operation
 from tensmith.ir.expr.size_values import operation_value, size_value
@@ -154,6 +156,8 @@ class ExpressionWriter:
             case "any":
                 name = f"vector.reduce.or.{type_suffix(boolean, arguments[0].lanes)}"
                 return self.intrinsic(name, result, self.pair(arguments[0]))
+            case name if name in DOTS:
+                return self._dot(node)
             case "shuffle":
                 return self._shuffle(node)
             case "advance":
@@ -182,6 +186,10 @@ class ExpressionWriter:
         name, arguments = node.name, node.arguments
         if name in math.FUNCTIONS:
             return math.FUNCTIONS[name](*arguments)
+        if name in DOTS:
+            whole = node.lanes * node.dtype.itemsize == self.target.vector_bytes
+            native = whole and dot_instruction(DOTS[name], self.target) is not None
+            return None if native else DOTS[name].spelled_out(*arguments)
         if name in _ROUNDING_INTRINSICS:
             native = self.target.architecture != "x86-64" or "sse4.1" in self.target.features
             return None if native else math.ROUNDINGS[name](*arguments)
@@ -215,6 +223,21 @@ class ExpressionWriter:
         else:
             verb = "trunc" if source.dtype.bits > dtype.bits else "bitcast"
         return self.instruction(f"{verb} {self.typed(source)} to {result}")
+
+    def _dot(self, node: Primitive) -> str:
+        dot, (*words, total) = DOTS[node.name], node.arguments
+        chosen = dot_instruction(dot, self.target)
+        assert chosen is not None
+        narrow, result = f"<{node.lanes * dot.length} x {chosen.element}>", type_text(node.dtype, node.lanes)
+        operands = [(narrow, self.instruction(f"bitcast {self.typed(word)} to {narrow}")) for word in words]
+        if chosen.accumulates:
+            # Arm takes a lane only as the last operand, and it is the left one that is broadcast.
+            ordered = operands[::-1] if dot.left is dot.right else operands
+            return self.intrinsic(chosen.intrinsic, result, self.pair(total), *ordered)
+        products = self.intrinsic(chosen.intrinsic, result, *operands)
+        added = self.instruction(f"add {self.typed(total)}, {products}")
+        # An empty asm stops LLVM from regrouping a chain of these sums, which would spill a tile.
+        return self.instruction(f'call {result} asm sideeffect "", "=v,0"({result} {added}) nounwind')
 
     def _shuffle(self, node: Primitive) -> str:
         first, last = node.arguments[0], node.arguments[-1]

@@ -36,7 +36,7 @@ class _Attention:
         self.first = MatrixProduct(kernel, group.scores, merge_rows=False)
         self.second = MatrixProduct(kernel, group.product, merge_rows=False)
         dtype = group.scores.dtype
-        self.tile = tile = choose_tile(kernel.target, dtype, self.second.columns)
+        self.tile = tile = choose_tile(kernel.target, dtype, self.second.rows, self.second.columns)
         self.tiles = split_evenly(self.first.rows, tile.rows)
         self.passes = RowPasses(kernel)
         # The passes touch whole vectors; the extra line keeps rows from sharing a cache set.
@@ -67,12 +67,9 @@ class _Attention:
                 self._strip(head, b.index(first_tile + number * strip, "tile"), count)
 
     def _pack(self, problem: MatrixProduct, head: Size, panels: Array) -> None:
-        def element(reader: KernelBuilder, k: Size, column: Size, lanes: Lanes) -> Expr:
-            return problem.right_element(reader, head, k, column, lanes)
-
         with self.b.loop(ceil_div(problem.columns, self.tile.width), "panel") as number:
             panel = panels.shifted(number * problem.depth * self.tile.width)
-            pack_panel(self.kernel, self.tile, element, problem.depth, problem.columns, number, panel)
+            pack_panel(self.kernel, self.tile, problem.right_matrix(head), number, panel)
 
     def _strip(self, head: Size, first_tile: Size, count: Size) -> None:
         b, tile, rows = self.b, self.tile, self.first.rows

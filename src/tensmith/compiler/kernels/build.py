@@ -53,8 +53,8 @@ def describe(group: Group) -> str:
 def _emit(kernel: KernelBuilder) -> None:
     group, product = kernel.group, kernel.group.product
     if group.root.op is not None and group.root.op.kernel is not None:
-        return partial(group.root.op.kernel, node=group.root)
-    if group.scores is not None:
+        group.root.op.kernel(kernel, node=group.root)
+    elif group.scores is not None:
         attention_kernel(kernel)
     elif product is None:
         (rows_kernel if group.rows else default_kernel)(kernel)

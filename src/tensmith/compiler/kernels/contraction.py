@@ -1,19 +1,17 @@
 """The cache-blocked template for matmul and convolution.
 
 The right operand's panels are taken in bands that fit in L2. A tile of left rows stays in L1 while it meets
-each panel of a band, and meanwhile prefetches its share of the next band, so cold weights arrive in time.
-Tasks are ordered by batch, block of rows, band and tile, so neighbouring tasks share a band.
+each panel of a band, and meanwhile prefetches its share of the next band, so cold weights arrive in time. A
+panel too deep for L2 is taken in slabs, and the sums wait in scratch between them.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tensmith.compiler.kernels.kernel import KernelBuilder
 from tensmith.compiler.kernels.panels import pack_panel
 from tensmith.compiler.kernels.products import Convolution, MatrixProduct, Product
 from tensmith.compiler.kernels.tile import (
     UNROLL,
-    EvenSplit,
     Terms,
     Tile,
     choose_tile,
@@ -23,126 +21,154 @@ from tensmith.compiler.kernels.tile import (
 )
 from tensmith.compiler.ops.contraction import matmul
 from tensmith.ir.expr.index import unflatten
-from tensmith.ir.expr.scalar import expr, less, not_equal
-from tensmith.ir.expr.size import Size, ceil_div, maximum, product, variable
+from tensmith.ir.expr.scalar import Expr, equal, expr, less, not_equal
+from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product, variable
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
 
 BAND_SHARE = 4  # a band takes this fraction of L2, which also holds the next band and passing rows
 BLOCK_SHARE = 8  # rows that are reread for each band take this many L2s, so they stay in L3
-PACKED_TILES = 24  # tiles in a task that packs its own band, to pay for the packing
-
-
-@dataclass(frozen=True)
-class Blocking:
-    tile: Tile
-    tiles: EvenSplit  # rows into tiles
-    blocks: EvenSplit  # tiles into blocks
-    bands: EvenSplit  # panels into bands
-    panel_size: Size  # elements
-
-    @property
-    def band_panels(self) -> Size:
-        return ceil_div(self.bands.total, self.bands.count)
+LONG_TASK_TILES = 24  # enough to pay for packing a band, or for fetching each of its slabs
 
 
 def contraction_kernel(kernel: KernelBuilder) -> None:
     node = kernel.group.product
     assert node is not None
     problem = MatrixProduct(kernel, node) if node.op is matmul else Convolution(kernel, node)
-    constant = kernel.is_weight(problem.right)
-    blocking = _choose_blocking(kernel, problem, constant)
-    problem.prepare(blocking.tile)
-    (_with_weights if constant else _with_packing)(kernel, problem, blocking)
+    contraction = _Contraction(kernel, problem)
+    if not kernel.is_weight(problem.right):
+        contraction.pack_bands()
+    elif at_most(contraction.panel_size, 2 * contraction.band_size):
+        contraction.stream_bands()
+    else:
+        contraction.stream_slabs()
 
 
-def _choose_blocking(kernel: KernelBuilder, problem: Product, constant: bool) -> Blocking:
-    tile = choose_tile(kernel.target, problem.node.dtype, problem.columns)
-    depth = maximum(problem.segments * problem.depth, 1)
-    l2 = kernel.target.l2_bytes // tile.dtype.itemsize
-    tiles = split_evenly(problem.rows, tile.rows)
-    block = maximum(BLOCK_SHARE * l2 // (maximum(problem.depth, 1) * tile.rows), PACKED_TILES)
-    band = maximum(l2 // BAND_SHARE // (depth * tile.width), 1)
-    return Blocking(
-        tile,
-        tiles,
-        split_evenly(tiles.count, block if constant else PACKED_TILES),
-        split_evenly(ceil_div(problem.columns, tile.width), band),
-        problem.segments * problem.depth * tile.width,
-    )
+class _Contraction:
+    def __init__(self, kernel: KernelBuilder, problem: Product) -> None:
+        self.kernel, self.b, self.problem = kernel, kernel.b, problem
+        self.tile = tile = choose_tile(
+            kernel.target, problem.node.dtype, problem.rows, problem.columns, problem.dot
+        )
+        self.tiles = split_evenly(problem.rows, tile.rows)
+        self.l2_size = kernel.target.l2_bytes // tile.dtype.itemsize  # sizes are in elements
+        self.band_size = self.l2_size // BAND_SHARE
+        self.panel_size = problem.segments * problem.depth * tile.width
+        band_panels = maximum(self.band_size // maximum(self.panel_size, 1), 1)
+        self.bands = split_evenly(ceil_div(problem.columns, tile.width), band_panels)
+        problem.prepare(tile)
 
+    def stream_bands(self) -> None:
+        """A task is one tile by one band of weights. Neighbouring tasks share the band."""
+        b, problem = self.b, self.problem
+        fitting = BLOCK_SHARE * self.l2_size // (problem.depth * self.tile.rows)
+        blocks = split_evenly(self.tiles.count, maximum(fitting, LONG_TASK_TILES))
+        shape = (problem.batches, blocks.count, self.bands.count, blocks.longest)
+        steps = problem.segments * (problem.depth // UNROLL)
+        pace = b.index(prefetch_pace(self.tile, self.panel_size, blocks.longest * steps), "pace")
+        with self.kernel.task_loop(product(shape)) as task:
+            batch, block, band, turn = unflatten(task, shape)
+            first_tile, tile_count = blocks.run(b, block)
+            first_panel, panel_count = self.bands.run(b, band)
+            panels = self._weights(batch, first_panel)
 
-def _with_weights(kernel: KernelBuilder, problem: Product, blocking: Blocking) -> None:
-    """A task is one tile by one band."""
-    b, tile = kernel.b, blocking.tile
-    block_tiles = ceil_div(blocking.blocks.total, blocking.blocks.count)
-    shape = (problem.batches, blocking.blocks.count, blocking.bands.count, block_tiles)
-    steps = problem.segments * (problem.depth // UNROLL)
-    pace = b.index(prefetch_pace(tile, blocking.panel_size, block_tiles * steps), "pace")
-    with kernel.task_loop(product(shape)) as task:
-        batch, block, band, turn = unflatten(task, shape)
-        first_tile, tile_count = blocking.blocks.run(b, block)
-        first_panel, panel_count = blocking.bands.run(b, band)
-        packing, matrix = problem.weight_panels(tile, batch)
-        weights = kernel.array(problem.right, packing)
-        panels = weights.shifted((matrix * blocking.bands.total + first_panel) * blocking.panel_size)
+            def ahead(number: Size) -> tuple[Array, Size] | None:
+                start = panel_count * self.panel_size + (turn * panel_count + number) * steps * pace
+                return None if self.bands.count == 1 else (panels.shifted(start), pace)
 
-        def ahead(number: Size) -> tuple[Array, Size]:
-            share = (turn * panel_count + number) * steps * pace
-            return panels.shifted(panel_count * blocking.panel_size + share), pace
+            with b.if_(less(turn, tile_count)):
+                self._tile_by_band(batch, first_tile + turn, (first_panel, panel_count), panels, ahead)
 
-        with b.if_(less(turn, tile_count)):
-            band_run = (first_panel, panel_count)
-            prefetch = None if blocking.bands.count == 1 else ahead
-            _tile_by_band(kernel, problem, blocking, batch, first_tile + turn, band_run, panels, prefetch)
+    def stream_slabs(self) -> None:
+        """A task is one block of tiles by one panel of weights."""
+        b, problem, tile = self.b, self.problem, self.tile
+        by_segment = problem.segments != 1
+        units, unit_depth = (problem.segments, problem.depth) if by_segment else (problem.depth, 1)
+        slabs = split_evenly(units, maximum(self.band_size // (unit_depth * tile.width), 1))
+        blocks = split_evenly(self.tiles.count, LONG_TASK_TILES)
+        held = self.kernel.scratch(tile.dtype, blocks.longest * tile.rows * tile.width)
+        shape = (problem.batches, blocks.count, self.bands.total)
+        with self.kernel.task_loop(product(shape)) as task, b.loop(slabs.count, "slab") as slab:
+            batch, block, panel = unflatten(task, shape)
+            first_tile, tile_count = blocks.run(b, block)
+            start, length = slabs.run(b, slab)
+            weights = self._weights(batch, panel).shifted(start * unit_depth * tile.width)
+            size, steps = length * unit_depth * tile.width, b.index(length * unit_depth // UNROLL, "steps")
+            pace = b.index(prefetch_pace(tile, size, tile_count * steps), "pace")
+            with b.loop(tile_count, "tile") as turn:
+                first, height = self.tiles.run(b, first_tile + turn)
+                rows, sums = (
+                    problem.tile_rows(tile, batch, first),
+                    held.shifted(turn * tile.rows * tile.width),
+                )
+                if by_segment:
+                    terms = Terms(
+                        lambda segment, row: rows(start + segment, row), unit_depth, weights, length
+                    )
+                else:
+                    terms = Terms(
+                        lambda _, row: rows(0, row).view(tile.dtype).shifted(start), length, weights
+                    )
+                self._multiply(
+                    height, terms, sums, less(0, slab), (weights.shifted(size + turn * steps * pace), pace)
+                )
+                with b.if_(equal(slab, slabs.count - 1)):
+                    finish_tile(self.kernel, problem, tile, batch, (first, height), panel, sums)
 
+    def pack_bands(self) -> None:
+        """A task is one block of tiles by one band, which it packs unless the task before it did."""
+        b, problem = self.b, self.problem
+        blocks = split_evenly(self.tiles.count, LONG_TASK_TILES)
+        panels = self.kernel.scratch(self.tile.dtype, self.bands.longest * self.panel_size)
+        packed = b.cell(expr(-1), "packed")
+        shape = (problem.batches, self.bands.count, blocks.count)
+        with self.kernel.task_loop(product(shape)) as task:
+            batch, band, block = unflatten(task, shape)
+            first_panel, panel_count = self.bands.run(b, band)
+            with b.if_(not_equal(packed.value, task // blocks.count)), b.loop(panel_count, "panel") as number:
+                panel = panels.shifted(number * self.panel_size)
+                pack_panel(self.kernel, self.tile, problem.right_matrix(batch), first_panel + number, panel)
+            packed.value = task // blocks.count
+            first_tile, tile_count = blocks.run(b, block)
+            with b.loop(tile_count, "tile") as turn:
+                self._tile_by_band(
+                    batch, first_tile + turn, (first_panel, panel_count), panels, lambda _: None
+                )
 
-def _with_packing(kernel: KernelBuilder, problem: Product, blocking: Blocking) -> None:
-    """A task is one block by one band, which it packs unless the task before it did."""
-    b, tile = kernel.b, blocking.tile
-    panels = kernel.scratch(tile.dtype, blocking.band_panels * blocking.panel_size)
-    packed = b.cell(expr(-1), "packed")
-    shape = (problem.batches, blocking.bands.count, blocking.blocks.count)
-    with kernel.task_loop(product(shape)) as task:
-        batch, band, block = unflatten(task, shape)
-        first_panel, panel_count = blocking.bands.run(b, band)
-        with b.if_(not_equal(packed.value, task // shape[-1])), b.loop(panel_count, "panel") as number:
-            pack_panel(
-                kernel,
-                tile,
-                lambda reader, k, column, lanes: problem.right_element(reader, batch, k, column, lanes),
-                problem.segments * problem.depth,
-                problem.columns,
-                first_panel + number,
-                panels.shifted(number * blocking.panel_size),
-            )
-        packed.value = task // shape[-1]
-        first_tile, tile_count = blocking.blocks.run(b, block)
-        with b.loop(tile_count, "tile") as turn:
-            _tile_by_band(
-                kernel, problem, blocking, batch, first_tile + turn, (first_panel, panel_count), panels
-            )
+    def _weights(self, batch: Size, panel: Size) -> Array:
+        packing, matrix = self.problem.weight_panels(self.tile, batch)
+        weights = self.kernel.array(self.problem.right, packing).view(self.tile.dtype)
+        return weights.shifted((matrix * self.bands.total + panel) * self.panel_size)
 
+    def _tile_by_band(
+        self,
+        batch: Size,
+        number: Size,
+        band: tuple[Size, Size],
+        panels: Array,
+        ahead: Callable[[Size], tuple[Array, Size] | None],
+    ) -> None:
+        b, problem, tile = self.b, self.problem, self.tile
+        first, height = self.tiles.run(b, number)
+        rows = problem.tile_rows(tile, batch, first)
+        sums = b.allocate(tile.dtype, tile.rows * tile.width, "sums")
+        with b.loop(band[1], "panel") as panel:
+            terms = Terms(rows, problem.depth, panels.shifted(panel * self.panel_size), problem.segments)
+            self._multiply(height, terms, sums, None, ahead(panel))
+            finish_tile(self.kernel, problem, tile, batch, (first, height), band[0] + panel, sums)
 
-def _tile_by_band(
-    kernel: KernelBuilder,
-    problem: Product,
-    blocking: Blocking,
-    batch: Size,
-    number: Size,
-    band: tuple[Size, Size],
-    panels: Array,
-    prefetch: Callable[[Size], tuple[Array, Size]] | None = None,
-) -> None:
-    b, tile = kernel.b, blocking.tile
-    first, height = blocking.tiles.run(b, number)
-    rows = problem.tile_rows(tile, batch, first)
-    sums = b.allocate(tile.dtype, tile.rows * tile.width, "sums")
-    with b.loop(band[1], "panel") as panel:
-        terms = Terms(rows, problem.depth, panels.shifted(panel * blocking.panel_size), 0, problem.segments)
-        heights, ahead = blocking.tiles.lengths(tile.rows), prefetch(panel) if prefetch else None
-        multiply(b, tile, height, heights, terms, lambda row: sums.shifted(row * tile.width), prefetch=ahead)
-        finish_tile(kernel, problem, tile, batch, (first, height), band[0] + panel, sums)
+    def _multiply(
+        self,
+        height: Size,
+        terms: Terms,
+        sums: Array,
+        resume: Expr | None,
+        prefetch: tuple[Array, Size] | None,
+    ) -> None:
+        tile, heights = self.tile, self.tiles.lengths(self.tile.rows)
+        multiply(
+            self.b, tile, height, heights, terms, lambda row: sums.shifted(row * tile.width), resume, prefetch
+        )
 
 
 def finish_tile(

@@ -14,7 +14,14 @@ from tensmith.ir.expr.size import Size, minimum, variable
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
 
-Element = Callable[[KernelBuilder, Size, Size, Lanes], Expr]  # of the operand, from a depth and a column
+
+@dataclass(frozen=True)
+class Matrix:
+    """A right operand that is packed at run time."""
+
+    depth: Size
+    columns: Size
+    element: Callable[[KernelBuilder, Size, Size, Lanes], Expr]  # at a depth and a column
 
 
 @dataclass(frozen=True)
@@ -26,17 +33,21 @@ class Panels:
     groups: int
     columns: int
     width: int
+    length: int = 1  # numbers that share a lane; `depth` counts lanes
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.batch, self.groups, -(-self.columns // self.width), self.depth, self.width
+        return self.batch, self.groups, -(-self.columns // self.width), self.depth, self.width, self.length
 
     def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
-        source = weight.reshape(self.batch, self.depth, self.groups, self.columns).transpose(0, 2, 1, 3)
+        source = weight.reshape(self.batch, self.depth, self.length, self.groups, self.columns)
+        source = source.transpose(0, 3, 1, 4, 2)
         packed = np.zeros(self.shape, weight.dtype)
         whole, rest = divmod(self.columns, self.width)
-        full = source[..., : whole * self.width].reshape(*source.shape[:3], whole, self.width)
-        packed[:, :, :whole] = full.transpose(0, 1, 3, 2, 4)
+        full = source[:, :, :, : whole * self.width].reshape(
+            *source.shape[:3], whole, self.width, self.length
+        )
+        packed[:, :, :whole] = full.swapaxes(2, 3)
         packed[:, :, whole:, :, :rest] = source[:, :, None, :, whole * self.width :]
         return packed
 
@@ -44,16 +55,14 @@ class Panels:
 def pack_panel(
     kernel: KernelBuilder,
     tile: Tile,
-    element: Element,
-    depth: Size,
-    columns: Size,
+    matrix: Matrix,
     number: Size,
     panel: Array,
 ) -> None:
     """Pack one panel at run time."""
-    b = kernel.b
-    if _lies_by_depth(kernel, tile, element, depth, columns):
-        _pack_transposed(kernel, tile, element, depth, columns, number, panel)
+    b, depth, columns = kernel.b, matrix.depth, matrix.columns
+    if _lies_by_depth(kernel, tile, matrix):
+        _pack_transposed(kernel, tile, matrix, number, panel)
         return
     column = variable("column", columns)
     with b.loop(depth, "k") as k:
@@ -63,16 +72,16 @@ def pack_panel(
                 row.store(at, Const(0, tile.dtype, tile.lanes))
 
         def copy(lanes: Lanes) -> None:
-            value = select(lanes.active, element(kernel, k, column, lanes), 0)
+            value = select(lanes.active, matrix.element(kernel, k, column, lanes), 0)
             row.store(lanes.start - number * tile.width, value)
 
         count = tile.width // tile.chunk
         vector_loop(b, column, columns, tile.chunk, copy, (number * count, count))
 
 
-def _lies_by_depth(kernel: KernelBuilder, tile: Tile, element: Element, depth: Size, columns: Size) -> bool:
-    k, column = variable("k", depth), variable("column", columns)
-    offsets = kernel.offsets(lambda probe: element(probe, k, column, SCALAR))
+def _lies_by_depth(kernel: KernelBuilder, tile: Tile, matrix: Matrix) -> bool:
+    k, column = variable("k", matrix.depth), variable("column", matrix.columns)
+    offsets = kernel.offsets(lambda probe: matrix.element(probe, k, column, SCALAR))
     by_depth, by_column = (
         all(Lanes.covering(axis, tile.lanes).is_contiguous(offset) for offset in offsets)
         for axis in (k, column)
@@ -83,20 +92,19 @@ def _lies_by_depth(kernel: KernelBuilder, tile: Tile, element: Element, depth: S
 def _pack_transposed(
     kernel: KernelBuilder,
     tile: Tile,
-    element: Element,
-    depth: Size,
-    columns: Size,
+    matrix: Matrix,
     number: Size,
     panel: Array,
 ) -> None:
     """Load squares along the depth, and turn them in registers. Spare columns repeat the last one."""
-    b, k = kernel.b, variable("k", depth)
+    b, depth, columns = kernel.b, matrix.depth, matrix.columns
+    k = variable("k", depth)
     with b.loop(tile.vectors, "vector") as vector:
         first = number * tile.width + vector * tile.lanes
         sources = [b.index(minimum(first + at, columns - 1), "column", columns) for at in range(tile.lanes)]
 
         def turn(lanes: Lanes) -> None:
-            square = [splat(element(kernel, k, column, lanes), tile.lanes) for column in sources]
+            square = [splat(matrix.element(kernel, k, column, lanes), tile.lanes) for column in sources]
             for at, row in enumerate(_transposed(square)):
                 with b.if_(lanes.has(at)):
                     panel.store((lanes.start + at) * tile.width + vector * tile.lanes, row)

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 
 from tensmith.base.dtypes import pointer
 from tensmith.compiler.kernels.kernel import KernelBuilder
-from tensmith.compiler.kernels.panels import Panels
+from tensmith.compiler.kernels.panels import Matrix, Panels
 from tensmith.compiler.kernels.tile import Tile
 from tensmith.compiler.ops.broadcasting import broadcast_index
 from tensmith.compiler.ops.windows import Window
+from tensmith.ir.expr.dots import Dot
 from tensmith.ir.expr.formula import all_of, index_variables
 from tensmith.ir.expr.index import Index, Shape, flatten, unflatten
 from tensmith.ir.expr.scalar import Const, Expr, in_range, select
@@ -33,14 +35,16 @@ class Product(ABC):
     def __init__(self, kernel: KernelBuilder, node: Node) -> None:
         self.kernel, self.node = kernel, node
         self.left, self.right = node.inputs
+        self.dot: Dot | None = node.attributes.get("dot")
+        self._length = self.dot.length if self.dot else 1  # numbers in each step of the depth
 
     @abstractmethod
     def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:
         """Find the rows of the tile that starts at row `first`. Rows past the last are never read."""
 
     @abstractmethod
-    def right_element(
-        self, kernel: KernelBuilder, batch: Size, k: Size, column: Size, lanes: Lanes
+    def _right_element(
+        self, batch: Size, kernel: KernelBuilder, k: Size, column: Size, lanes: Lanes
     ) -> Expr: ...
 
     @abstractmethod
@@ -49,6 +53,9 @@ class Product(ABC):
 
     @abstractmethod
     def result_index(self, batch: Size, row: Size, column: Size) -> Index: ...
+
+    def right_matrix(self, batch: Size) -> Matrix:
+        return Matrix(self.segments * self.depth, self.columns, partial(self._right_element, batch))
 
     def prepare(self, tile: Tile) -> None:  # noqa: B027
         """Set up what every task needs."""
@@ -68,7 +75,7 @@ class MatrixProduct(Product):
             split -= 1
         self._batch_shape, self._row_shape = node.shape[:split], node.shape[split:-1]
         self.batches, self.rows = product(self._batch_shape), product(self._row_shape)
-        self.columns, self.depth = node.shape[-1], self.right.shape[-2]
+        self.columns, self.depth = node.shape[-1], self.right.shape[-2] // self._length
 
     def result_index(self, batch: Size, row: Size, column: Size) -> Index:
         return (*unflatten(batch, self._batch_shape), *unflatten(row, self._row_shape), column)
@@ -82,14 +89,16 @@ class MatrixProduct(Product):
         rows = [self._row(self.left_index(batch, number, 0)) for number in numbers]
         return lambda segment, row: rows[row]
 
-    def right_element(self, kernel: KernelBuilder, batch: Size, k: Size, column: Size, lanes: Lanes) -> Expr:
+    def _right_element(self, batch: Size, kernel: KernelBuilder, k: Size, column: Size, lanes: Lanes) -> Expr:
         leading = self._leading(self.result_index(batch, 0, 0), self.right)
         return kernel.read(self.right, (*leading, k, column), lanes)
 
     def weight_panels(self, tile: Tile, batch: Size) -> tuple[Panels, Size]:
-        count, depth, columns = static_shape((product(self.right.shape[:-2]), *self.right.shape[-2:]))
+        count, depth, columns = static_shape((product(self.right.shape[:-2]), self.depth, self.columns))
         leading = self._leading(self.result_index(batch, 0, 0), self.right)
-        return Panels(count, depth, 1, columns, tile.width), flatten(leading, self.right.shape[:-2])
+        return Panels(count, depth, 1, columns, tile.width, self._length), flatten(
+            leading, self.right.shape[:-2]
+        )
 
     def _leading(self, index: Index, operand: Node) -> Index:
         return broadcast_index(index[:-2], self.node.shape[:-2], operand.shape[:-2])
@@ -110,9 +119,9 @@ class Convolution(Product):
         self._padded = [
             needs_padding(window, size) for window, size in zip(self._windows, self.left.shape[1:])
         ]
-        self.depth = self._channels
+        self.depth = self._channels // self._length
         if self._windows and self._last_taps_adjoin():
-            self.depth, taps[-1] = self._channels * taps[-1], 1
+            self.depth, taps[-1] = self.depth * taps[-1], 1
         self._taps: Shape = tuple(taps)
         self.segments = product(taps)
 
@@ -157,14 +166,14 @@ class Convolution(Product):
         inside = all_of([in_range(position, extent) for padded, position, extent in checked if padded])
         return self.kernel.b.array(select(inside, row.base, self._zeros.base), row.dtype)
 
-    def right_element(self, kernel: KernelBuilder, batch: Size, k: Size, column: Size, lanes: Lanes) -> Expr:
+    def _right_element(self, batch: Size, kernel: KernelBuilder, k: Size, column: Size, lanes: Lanes) -> Expr:
         return kernel.read(
             self.right, (*unflatten(k, self.right.shape[:-1]), batch * self.columns + column), lanes
         )
 
     def weight_panels(self, tile: Tile, batch: Size) -> tuple[Panels, Size]:
         depth, groups, columns = static_shape((self.segments * self.depth, self.batches, self.columns))
-        return Panels(1, depth, groups, columns, tile.width), batch
+        return Panels(1, depth, groups, columns, tile.width, self._length), batch
 
     def result_index(self, batch: Size, row: Size, column: Size) -> Index:
         return (*unflatten(row, self.node.shape[:-1]), batch * self.columns + column)
@@ -180,5 +189,4 @@ def zeros(kernel: KernelBuilder, tile: Tile, count: Size) -> Array:
 
 
 def needs_padding(window: Window, extent: Size) -> bool:
-    last = window.position(window.count - 1, window.size - 1)
-    return not (at_most(window.before, 0) and at_most(last + 1, extent))
+    return not (at_most(window.before, 0) and at_most(window.reach, extent))

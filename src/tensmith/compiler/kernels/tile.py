@@ -7,14 +7,17 @@ operand, and broadcasts one element from each row of the left operand, which is 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tensmith.backend.codegen.dot_instructions import dot_instruction
 from tensmith.base.dtypes import DType
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.kernel import CACHE_LINE
-from tensmith.ir.expr.scalar import Const, Expr, equal, fma
+from tensmith.ir.expr.dots import Dot
+from tensmith.ir.expr.scalar import Const, Expr, equal, fma, shuffle
 from tensmith.ir.expr.size import Size, ceil_div, estimate, maximum, minimum, round_up
 from tensmith.ir.loop.builder import Array, Builder
 
 MOST_ROWS = 8  # each row needs a general register for its address
+MOST_VECTORS = 4
 SUMS_IN_FLIGHT = 8  # two FMA units, with a latency of four cycles
 UNROLL = 4
 
@@ -25,6 +28,8 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
+    dot: Dot | None = None  # with one, an element of an operand is a lane of narrow numbers
+    by_lane: bool = False  # the CPU multiplies by a lane of a register, so rows are loaded as vectors
 
     @property
     def width(self) -> int:
@@ -37,18 +42,27 @@ class Tile:
         return self.lanes * (2 if self.vectors % 2 == 0 else 1)
 
 
-def choose_tile(target: Target, dtype: DType, columns: Size) -> Tile:
+def choose_tile(target: Target, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None) -> Tile:
     """The tile that fits in the registers and keeps the FMA units busiest on useful columns."""
     lanes = target.vector_bytes // max(dtype.itemsize, 4)
-    spare = 1 if target.has_fma and dtype.is_float else 5  # the broadcast, and any unfused products
+    by_lane = target.architecture == "aarch64" and lanes == UNROLL and dtype.itemsize == 4
+    if dot is not None:
+        instruction = dot_instruction(dot, target)
+        spare = 1 if instruction is not None and instruction.accumulates else 2
+    else:
+        spare = 1 if target.has_fma and dtype.is_float else 5  # the broadcast, and any unfused products
+
+    def tallest(vectors: int) -> Tile:
+        free = target.vector_registers - vectors
+        fitting = (free - 2) // (vectors + 1) if by_lane else (free - spare) // vectors
+        return Tile(dtype, max(min(fitting, MOST_ROWS, estimate(rows)), 1), vectors, lanes, dot, by_lane)
 
     def speed(tile: Tile) -> tuple[float, int, int]:
         sums, wanted = tile.rows * tile.vectors, max(estimate(columns, 960), 1)
         busy = sums / max(sums, 1.25 * (tile.rows + tile.vectors), 1.25 * SUMS_IN_FLIGHT)
         return round(busy * wanted / estimate(round_up(wanted, tile.width)), 2), sums, tile.rows
 
-    fitting = ((target.vector_registers - vectors - spare) // vectors for vectors in range(1, 5))
-    return max((Tile(dtype, min(rows, MOST_ROWS), v, lanes) for v, rows in enumerate(fitting, 1)), key=speed)
+    return max(map(tallest, range(1, MOST_VECTORS + 1)), key=speed)
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,10 @@ class EvenSplit:
 
     total: Size
     count: Size
+
+    @property
+    def longest(self) -> Size:
+        return ceil_div(self.total, self.count)
 
     def run(self, b: Builder, number: Size) -> tuple[Size, Size]:
         """The first item of a run, and its length."""
@@ -88,13 +106,12 @@ def prefetch_pace(tile: Tile, elements: Size, prefetches: Size) -> Size:
 
 @dataclass(frozen=True)
 class Terms:
-    """What a tile sums: `depth` consecutive elements of each row, in each of a range of segments."""
+    """What a tile sums: `depth` consecutive elements of each row, in each of some segments."""
 
     row: Callable[[Size, int], Array]  # from a segment and a row of the tile
     depth: Size
     panel: Array  # `[segment, depth, tile.width]`
-    first_segment: Size = 0
-    end_segment: Size = 1
+    segments: Size = 1
 
 
 def multiply(
@@ -127,27 +144,29 @@ def multiply(
                 total.value = sums(row).load(column, tile.lanes)
     ahead = None if prefetch is None else b.cell(prefetch[0].base, "ahead")
 
-    with b.loop(terms.end_segment, "segment", begin=terms.first_segment) as segment:
-        rows = [terms.row(segment, row) for row in range(heights[0])]
+    with b.loop(terms.segments, "segment") as segment:
+        rows = [terms.row(segment, row).view(tile.dtype) for row in range(heights[0])]
         panel = terms.panel.shifted(segment * terms.depth * tile.width)
 
-        def step(k: Size) -> None:
-            right = {
-                at: panel.load(k * tile.width + at, tile.lanes) for at in range(0, tile.width, tile.lanes)
-            }
-            for row, elements in enumerate(rows):
-                left = elements[k]
-                for column, vector in right.items():
-                    totals[row, column].value = fma(left, vector, totals[row, column].value)
+        def steps(first: Size, count: int) -> None:
+            runs = [row.load(first, count) for row in rows] if tile.by_lane and count > 1 else None
+            for offset in range(count):
+                k = first + offset
+                right = {
+                    at: panel.load(k * tile.width + at, tile.lanes) for at in range(0, tile.width, tile.lanes)
+                }
+                for row, elements in enumerate(rows):
+                    left = elements[k] if runs is None else shuffle([offset] * tile.lanes, runs[row])
+                    for column, vector in right.items():
+                        totals[row, column].value = (tile.dot or fma)(left, vector, totals[row, column].value)
 
         with b.loop(terms.depth // UNROLL, "k") as k:
             if ahead is not None and prefetch is not None:
                 b.prefetch(ahead.value, 2)
                 ahead.value = b.array(ahead.value, tile.dtype).address(prefetch[1])
-            for offset in range(UNROLL):
-                step(k * UNROLL + offset)
+            steps(k * UNROLL, UNROLL)
         with b.loop(terms.depth, "k", begin=terms.depth // UNROLL * UNROLL) as k:
-            step(k)
+            steps(k, 1)
 
     for (row, column), total in totals.items():
         sums(row).store(column, total.value)

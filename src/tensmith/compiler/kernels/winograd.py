@@ -38,7 +38,12 @@ WORTHWHILE = 0.8
 
 def choose_transforms(node: Node, target: Target) -> Transforms | None:
     """The cheapest form for a convolution with constant weights, if any clearly beats the direct one."""
-    if node.op is not conv or node.rank != 4 or node.dtype is not float32 or node.attributes["groups"] != 1:
+    if (
+        node.op is not conv
+        or node.rank != 4
+        or node.inputs[0].dtype is not float32
+        or node.attributes["groups"] != 1
+    ):
         return None
     *taps, channels, filters = static_shape(node.inputs[1].shape)
     plain = all(window.stride == window.dilation == 1 for window in node.attributes["windows"])
@@ -83,7 +88,7 @@ class _Winograd:
         self.channels, self.filters = static_shape(self.node.inputs[1].shape[2:])
         self.grid = (self.node.shape[0], *(ceil_div(extent, form.outputs) for extent in self.node.shape[1:3]))
         self.positions = form.inputs**2
-        self.tile = tile = choose_tile(kernel.target, float32, self.filters)
+        self.tile = tile = choose_tile(kernel.target, float32, product(self.grid), self.filters)
         self.tiles = split_evenly(product(self.grid), tile.rows)
         self.pitch = -(-self.channels // tile.lanes) * tile.lanes
         fitting = kernel.target.l2_bytes // 2 // (self.positions * tile.rows * self.pitch * float32.itemsize)

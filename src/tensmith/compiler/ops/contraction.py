@@ -1,37 +1,50 @@
 """Matrix products and convolution."""
 
+from tensmith.base.dtypes import DType
 from tensmith.compiler.ops.broadcasting import broadcast_index, broadcast_shapes
 from tensmith.compiler.ops.windows import Window, over_window
+from tensmith.ir.expr.dots import Dot
 from tensmith.ir.expr.formula import Formula, Tensor, compute, sum_over
-from tensmith.ir.expr.scalar import Expr
+from tensmith.ir.expr.scalar import Expr, cast
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import op, require, require_equal
 
 
-def _require_numbers(a: Tensor, b: Tensor) -> None:
+def _result_type(a: Tensor, b: Tensor, dot: Dot | None) -> DType:
+    """With a `dot`, the operands are its narrow types, and their depth is a whole number of its lanes."""
+    if dot is not None:
+        assert (a.dtype, b.dtype, b.shape[-2] % dot.length) == (dot.left, dot.right, 0)
+        return dot.total
     require(a.dtype is b.dtype, "the operands' types differ")
     require(a.dtype.kind != "bool", "bool is not a valid type for it")
+    return a.dtype
+
+
+def _times(a: Expr, b: Expr, dtype: DType) -> Expr:
+    return cast(a, dtype.arithmetic) * cast(b, dtype.arithmetic)
 
 
 @op
-def matmul(a: Tensor, b: Tensor) -> Formula:
+def matmul(a: Tensor, b: Tensor, *, dot: Dot | None = None) -> Formula:
     """`[..., m, k]` by `[..., k, n]`, broadcasting the leading axes."""
-    _require_numbers(a, b)
+    dtype = _result_type(a, b, dot)
     require(a.rank >= 2 and b.rank >= 2, "both operands need two axes or more")
     require_equal(a.shape[-1], b.shape[-2], "the inner sizes of a matrix product")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
     def element(*i: Size) -> Expr:
         left, right = (broadcast_index(i[:-2], batch, x.shape[:-2]) for x in (a, b))
-        return sum_over((b.shape[-2],), lambda k: a[*left, i[-2], k] * b[*right, k, i[-1]])
+        return sum_over((b.shape[-2],), lambda k: _times(a[*left, i[-2], k], b[*right, k, i[-1]], dtype))
 
-    return compute(a.dtype, (*batch, a.shape[-2], b.shape[-1]), element)
+    return compute(dtype, (*batch, a.shape[-2], b.shape[-1]), element)
 
 
 @op
-def conv(x: Tensor, w: Tensor, *, windows: tuple[Window, ...], groups: int) -> Formula:
+def conv(
+    x: Tensor, w: Tensor, *, windows: tuple[Window, ...], groups: int, dot: Dot | None = None
+) -> Formula:
     """Convolve `[batch, *space, channels]`, zero-padded, with `[*window, channels / groups, filters]`."""
-    _require_numbers(x, w)
+    dtype = _result_type(x, w, dot)
     require(x.rank == w.rank == len(windows) + 2, "the input, weights and window differ in rank")
     depth, filters = w.shape[-2:]
     require(groups > 0, f"it cannot have {groups} groups")
@@ -44,8 +57,8 @@ def conv(x: Tensor, w: Tensor, *, windows: tuple[Window, ...], groups: int) -> F
         first = 0 if groups == 1 or filters == 0 else i[-1] // (filters // groups) * depth
 
         def term(*r: Size) -> Expr:
-            return over_window(x, windows, i[:-1], r[:-1], first + r[-1], 0) * w[*r, i[-1]]
+            return _times(over_window(x, windows, i[:-1], r[:-1], first + r[-1], 0), w[*r, i[-1]], dtype)
 
         return sum_over(w.shape[:-1], term)
 
-    return compute(x.dtype, (x.shape[0], *(window.count for window in windows), filters), element)
+    return compute(dtype, (x.shape[0], *(window.count for window in windows), filters), element)

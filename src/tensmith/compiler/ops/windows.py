@@ -22,6 +22,11 @@ class Window:
     def position(self, step: Size, tap: Size) -> Size:
         return step * self.stride + tap * self.dilation - self.before
 
+    @property
+    def reach(self) -> Size:
+        """One past the last position that it covers."""
+        return self.position(self.count - 1, self.size - 1) + 1
+
     def __repr__(self) -> str:
         return f"{self.size}/s{self.stride}/d{self.dilation}/p{self.before}"
 

@@ -22,7 +22,12 @@ def fold_scales(graph: Graph) -> Graph:
 
     def rule(node: Node, original: Node) -> Node:
         parts: tuple[Node, Node | None] | None = None
-        if node.op in (conv, matmul) and node.dtype.is_float and original.inputs[1] in weights:
+        if (
+            node.op in (conv, matmul)
+            and node.inputs[1].dtype is node.dtype
+            and node.dtype.is_float
+            and original.inputs[1] in weights
+        ):
             parts = node, None
         elif node.op in (add, mul) and not node.dtype.is_half:
             for y, factor in (node.inputs, node.inputs[::-1]):

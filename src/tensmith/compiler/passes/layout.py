@@ -76,9 +76,9 @@ def pad_thin_convolutions(graph: Graph) -> Graph:
         last, extent = windows[-1], x.shape[-2]
         if not at_most(x.shape[-1], THIN_CHANNELS) or last.dilation != 1 or not needs_padding(last, extent):
             return None
-        after = maximum(last.position(last.count - 1, last.size - 1) + 1 - extent, 0)
+        after = maximum(last.reach - extent, 0)
         others = (0,) * (x.rank - 2)
         padded = pad(x, constant(0, x.dtype), before=(*others, last.before, 0), after=(*others, after, 0))
-        return conv(padded, w, windows=(*windows[:-1], replace(last, before=0)), groups=1)
+        return conv(padded, w, **{**node.attributes, "windows": (*windows[:-1], replace(last, before=0))})
 
     return rewrite(graph, rule)

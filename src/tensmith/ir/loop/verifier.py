@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tensmith.base.dtypes import DType, boolean, int64, pointer
+from tensmith.ir.expr.dots import DOTS
 from tensmith.ir.expr.math import FUNCTIONS, ROUNDINGS
 from tensmith.ir.expr.printer import type_name
 from tensmith.ir.expr.scalar import COMPARISONS, Const, Expr, Primitive, SizeValue, Temp
@@ -14,6 +15,7 @@ from tensmith.ir.loop.printer import function_lines
 _KINDS = {
     **dict.fromkeys((*FUNCTIONS, *ROUNDINGS, "sqrt"), ("float",)),
     **dict.fromkeys(("add", "sub", "mul", "div", "fma", "neg", "abs"), ("float", "int", "uint")),
+    **{name: (dot.total.kind,) for name, dot in DOTS.items()},
     **dict.fromkeys(("rem", "shl", "shr"), ("int", "uint")),
     **dict.fromkeys(("and", "or", "xor"), ("int", "uint", "bool")),
     **dict.fromkeys((*COMPARISONS, "min", "max"), ("float", "int", "uint", "bool", "pointer")),

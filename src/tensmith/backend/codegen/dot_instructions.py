@@ -1,0 +1,35 @@
+"""Which CPUs have an instruction for which dot product."""
+
+from dataclasses import dataclass
+
+from tensmith.base.target import Target
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, Dot
+
+
+@dataclass(frozen=True)
+class Instruction:
+    intrinsic: str
+    element: str  # LLVM's type for the narrow numbers
+    accumulates: bool = True
+
+
+def dot_instruction(dot: Dot, target: Target) -> Instruction | None:
+    """For one whole vector of `target`."""
+    bits, features = 8 * target.vector_bytes, target.features
+    if target.architecture == "aarch64" and bits == 128:
+        has_sdot = dot is SIGNED_BYTES and "dotprod" in features
+        return Instruction("aarch64.neon.sdot.v4i32.v16i8", "i8") if has_sdot else None
+    if target.architecture != "x86-64":
+        return None
+    has_vnni = "avx512vnni" in features or ("avxvnni" in features and bits < 512)
+    if dot is MIXED_BYTES and has_vnni:
+        return Instruction(f"x86.avx512.vpdpbusd.{bits}", "i8")
+    if dot is BFLOAT16_PAIRS and "avx512bf16" in features:
+        return Instruction(f"x86.avx512bf16.dpbf16ps.{bits}", "bfloat")
+    if dot is INT16_PAIRS and has_vnni:
+        return Instruction(f"x86.avx512.vpdpwssd.{bits}", "i16")
+    if dot is INT16_PAIRS and (bits == 128 or ("avx2" if bits == 256 else "avx512bw") in features):
+        # pmaddubsw would take bytes, but it saturates.
+        name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+        return Instruction(f"x86.{name}", "i16", accumulates=False)
+    return None

@@ -1,0 +1,224 @@
+"""Puts products with weights on the CPU's dot-product instructions.
+
+A quantised product arrives as an int32 product of centred operands, or as a float product of dequantised
+ones. Either becomes a product of bytes or of 16-bit integers whose int32 sums are exact.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tensmith.backend.codegen.dot_instructions import dot_instruction
+from tensmith.base.dtypes import DType, bfloat16, float32, int8, int16, int32, uint8
+from tensmith.base.target import Target
+from tensmith.compiler.kernels.depthwise import is_depthwise
+from tensmith.compiler.kernels.group import is_product, is_view
+from tensmith.compiler.kernels.products import needs_padding
+from tensmith.compiler.ops.contraction import conv, matmul
+from tensmith.compiler.ops.creation import scalar, settle
+from tensmith.compiler.ops.elementwise import cast, mul, sub
+from tensmith.compiler.ops.movement import pad, reshaped, transpose
+from tensmith.compiler.ops.precision import convert
+from tensmith.compiler.ops.reduction import reduce
+from tensmith.compiler.passes.fold_constants import find_weights
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS, DOTS, Dot
+from tensmith.ir.expr.size import Size, at_most, maximum, product
+from tensmith.ir.graph.evaluate import evaluate
+from tensmith.ir.graph.graph import Graph, rewrite
+from tensmith.ir.graph.node import Node
+
+DEEPEST_EXACT_SUM = 2**31 // 255**2
+
+
+def narrow_quantised_products(graph: Graph, target: Target) -> Graph:
+    dots = [dot for dot in DOTS.values() if dot.total is int32 and dot_instruction(dot, target)]
+    return _share_centring(narrow_products(graph, dots))
+
+
+def round_products(graph: Graph, target: Target) -> Graph:
+    """Round float32 operands to bfloat16, where the user allows it and the CPU gains by it."""
+    worthwhile = target.bf16_products and dot_instruction(BFLOAT16_PAIRS, target)
+    return narrow_products(graph, [BFLOAT16_PAIRS]) if worthwhile else graph
+
+
+def narrow_products(graph: Graph, dots: Sequence[Dot]) -> Graph:
+    """Give each product with weights the first of `dots` that suits its operands."""
+    weights = find_weights(graph)
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if (
+            original in weights
+            or not is_product(node)
+            or original.inputs[1] not in weights
+            or is_depthwise(node)
+        ):
+            return None
+        if "dot" in node.attributes:
+            return None
+        options = (_with_dot(node, dot) for dot in dots if _takes_whole_lanes(node, dot))
+        return next(filter(None, options), None)
+
+    return rewrite(graph, rule)
+
+
+def _share_centring(graph: Graph) -> Graph:
+    """Let other readers start from the 16-bit form that a product reads, so that only it is stored."""
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if node.dtype is not int32:
+            return None
+        if node.op is cast and node.inputs[0].dtype in (int8, uint8):
+            shared = any(user.op is cast and user.dtype is int16 for user in graph.users[original.inputs[0]])
+            return cast(cast(node.inputs[0], dtype=int16), dtype=int32) if shared else None
+        if node.op is sub and node.inputs[0].op is cast and _is_byte_valued(node.inputs[1]):
+            half = node.inputs[0].inputs[0]
+            if half.dtype is int16 and _is_byte_valued(half):
+                return cast(sub(half, convert(node.inputs[1], int16)), dtype=int32)
+        return None
+
+    return rewrite(graph, rule)
+
+
+@dataclass(frozen=True)
+class _Quantised:
+    """The numbers `(stored - zero) * scale`."""
+
+    stored: Node
+    zero: Node | None = None  # int32
+    scale: Node | None = None
+
+    def centred(self, dtype: DType, shift: int = 0) -> Node:
+        """`stored - zero`, or with a `shift`, `stored + shift`."""
+        wide = convert(self.stored, int16)
+        offset = scalar(-shift, int16) if shift else self.zero and convert(self.zero, int16)
+        return convert(wide if offset is None else sub(wide, offset), dtype)
+
+
+def _quantised(node: Node) -> _Quantised | None:
+    """Recognise the form of `DequantizeLinear` and of the integer operators, under any transpose."""
+    if node.op is transpose:
+        inner = _quantised(node.inputs[0])
+        move = partial(_transposed, order=node.attributes["order"])
+        return inner and _Quantised(
+            move(inner.stored), *(part and move(part) for part in (inner.zero, inner.scale))
+        )
+    if is_view(node) and node.op is not cast and node.op is not None:
+        inner = _quantised(node.inputs[0])
+        if inner is None or any(part.size != 1 for part in (inner.zero, inner.scale) if part):
+            return None
+        zero, scale = (part and reshaped(part, ()) for part in (inner.zero, inner.scale))
+        return _Quantised(node.op(inner.stored, **node.attributes), zero, scale)
+    shape, scale, zero = node.shape, None, None
+    if node.op is mul and node.dtype is float32 and node.inputs[0].op is cast:
+        node, scale = node.inputs[0].inputs[0], node.inputs[1]
+    if node.op is sub and node.dtype is int32 and _is_byte_valued(node.inputs[1]):
+        node, zero = node.inputs
+    if (
+        node.op is cast
+        and node.dtype is int32
+        and node.inputs[0].dtype in (int8, uint8)
+        and node.shape == shape
+    ):
+        return _Quantised(node.inputs[0], zero, scale)
+    return None
+
+
+def _is_byte_valued(node: Node) -> bool:
+    if node.is_constant and node.data is not None:
+        return bool(((node.data >= -128) & (node.data <= 255)).all())
+    if node.op is cast:
+        return node.inputs[0].dtype in (int8, uint8)
+    return is_view(node) and _is_byte_valued(node.inputs[0])
+
+
+def _transposed(node: Node, order: tuple[int, ...]) -> Node:
+    full = reshaped(node, (1,) * (len(order) - node.rank) + node.shape)
+    return settle(transpose(full, order=order))
+
+
+def _takes_whole_lanes(node: Node, dot: Dot) -> bool:
+    """Whether the depth is whole lanes, or can be padded to them."""
+    depth = node.inputs[1].shape[-2]
+    return node.op is matmul or node.attributes["groups"] == 1 or depth % dot.length == 0
+
+
+def _with_dot(node: Node, dot: Dot) -> Node | None:
+    x, w = node.inputs
+    if dot is BFLOAT16_PAIRS:
+        rounds = x.dtype is w.dtype is float32
+        return _product(node, convert(x, bfloat16), convert(w, bfloat16), dot) if rounds else None
+    left, right = _quantised(x), _quantised(w)
+    if left is None or right is None or not _scales_factor_out(node, left, right):
+        return None
+    sums = (
+        _of_bytes(node, left, right, dot)
+        if dot.left.itemsize == 1
+        else _product(node, left.centred(int16), right.centred(int16), dot)
+    )
+    if sums is None or left.scale is None or right.scale is None:
+        return sums
+    scale = settle(mul(reshaped(left.scale, ()), reshaped(right.scale, (right.scale.size,))))
+    return mul(convert(sums, float32), scale)
+
+
+def _scales_factor_out(node: Node, left: _Quantised, right: _Quantised) -> bool:
+    if left.scale is None or right.scale is None:
+        return left.scale is right.scale
+    by_column = all(extent == 1 for extent in right.scale.shape[:-1])
+    return left.scale.size == 1 and by_column and at_most(_depth(node), DEEPEST_EXACT_SUM)
+
+
+def _depth(node: Node) -> Size:
+    w = node.inputs[1]
+    return w.shape[-2] if node.op is matmul else product(w.shape[:-1])
+
+
+def _of_bytes(node: Node, left: _Quantised, right: _Quantised, dot: Dot) -> Node | None:
+    """`(x - zero) @ w` as `x @ w - zero * sum(w)`, if the centred weights fit in a byte."""
+    w = right.centred(int16)
+    values = evaluate(w)
+    if values.min() < -128 or values.max() > 127 or (left.zero is not None and left.zero.size != 1):
+        return None
+    shift = int(dot.left.limits[0] - left.stored.dtype.limits[0])
+    x = left.centred(dot.left, shift) if shift else left.stored
+    zero = settle(
+        sub(scalar(0, int32) if left.zero is None else reshaped(left.zero, ()), scalar(-shift, int32))
+    )
+    if not _is_in_range(zero, left, dot):
+        return None
+    if node.op is conv:
+        x, node = _padded_with(x, convert(zero, dot.left), node)
+    axes = (w.rank - 2,) if node.op is matmul else tuple(range(w.rank - 1))
+    totals = reduce(convert(w, int32), combiner="sum", axes=axes)
+    return sub(_product(node, x, convert(w, int8), dot), mul(zero, totals))
+
+
+def _is_in_range(zero: Node, left: _Quantised, dot: Dot) -> bool:
+    """Whether the zero point can stand in the padding."""
+    if zero.data is not None:
+        return bool(dot.left.limits[0] <= zero.data <= dot.left.limits[1])
+    source = left.zero
+    while source is not None and source.op is not cast:
+        source = source.inputs[0]
+    return source is not None and source.inputs[0].dtype is left.stored.dtype
+
+
+def _padded_with(x: Node, zero: Node, node: Node) -> tuple[Node, Node]:
+    """A convolution pads with 0, which is not what 0 is stored as."""
+    windows = node.attributes["windows"]
+    if (zero.data is not None and zero.data == 0) or not any(map(needs_padding, windows, x.shape[1:])):
+        return x, node
+    before = (0, *(window.before for window in windows), 0)
+    after = (0, *(maximum(window.reach - extent, 0) for window, extent in zip(windows, x.shape[1:])), 0)
+    unpadded = tuple(replace(window, before=0) for window in windows)
+    return pad(x, zero, before=before, after=after), replace(
+        node, attributes={**node.attributes, "windows": unpadded}
+    )
+
+
+def _product(node: Node, x: Node, w: Node, dot: Dot) -> Node:
+    assert node.op is not None
+    if missing := -w.shape[-2] % dot.length:
+        x = pad(x, scalar(0, x.dtype), before=(0,) * x.rank, after=(*(0,) * (x.rank - 1), missing))
+        w = pad(w, scalar(0, w.dtype), before=(0,) * w.rank, after=(*(0,) * (w.rank - 2), missing, 0))
+    return node.op(x, w, **node.attributes, dot=dot)
