@@ -4,6 +4,7 @@ A *request* is the hash of a model file, the options and the compiler. An entry'
 of the model's external data. The folder holds:
 
     KEY.tsm        an artifact; its time of modification is the time of its last use
+    KEY.code       generated code for collectives
     REQUEST.json   the names of the external files, if any, so that a hit never parses the model
     REQUEST.lock   held while someone compiles
 
@@ -28,7 +29,7 @@ DEFAULT_MEGABYTES = 10_000
 ABANDONED_SECONDS = 3600
 
 # The user may have chosen a folder that holds other things, which are not ours to evict.
-_ENTRY = re.compile(r"[0-9a-f]{64}\.(tsm|json)")
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(tsm|code|json)")
 _PARTIAL = re.compile(r"\.([0-9a-f]{48})\.[0-9a-f]+\.partial")  # as `atomic_write` names them
 
 
@@ -47,6 +48,9 @@ class Cache:
 
     def entry(self, key: str) -> Path:
         return self.folder / f"{key}.tsm"
+
+    def code_entry(self, key: str) -> Path:
+        return self.folder / f"{key}.code"
 
     @contextmanager
     def write(self, key: str) -> Iterator[BinaryIO]:

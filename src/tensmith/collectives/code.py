@@ -1,0 +1,110 @@
+"""Builds the collectives' native code, or takes it from the compile cache, and keeps it mapped.
+
+With the cache, one worker compiles each piece and the rest never load LLVM.
+"""
+
+import hashlib
+import json
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from tensmith.api.cache import Cache
+from tensmith.api.digests import digest_compiler
+from tensmith.base.dtypes import DType
+from tensmith.base.errors import TensmithError
+from tensmith.base.files import atomic_write
+from tensmith.base.host import host_target
+from tensmith.base.resources import close_all
+from tensmith.collectives.plan import Plan
+from tensmith.collectives.verifier import Proof
+from tensmith.runtime.memory import Mapping, map_code
+
+if TYPE_CHECKING:
+    from tensmith.ir.loop.nodes import Function
+
+_Functions = Callable[[], Sequence["Function"]]
+_Image = tuple[bytes, dict[str, int]]
+_CHECKSUM_BYTES = 32
+_compiling = threading.Lock()
+
+
+class Code:
+    """The addresses of generated functions, for one worker."""
+
+    def __init__(self) -> None:
+        self._mappings: list[Mapping] = []
+        self._addresses: dict[tuple[object, ...], dict[str, int]] = {}
+
+    def core(self) -> dict[str, int]:
+        def functions() -> Sequence["Function"]:
+            from tensmith.collectives.native import mail, rounds, waiting
+
+            waits = waiting.await_flag(), waiting.raise_flag()
+            return *waits, *rounds.round_functions(), *mail.mail_functions()
+
+        return self._load(functions, "core")
+
+    def reduction(self, dtype: DType, op: str) -> int:
+        def functions() -> Sequence["Function"]:
+            from tensmith.collectives.native.reductions import reduction_function
+
+            return [reduction_function(dtype, op, host_target())]
+
+        return self._load(functions, "reduction", dtype.name, op)["reduce"]
+
+    def plan(self, plan: Plan, proof: Proof, rank: int) -> int:
+        def functions() -> Sequence["Function"]:
+            from tensmith.collectives.native.plans import plan_function
+
+            return [plan_function(plan, proof, rank)]
+
+        return self._load(functions, "plan", plan.digest, rank)["plan"]
+
+    def close(self) -> None:
+        self._addresses.clear()
+        close_all(mapping.close for mapping in self._mappings)
+
+    def _load(self, functions: _Functions, *name: object) -> dict[str, int]:
+        if name not in self._addresses:
+            code, symbols = _image(functions, name)
+            self._mappings.append(mapping := map_code(code))
+            self._addresses[name] = {symbol: mapping.address + offset for symbol, offset in symbols.items()}
+        return self._addresses[name]
+
+
+def _image(functions: _Functions, name: object) -> _Image:
+    cache = Cache()
+    with _compiling:  # threads would otherwise each hash the compiler
+        key = hashlib.sha256(ascii(("collectives", name, host_target(), digest_compiler())).encode()).hexdigest()
+    if image := _stored(cache, key):
+        return image
+    with cache.lock(key) as writable:
+        if image := _stored(cache, key):
+            return image
+        code, symbols = _compile(functions())
+        if writable:
+            content = json.dumps(symbols).encode() + b"\n" + code
+            with suppress(TensmithError), atomic_write(cache.code_entry(key)) as file:
+                file.write(hashlib.sha256(content).digest() + content)
+    return code, symbols
+
+
+def _stored(cache: Cache, key: str) -> _Image | None:
+    try:
+        stored = cache.code_entry(key).read_bytes()
+    except OSError:
+        return None
+    if hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest() != stored[:_CHECKSUM_BYTES]:
+        return None
+    symbols, _, code = stored[_CHECKSUM_BYTES:].partition(b"\n")
+    return code, json.loads(symbols)
+
+
+def _compile(functions: Sequence["Function"]) -> _Image:
+    from tensmith.backend.codegen.workers import compile_functions
+    from tensmith.backend.link.image import link
+
+    image = link(compile_functions(functions, host_target()))
+    return image.code, image.symbols

@@ -1,0 +1,161 @@
+"""Collections of algorithms with their selectors, and the process's builder of them."""
+
+from __future__ import annotations
+
+import atexit
+import copy
+import operator
+from collections.abc import Iterable, Iterator
+from types import MappingProxyType
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.base.errors import InputError
+from tensmith.collectives.algorithm import Algorithm, AlgorithmBuilder
+from tensmith.collectives.defaults import DEFAULTS
+from tensmith.collectives.layout import MIN_SCRATCH_BYTES, SCRATCH_BYTES
+from tensmith.collectives.selection import Request, Selector, default_choice
+
+
+class _Refusal(InputError, ValueError):
+    """A bad argument to the builder, which callers may catch as either."""
+
+
+class AlgorithmCollection:
+    """Algorithms and the selectors that choose among them. It shares the ownership of its buffers."""
+
+    def __init__(self, algorithms: Iterable[Algorithm] = DEFAULTS, selectors: Iterable[Selector] = ()) -> None:
+        self._algorithms = {(item.collective, item.name): item for item in algorithms}
+        self._selectors = tuple(selectors)
+        self.scratch_buffer: NDArray[np.uint8] | None = None
+        self.flag_buffer: NDArray[np.uint8] | None = None
+        self.scratch_buffer_size = SCRATCH_BYTES
+        self.rank: int | None = None
+
+    def __iter__(self) -> Iterator[Algorithm]:
+        return iter(self._algorithms.values())
+
+    def __len__(self) -> int:
+        return len(self._algorithms)
+
+    def select(self, request: Request) -> Algorithm:
+        """The choice of the first selector that does not decline, or else the built-in one."""
+        offered = {item.name: item for item in self if item.collective == request.collective}
+        for selector in self._selectors:
+            choice = selector(MappingProxyType(offered), request)
+            if choice is None:
+                continue
+            chosen = offered.get(choice) if isinstance(choice, str) else choice
+            if not isinstance(chosen, Algorithm) or chosen.collective != request.collective:
+                raise InputError(
+                    f"a selector chose {choice!r} for {request.collective}, whose algorithms are "
+                    f"{', '.join(offered)}; return one of those, or None to decline"
+                )
+            # A partial sum in the elements' own type could overflow where the average would not.
+            integer_average = request.op == "avg" and "int" in request.dtype
+            if not (chosen.proved(request.workers)[1].partial_sums and integer_average):
+                return chosen
+        return offered[default_choice(request)]
+
+    def with_buffers(
+        self, scratch: NDArray[np.uint8], flags: NDArray[np.uint8] | None, rank: int
+    ) -> AlgorithmCollection:
+        result = copy.copy(self)
+        result.scratch_buffer, result.scratch_buffer_size = scratch, scratch.nbytes
+        result.flag_buffer, result.rank = flags, rank
+        return result
+
+    def close(self) -> None:
+        """Give up this collection's share of its buffers now. The last owner to do so frees them."""
+        self.scratch_buffer = self.flag_buffer = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "scratch_buffer": None, "flag_buffer": None, "rank": None}
+
+
+class AlgorithmCollectionBuilder:
+    """Gathers algorithms and selectors for the sessions that open later. A process has one."""
+
+    _instance: ClassVar[dict[None, Any]] = {}  # `setdefault` settles a race between threads
+    _sources: list[Algorithm | AlgorithmBuilder]
+    _selector: Selector | None
+    _fallback: Selector | None
+
+    def __new__(cls) -> Self:
+        fresh = super().__new__(cls)
+        fresh._clear()
+        instance: Self = cls._instance.setdefault(None, fresh)
+        return instance
+
+    @classmethod
+    def reset(cls) -> None:
+        """Forget all that was added, and have the next call make a new builder. Collections stay valid."""
+        if (instance := cls._instance.pop(None, None)) is not None:
+            instance._clear()
+
+    def add_algorithm_builder(self, builder: AlgorithmBuilder | Algorithm) -> None:
+        """A later algorithm replaces an earlier one of the same collective and name."""
+        if not isinstance(builder, AlgorithmBuilder | Algorithm):
+            raise _Refusal(f"expected an AlgorithmBuilder or an Algorithm, not {builder!r:.100}")
+        self._sources.append(builder)
+
+    def set_algorithm_selector(self, selector: Selector | None) -> None:
+        self._selector = _checked_selector(selector)
+
+    def set_fallback_algorithm_selector(self, selector: Selector | None) -> None:
+        self._fallback = _checked_selector(selector)
+
+    def build(self) -> AlgorithmCollection:
+        """The default algorithms and the added ones."""
+        added = [item.build() if isinstance(item, AlgorithmBuilder) else item for item in self._sources]
+        for source, item in zip(self._sources, added):
+            if not isinstance(item, Algorithm):
+                raise _Refusal(f"{type(source).__name__}.build() gave {item!r:.100}, not an Algorithm")
+        selectors = (item for item in (self._selector, self._fallback) if item is not None)
+        return AlgorithmCollection([*DEFAULTS, *added], selectors)
+
+    def build_default_algorithms(
+        self, scratch_buffer: Any, scratch_buffer_size: int, rank: int
+    ) -> AlgorithmCollection:
+        """Only the defaults, for `rank`, with the first `scratch_buffer_size` bytes of a buffer as scratch."""
+        scratch = _bytes_of(scratch_buffer)
+        if not _within(scratch_buffer_size, MIN_SCRATCH_BYTES, scratch.nbytes):
+            raise _Refusal(
+                f"scratch_buffer_size must be at least {MIN_SCRATCH_BYTES} and at most the buffer's "
+                f"{scratch.nbytes} bytes, not {scratch_buffer_size!r}"
+            )
+        if not _within(rank, 0, np.inf):
+            raise _Refusal(f"rank must be a whole number from 0 up, not {rank!r}")
+        return AlgorithmCollection().with_buffers(scratch[:scratch_buffer_size], None, operator.index(rank))
+
+    def _clear(self) -> None:
+        self._sources, self._selector, self._fallback = [], None, None
+
+
+def _checked_selector(selector: Selector | None) -> Selector | None:
+    if selector is not None and not callable(selector):
+        raise _Refusal(f"a selector is a function of the algorithms and a request, not {selector!r:.100}")
+    return selector
+
+
+def _within(value: Any, low: int, high: float) -> bool:
+    return hasattr(value, "__index__") and low <= operator.index(value) <= high
+
+
+def _bytes_of(buffer: Any) -> NDArray[np.uint8]:
+    """A view that keeps `buffer` alive."""
+    try:
+        view = np.frombuffer(buffer, np.uint8)
+        if view.flags.writeable:
+            return view
+    except (TypeError, ValueError, BufferError):
+        pass
+    raise _Refusal(
+        "scratch_buffer must be writable contiguous memory that can be kept alive, such as a session tensor "
+        f"or a NumPy array; this {type(buffer).__name__} is not"
+    )
+
+
+atexit.register(AlgorithmCollectionBuilder.reset)

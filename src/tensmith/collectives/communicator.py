@@ -1,0 +1,216 @@
+"""One worker's end of the collectives among the threads or processes of a host."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from ctypes import c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.base.errors import InputError
+from tensmith.collectives.calls import Description, checked_array, checked_dtype, checked_rank, dense
+from tensmith.collectives.collection import AlgorithmCollection
+from tensmith.collectives.endpoint import Endpoint, Prepared
+from tensmith.collectives.kinds import KINDS
+from tensmith.collectives.layout import SCRATCH_BYTES, Status, flag_bytes, port_bytes
+from tensmith.collectives.memory import SharedMemory
+from tensmith.collectives.worker import Place, Worker
+from tensmith.runtime.memory import address_of
+
+Array = NDArray[Any]
+
+_MAX_SHORTCUTS = 4096
+
+
+class Communicator:
+    """Collectives on NumPy arrays, of which only the type and the number of elements matter.
+
+    One thread at a time uses a communicator and the groups split from it. Making one waits for no peer.
+    """
+
+    def __init__(
+        self, memory: SharedMemory, rank: int, collection: AlgorithmCollection | None = None, hosts: int = 1
+    ) -> None:
+        worker = Worker(memory, checked_rank(rank, "rank", Worker.count(memory)), hosts)
+        collection = AlgorithmCollection() if collection is None else _checked_collection(collection)
+        places, size = worker.first_places(), min(collection.scratch_buffer_size, SCRATCH_BYTES)
+        port = worker.pages.array(places[rank].port, port_bytes(len(places)))
+        self._start(Endpoint(worker, places, port, worker.pages.array(places[rank].scratch, size), collection))
+
+    def _start(self, endpoint: Endpoint) -> None:
+        self.endpoint, self.rank, self.size = endpoint, endpoint.rank, endpoint.size
+        self._groups: dict[tuple[int, ...], Communicator] = {}
+        # Calls made before, which generated code can check and run with no more Python.
+        self._shortcuts: dict[tuple[object, ...], tuple[c_void_p, Prepared]] = {}
+
+    @property
+    def collection(self) -> AlgorithmCollection:
+        return self.endpoint.collection
+
+    @property
+    def last_algorithm(self) -> str | None:
+        return self.endpoint.last_algorithm
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Array:
+        """A session tensor: an array that peers can use in place. It is freed with its last view."""
+        try:
+            sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence | np.ndarray) else [shape]))
+        except TypeError:
+            sizes = (-1,)
+        if any(size < 0 for size in sizes):
+            raise InputError(f"a shape is made of whole numbers from 0 up, not {shape!r}")
+        element = checked_dtype(dtype)
+        block = self.endpoint.worker.heap.allocate(math.prod(sizes) * element.itemsize)
+        return block.view(element).reshape(sizes)
+
+    def allreduce(self, send: Array, receive: Array, op: str = "sum") -> None:
+        self._collective("allreduce", send, receive, send, op, 0)
+
+    def reduce(self, send: Array, receive: Array | None, op: str = "sum", root: int = 0) -> None:
+        self._collective("reduce", send, receive, send, op, root)
+
+    def reduce_scatter(self, send: Array, receive: Array, op: str = "sum") -> None:
+        self._collective("reduce_scatter", send, receive, send, op, 0)
+
+    def allgather(self, send: Array, receive: Array) -> None:
+        self._collective("allgather", send, receive, send, None, 0)
+
+    def all_to_all(self, send: Array, receive: Array) -> None:
+        self._collective("all_to_all", send, receive, send, None, 0)
+
+    def broadcast(self, send: Array | None, receive: Array, root: int = 0) -> None:
+        self._collective("broadcast", send, receive, receive, None, root)
+
+    def scatter(self, send: Array | None, receive: Array, root: int = 0) -> None:
+        self._collective("scatter", send, receive, receive, None, root)
+
+    def gather(self, send: Array, receive: Array | None, root: int = 0) -> None:
+        self._collective("gather", send, receive, send, None, root)
+
+    def barrier(self) -> None:
+        self.endpoint.run(self.endpoint.prepare(Description("barrier"), 0), 0, 0)
+
+    def sync(self) -> None:
+        """A barrier that no call of the user's matches, so that a collective left waiting raises."""
+        self.endpoint.run(self.endpoint.prepare(Description("sync"), 0), 0, 0)
+
+    def send(self, array: Array, peer: int) -> None:
+        data = dense(checked_array(array, "the array to send", written=False))
+        self.endpoint.mail("send", checked_rank(peer, "peer", self.size), data)
+
+    def receive(self, array: Array, peer: int) -> None:
+        target = checked_array(array, "the array to receive", written=True)
+        self.endpoint.mail("receive", checked_rank(peer, "peer", self.size), data := dense(target))
+        if data is not target:
+            target[...] = data
+
+    def combine(self, out: Array, sources: Sequence[Array], op: str, divisor: int | None = None) -> None:
+        """Reduce local arrays from left to right, with the collectives' arithmetic."""
+        target = checked_array(out, "out", written=True)
+        operands = [dense(checked_array(source, "a source", written=False)) for source in sources]
+        if not operands or any((item.dtype, item.size) != (target.dtype, target.size) for item in operands):
+            raise InputError(f"combine needs sources of {target.size} {target.dtype} each")
+        self.endpoint.worker.combine(data := dense(target), operands, op, divisor or len(operands))
+        if data is not target:
+            target[...] = data
+
+    def split(self, color: int) -> Communicator:
+        """The communicator of the ranks that give the same `color`. All ranks must call it."""
+        if not hasattr(color, "__index__") or abs(color) >= 2**63:
+            raise InputError(f"a group's color must be an integer, not {color!r}")
+        ranks = tuple(rank for rank, (other,) in enumerate(self._exchange(color)) if other == color)
+        worker = self.endpoint.worker
+        if ranks in self._groups:  # then all its members know it
+            self._exchange(0, 0)
+            return self._groups[ranks]
+        port = worker.heap.allocate(port_bytes(len(ranks)))
+        port[: flag_bytes(len(ranks))] = 0
+        scratch = worker.heap.allocate(self.collection.scratch_buffer_size)
+        offsets = self._exchange(worker.offset_of(port), worker.offset_of(scratch))
+        places = [Place(self.endpoint.places[rank].worker, *offsets[rank]) for rank in ranks]
+        group = self._groups[ranks] = Communicator.__new__(Communicator)
+        group._start(Endpoint(worker, places, port, scratch, self.collection))
+        return group
+
+    def use(self, collection: AlgorithmCollection) -> None:
+        """Switch to another collection, and to its scratch if peers can reach that. All ranks must call it."""
+        worker, scratch = self.endpoint.worker, _checked_collection(collection).scratch_buffer
+        if collection.rank not in (None, self.rank):
+            raise InputError(f"the collection was built for rank {collection.rank}, but this is {self.rank}")
+        if scratch is None or not worker.can_lend(scratch, self.endpoint):
+            scratch = worker.heap.allocate(collection.scratch_buffer_size)
+        offsets, sizes = zip(*self._exchange(worker.offset_of(scratch), scratch.nbytes))
+        self.barrier()  # nobody reads the old scratch any more
+        self._shortcuts.clear()
+        self.endpoint.adopt(collection, scratch[: min(sizes)], offsets)
+
+    def reset(self) -> None:
+        """Recover from an abort. Every rank calls it while none is in a collective."""
+        self.endpoint.worker.reset()
+
+    def close(self) -> None:
+        """Close this communicator and its groups. Their memory stays until the worker's first one closes."""
+        for group in self._groups.values():
+            group.close()
+        self._shortcuts.clear()
+        self.endpoint.close()
+
+    def _collective(self, kind: str, send: Any, receive: Any, local: Any, op: Any, root: Any) -> None:
+        try:
+            address, call = self._shortcuts[kind, op, root, local.dtype, local.size]
+        except (KeyError, AttributeError, TypeError):
+            status: int = Status.UNFIT
+        else:
+            if not (status := self.endpoint.run_arrays(address, send, receive)):
+                return
+        if status == Status.UNFIT:
+            self._checked_collective(kind, send, receive, op, root)
+        else:
+            raise self.endpoint.error(status, call.description, call.size)
+
+    def _checked_collective(self, name: str, send: Any, receive: Any, op: Any, root: Any) -> None:
+        kind, root = KINDS[name], checked_rank(root, "root", self.size)
+        from_root = (self.rank - root) % self.size
+        sends, receives = (kind.blocks(buffer, from_root, self.size) for buffer in ("input", "output"))
+        source = checked_array(send, f"{name}'s send", written=False) if sends else None
+        target = checked_array(receive, f"{name}'s receive", written=True) if receives else None
+        local, blocks = (target, receives) if kind.root_has == "input" else (source, sends)
+        assert local is not None
+        if source is not None and target is not None:
+            _check_pair(name, source, sends, target, receives)
+        call = self.endpoint.prepare(Description(name, local.dtype.name, op, root), local.nbytes // blocks)
+        if len(self._shortcuts) >= _MAX_SHORTCUTS:
+            self._shortcuts.clear()
+        self._shortcuts[name, op, root, local.dtype, local.size] = c_void_p(call.address), call
+
+        data = local if source is None else dense(source)
+        result = local if target is None else dense(target)
+        if not self.endpoint.run(call, address_of(data), address_of(result)):  # they overlap
+            data = data.copy()
+            self.endpoint.run(call, address_of(data), address_of(result))
+        if target is not None and result is not target:
+            target[...] = result
+
+    def _exchange(self, *values: int) -> list[list[int]]:
+        gathered = np.empty((self.size, len(values)), np.int64)
+        self.allgather(np.array(values, np.int64), gathered)
+        return list(gathered.tolist())
+
+
+def _check_pair(name: str, source: Array, sends: int, target: Array, receives: int) -> None:
+    if source.dtype != target.dtype:
+        raise InputError(f"{name} sends {source.dtype}, but its receive holds {target.dtype}")
+    if source.size % sends:
+        raise InputError(f"{name} cannot divide the {source.size} elements of send among {sends} workers")
+    if (wanted := source.size // sends * receives) != target.size:
+        raise InputError(f"{name} of {source.size} elements needs a receive of {wanted}, not {target.size}")
+
+
+def _checked_collection(collection: object) -> AlgorithmCollection:
+    if not isinstance(collection, AlgorithmCollection):
+        raise InputError(f"expected an AlgorithmCollection, not {type(collection).__name__}")
+    return collection

@@ -1,0 +1,103 @@
+"""The language in which algorithms are written: copies, reductions, signals and waits on chunks."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from tensmith.base.errors import InputError
+from tensmith.collectives.algorithm import Algorithm
+from tensmith.collectives.errors import VerificationError
+from tensmith.collectives.kinds import kind_named
+from tensmith.collectives.plan import Chunk, Move, Plan, Signal, Step, Wait
+
+__all__ = ["Plan", "Rank", "VerificationError", "algorithm"]
+
+
+class _Buffer:
+    __iter__ = None  # any index names a chunk, so iterating would never end
+
+    def __init__(self, rank: int, name: str) -> None:
+        self._rank, self._name = rank, name
+
+    def __getitem__(self, position: int) -> Chunk:
+        if not hasattr(position, "__index__"):
+            raise InputError(f"{self._name}[...] takes the number of one chunk, not {position!r}")
+        return Chunk(self._rank, self._name, operator.index(position))
+
+
+class Rank:
+    """One worker. Its methods add steps to its program, and take chunks of any rank's buffers."""
+
+    def __init__(self, index: int, ranks: Sequence[Rank]) -> None:
+        self.index, self._ranks = index, ranks
+        self.input, self.output = _Buffer(index, "input"), _Buffer(index, "output")
+        self.scratch = _Buffer(index, "scratch")
+        self._steps: list[Step] = []
+
+    @property
+    def peers(self) -> list[Rank]:
+        """The other ranks, from the next one round to the previous one."""
+        return [*self._ranks[self.index + 1 :], *self._ranks[: self.index]]
+
+    def copy(self, target: Chunk, source: Chunk) -> None:
+        self.reduce(target, [source])
+
+    def reduce(self, target: Chunk, sources: Iterable[Chunk]) -> None:
+        """Combine `sources` from left to right. `target` may be one of them."""
+        listed = tuple(sources) if isinstance(sources, Iterable) else ()
+        if not listed or not all(isinstance(chunk, Chunk) for chunk in (target, *listed)):
+            raise InputError(
+                f"rank {self.index}, step {len(self._steps)}: expected chunks, as in copy(rank.output[0], "
+                "rank.input[0]) or reduce(rank.output[0], [rank.input[0], peer.input[0]])"
+            )
+        self._steps.append(Move(target, listed))
+
+    def signal(self, *peers: Rank) -> None:
+        """Let each peer past its next wait for this rank, where it sees all that this rank has seen."""
+        self._steps += map(Signal, self._indices(peers))
+
+    def wait(self, *peers: Rank) -> None:
+        self._steps += map(Wait, self._indices(peers))
+
+    def _indices(self, peers: Sequence[Rank]) -> list[int]:
+        if not all(isinstance(peer, Rank) for peer in peers):
+            raise InputError(
+                f"rank {self.index}, step {len(self._steps)}: expected ranks, as in signal(ranks[0]) or "
+                "wait(*rank.peers)"
+            )
+        return [peer.index for peer in peers]
+
+
+_Description = Callable[[Sequence[Rank]], None]
+
+
+def algorithm(
+    collective: str,
+    *,
+    name: str | None = None,
+    chunks: int | Callable[[int], int] = 1,
+    workers: int | None = None,
+) -> Callable[[_Description], Algorithm]:
+    """Make an `Algorithm` of a function that is given the ranks and adds their steps.
+
+    Each block of data is cut into `chunks` chunks: a number, or a function of the number of workers.
+    """
+    kind_named(collective)
+
+    def decorate(describe: _Description) -> Algorithm:
+        title = name or describe.__name__
+        return Algorithm(title, collective, partial(_write, describe, title, collective, chunks), workers)
+
+    return decorate
+
+
+def _write(
+    describe: _Description, name: str, collective: str, chunks: int | Callable[[int], int], workers: int
+) -> Plan:
+    ranks: list[Rank] = []
+    ranks += [Rank(index, ranks) for index in range(workers)]
+    describe(tuple(ranks))
+    steps = tuple(tuple(rank._steps) for rank in ranks)
+    return Plan(name, collective, chunks(workers) if callable(chunks) else chunks, steps)

@@ -1,0 +1,141 @@
+"""The records that Python and the generated code share. Each is an array of 64-bit slots.
+
+A host's shared memory is a `Host` header, a `Seat` for each worker, and then a region for each worker, which
+only that worker allocates from. Each member of a group has a *port* there, which only it writes.
+"""
+
+from enum import IntEnum
+
+LINE = 16  # slots between values with different readers, since CPUs fetch cache lines in pairs
+CHUNK_ALIGNMENT = 64
+SCRATCH_BYTES = 4 << 20
+MIN_SCRATCH_BYTES = 1024
+MAIL_BYTES = 1 << 20  # of the ring that carries one rank's sends to one peer
+STAGED = -1  # in place of an offset in shared memory
+SIGNAL_BITS = 20  # a flag holds the round above the number of signals sent in it
+DTYPE_WORD_SLOT = object.__basicsize__ // 8 + 1  # of a NumPy dtype: its kind, byte order and number
+
+
+class Status(IntEnum):
+    DONE = 0
+    UNFIT = 1  # the arrays are not what the call was prepared for, and nothing was done
+    BUSY = 2  # another thread is in a call
+    MISMATCH = 3
+    ABORTED = 4
+    DEADLOCK = 5
+
+
+class Host(IntEnum):
+    WORKERS = 0
+    REGION_BYTES = 1
+    CROWDED = 2  # whether workers outnumber cores
+    FAULT = 3  # zero, or the status with which every call ends
+    SEATS = LINE
+
+
+class Seat(IntEnum):
+    """What a worker sleeps on. Other workers read it to find cycles of waits."""
+
+    BELL = 0  # a futex: zero, or one more than the worker whose flag is awaited
+    SERIAL = 8  # odd while the following describe a wait in progress
+    FLAG = 9  # an offset in shared memory
+    GOAL = 10
+    WRITER = 11
+
+
+class Port(IntEnum):
+    NOTICES = 0  # a `Notice` for even rounds, and one for odd
+    FINISHED = 2 * LINE  # the round with which the latest call ended
+    LINKS = 3 * LINE  # a `Link` for each peer, followed by a ring for each peer
+
+
+class Notice(IntEnum):
+    """What a rank tells the others as it starts a round."""
+
+    ROUND = 0
+    DESCRIPTION = 1
+    BYTES = 2
+    DIGEST = 3
+    INPUT = 4  # an offset in shared memory, or STAGED
+    OUTPUT = 5
+
+
+class Link(IntEnum):
+    SIGNALS = 0
+    POSTED = LINE  # bytes ever put in the ring to the peer
+    TAKEN = LINE + 8  # bytes ever taken from the peer's ring
+
+
+LINK_SLOTS = 2 * LINE
+
+
+class Routine(IntEnum):
+    """Addresses at the start of a `State`: the C library's functions, and then generated ones."""
+
+    MEMCPY = 0
+    SYSCALL = 1
+    SCHED_YIELD = 2
+    AWAIT_FLAG = 3
+    RAISE_FLAG = 4
+    ANNOUNCE = 5
+    MEET = 6
+    SIGNAL = 7
+    WAIT = 8
+    RUN = 9
+
+
+class State(IntEnum):
+    """One rank's private view of one group."""
+
+    MEMORY = 16
+    MEMORY_BYTES = 17
+    RANK = 18
+    WORKERS = 19
+    SCRATCH_HALF = 20  # even rounds use the first half of the scratch, and odd rounds the second
+    FUTEX = 21  # the system call's number
+    ARRAY_TYPE = 22  # the address of numpy.ndarray
+    BUSY = 23
+    ROUND = 24
+    INPUT = 25  # as in this round's `Notice`
+    OUTPUT = 26
+    ALGORITHM = 27  # the latest call's
+    OTHER_RANK = 28  # after a mismatch: a peer that differs, and what it called
+    OTHER_DESCRIPTION = 29
+    OTHER_BYTES = 30
+    MEMBERS = 32  # a `Member` for each rank
+
+
+class Member(IntEnum):
+    PORT = 0
+    SCRATCH = 1
+    WORKER = 2  # its number on the host
+
+
+class Call(IntEnum):
+    """A collective, prepared for one size and type."""
+
+    STATE = 0
+    PLAN = 1  # `i64 plan(ptr call, ptr send, ptr receive, i64 offset, i64 length)` runs one round
+    KERNEL = 2
+    DESCRIPTION = 3  # the collective, type, reduction and root
+    BYTES = 4  # of a block
+    DIGEST = 5  # the plan and the window
+    WINDOW = 6  # the bytes of each block that one round handles
+    ROOT = 7
+    ALGORITHM = 8
+    SEND_BYTES = 9  # negative where this rank has no such buffer
+    RECEIVE_BYTES = 10
+    SHARES_INPUT = 11  # whether peers are to use the buffer itself, if it is in shared memory
+    SHARES_OUTPUT = 12
+    IN_PLACE = 13
+    ITEMSIZE = 14
+    DTYPE_WORD = 15
+
+
+def flag_bytes(workers: int) -> int:
+    """The part of a port before its rings."""
+    return 8 * (Port.LINKS + workers * LINK_SLOTS)
+
+
+def port_bytes(workers: int) -> int:
+    return flag_bytes(workers) + workers * MAIL_BYTES

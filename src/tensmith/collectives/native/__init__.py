@@ -1,0 +1,1 @@
+"""The collectives' generated code, in loop IR."""
