@@ -98,7 +98,10 @@ def expected(values, op):
 
 @pytest.mark.parametrize("name", [*TENSOR_DTYPES, "complex64"])
 def test_reductions_are_exact_for_every_type(name):
-    dtype, rng = np.dtype(TENSOR_DTYPES[name].numpy if name in TENSOR_DTYPES else name), np.random.default_rng(2)
+    dtype, rng = (
+        np.dtype(TENSOR_DTYPES[name].numpy if name in TENSOR_DTYPES else name),
+        np.random.default_rng(2),
+    )
     ops = {"bool": ["sum", "prod", "min", "max"], "complex64": ["sum"]}.get(name)
     if dtype.kind in "iu":
         values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (3, 301), dtype, endpoint=True)
@@ -262,7 +265,9 @@ def test_a_message_of_the_wrong_size_raises_and_is_dropped():
         if c.rank == 0:
             c.send(np.ones(400_000), 1)
             return c.send(np.arange(3), 1)
-        with pytest.raises(CollectiveError, match=r"receive of 3 int64, but rank 0 called send of 400000 float64"):
+        with pytest.raises(
+            CollectiveError, match=r"receive of 3 int64, but rank 0 called send of 400000 float64"
+        ):
             c.receive(arrived := np.zeros(3, int), 0)
         c.receive(arrived, 0)
         assert arrived.tolist() == [0, 1, 2]

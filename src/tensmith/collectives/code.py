@@ -77,7 +77,9 @@ class Code:
 def _image(functions: _Functions, name: object) -> _Image:
     cache = Cache()
     with _compiling:  # threads would otherwise each hash the compiler
-        key = hashlib.sha256(ascii(("collectives", name, host_target(), digest_compiler())).encode()).hexdigest()
+        key = hashlib.sha256(
+            ascii(("collectives", name, host_target(), digest_compiler())).encode()
+        ).hexdigest()
     if image := _stored(cache, key):
         return image
     with cache.lock(key) as writable:

@@ -26,7 +26,9 @@ class _Refusal(InputError, ValueError):
 class AlgorithmCollection:
     """Algorithms and the selectors that choose among them. It shares the ownership of its buffers."""
 
-    def __init__(self, algorithms: Iterable[Algorithm] = DEFAULTS, selectors: Iterable[Selector] = ()) -> None:
+    def __init__(
+        self, algorithms: Iterable[Algorithm] = DEFAULTS, selectors: Iterable[Selector] = ()
+    ) -> None:
         self._algorithms = {(item.collective, item.name): item for item in algorithms}
         self._selectors = tuple(selectors)
         self.scratch_buffer: NDArray[np.uint8] | None = None
@@ -119,7 +121,7 @@ class AlgorithmCollectionBuilder:
     def build_default_algorithms(
         self, scratch_buffer: Any, scratch_buffer_size: int, rank: int
     ) -> AlgorithmCollection:
-        """Only the defaults, for `rank`, with the first `scratch_buffer_size` bytes of a buffer as scratch."""
+        """Only the defaults, for `rank`, with the start of a buffer as their scratch."""
         scratch = _bytes_of(scratch_buffer)
         if not _within(scratch_buffer_size, MIN_SCRATCH_BYTES, scratch.nbytes):
             raise _Refusal(

@@ -39,7 +39,9 @@ class Communicator:
         collection = AlgorithmCollection() if collection is None else _checked_collection(collection)
         places, size = worker.first_places(), min(collection.scratch_buffer_size, SCRATCH_BYTES)
         port = worker.pages.array(places[rank].port, port_bytes(len(places)))
-        self._start(Endpoint(worker, places, port, worker.pages.array(places[rank].scratch, size), collection))
+        self._start(
+            Endpoint(worker, places, port, worker.pages.array(places[rank].scratch, size), collection)
+        )
 
     def _start(self, endpoint: Endpoint) -> None:
         self.endpoint, self.rank, self.size = endpoint, endpoint.rank, endpoint.size
@@ -137,7 +139,7 @@ class Communicator:
         return group
 
     def use(self, collection: AlgorithmCollection) -> None:
-        """Switch to another collection, and to its scratch if peers can reach that. All ranks must call it."""
+        """Switch to another collection, and to its scratch if peers can reach it. All ranks must call."""
         worker, scratch = self.endpoint.worker, _checked_collection(collection).scratch_buffer
         if collection.rank not in (None, self.rank):
             raise InputError(f"the collection was built for rank {collection.rank}, but this is {self.rank}")

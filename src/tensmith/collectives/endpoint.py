@@ -75,7 +75,9 @@ class Endpoint:
     def last_algorithm(self) -> str | None:
         return self._algorithms[int(self._state[State.ALGORITHM])]
 
-    def adopt(self, collection: AlgorithmCollection, scratch: NDArray[np.uint8], offsets: Sequence[int]) -> None:
+    def adopt(
+        self, collection: AlgorithmCollection, scratch: NDArray[np.uint8], offsets: Sequence[int]
+    ) -> None:
         self.scratch = scratch
         self.collection = collection.with_buffers(scratch, self._flags(), self.rank)
         self._prepared.clear()
@@ -165,7 +167,7 @@ class Endpoint:
         return self._port[: layout.flag_bytes(self.size)]
 
     def _set_members(self, field: Member, values: Sequence[int]) -> None:
-        self._state[State.MEMBERS + field :: len(Member)] = values
+        self._state[State.MEMBERS + field :: len(Member)] = [*values]
 
     def _plan_fields(self, description: Description, size: int) -> dict[Call, int]:
         name, dtype, op, root = description

@@ -119,7 +119,9 @@ class SharedMemory:
         for worker in range(pages.slots[Host.WORKERS]):
             bell = Host.SEATS + worker * LINE + Seat.BELL
             pages.slots[bell] = 0
-            libc().syscall(*map(ctypes.c_long, (futex_call_number(), pages.address + 8 * bell, FUTEX_WAKE, 1)))
+            libc().syscall(
+                *map(ctypes.c_long, (futex_call_number(), pages.address + 8 * bell, FUTEX_WAKE, 1))
+            )
 
     def close(self) -> None:
         self._pages = None

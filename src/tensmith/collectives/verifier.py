@@ -95,7 +95,9 @@ class _Run:
             if not self.kind.reduces:
                 self._fail(event, f"{self.kind.name} has no reduction to apply", move.target)
             if other.source != value.source:
-                self._fail(event, f"{source} holds {_text(other)}, but is reduced with {_text(value)}", source)
+                self._fail(
+                    event, f"{source} holds {_text(other)}, but is reduced with {_text(value)}", source
+                )
             if twice := value.ranks & other.ranks:
                 self._fail(event, f"{source} counts rank {min(twice)}'s contribution a second time", source)
             value = value._replace(ranks=value.ranks | other.ranks)

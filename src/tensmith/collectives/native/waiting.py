@@ -66,7 +66,9 @@ def _sleep(view: View, flag: Array, goal: Expr, writer: Expr) -> Expr:
         with b.if_(not_equal(status.value, 0)):
             b.break_()
         futex = view.state[State.FUTEX]
-        with b.if_(view.status_of(Routine.SYSCALL, futex, bell.base, FUTEX_WAIT, writer + 1, timeout.base) < 0):
+        with b.if_(
+            view.status_of(Routine.SYSCALL, futex, bell.base, FUTEX_WAIT, writer + 1, timeout.base) < 0
+        ):
             # Only if no wait changed between two walks were they all stuck at one moment.
             first, second = _cycle(view, me), _cycle(view, me)
             with b.if_((first > 0) & equal(first, second)):
@@ -85,7 +87,9 @@ def _cycle(view: View, me: Expr) -> Expr:
         slots = (Seat.SERIAL, Seat.FLAG, Seat.GOAL, Seat.WRITER)
         serial, offset, goal, writer = (seat.load(slot, ordering="seq_cst") for slot in slots)
         met = b.array(advance(host.base, offset), int64).load(0, ordering="seq_cst") >= goal
-        with b.if_(met | equal(serial & 1, 0) | not_equal(seat.load(Seat.SERIAL, ordering="seq_cst"), serial)):
+        with b.if_(
+            met | equal(serial & 1, 0) | not_equal(seat.load(Seat.SERIAL, ordering="seq_cst"), serial)
+        ):
             b.break_()
         total.value += serial
         worker.value = writer
