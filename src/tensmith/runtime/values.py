@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from tensmith.base.errors import InputError
+
 Value: TypeAlias = "NDArray[Any] | tuple[Value, ...] | Closure"
 StackFrame: TypeAlias = "tuple[str, dict[str, Value]]"  # a function's name, and its variables
 
@@ -20,3 +22,7 @@ class Closure:
     function: str
     captures: tuple[Value, ...] = ()
     sizes: tuple[int, ...] = ()
+
+
+def too_deep(function: str) -> InputError:
+    return InputError(f"runaway recursion: calling '{function}' would exceed {MAX_CALL_DEPTH:,} nested calls")

@@ -184,7 +184,7 @@ def while_(
 
 
 def debug(value: Node, callback: Callable[..., object], variables: Mapping[str, Node] | None = None) -> Node:
-    """Give `value` back, after `callback(value, frames)`."""
+    """Give `value` back, after `callback(value, stack)`. During that call, `stack()` gives the frames."""
     shown = variables or {}
     return _node(DEBUG, [value, *shown.values()], value.type, callback=callback, variables=tuple(shown))
 

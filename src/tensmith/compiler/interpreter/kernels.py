@@ -1,0 +1,143 @@
+"""Builds and runs the kernel of a single operator."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.backend.codegen.workers import compile_functions
+from tensmith.backend.link.image import link
+from tensmith.base.errors import ClosedError, InputError
+from tensmith.base.host import usable_memory
+from tensmith.base.resources import Resource, close_all
+from tensmith.base.target import Target
+from tensmith.compiler.interpreter.sizes import Sizes, enforce, value_of
+from tensmith.compiler.kernels.build import KernelLibrary
+from tensmith.compiler.kernels.group import Group
+from tensmith.compiler.kernels.kernel import Kernel
+from tensmith.ir.expr.size import Atom, Poly, Size, atom_of, leaves, lift, substitute, symbol
+from tensmith.ir.graph.node import Node, placeholder
+from tensmith.ir.graph.types import FRESH_PREFIX, map_sizes
+from tensmith.runtime.abi import ALIGNMENT, Context, Failure
+from tensmith.runtime.memory import Mapping, address_of, map_code
+
+_KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+_LARGE_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel, with its sizes in terms of one node's symbols."""
+
+    node: Node
+    kernel: Kernel
+    entry: Callable[..., None]
+    tasks: Size
+    scratch_bytes: Size
+    sizes: tuple[Size, ...]
+
+
+class KernelCache:
+    """Operators that differ only in their operands' values and their symbols' names share a kernel."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._kernels: dict[Hashable, tuple[Kernel, Callable[..., None]]] = {}
+        self._code: list[Mapping] = []
+        self._lock = threading.RLock()  # keeps code mapped while it runs, and guards the records below
+        self._failure, self._context = np.zeros(len(Failure), np.int64), np.zeros(len(Context), np.int64)
+        self._context[Context.ERROR] = address_of(self._failure)
+        self._resource = Resource("interpreters", partial(_unmap, self._code))
+
+    def __len__(self) -> int:
+        return len(self._kernels)
+
+    def require_open(self) -> None:
+        if self._resource.closed:
+            raise ClosedError("the interpreter is closed")
+
+    def close(self) -> None:
+        with self._lock:
+            self._kernels.clear()
+            self._resource.close()
+
+    def prepare(self, node: Node) -> Launch:
+        names: dict[Atom, Size] = {}
+
+        def anonymous(size: Poly) -> Size:
+            for atom in sorted(leaves(size)):
+                names.setdefault(atom, symbol(f"{FRESH_PREFIX}s{len(names)}"))
+            return substitute(size, names)
+
+        operands = tuple((operand.dtype, map_sizes(operand.shape, anonymous)) for operand in node.inputs)
+        key = node.op, operands, map_sizes(tuple(sorted(node.attributes.items())), anonymous)
+        with self._lock:
+            self.require_open()
+            if key not in self._kernels:
+                assert node.op is not None
+                inputs = [placeholder(f"x{slot}", *operand) for slot, operand in enumerate(operands)]
+                self._kernels[key] = self._build(node.op(*inputs, **dict(key[2])))
+            kernel, entry = self._kernels[key]
+        own: dict[Atom, Size] = {atom_of(name): lift(atom) for atom, name in names.items()}
+        tasks, scratch, *sizes = (
+            substitute(s, own) for s in (kernel.tasks, kernel.scratch_bytes, *kernel.sizes)
+        )
+        return Launch(node, kernel, entry, tasks, scratch, tuple(sizes))
+
+    def run(self, launch: Launch, operands: Sequence[NDArray[Any]], sizes: Sizes) -> NDArray[Any]:
+        node = launch.node
+        if node.checks:
+            enforce(node.checks, sizes)
+        result = _allocate(node, [value_of(size, sizes) for size in node.shape], node.dtype.numpy)
+        if not result.size:
+            return result
+        slots = [address_of(operands[place]) for place, _ in launch.kernel.operands]
+        slots.append(address_of(result))
+        slots += [value_of(size, sizes) for size in launch.sizes]
+        scratch_bytes = value_of(launch.scratch_bytes, sizes)
+        scratch = _allocate(node, [scratch_bytes + ALIGNMENT], np.dtype(np.uint8)) if scratch_bytes else None
+        with self._lock:
+            self.require_open()
+            if scratch is not None:
+                self._context[Context.SCRATCH] = address_of(scratch) + -address_of(scratch) % ALIGNMENT
+            self._failure[Failure.CODE] = 0
+            arguments = np.array(slots, np.int64).tobytes()
+            launch.entry(address_of(self._context), arguments, 0, value_of(launch.tasks, sizes))
+            code, value, limit = self._failure.tolist()
+        if code:
+            raise InputError(
+                place_of(node) + launch.kernel.failures[code - 1][1].format(value=value, limit=limit)
+            )
+        return result
+
+    def _build(self, node: Node) -> tuple[Kernel, Callable[..., None]]:
+        """The plain kernel, with no template, so that it is a check on those."""
+        kernel, _ = KernelLibrary(self._target, lambda _: False).kernel_for(Group(node, members={node}))
+        image = link(compile_functions([kernel.function], self._target))
+        self._code.append(map_code(image.code))
+        return kernel, _KERNEL_TYPE(self._code[-1].address + image.symbols[kernel.function.name])
+
+
+def place_of(node: Node) -> str:
+    """How a message about `node` starts."""
+    return f"node {node.sources[0]!r}: " if node.sources else ""
+
+
+def _allocate(node: Node, shape: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    try:
+        array = np.empty(shape, dtype)
+        # Linux would often grant the addresses, and kill the process when it touched them.
+        if array.nbytes <= _LARGE_BYTES or array.nbytes <= usable_memory():
+            return array
+    except (MemoryError, ValueError, OverflowError):
+        pass
+    raise InputError(f"{place_of(node)}a tensor of shape {tuple(shape)} is too large to allocate")
+
+
+def _unmap(code: list[Mapping]) -> None:
+    close_all(mapping.close for mapping in code)

@@ -1,0 +1,236 @@
+"""Walks graphs node by node. Bodies and calls are generators on an explicit stack, not on Python's."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.base.errors import InputError, UnsupportedError
+from tensmith.base.host import host_features, host_level
+from tensmith.base.target import Target
+from tensmith.compiler.interpreter.kernels import KernelCache, Launch, place_of
+from tensmith.compiler.interpreter.sizes import Sizes, enforce, match, value_of
+from tensmith.ir.expr.size import Check, leaves, lift
+from tensmith.ir.graph import control
+from tensmith.ir.graph.control import Module
+from tensmith.ir.graph.graph import Graph
+from tensmith.ir.graph.node import Node
+from tensmith.ir.graph.walking import Task, finish
+from tensmith.runtime.values import MAX_CALL_DEPTH, Closure, Value, too_deep
+
+Array: TypeAlias = NDArray[Any]
+
+
+class Interpreter:
+    """Owns the kernels, each built when it is first met. They run on the calling thread."""
+
+    def __init__(self, target: Target) -> None:
+        if target.architecture != host_level().architecture or not host_features() >= set(target.features):
+            raise UnsupportedError(f"this CPU cannot run code for the target '{target.name}'")
+        self.kernels = KernelCache(target)
+
+    def run_node(self, node: Node, arrays: Sequence[Array], sizes: Sizes) -> Array:
+        """Apply one operator to dense arrays of its operands' types."""
+        return self.kernels.run(self.kernels.prepare(node), arrays, sizes)
+
+    def steps(self, graph: Graph, arrays: Sequence[Array | None]) -> Iterator[tuple[Node, Any]]:
+        """Each node with its value, in order. The arrays are dense; None stands for an input's default."""
+        program = Program(self, Module({}))
+        given = [_dense(node.data) if array is None else array for node, array in zip(graph.inputs, arrays)]
+        frame = _Frame("main", None, {})
+        match([(f"input '{node.name}'", x, node.type) for node, x in zip(graph.inputs, given)], frame.sizes)
+        values: dict[Node, Any] = dict(zip(graph.inputs, given))
+        for step in program.plan(graph):
+            enforce(step.checks, frame.sizes)
+            if step.node is not None:
+                finish(program.execute([replace(step, checks=(), dead=())], values, frame))
+                yield step.node, values[step.node]
+            for node in step.dead:
+                del values[node]
+
+    def run(self, graph: Graph, arrays: Sequence[Array | None]) -> list[Array]:
+        """The outputs, as arrays that the caller owns."""
+        wanted = set(graph.outputs.values())
+        values = {node: node.data if x is None else x for node, x in zip(graph.inputs, arrays)}
+        values.update((node, value) for node, value in self.steps(graph, arrays) if node in wanted)
+        return [np.array(values[node]) for node in graph.outputs.values()]
+
+    def close(self) -> None:
+        self.kernels.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+@dataclass(slots=True)
+class _Step:
+    node: Node | None  # None after the last
+    checks: tuple[Check, ...]  # those of the graph's that no node makes, once their symbols are bound
+    dead: tuple[Node, ...]
+    prepared: Launch | Array | None = None
+
+
+class _Frame:
+    __slots__ = ("caller", "depth", "function", "sizes", "variables")
+
+    def __init__(self, function: str, caller: _Frame | None, sizes: Sizes) -> None:
+        self.function, self.caller, self.sizes = function, caller, sizes
+        self.depth: int = caller.depth + 1 if caller else 1
+        self.variables: Mapping[str, Value] = {}
+
+
+class Program:
+    """A module's functions, with all that the interpreter has worked out about them."""
+
+    def __init__(self, interpreter: Interpreter, module: Module) -> None:
+        self._kernels, self._functions = interpreter.kernels, module.functions
+        self._plans: dict[Graph, list[_Step]] = {}
+
+    def call(self, function: Closure, arguments: Sequence[Value]) -> Value:
+        """The arguments' arrays are dense, and have the parameters' element types. The caller owns the result."""
+        self._kernels.require_open()
+        return _copied(finish(self._enter(function, arguments, None)))
+
+    def plan(self, graph: Graph) -> list[_Step]:
+        if (steps := self._plans.get(graph)) is None:
+            steps = self._plans[graph] = _plan(graph)
+        return steps
+
+    def execute(self, steps: Sequence[_Step], values: dict[Node, Any], frame: _Frame) -> Task[None]:
+        kernels, sizes = self._kernels, frame.sizes
+        for step in steps:
+            if step.checks:
+                enforce(step.checks, sizes)
+            if (node := step.node) is None:
+                break
+            operands = [values[operand] for operand in node.inputs]
+            if node.op is None:
+                if step.prepared is None:
+                    step.prepared = _dense(node.data)
+                values[node] = step.prepared
+            elif node.formula is None:
+                values[node] = yield from self._control(node, operands, frame)
+            else:
+                if not isinstance(step.prepared, Launch):
+                    step.prepared = kernels.prepare(node)
+                values[node] = kernels.run(step.prepared, operands, sizes)
+            for dead in step.dead:
+                del values[dead]
+
+    def _enter(self, closure: Closure, arguments: Sequence[Value], caller: _Frame | None) -> Task[Value]:
+        function = self._functions[closure.function]
+        frame = _Frame(closure.function, caller, dict(zip(function.sizes, closure.sizes)))
+        if frame.depth > MAX_CALL_DEPTH:
+            raise too_deep(closure.function)
+        given = (*arguments, *closure.captures)
+        inputs = zip(function.graph.inputs, given)
+        match([(f"input '{node.name}'", value, node.type) for node, value in inputs], frame.sizes)
+        return self._body(function.graph, given, frame)
+
+    def _body(self, graph: Graph, operands: Sequence[Value], frame: _Frame) -> Task[Value]:
+        values = dict(zip(graph.inputs, operands))
+        yield from self.execute(self.plan(graph), values, frame)
+        return values[control.result_of(graph)]
+
+    def _control(self, node: Node, operands: list[Any], frame: _Frame) -> Generator[Task[Any], Any, Any]:
+        op, attributes, sizes = node.op, node.attributes, frame.sizes
+        if names := attributes.get("variables"):
+            frame.variables = dict(zip(names, operands[-len(names) :]))
+            del operands[-len(names) :]
+        elif names is not None:
+            frame.variables = {}
+        if op is control.TUPLE:
+            return tuple(operands)
+        if op is control.FIELD:
+            return operands[0][attributes["index"]]
+        if op is control.CLOSURE:
+            captured = tuple(value_of(lift(atom), sizes) for atom in attributes["sizes"])
+            return Closure(attributes["function"], tuple(operands), captured)
+        if op is control.DEBUG:
+            attributes["callback"](_copied(operands[0]), partial(_stack, frame))
+            return operands[0]
+        if op is control.SIZE:
+            if (size := int(operands[0])) < 0:
+                raise InputError(f"{place_of(node)}a size cannot be negative, but is {size}")
+            sizes[node.binds[0]] = size
+            return ()
+        if op is control.WHILE:
+            state, *shared = operands
+            while True:
+                _settle(node, state, "the loop's state", sizes)
+                if not (yield self._body(attributes["condition"], (state, *shared), frame)):
+                    return state
+                state = yield self._body(attributes["step"], (state, *shared), frame)
+        if op is control.IF:
+            value = yield self._body(attributes["then" if operands[0] else "otherwise"], operands[1:], frame)
+        elif op is control.CALL:
+            value = yield self._enter(Closure(attributes["function"]), operands, frame)
+        elif op is control.APPLY:
+            value = yield self._enter(operands[0], operands[1:], frame)
+        else:
+            assert op is control.MATCH, f"the interpreter has no rule for {op}"
+            value = operands[0]
+        _settle(node, value, attributes.get("what", "the result"), sizes)
+        return value
+
+
+def _settle(node: Node, value: Value, what: str, sizes: Sizes) -> None:
+    for atom in node.binds:
+        sizes.pop(atom, None)
+    match([(place_of(node) + what, value, node.type)], sizes)
+
+
+def _plan(graph: Graph) -> list[_Step]:
+    last = {used: place for place, node in enumerate(graph.nodes) for used in (node, *node.inputs)}
+    kept = set(graph.outputs.values())
+    bound_at = {atom: place for place, node in enumerate(graph.nodes, 1) for atom in node.binds}
+    owned = {check.margin for node in graph.nodes for check in node.checks}
+    checks: dict[int, list[Check]] = {}
+    for check in graph.checks:
+        if check.margin not in owned:
+            atoms = (atom for size in (check.margin, *check.values) for atom in leaves(size))
+            checks.setdefault(max((bound_at.get(atom, 0) for atom in atoms), default=0), []).append(check)
+    steps = []
+    for place, node in enumerate(graph.nodes):
+        dead = tuple({used for used in (node, *node.inputs) if last[used] == place} - kept)
+        steps.append(_Step(node, tuple(checks.get(place, ())), dead))
+    return [*steps, _Step(None, tuple(checks.get(len(steps), ())), ())]
+
+
+def _dense(data: Array | None) -> Array:
+    assert data is not None, "an input with no default needs an array"
+    return np.require(data, requirements=["C_CONTIGUOUS", "ALIGNED"])
+
+
+def _stack(frame: _Frame | None) -> list[tuple[str, dict[str, Value]]]:
+    frames = []
+    while frame is not None:
+        frames.append((frame.function, {name: _copied(value) for name, value in frame.variables.items()}))
+        frame = frame.caller
+    return frames[::-1]
+
+
+def _copied(value: Value) -> Value:
+    """`value` with none of the arrays of the program or its caller. Closures may nest to any depth."""
+    return value.copy() if isinstance(value, np.ndarray) else finish(_copy(value, {}))
+
+
+def _copy(value: Value, closures: dict[Closure, Closure]) -> Task[Value]:
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, Closure):
+        if value not in closures:
+            closures[value] = replace(value, captures=(yield _copy(value.captures, closures)))
+        return closures[value]
+    fields = []
+    for field in value:
+        fields.append((yield _copy(field, closures)))
+    return tuple(fields)

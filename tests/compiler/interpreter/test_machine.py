@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from tensmith import ClosedError, InputError, live_resources
+from tensmith.base.dtypes import float32, int64
+from tensmith.base.host import resolve_target
+from tensmith.compiler.interpreter.machine import Interpreter
+from tensmith.compiler.interpreter.sizes import bind_inputs
+from tensmith.compiler.ops.contraction import matmul
+from tensmith.compiler.ops.elementwise import add, sub
+from tensmith.compiler.ops.indexing import gather
+from tensmith.ir.expr.size import symbol
+from tensmith.ir.graph.graph import trace
+from tensmith.ir.graph.node import constant, origin, placeholder
+
+WEIGHT = np.arange(12, dtype=np.float32).reshape(4, 3).T
+
+
+@pytest.fixture
+def interpreter():
+    with Interpreter(resolve_target("host")) as opened:
+        yield opened
+
+
+def layer(rows, offset):
+    x = placeholder("x", float32, (symbol(rows), 3))
+    y = add(matmul(x, constant(WEIGHT)), constant(offset, float32))
+    return trace([x], {"y": y, "zero": sub(y, y), "x": x})
+
+
+def test_kernels_are_shared_across_sizes_symbols_and_constants(interpreter):
+    for name, rows, offset in (("n", 5, 1), ("n", 0, 1), ("m", 17, 2)):
+        x = np.arange(rows * 3, dtype=np.float32).reshape(rows, 3)
+        y, zero, same = interpreter.run(layer(name, offset), [x])
+        np.testing.assert_array_equal(y, x @ WEIGHT + offset)
+        assert not zero.any() and not np.shares_memory(same, x)
+        assert len(interpreter.kernels) == 3
+
+
+def test_a_node_can_be_run_again_on_the_values_that_the_steps_gave(interpreter):
+    graph, x = layer("n", 1), np.ones((2, 3), np.float32)
+    values = {graph.inputs[0]: x, **dict(interpreter.steps(graph, [x]))}
+    node = graph.outputs["y"]
+    again = interpreter.run_node(node, [values[each] for each in node.inputs], bind_inputs(graph, [x]))
+    np.testing.assert_array_equal(again, x @ WEIGHT + 1)
+
+
+def test_failures_name_the_node(interpreter):
+    x, at = placeholder("x", float32, (symbol("n"),)), placeholder("at", int64, ())
+    with origin(["pick"]):
+        graph = trace([x, at], {"y": gather(x, at, axis=0)})
+    with pytest.raises(InputError, match="node 'pick': index 7 is out of range for an axis of size 2"):
+        interpreter.run(graph, [np.ones(2, np.float32), np.array(7)])
+    with pytest.raises(InputError, match=r"input 'x' has shape \(2, 2\)"):
+        interpreter.run(graph, [np.ones((2, 2), np.float32), np.array(0)])
+
+
+def test_closing_frees_the_code():
+    before = live_resources()
+    with Interpreter(resolve_target("host")) as interpreter:
+        interpreter.run(layer("n", 1), [np.ones((1, 3), np.float32)])
+    assert live_resources() == before
+    with pytest.raises(ClosedError):
+        interpreter.run(layer("n", 1), [np.ones((1, 3), np.float32)])
