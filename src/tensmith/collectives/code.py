@@ -39,10 +39,15 @@ class Code:
 
     def core(self) -> dict[str, int]:
         def functions() -> Sequence["Function"]:
-            from tensmith.collectives.native import mail, rounds, waiting
+            from tensmith.collectives.native import copying, mail, rounds, waiting
 
             waits = waiting.await_flag(), waiting.raise_flag()
-            return *waits, *rounds.round_functions(), *mail.mail_functions()
+            return (
+                *waits,
+                *rounds.round_functions(),
+                *mail.mail_functions(),
+                copying.copy_function(host_target()),
+            )
 
         return self._load(functions, "core")
 

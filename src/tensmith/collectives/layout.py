@@ -82,6 +82,7 @@ class Routine(IntEnum):
     SIGNAL = 7
     WAIT = 8
     RUN = 9
+    COPY = 10
 
 
 class State(IntEnum):

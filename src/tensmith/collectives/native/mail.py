@@ -42,7 +42,7 @@ def _send() -> Function:
         with _pieces(view, peer, CHUNK_ALIGNMENT, status, sending=True) as (label, _, _):
             label[0], label[1] = description, size
         with _pieces(view, peer, size, status, sending=True) as (ring, done, length):
-            view.call(Routine.MEMCPY, ring.base, advance(data, done), length)
+            view.copy(ring.base, advance(data, done), length)
     return b.finish()
 
 
@@ -57,7 +57,7 @@ def _receive() -> Function:
         state[State.OTHER_RANK], sent = peer, state[State.OTHER_BYTES]
         fits = equal(state[State.OTHER_DESCRIPTION], description) & equal(sent, size)
         with _pieces(view, peer, sent, status, sending=False) as (ring, done, length), b.if_(fits):
-            view.call(Routine.MEMCPY, advance(data, done), ring.base, length)
+            view.copy(advance(data, done), ring.base, length)
         with b.if_(~fits & equal(status.value, 0)):
             status.value = Status.MISMATCH
     return b.finish()

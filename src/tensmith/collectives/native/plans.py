@@ -62,7 +62,7 @@ class _Round:
             for chunk in self.staging.chunks(self.rank, buffer):
                 ends = self._slot(chunk), advance(self.own[buffer], self._distance(chunk))
                 target, source = ends if buffer == "input" else ends[::-1]
-                self.view.call(Routine.MEMCPY, target, source, self._bytes(chunk.position % self.plan.chunks))
+                self.view.copy(target, source, self._bytes(chunk.position % self.plan.chunks))
 
     def _step(self, index: int, step: Step) -> None:
         if isinstance(step, Move):
@@ -79,7 +79,7 @@ class _Round:
         sources = [self._address(source) for source in move.sources]
         if len(sources) == 1:
             with self.b.if_(~equal(target, sources[0])):  # they are the same in a call made in place
-                self.view.call(Routine.MEMCPY, target, sources[0], size)
+                self.view.copy(target, sources[0], size)
             return
         for position, source in enumerate(sources):
             self.sources[position] = source

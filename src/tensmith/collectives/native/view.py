@@ -52,6 +52,9 @@ class View:
     def call(self, routine: Routine, *arguments: Operand) -> None:
         self.state.builder.call(self.state.view(pointer)[routine], arguments)
 
+    def copy(self, target: Expr, source: Expr, size: Expr) -> None:
+        self.call(Routine.COPY, self.state.base, target, source, size)
+
     def status_of(self, routine: Routine, *arguments: Operand) -> Expr:
         return self.state.builder.call(self.state.view(pointer)[routine], arguments, int64)
 
