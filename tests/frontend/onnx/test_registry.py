@@ -14,14 +14,14 @@ def test_the_operators_page_is_current():
 
 def test_fixed_operands_have_their_schemas_names():
     for name, entry in OPERATORS.items():
-        assert set(entry.fixed) <= {formal.name for formal in defs.get_schema(name, NEWEST_OPSET).inputs}, (
-            name
-        )
+        schema = entry.schema or defs.get_schema(name, NEWEST_OPSET)
+        assert set(entry.fixed) <= {formal.name for formal in schema.inputs}, name
 
 
 def test_each_converter_takes_the_operands_of_every_version():
     for name, entry in OPERATORS.items():
-        for opset in filter(lambda opset: defs.has(name, opset), range(OLDEST_OPSET, NEWEST_OPSET + 1)):
+        opsets = range(OLDEST_OPSET, NEWEST_OPSET + 1) if entry.convert else ()
+        for opset in filter(lambda opset: defs.has(name, opset), opsets):
             schema = defs.get_schema(name, opset)
             for count in (schema.min_input, min(schema.max_input, 9)):
                 assert inspect.signature(entry.convert).bind("call", *range(count))

@@ -7,15 +7,15 @@ from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops.movement import replaced
 from tensmith.ir.expr.formula import Fail, Formula, Tensor, compute, lookup, when
 from tensmith.ir.expr.index import Index
-from tensmith.ir.expr.scalar import Expr, cast, in_range, select
-from tensmith.ir.expr.size import Size
+from tensmith.ir.expr.scalar import Expr, cast, expr, in_range, select
+from tensmith.ir.expr.size import Size, maximum
 from tensmith.ir.graph.node import op, require, require_at_most, require_equal
 
 
-def at_index(index: Expr, extent: Size, element: Callable[[Size], Expr]) -> Expr:
+def at_index(index: Expr, extent: Size, element: Callable[[Size], Expr], from_end: bool = True) -> Expr:
     """`element(position)`, where a negative `index` counts from the end and one out of range is an error."""
     index = cast(index, int64)
-    position = select(index < 0, index + extent, index)
+    position = select(index < 0, index + extent, index) if from_end else index
     value = element(lookup(position, extent))
     failure = Fail(value.dtype, "index {value} is out of range for an axis of size {limit}", index, extent)
     return when(in_range(position, extent), value, failure)
@@ -69,3 +69,37 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_axes: int) -> Formula:
         return descend(i[:batch_axes])
 
     return compute(x.dtype, (*outer, *x.shape[end:]), element)
+
+
+@op
+def checked(indices: Tensor, *, extent: Size, from_end: bool = True) -> Formula:
+    """Indices into an axis, as positions that a routine can trust."""
+    require(indices.dtype.kind == "int", "the indices must be signed integers")
+
+    def element(*i: Size) -> Expr:
+        return at_index(indices[i], extent, expr, from_end)
+
+    return compute(int64, indices.shape, element)
+
+
+@op
+def overwrite(x: Tensor, update: Tensor, starts: Tensor, *, axis: int, wraps: bool) -> Formula:
+    """`x` with `update` laid over it along `axis`, from a start for each position of the first axis."""
+    require(update.dtype is x.dtype and update.rank == x.rank, "the operands' types or ranks differ")
+    require(starts.rank == 1 and starts.dtype is int64, "the starts must be a vector of int64")
+    extent, count = x.shape[axis], update.shape[axis]
+    for a, b in zip((x.shape[0], *replaced(x.shape, axis, count)), (*starts.shape, *update.shape)):
+        require_equal(a, b, "sizes off the written axis")
+    require_at_most(count, extent, "{} positions cannot be written to an axis of size {}", count, extent)
+
+    def element(*i: Size) -> Expr:
+        start = starts[i[0]]
+        source = i[axis] - start
+        if wraps:
+            period = maximum(extent, 1)
+            source = (source % period + period) % period
+        value = when(in_range(source, count), update[replaced(i, axis, lookup(source, count))], x[i])
+        failure = Fail(value.dtype, "writing from {value} overruns an axis of size {limit}", start, extent)
+        return value if wraps else when(in_range(start, extent - count + 1), value, failure)
+
+    return compute(x.dtype, x.shape, element)

@@ -50,7 +50,7 @@ class ModelFile:
         """The files that hold tensors' data, relative to `folder`."""
         locations = (
             entry.value
-            for tensor in _tensors(self.outline.graph)
+            for tensor in _tensors(self.outline)
             if tensor.data_location == TensorProto.EXTERNAL
             for entry in tensor.external_data
             if entry.key == "location" and isinstance(entry.value, str)
@@ -119,8 +119,8 @@ def _complete(proto: ModelProto, place: str) -> ModelProto:
     return proto
 
 
-def _tensors(root: GraphProto) -> Iterator[TensorProto]:
-    graphs = [root]
+def _tensors(model: ModelProto) -> Iterator[TensorProto]:
+    graphs = [model.graph, *(GraphProto(node=function.node) for function in model.functions)]
     while graphs:
         graph = graphs.pop()
         yield from graph.initializer

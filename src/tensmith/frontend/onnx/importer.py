@@ -11,6 +11,7 @@ from tensmith.compiler.ops.creation import settle
 from tensmith.frontend.onnx import operators  # noqa: F401  (fills the registry)
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.files import ModelFile
+from tensmith.frontend.onnx.functions import inline_functions, standard_body
 from tensmith.frontend.onnx.inputs import Pins, import_inputs
 from tensmith.frontend.onnx.ordering import execution_order, node_name
 from tensmith.frontend.onnx.registry import OPERATORS
@@ -27,6 +28,7 @@ _MOST_AXES = 16  # folding needs up to twice as many, and NumPy broadcasts at mo
 
 def import_model(model: ModelFile, shapes: Pins | None = None) -> Graph:
     """The model's graph. `shapes` maps inputs to shapes, or symbolic sizes to values."""
+    model = inline_functions(model)
     graph = model.outline.graph
     schemas = find_schemas(model.outline)
     tensors = TensorReader(model)
@@ -54,7 +56,7 @@ def _needed_at_compile_time(steps: Sequence[tuple[NodeProto, OpSchema]]) -> set[
     for node, schema in reversed(steps):
         if not needed.isdisjoint(filter(None, node.output)) and node.op_type not in ("Shape", "Size"):
             needed.update(node.input)
-        elif fixed := OPERATORS[node.op_type].fixed:
+        elif fixed := OPERATORS[schema.name].fixed:
             needed.update(name for name, formal in zip(node.input, schema.inputs) if formal.name in fixed)
     return needed
 
@@ -97,7 +99,13 @@ class _Scope:
         operands = [self.values[name] if name else None for name in node.input]
         check_operands(schema, operands, len(node.output))
         call = Call(schema.since_version, read_attributes(schema, node, self._tensors), node.output)
-        converted = OPERATORS[node.op_type].convert(call, *operands)
+        convert = OPERATORS[schema.name].convert
+        if convert is None:
+            body = standard_body(node, schema, operands)
+            for inner, inner_schema in zip(body.graph.node, find_schemas(body)):
+                self._convert(inner, inner_schema)
+            return
+        converted = convert(call, *operands)
         results = [converted] if isinstance(converted, Node) else converted
         for position, name in enumerate(node.output):
             if name:

@@ -1,36 +1,101 @@
 """The table of supported operators, which the files in `operators` fill."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from onnx import NodeProto, helper
+from onnx.defs import OpSchema
+
+from tensmith.frontend.onnx.tensors import SCHEMA_TYPES
 from tensmith.ir.graph.node import Node
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # every converter has been checked against its schemas up to this one
+STANDARD_DOMAINS = ("", "ai.onnx")
 
 # Takes the `Call`, then the node's inputs with None for an omitted one. Gives the outputs in order.
 Converter: TypeAlias = Callable[..., Node | Sequence[Node]]
 C = TypeVar("C", bound=Converter)
 
+_Option = OpSchema.FormalParameterOption
+_ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", tuple: "INTS"}
+
 
 @dataclass(frozen=True)
 class Entry:
-    convert: Converter
+    convert: Converter | None  # None where ONNX's own function body is imported in its place
     family: str
     fixed: tuple[str, ...]  # the operands that must be known at compile time, as the newest schema names them
     refuses: str  # the valid forms that raise UnsupportedError, for the documentation
+    schema: OpSchema | None = None  # of an operator that ONNX does not know
 
 
 OPERATORS: dict[str, Entry] = {}
+
+
+def operator_name(node: NodeProto) -> str:
+    """The node's key in `OPERATORS`."""
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def _add(name: str, entry: Entry) -> None:
+    assert name not in OPERATORS, f"{name} is registered twice"
+    OPERATORS[name] = entry
+
+
+def _family(convert: Converter) -> str:
+    return convert.__module__.rpartition(".")[2]
 
 
 def converts(name: str, *, fixed: tuple[str, ...] = (), refuses: str = "") -> Callable[[C], C]:
     """Register the converter of an operator in ONNX's standard domain."""
 
     def register(convert: C) -> C:
-        assert name not in OPERATORS, f"{name} is registered twice"
-        OPERATORS[name] = Entry(convert, convert.__module__.rpartition(".")[2], fixed, refuses)
+        _add(name, Entry(convert, _family(convert), fixed, refuses))
+        return convert
+
+    return register
+
+
+def by_function_body(name: str, family: str, *, fixed: tuple[str, ...] = ()) -> None:
+    _add(name, Entry(None, family, fixed, ""))
+
+
+def extension(
+    name: str, *, outputs: int = 1, fixed: tuple[str, ...] = (), refuses: str = "", **attributes: Any
+) -> Callable[[C], C]:
+    """Register one of ONNX Runtime's own operators. Each attribute is a default, or a type if it has none.
+
+    The converter's parameters are its inputs, and one whose type includes None is optional.
+    """
+
+    def register(convert: C) -> C:
+        _, *parameters = inspect.signature(convert).parameters.values()
+        inputs = [
+            OpSchema.FormalParameter(
+                each.name,
+                each.name,
+                param_option=_Option.Single if each.annotation is Node else _Option.Optional,
+            )
+            for each in parameters
+        ]
+        results = [
+            OpSchema.FormalParameter(f"y{n}", "y", param_option=_Option.Optional if n else _Option.Single)
+            for n in range(outputs)
+        ]
+        types = [(each, list(SCHEMA_TYPES.values()), "") for each in (*(x.name for x in inputs), "y")]
+        formals = [
+            OpSchema.Attribute(key, getattr(OpSchema.AttrType, _ATTRIBUTE_TYPES[value]), required=False)
+            if isinstance(value, type)
+            else OpSchema.Attribute(key, helper.make_attribute(key, value))
+            for key, value in attributes.items()
+        ]
+        schema = OpSchema(
+            name, "", 1, inputs=inputs, outputs=results, type_constraints=types, attributes=formals
+        )
+        _add(name, Entry(convert, _family(convert), fixed, refuses, schema))
         return convert
 
     return register

@@ -10,17 +10,22 @@ from onnx.defs import OpSchema
 from tensmith.base.dtypes import DType
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.frontend.onnx.ordering import node_name
-from tensmith.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATORS
+from tensmith.frontend.onnx.registry import (
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    OPERATORS,
+    STANDARD_DOMAINS,
+    operator_name,
+)
 from tensmith.frontend.onnx.tensors import SCHEMA_TYPES, TensorReader
 from tensmith.ir.graph.node import Node, require
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
 _Option = OpSchema.FormalParameterOption
 
 
 def find_schemas(model: ModelProto) -> list[OpSchema]:
     """The schema of each node. One error lists every operator that is not supported."""
-    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]
+    versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     opset = max(versions, default=1 if model.ir_version < 3 else 0)
     refused: dict[str, list[str]] = {}
     for position, node in enumerate(model.graph.node):
@@ -35,7 +40,7 @@ def find_schemas(model: ModelProto) -> list[OpSchema]:
         raise UnsupportedError(f"{count} not supported: {listed}")
     schemas = []
     for position, node in enumerate(model.graph.node):
-        schema = _schema(node.op_type, opset)
+        schema = OPERATORS[operator_name(node)].schema or _schema(node.op_type, opset)
         if schema is None:
             reason = f"does not exist in opset {opset}" if versions else "needs the standard operator set"
             raise ModelError(f"node {node_name(node, position)!r}: {node.op_type} {reason}")
@@ -44,10 +49,11 @@ def find_schemas(model: ModelProto) -> list[OpSchema]:
 
 
 def _refusal(node: NodeProto, opset: int) -> str | None:
-    if node.domain not in _STANDARD_DOMAINS:
-        return f"{node.domain}.{node.op_type}"
-    if node.op_type not in OPERATORS:
-        return str(node.op_type) or "''"
+    entry = OPERATORS.get(operator_name(node))
+    if entry is None:
+        return str(operator_name(node)) or "''"
+    if entry.schema is not None:
+        return None
     # An opset outside the known range is fine for the operators that are the same in it.
     schema = _schema(node.op_type, opset)
     known = _schema(node.op_type, min(max(opset, OLDEST_OPSET), NEWEST_OPSET))
@@ -55,6 +61,11 @@ def _refusal(node: NodeProto, opset: int) -> str | None:
         return f"{node.op_type} of opset {opset}" if opset > defs.onnx_opset_version() else None
     changed = known is None or known.since_version != schema.since_version
     return f"{node.op_type} of opset {opset}" if changed else None
+
+
+def same_in_opsets(name: str, first: int, second: int) -> bool:
+    a, b = (_schema(name, opset) for opset in (first, second))
+    return (a and a.since_version) == (b and b.since_version)
 
 
 @lru_cache(maxsize=1024)

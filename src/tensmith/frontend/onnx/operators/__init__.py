@@ -2,6 +2,8 @@
 
 from tensmith.frontend.onnx.operators import (
     activation,
+    attention,
+    bodies,
     contraction,
     creation,
     elementwise,
@@ -15,6 +17,8 @@ from tensmith.frontend.onnx.operators import (
 
 __all__ = [
     "activation",
+    "attention",
+    "bodies",
     "contraction",
     "creation",
     "elementwise",
