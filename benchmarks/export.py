@@ -1,15 +1,20 @@
 """Writes one benchmark model as an ONNX file: `python -m benchmarks.export NAME FILE`."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-from benchmarks.models import feeds
+from benchmarks.models import QUANTISED, feeds, path
+
+PUBLISHED = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
+CALIBRATION_SEEDS = range(100, 108)
 
 
 class FirstOutput(torch.nn.Module):
@@ -40,7 +45,7 @@ def mobilenet() -> Any:
 
 def pytorch_model(name: str) -> Any:
     match name:
-        case "resnet50":
+        case "resnet50" | "resnet50-batch8":
             return transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
         case "mobilenetv2":
             return mobilenet()
@@ -55,10 +60,22 @@ def pytorch_model(name: str) -> Any:
     raise ValueError(f"unknown model {name!r}")
 
 
+def quantise(name: str, file: Path) -> None:
+    """Statically, in the QDQ form, with a scale for each channel of a weight."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    from onnxruntime.quantization import QuantType, quantize_static
+
+    samples = (feeds(name, seed) for seed in CALIBRATION_SEEDS)
+    reader = SimpleNamespace(get_next=lambda: next(samples, None))
+    quantize_static(path(name), file, reader, per_channel=True, activation_type=QuantType.QUInt8)
+
+
 def export(name: str, file: Path) -> None:
     partial = file.with_suffix(".partial.onnx")
-    if name == "minilm":
-        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), partial)
+    if name in PUBLISHED:
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", PUBLISHED[name]), partial)
+    elif name in QUANTISED:
+        quantise(QUANTISED[name], partial)
     else:
         inputs = feeds(name)
         module = FirstOutput(pytorch_model(name), list(inputs)).eval()

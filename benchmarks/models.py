@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 Feeds = dict[str, NDArray[np.generic]]
 
 NAMES = ("resnet50", "mobilenetv2", "minilm", "bert", "vit", "gpt2", "whisper")
+QUANTISED = {"minilm-int8": "minilm", "resnet50-qdq": "resnet50"}  # each with the float model that it rounds
+BATCHED = "resnet50-batch8"  # exported apart, since an export fixes the batch
 
 # Counted from each architecture, so that no engine's own accounting sets its share of the peak.
 GFLOP = {
@@ -47,10 +49,12 @@ def path(name: str) -> Path:
     return file
 
 
-def feeds(name: str) -> Feeds:
+def feeds(name: str, seed: int = 0) -> Feeds:
     """Inputs at the benchmark's shapes, the same on every call."""
-    random = np.random.default_rng(0)
-    match name:
+    random = np.random.default_rng(seed)
+    match QUANTISED.get(name, name):
+        case "resnet50-batch8":
+            return {"pixel_values": random.standard_normal((8, 3, 224, 224), np.float32)}
         case "resnet50" | "mobilenetv2" | "vit":
             return {"pixel_values": random.standard_normal((1, 3, 224, 224), np.float32)}
         case "minilm" | "bert":

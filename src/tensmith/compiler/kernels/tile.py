@@ -48,7 +48,7 @@ def choose_tile(target: Target, dtype: DType, rows: Size, columns: Size, dot: Do
     by_lane = target.architecture == "aarch64" and lanes == UNROLL and dtype.itemsize == 4
     if dot is not None:
         instruction = dot_instruction(dot, target)
-        spare = 1 if instruction is not None and instruction.accumulates else 2
+        spare = 1 if instruction is not None and instruction.accumulates else 3
     else:
         spare = 1 if target.has_fma and dtype.is_float else 5  # the broadcast, and any unfused products
 

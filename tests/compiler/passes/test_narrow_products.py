@@ -1,0 +1,119 @@
+import re
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tensmith.backend.codegen.llvm_text import llvm_text
+from tensmith.backend.codegen.machine import assembly
+from tensmith.base.dtypes import float32, int32
+from tensmith.base.host import host_target, resolve_target
+from tensmith.compiler.ops.contraction import conv, matmul
+from tensmith.compiler.ops.elementwise import cast, mul, sub
+from tensmith.compiler.ops.movement import transpose
+from tensmith.compiler.passes.narrow_products import narrow_products
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES
+from tensmith.ir.graph.graph import ancestors, trace
+from tensmith.ir.graph.node import constant
+from tests.compiler.harness import TARGETS, check, normal, program_of, tensor
+from tests.compiler.kernels.test_convolution import convolve, windows_for
+
+# A dot product that the target has no instruction for is spelled out, so every host checks every packing.
+on_dot_targets = pytest.mark.parametrize("target", [TARGETS[0], host_target()], ids=["base", "host"])
+on_integer_dots = pytest.mark.parametrize("dot", [INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES], ids=repr)
+
+
+def stored(dtype, *shape):
+    """Mostly extremes, which would show any saturation."""
+    limits, rng = np.iinfo(dtype), np.random.default_rng(shape)
+    return (
+        rng.integers(3 * limits.min - 200, 2 * limits.max, shape).clip(limits.min, limits.max).astype(dtype)
+    )
+
+
+def centred(node, zero):
+    return sub(cast(node, dtype=int32), cast(zero, dtype=int32))
+
+
+def narrowed(inputs, y, dot):
+    y = narrow_products(trace(inputs, {"y": y}), [dot]).outputs["y"]
+    return y, any(node.attributes.get("dot") is dot for node in ancestors([y]))
+
+
+@on_dot_targets
+@on_integer_dots
+@pytest.mark.parametrize(("dtype", "depth"), [("uint8", 131), ("int8", 64)])
+def test_integer_products_are_exact(target, dot, dtype, depth):
+    inputs = x, zero = tensor("x", "m", depth, dtype=dtype), tensor("zero", dtype=dtype)
+    w = stored("int8", depth, 70)
+    y, used = narrowed(inputs, matmul(centred(x, zero), cast(constant(w), dtype=int32)), dot)
+    cases = [[stored(dtype, m, depth), np.array(m + 100, dtype)] for m in (1, 7, 20)]
+    check(inputs, y, lambda a, z: (a.astype(int) - z) @ w, cases, target, tolerance=0)
+    assert used
+
+
+@on_integer_dots
+def test_weights_too_wide_for_a_byte_are_left_to_16_bits(dot):
+    x, w = tensor("x", 3, 80, dtype="uint8"), stored("uint8", 80, 70)
+    y, used = narrowed([x], matmul(cast(x, dtype=int32), centred(constant(w), constant(np.uint8(3)))), dot)
+    check([x], y, lambda a: a @ (w.astype(int) - 3), [[stored("uint8", 3, 80)]], host_target(), tolerance=0)
+    assert used == (dot is INT16_PAIRS)
+
+
+@on_dot_targets
+@on_integer_dots
+@pytest.mark.parametrize("channels", [3, 20])
+def test_a_dequantised_convolution_pads_with_its_zero_point(target, dot, channels):
+    x, w, scales = (
+        tensor("x", 1, 6, 7, channels, dtype="uint8"),
+        stored("int8", 170, channels, 3, 3),
+        normal(170, 1, 1, 1),
+    )
+    left = mul(cast(centred(x, constant(np.uint8(77))), dtype=float32), constant(np.float32(0.5)))
+    right = mul(cast(cast(constant(w), dtype=int32), dtype=float32), constant(scales))
+    geometry = (1, 1, (1, 1))
+    y = conv(
+        left, transpose(right, order=(2, 3, 1, 0)), windows=windows_for(x.shape, (3, 3), *geometry), groups=1
+    )
+    y, used = narrowed([x], y, dot)
+
+    def oracle(a):
+        return convolve((a - 77.0) / 2, (w * scales).transpose(2, 3, 1, 0), 1, *geometry)
+
+    check([x], y, oracle, [[stored("uint8", *x.shape)]], target)
+    assert used
+
+
+@on_dot_targets
+def test_bfloat16_rounds_the_operands_and_sums_in_float32(target):
+    def rounded(array):
+        return array.astype(ml_dtypes.bfloat16).astype(np.float64)
+
+    x, w = tensor("x", "m", 67), normal(67, 35)
+    y, used = narrowed([x], matmul(x, constant(w)), BFLOAT16_PAIRS)
+    check([x], y, lambda a: rounded(a) @ rounded(w), [[normal(13, 67)]], target)
+    assert used
+
+
+@pytest.mark.parametrize(
+    ("name", "quantised", "instruction"),
+    [
+        ("x86-64", True, r"\bpmaddwd"),
+        ("x86-64-v3", True, r"vpmaddwd.*%ymm"),
+        ("x86-64-v4", True, r"vpmaddwd.*%zmm"),
+        ("x86-64:alderlake", True, r"\{vex\}\s+vpdpbusd.*%ymm"),
+        ("x86-64:znver4", True, r"vpdpbusd.*%zmm"),
+        ("x86-64:znver4", False, r"vdpbf16ps.*%zmm"),
+        ("x86-64-v4", False, r"vfmadd\d+ps.*%zmm"),
+        ("aarch64:cortex-a76", True, r"sdot\s.*\.4b\[\d\]"),
+        ("aarch64", False, r"fmla\s.*\.s\[\d\]"),
+    ],
+)
+def test_each_cpu_gets_its_best_instruction(name, quantised, instruction):
+    target = replace(resolve_target(name), bf16_products=True)
+    x = tensor("x", 56, 256, dtype="uint8" if quantised else "float32")
+    w = constant(stored("int8", 256, 192) if quantised else normal(256, 192))
+    y = matmul(cast(x, dtype=int32), cast(w, dtype=int32)) if quantised else matmul(x, w)
+    kernel = program_of([x], y, target=target).calls[-1].kernel
+    assert len(re.findall(instruction, assembly(llvm_text(kernel, target), target))) >= 40
