@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ class Job:
     threads: int
     sizes: dict[str, int]  # the value of each symbolic size
     target: str = "host"
+    precision: str = "exact"
+    environment: dict[str, str] = field(default_factory=dict)  # for OpenVINO
 
 
 def symbolic_sizes(file: Path, feeds: Feeds) -> dict[str, int]:
@@ -61,6 +63,7 @@ def load_onnxruntime(job: Job) -> Run:
 
 def load_openvino(job: Job) -> Run:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    os.environ.update(job.environment)
     import openvino
 
     core = openvino.Core()
@@ -70,19 +73,23 @@ def load_openvino(job: Job) -> Run:
     settings = {
         "INFERENCE_NUM_THREADS": job.threads,
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",  # or it picks bf16 where it can
+        "INFERENCE_PRECISION_HINT": "bf16" if job.precision == "bf16" else "f32",  # it would pick for itself
     }
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(job.feeds, share_inputs=True)[0]
 
 
+def compile_job(job: Job) -> Any:
+    import tensmith
+
+    options = {"shapes": job.sizes, "target": job.target, "precision": job.precision}
+    return tensmith.compile(job.file, threads=job.threads, **options)
+
+
 def load_tensmith(job: Job) -> Run:
     import tensmith
 
-    if job.file.suffix == ".tsm":
-        model = tensmith.load(job.file, threads=job.threads)
-    else:
-        model = tensmith.compile(job.file, shapes=job.sizes, target=job.target, threads=job.threads)
+    model = tensmith.load(job.file, threads=job.threads) if job.file.suffix == ".tsm" else compile_job(job)
     return lambda: model.run(job.feeds)[0]
 
 

@@ -1,20 +1,18 @@
-"""Everything that is measured for one model."""
+"""Everything that is measured in one race."""
 
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import peak
-from benchmarks.engines import ENGINES, Job, Run, load_onnxruntime, load_tensmith, relative_error
+from benchmarks import models, peak
+from benchmarks.accuracy import allowed_error, distances_from_float, reference_output
+from benchmarks.engines import ENGINES, Job, Run, compile_job, load_tensmith, relative_error, symbolic_sizes
 from benchmarks.race import Contestant, race, speed_up
-
-TOLERANCE = 1e-3
+from benchmarks.suites import Case
 
 
 @dataclass(frozen=True)
@@ -23,8 +21,8 @@ class EngineResult:
     rounds_ms: list[float]  # the best run of each burst
     median_ms: float
     speed_up: float  # of the first engine over this one
-    peak_share: float
-    error: float  # relative L2, against ONNX Runtime
+    peak_share: float | None
+    error: float  # relative L2, against the float32 model in ONNX Runtime
     load_seconds: float  # includes importing the engine
     first_result_seconds: float
     peak_megabytes: float
@@ -33,41 +31,62 @@ class EngineResult:
 @dataclass(frozen=True)
 class CompileResult:
     cold_seconds: float
+    cold_first_result_seconds: float
     cold_peak_megabytes: float  # of the compiling process, without its workers
     cached_seconds: float
 
 
 @dataclass(frozen=True)
-class ModelResult:
-    model: str
+class CaseResult:
+    label: str
     fma_peak_gflops: float
     engines: list[EngineResult]
+    allowed_error: float  # for the first engine
     compilation: CompileResult | None
 
+    @property
+    def speed_up(self) -> float:
+        """Over the faster rival."""
+        return min((each.speed_up for each in self.engines[1:]), default=1.0)
 
-def _compile_with_cache(job: Job, cache: Path) -> Run:
+    @property
+    def is_right(self) -> bool:
+        return self.engines[0].error <= self.allowed_error
+
+
+def _compile(job: Job, cache: Path, artifact: Path | None = None) -> Run:
     os.environ["TENSMITH_CACHE_DIR"] = str(cache)
+    if artifact is not None:
+        with compile_job(job) as model:
+            model.save(artifact)
     return load_tensmith(job)
 
 
 def _measure_compilation(job: Job, artifact: Path) -> CompileResult:
     """Compile with an empty cache, then with a full one, and leave the result in `artifact`."""
     cache = artifact.with_name("cache")
-    cold = Contestant(partial(_compile_with_cache, job, cache))
-    cold.close()
-    cached = Contestant(partial(_compile_with_cache, job, cache))
-    cached.close()
-    command = [sys.executable, "-m", "tensmith", "compile", str(job.file), f"--output={artifact}"]
-    command += [f"--target={job.target}", *(f"--shape={name}={size}" for name, size in job.sizes.items())]
-    environment = {**os.environ, "TENSMITH_CACHE_DIR": str(cache)}
-    subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
-    return CompileResult(cold.load_seconds, cold.peak_megabytes, cached.load_seconds)
+    with (
+        Contestant(partial(_compile, job, cache)) as cold,
+        Contestant(partial(_compile, job, cache)) as cached,
+    ):
+        Contestant(partial(_compile, job, cache, artifact)).close()
+    return CompileResult(
+        cold.load_seconds, cold.first_result_seconds, cold.peak_megabytes, cached.load_seconds
+    )
 
 
-def measure_model(name: str, job: Job, gflop: float, engines: list[str], rounds: int) -> ModelResult:
-    """Race `engines` on one model. Tensmith runs from an artifact, as it would in production."""
-    with Contestant(partial(load_onnxruntime, job)) as oracle:  # also brings the file into the page cache
-        expected = oracle.output
+def _job(case: Case, model: str, threads: int) -> Job:
+    file, feeds = models.path(model), case.feeds()
+    sizes = symbolic_sizes(file, feeds) if case.pinned else {}
+    return Job(file, feeds, case.threads or threads, sizes, case.target, case.precision, case.environment)
+
+
+def measure_case(case: Case, engines: list[str], threads: int, rounds: int) -> CaseResult:
+    """Race `engines`. Tensmith runs from an artifact, as it would in production."""
+    job, exact = (
+        _job(case, name, threads) for name in (case.model, models.QUANTISED.get(case.model, case.model))
+    )
+    expected = reference_output(exact)  # also brings the file into the page cache
     with ExitStack() as stack:
         jobs, compilation = dict.fromkeys(engines, job), None
         if "tensmith" in engines:
@@ -76,6 +95,9 @@ def measure_model(name: str, job: Job, gflop: float, engines: list[str], rounds:
             jobs["tensmith"] = replace(job, file=Path(folder, "model.tsm"))
             compilation = _measure_compilation(job, jobs["tensmith"].file)
         runners = [stack.enter_context(Contestant(partial(ENGINES[each], jobs[each]))) for each in engines]
+        errors = {engine: relative_error(runner.output, expected) for engine, runner in zip(engines, runners)}
+        if case.model in models.QUANTISED:
+            errors = distances_from_float(case.model, jobs, exact)
         fma = stack.enter_context(Contestant(partial(peak.load_fma, job.threads)))
         *bests, fma_bests = race([*runners, fma], rounds)
     peak_gflops = fma.output / min(fma_bests) / 1e9
@@ -85,15 +107,17 @@ def measure_model(name: str, job: Job, gflop: float, engines: list[str], rounds:
             rounds_ms=[1e3 * seconds for seconds in times],
             median_ms=1e3 * statistics.median(times),
             speed_up=speed_up(bests[0], times),
-            peak_share=gflop / min(times) / peak_gflops,
-            error=relative_error(runner.output, expected),
+            peak_share=case.gflop and case.gflop / min(times) / peak_gflops,
+            error=errors[engine],
             load_seconds=runner.load_seconds,
             first_result_seconds=runner.first_result_seconds,
             peak_megabytes=runner.peak_megabytes,
         )
         for engine, runner, times in zip(engines, runners, bests)
     ]
-    return ModelResult(name, peak_gflops, results, compilation)
+    return CaseResult(
+        case.label, peak_gflops, results, allowed_error(case.model, case.precision, errors), compilation
+    )
 
 
 def measure_bandwidth(threads: int) -> float:

@@ -3,7 +3,8 @@
 import statistics
 from collections.abc import Iterable
 
-from benchmarks.measure import TOLERANCE, ModelResult
+from benchmarks.measure import CaseResult
+from benchmarks.suites import Suite
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -11,14 +12,14 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
 
-def _speed(results: list[ModelResult]) -> str:
+def _speed(results: list[CaseResult]) -> str:
     engines = [each.engine for each in results[0].engines]
-    header = ["Model", *(f"{name} (ms)" for name in engines)]
+    header = ["Case", *(f"{name} (ms)" for name in engines)]
     header += [f"Speed-up over {name}" for name in engines[1:]]
     rows = [
         [
-            result.model,
-            *(f"{each.median_ms:.1f}" for each in result.engines),
+            result.label,
+            *(f"{each.median_ms:.3g}" for each in result.engines),
             *(f"{each.speed_up:.2f}x" for each in result.engines[1:]),
         ]
         for result in results
@@ -30,14 +31,14 @@ def _speed(results: list[ModelResult]) -> str:
     return _table(header, rows)
 
 
-def _details(results: list[ModelResult]) -> str:
-    header = ["Model", "Engine", "Share of FMA peak", "Error", "Load (s)", "First result (s)", "Peak MB"]
+def _details(results: list[CaseResult]) -> str:
+    header = ["Case", "Engine", "Share of FMA peak", "Error", "Load (s)", "First result (s)", "Peak MB"]
     rows = (
         [
-            result.model,
+            result.label,
             each.engine,
-            f"{each.peak_share:.0%} of {result.fma_peak_gflops:.0f} GFLOP/s",
-            f"{each.error:.1e}" + (" WRONG" if each.error > TOLERANCE else ""),
+            f"{each.peak_share:.0%} of {result.fma_peak_gflops:.0f} GFLOP/s" if each.peak_share else "",
+            f"{each.error:.1e}" + (" WRONG" if each is result.engines[0] and not result.is_right else ""),
             f"{each.load_seconds:.2f}",
             f"{each.first_result_seconds:.2f}",
             f"{each.peak_megabytes:.0f}",
@@ -48,20 +49,45 @@ def _details(results: list[ModelResult]) -> str:
     return _table(header, rows)
 
 
-def _compilation(results: list[ModelResult]) -> str:
+def _compilation(results: list[CaseResult]) -> str:
     rows = [
         [
-            result.model,
+            result.label,
             f"{each.cold_seconds:.1f}",
+            f"{each.cold_first_result_seconds:.1f}",
             f"{each.cold_peak_megabytes:.0f}",
             f"{each.cached_seconds:.2f}",
         ]
         for result in results
         if (each := result.compilation)
     ]
-    return _table(["Model", "Cold compile (s)", "Its peak MB", "Load from cache (s)"], rows) if rows else ""
+    return (
+        _table(
+            ["Case", "Cold compile (s)", "To first result (s)", "Its peak MB", "Load from cache (s)"], rows
+        )
+        if rows
+        else ""
+    )
 
 
-def markdown(setting: dict[str, object], results: list[ModelResult]) -> str:
-    facts = "\n".join(f"- {name}: {value}" for name, value in setting.items())
-    return "\n\n".join(filter(None, [facts, _speed(results), _details(results), _compilation(results)]))
+def _summary(suites: list[tuple[Suite, list[CaseResult]]]) -> str:
+    def row(suite: Suite, results: list[CaseResult]) -> list[str]:
+        aim = f"{suite.mean}x" + (f", none under {suite.least}x" if suite.least else "")
+        if not results:
+            return [suite.title, aim, "", "", f"not run: no {suite.needs}"]
+        ratios = [result.speed_up for result in results]
+        mean, least = statistics.geometric_mean(ratios), min(ratios)
+        met = mean >= suite.mean and least >= suite.least and all(result.is_right for result in results)
+        return [suite.title, aim, f"{mean:.2f}x", f"{least:.2f}x", "met" if met else "missed"]
+
+    return _table(
+        ["Against the faster rival", "Aim", "Geometric mean", "Least", ""], (row(*each) for each in suites)
+    )
+
+
+def markdown(setting: dict[str, object], suites: list[tuple[Suite, list[CaseResult]]]) -> str:
+    parts = ["\n".join(f"- {name}: {value}" for name, value in setting.items()), _summary(suites)]
+    for suite, results in suites:
+        if results:
+            parts += [f"## {suite.title}", _speed(results), _details(results), _compilation(results)]
+    return "\n\n".join(filter(None, parts))

@@ -8,8 +8,8 @@ import numpy as np
 
 import tensmith
 from benchmarks import models
+from benchmarks.accuracy import TOLERANCE
 from benchmarks.engines import onnxruntime_session, relative_error
-from benchmarks.measure import TOLERANCE
 from benchmarks.models import Feeds
 
 # Every batch size, and lengths on both sides of each likely tile edge.
