@@ -13,7 +13,7 @@ from tensmith.compiler.ops.contraction import conv, matmul
 from tensmith.compiler.ops.elementwise import cast, mul, sub
 from tensmith.compiler.ops.movement import transpose
 from tensmith.compiler.passes.narrow_products import narrow_products
-from tensmith.ir.expr.dots import BFLOAT16_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, SMALL_BYTES
 from tensmith.ir.graph.graph import ancestors, trace
 from tensmith.ir.graph.node import constant
 from tests.compiler.harness import TARGETS, check, normal, program_of, tensor
@@ -51,6 +51,15 @@ def test_integer_products_are_exact(target, dot, dtype, depth):
     cases = [[stored(dtype, m, depth), np.array(m + 100, dtype)] for m in (1, 7, 20)]
     check(inputs, y, lambda a, z: (a.astype(int) - z) @ w, cases, target, tolerance=0)
     assert used
+
+
+@on_dot_targets
+@pytest.mark.parametrize("largest", [64, 65])
+def test_the_saturating_instruction_is_used_only_where_it_cannot_saturate(target, largest):
+    x, w = tensor("x", 7, 80, dtype="uint8"), stored("int8", 80, 70).clip(-largest, largest)
+    y, used = narrowed([x], matmul(cast(x, dtype=int32), cast(constant(w), dtype=int32)), SMALL_BYTES)
+    check([x], y, lambda a: a.astype(int) @ w, [[np.full(x.shape, 255, np.uint8)]], target, tolerance=0)
+    assert used == (largest == 64)
 
 
 @on_integer_dots

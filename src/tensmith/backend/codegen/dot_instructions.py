@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tensmith.base.target import Target
-from tensmith.ir.expr.dots import BFLOAT16_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, Dot
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, SMALL_BYTES, Dot
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,15 @@ class Instruction:
     intrinsic: str
     element: str  # LLVM's type for the narrow numbers
     accumulates: bool = True
+    first: str | None = None  # makes 16-bit sums of pairs, which `intrinsic` then multiplies by ones
+
+
+# For each width of x86 vector: the feature, pmaddwd and pmaddubsw.
+_MULTIPLY_ADDS = {
+    128: ("ssse3", "x86.sse2.pmadd.wd", "x86.ssse3.pmadd.ub.sw.128"),
+    256: ("avx2", "x86.avx2.pmadd.wd", "x86.avx2.pmadd.ub.sw"),
+    512: ("avx512bw", "x86.avx512.pmaddw.d.512", "x86.avx512.pmaddubs.w.512"),
+}
 
 
 def dot_instruction(dot: Dot, target: Target) -> Instruction | None:
@@ -28,8 +37,9 @@ def dot_instruction(dot: Dot, target: Target) -> Instruction | None:
         return Instruction(f"x86.avx512bf16.dpbf16ps.{bits}", "bfloat")
     if dot is INT16_PAIRS and has_vnni:
         return Instruction(f"x86.avx512.vpdpwssd.{bits}", "i16")
-    if dot is INT16_PAIRS and (bits == 128 or ("avx2" if bits == 256 else "avx512bw") in features):
-        # pmaddubsw would take bytes, but it saturates.
-        name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
-        return Instruction(f"x86.{name}", "i16", accumulates=False)
+    level, pairs, small_bytes = _MULTIPLY_ADDS.get(bits, ("", "", ""))
+    if dot is INT16_PAIRS and (bits == 128 or level in features):
+        return Instruction(pairs, "i16", accumulates=False)
+    if dot is SMALL_BYTES and level in features:
+        return Instruction(pairs, "i8", accumulates=False, first=small_bytes)
     return None

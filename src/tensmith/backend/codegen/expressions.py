@@ -234,6 +234,9 @@ class ExpressionWriter:
             # Arm takes a lane only as the last operand, and it is the left one that is broadcast.
             ordered = operands[::-1] if dot.left is dot.right else operands
             return self.intrinsic(chosen.intrinsic, result, self.pair(total), *ordered)
+        if chosen.first is not None:
+            pairs = f"<{2 * node.lanes} x i16>"
+            operands = [(pairs, self.intrinsic(chosen.first, pairs, *operands)), (pairs, "splat (i16 1)")]
         products = self.intrinsic(chosen.intrinsic, result, *operands)
         added = self.instruction(f"add {self.typed(total)}, {products}")
         # An empty asm stops LLVM from regrouping a chain of these sums, which would spill a tile.

@@ -1,7 +1,6 @@
 """Chooses a template for each group, and builds each distinct kernel once."""
 
 from collections.abc import Callable, Hashable
-from functools import partial
 
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.attention import attention_kernel

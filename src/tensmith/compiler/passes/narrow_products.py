@@ -4,7 +4,7 @@ A quantised product arrives as an int32 product of centred operands, or as a flo
 ones. Either becomes a product of bytes or of 16-bit integers whose int32 sums are exact.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,6 +14,8 @@ from tensmith.base.target import Target
 from tensmith.compiler.kernels.depthwise import is_depthwise
 from tensmith.compiler.kernels.group import is_product, is_view
 from tensmith.compiler.kernels.products import needs_padding
+from tensmith.compiler.kernels.winograd import choose_transforms
+from tensmith.compiler.kernels.winograd_transforms import FOUR_BY_FOUR
 from tensmith.compiler.ops.contraction import conv, matmul
 from tensmith.compiler.ops.creation import scalar, settle
 from tensmith.compiler.ops.elementwise import cast, mul, sub
@@ -21,7 +23,7 @@ from tensmith.compiler.ops.movement import pad, reshaped, transpose
 from tensmith.compiler.ops.precision import convert
 from tensmith.compiler.ops.reduction import reduce
 from tensmith.compiler.passes.fold_constants import find_weights
-from tensmith.ir.expr.dots import BFLOAT16_PAIRS, DOTS, Dot
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS, DOTS, MIXED_BYTES, SIGNED_BYTES, Dot
 from tensmith.ir.expr.size import Size, at_most, maximum, product
 from tensmith.ir.graph.evaluate import evaluate
 from tensmith.ir.graph.graph import Graph, rewrite
@@ -32,7 +34,12 @@ DEEPEST_EXACT_SUM = 2**31 // 255**2
 
 def narrow_quantised_products(graph: Graph, target: Target) -> Graph:
     dots = [dot for dot in DOTS.values() if dot.total is int32 and dot_instruction(dot, target)]
-    return _share_centring(narrow_products(graph, dots))
+    # Without a byte dot product, Winograd's fourfold saving in floats is worth more than the integers'.
+    slow = MIXED_BYTES not in dots and SIGNED_BYTES not in dots
+    narrowed = narrow_products(
+        graph, dots, lambda node: slow and choose_transforms(node, target) is FOUR_BY_FOUR
+    )
+    return _share_centring(narrowed)
 
 
 def round_products(graph: Graph, target: Target) -> Graph:
@@ -41,7 +48,9 @@ def round_products(graph: Graph, target: Target) -> Graph:
     return narrow_products(graph, [BFLOAT16_PAIRS]) if worthwhile else graph
 
 
-def narrow_products(graph: Graph, dots: Sequence[Dot]) -> Graph:
+def narrow_products(
+    graph: Graph, dots: Sequence[Dot], keeps: Callable[[Node], bool] = lambda _: False
+) -> Graph:
     """Give each product with weights the first of `dots` that suits its operands."""
     weights = find_weights(graph)
 
@@ -53,7 +62,7 @@ def narrow_products(graph: Graph, dots: Sequence[Dot]) -> Graph:
             or is_depthwise(node)
         ):
             return None
-        if "dot" in node.attributes:
+        if "dot" in node.attributes or keeps(node):
             return None
         options = (_with_dot(node, dot) for dot in dots if _takes_whole_lanes(node, dot))
         return next(filter(None, options), None)
@@ -177,7 +186,8 @@ def _of_bytes(node: Node, left: _Quantised, right: _Quantised, dot: Dot) -> Node
     """`(x - zero) @ w` as `x @ w - zero * sum(w)`, if the centred weights fit in a byte."""
     w = right.centred(int16)
     values = evaluate(w)
-    if values.min() < -128 or values.max() > 127 or (left.zero is not None and left.zero.size != 1):
+    lowest, highest = (-dot.largest_right, dot.largest_right) if dot.largest_right else dot.right.limits
+    if values.min() < lowest or values.max() > highest or (left.zero is not None and left.zero.size != 1):
         return None
     shift = int(dot.left.limits[0] - left.stored.dtype.limits[0])
     x = left.centred(dot.left, shift) if shift else left.stored

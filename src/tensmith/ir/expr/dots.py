@@ -17,6 +17,7 @@ class Dot:
     left: DType
     right: DType
     total: DType
+    largest_right: int | None = None  # it is exact only while the right numbers are no larger than this
 
     @property
     def length(self) -> int:
@@ -46,6 +47,9 @@ def _part(word: Expr, dtype: DType, place: int) -> Expr:
 
 INT16_PAIRS = Dot("dot_int16", int16, int16, int32)
 MIXED_BYTES = Dot("dot_uint8_int8", uint8, int8, int32)
+SMALL_BYTES = Dot("dot_uint8_int7", uint8, int8, int32, 64)  # two products must fit in 16 bits
 SIGNED_BYTES = Dot("dot_int8", int8, int8, int32)
 BFLOAT16_PAIRS = Dot("dot_bfloat16", bfloat16, bfloat16, float32)
-DOTS = {dot.name: dot for dot in (MIXED_BYTES, SIGNED_BYTES, INT16_PAIRS, BFLOAT16_PAIRS)}  # fastest first
+DOTS = {
+    dot.name: dot for dot in (MIXED_BYTES, SIGNED_BYTES, SMALL_BYTES, INT16_PAIRS, BFLOAT16_PAIRS)
+}  # fastest first

@@ -218,4 +218,7 @@ def _sizes(part: Expr) -> tuple[Size, ...]:
 
 
 def _arithmetic(root: Expr) -> int:
-    return sum(isinstance(part, Primitive) and part.dtype is root.dtype for part in walk(root))
+    return sum(
+        isinstance(part, Primitive) and part.dtype is root.dtype and part.name != "cast"
+        for part in walk(root)
+    )
