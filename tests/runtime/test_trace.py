@@ -33,7 +33,7 @@ def test_the_log_grows(monkeypatch):
     with load_lookup() as model:
         recorder = tracing.Recorder(model.manifest, model._code.address, 0, None, None)
         model.run(lookup_case(3)[0], None, recorder)
-    assert [span[0] for span in recorder.spans()] == [0, 1, 2]
+    assert [span[0] for _, spans in recorder.visits() for span in spans] == [0, 1, 2]
 
 
 def test_hooks_surround_each_call_and_may_raise():

@@ -9,6 +9,7 @@ from tensmith.base.errors import ClosedError, UnsupportedError
 from tensmith.base.resources import Resource
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.executable import Executable
+from tensmith.runtime.requests import HostCallable, require_no_callbacks
 from tensmith.runtime.signature import Signature
 
 
@@ -21,7 +22,7 @@ class ForeignExecutable:
         self._artifact = Artifact(source)
         self._resource = Resource("models", self._artifact.close, "a cross-compiled model")
         self.manifest = self._artifact.manifest
-        signature = Signature(self.manifest)
+        signature = Signature(self._artifact)
         self.inputs, self.outputs = signature.inputs, signature.outputs
 
     @property
@@ -41,6 +42,7 @@ class ForeignExecutable:
     def write_to(self, file: BinaryIO) -> None:
         with self._lock:
             self._require_open()
+            require_no_callbacks(self.manifest)
             self._artifact.write_to(file)
 
     def close(self) -> None:
@@ -53,9 +55,11 @@ class ForeignExecutable:
 
 
 def open_for_any_cpu(
-    source: os.PathLike[str] | BinaryIO, threads: int | None
+    source: os.PathLike[str] | BinaryIO,
+    threads: int | None,
+    host_functions: Mapping[str, HostCallable] | None = None,
 ) -> Executable | ForeignExecutable:
     try:
-        return Executable(source, threads)
+        return Executable(source, threads, host_functions)
     except UnsupportedError as error:
         return ForeignExecutable(source, str(error))

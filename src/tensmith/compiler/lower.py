@@ -1,11 +1,5 @@
 """Turns an optimised graph into a program: a buffer for each fused group's result, and a call to fill it."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
-from numpy.typing import NDArray
-
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.build import KernelLibrary, describe
 from tensmith.compiler.kernels.kernel import Packing
@@ -14,30 +8,42 @@ from tensmith.compiler.ops.movement import reshape
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.passes.fuse import fuse
 from tensmith.compiler.vm.program import Buffer, Call, Program
+from tensmith.compiler.vm.weights import Weights
 from tensmith.ir.expr.size import Size, minimum, product
-from tensmith.ir.graph.evaluate import evaluate
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, escape, origin
 
 
-def lower(graph: Graph, target: Target, observer: Observer) -> Program:
-    weights = find_weights(graph)
+class Shared:
+    """The kernels and weights of one artifact, which all of its programs draw on."""
+
+    def __init__(self, target: Target) -> None:
+        self.weights = Weights()
+        self.foldable: set[Node] = set()
+        self.kernels = KernelLibrary(target, self.foldable.__contains__)
+
+
+def lower(graph: Graph, target: Target, observer: Observer, shared: Shared | None = None) -> Program:
+    shared, weights = shared or Shared(target), find_weights(graph)
+    shared.foldable |= weights
     graph = _with_own_outputs(graph, weights)
     buffers: dict[tuple[Node, Packing | None], Buffer] = {}
     for node in graph.inputs:
-        default = None if node.data is None else _weight(node, None)
+        default = None if node.data is None else shared.weights.buffer(node).data
         buffers[node, None] = Buffer("input", node.name or "", node.dtype, node.shape, default)
     for name, node in graph.outputs.items():
         buffers[node, None] = Buffer("output", name, node.dtype, node.shape)
 
     def buffer(node: Node, packing: Packing | None = None) -> Buffer:
         if (node, packing) not in buffers:
-            name, shape = f"%{len(buffers)}", node.shape if packing is None else packing.shape
-            data = _weight(node, packing) if node in weights else None
-            buffers[node, packing] = Buffer("weight" if data else "temporary", name, node.dtype, shape, data)
+            buffers[node, packing] = (
+                shared.weights.buffer(node, packing)
+                if node in weights
+                else Buffer("temporary", f"%{len(buffers)}", node.dtype, node.shape)
+            )
         return buffers[node, packing]
 
-    library, calls = KernelLibrary(target, weights.__contains__), []
+    library, calls = shared.kernels, []
     groups = fuse(graph, weights)
     for group in groups:
         kernel, nodes = library.kernel_for(group)
@@ -70,10 +76,6 @@ def _with_own_outputs(graph: Graph, weights: set[Node]) -> Graph:
             outputs[name] = reshape(node, shape=node.shape) if node in taken else node
         taken.add(node)
     return trace(graph.inputs, outputs, graph.checks)
-
-
-def _weight(node: Node, packing: Packing | None) -> Callable[[], NDArray[Any]]:
-    return partial(evaluate, node) if packing is None else lambda: packing(evaluate(node))
 
 
 def _bytes(buffer: Buffer) -> Size:

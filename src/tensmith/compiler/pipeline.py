@@ -1,11 +1,11 @@
 """The whole compiler, top to bottom."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import BinaryIO
 
 from tensmith.base.target import Target
-from tensmith.compiler.lower import lower
+from tensmith.compiler.lower import Shared, lower
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.passes.common_subexpressions import merge_common_subexpressions
 from tensmith.compiler.passes.fold_constants import fold_constants
@@ -14,8 +14,14 @@ from tensmith.compiler.passes.layout import pad_thin_convolutions, sink_transpos
 from tensmith.compiler.passes.narrow_products import narrow_quantised_products, round_products
 from tensmith.compiler.passes.simplify import simplify
 from tensmith.compiler.passes.widen_products import widen_products
+from tensmith.compiler.vm.modules import compile_regions, debug_functions
+from tensmith.compiler.vm.program import Program
 from tensmith.compiler.vm.writer import write_artifact
+from tensmith.ir.expr.size import Atom
+from tensmith.ir.graph.control import Module
 from tensmith.ir.graph.graph import Graph, verify
+from tensmith.ir.graph.regions import Region
+from tensmith.runtime.requests import HostCallable
 
 
 def passes(target: Target) -> list[Callable[[Graph], Graph]]:
@@ -34,7 +40,7 @@ def passes(target: Target) -> list[Callable[[Graph], Graph]]:
     ]
 
 
-def optimise(graph: Graph, target: Target, observer: Observer) -> Graph:
+def optimise(graph: Graph, target: Target, observer: Observer, symbols: Iterable[Atom] = ()) -> Graph:
     if observer.wants("graph"):
         observer.show("graph", "imported", str(graph))
     steps = passes(target)
@@ -43,7 +49,7 @@ def optimise(graph: Graph, target: Target, observer: Observer) -> Graph:
         observer.progress("Optimising the graph", done, len(steps))
         if observer.wants("graph"):
             observer.show("graph", getattr(transform, "func", transform).__name__, str(graph))
-    verify(graph)
+    verify(graph, symbols)
     return graph
 
 
@@ -52,3 +58,16 @@ def compile_graph(graph: Graph, target: Target, file: BinaryIO, observer: Observ
     observer = observer or Observer()
     program = lower(optimise(graph, target, observer), target, observer)
     write_artifact(program, target, file, observer)
+
+
+def compile_module(
+    module: Module, target: Target, file: BinaryIO, observer: Observer | None = None
+) -> dict[str, HostCallable]:
+    """Write `module` to `file` as an artifact, and give the host functions that its `debug`s need."""
+    observer, shared = observer or Observer(), Shared(target)
+
+    def compile_region(region: Region) -> Program:
+        return lower(optimise(region.graph, target, observer, region.symbols), target, observer, shared)
+
+    write_artifact(compile_regions(module, compile_region, shared.weights), target, file, observer)
+    return debug_functions(module)

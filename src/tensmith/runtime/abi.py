@@ -20,7 +20,7 @@ class Context(IntEnum):
     SCRATCH = 0  # address of this thread's scratch, of at least the call's `scratch_bytes`
     ERROR = 1  # address of the run's `Failure` record, which all threads share
     # The rest is used only in a traced run.
-    FRAME = 2  # address of the VM's registers
+    REGISTERS = 2  # address of the VM's registers
     BUSY_FROM = 3  # when this thread first and last worked on the current call; 0 if it has not
     BUSY_UNTIL = 4
 
@@ -36,7 +36,7 @@ class Failure(IntEnum):
     LIMIT = 2
 
 
-class Frame(IntEnum):
+class Register(IntEnum):
     """The first registers of `i64 vm(ptr registers, i64 position)`, which returns a `Status`."""
 
     # Set by the host.
@@ -56,10 +56,99 @@ class Frame(IntEnum):
     # Set by the host.
     CLOCK = 12  # address of `clock_gettime`
     TRACE = 13  # address of a `Log` record, or 0
+    # The rest is used only by procedures. Set by the host.
+    MALLOC = 14
+    FREE = 15
+    HEAP_LIMIT = 16
+    ARENA_BYTES = 17  # the room for temporaries
+    SCRATCH_BYTES = 18  # the room in each thread's scratch
+    HOST_FUNCTIONS = 19  # address of a `HostFunction` record for each name in the manifest
+    FRAME = 20  # at entry, a tuple of a closure and its arguments, whose first item becomes the result
+    # Set by the VM.
+    HEAP = 21  # the newest `Block`
+    HEAP_BYTES = 22
+    ARENA_PEAK = 23  # the most of ARENA_BYTES that this run has used
+    DEPTH = 24
+    SERIAL = 25  # of the newest block
+
+
+HOST_REGISTERS = 32  # a program's own registers start here
+SWEEP_POSITION = 0  # running from here frees every block, in an artifact that has procedures
+
+
+class Status(IntEnum):
+    """Why the VM returned to the host. After a failure, it cannot be resumed."""
+
+    DONE = 0
+    NEEDS_MEMORY = 1  # region DETAIL knows its sizes: supply the arena and the scratch, and resume
+    NEEDS_WORKERS = 2  # start the pool's workers or lower THREADS, and resume
+    CHECK_FAILED = 3  # DETAIL is the check's index
+    KERNEL_FAILED = 4  # DETAIL is the call's index
+    OVERFLOW = 5  # DETAIL is the register whose value does not fit
+    LOG_FULL = 6  # supply room for DETAIL more bytes of the log, and resume
+    CALL_STARTS = 7  # DETAIL is the call's index; resume
+    CALL_ENDED = 8
+    PAUSED = 9  # a chance to handle signals; resume
+    REQUEST = 10  # run the host function of site DETAIL on the values at ARGUMENTS, and resume
+    HOST_FUNCTION_FAILED = 11  # DETAIL is the site, and the `Failure` record's CODE is what it returned
+    TOO_DEEP = 12  # DETAIL is the position of the procedure that was called
+    OUT_OF_MEMORY = 13  # DETAIL is the register that holds the tensor's bytes, or 0 if it is no tensor
+
+
+class Kind(IntEnum):
+    TENSOR = 0
+    TUPLE = 1
+    CLOSURE = 2
+    FRAME = 3
+
+
+class Value(IntEnum):
+    """What procedures compute with. The host passes values in its own memory, as `IMMORTAL`."""
+
+    KIND = 0
+    COUNT = 1  # of ITEMS
+    # A tensor's place in `DTYPE_NAMES`, a closure's procedure's position, or the position that a frame is at.
+    TAG = 2
+    DATA = 3  # address of a tensor's dense elements, or of a frame's caller
+    REFERENCES = 4
+    # A tensor's sizes. Otherwise each is the address of a value, or `2 * size + 1`, or in a frame 0.
+    ITEMS = 5
+
+
+class Block(IntEnum):
+    """The start of what the VM gets from `malloc`. A run's blocks form a list, so that all can be freed."""
+
+    OLDER = 0
+    NEWER = 1
+    BYTES = 2  # once a run is done, the host may take the block over by writing 0 here
+    SERIAL = 3  # tells the block from others that had its address
+    DEPTH = 4  # of a frame's caller
+    VALUE = 5
+
+
+IMMORTAL = 1 << 62
+DTYPE_NAMES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "bfloat16", "float32", "float64"),
+)
+
+
+class HostFunction(IntEnum):
+    """`i64 function(ptr state, i64 site, ptr values)`, or 0 to have the VM return a REQUEST instead.
+
+    `values` holds the addresses of the operands, and then of new tensors to fill. The function returns 0, or
+    `CALL_AGAIN` to be called again after a pause, or a code of failure.
+    """
+
+    ADDRESS = 0
+    STATE = 1
+
+
+CALL_AGAIN = -1
 
 
 class Log(IntEnum):
-    """Where a traced run writes a `Span` for each call that it makes."""
+    """Where a traced run writes a `Span` for each call, and a `Snapshot` as a procedure enters a region."""
 
     NEXT = 0  # address of the next record
     END = 1
@@ -80,21 +169,9 @@ class Span(IntEnum):
     BUSY = 4  # BUSY_FROM and BUSY_UNTIL for each of THREADS
 
 
-FRAME_SLOTS = 32  # a program's own registers start here
-
-
-class Status(IntEnum):
-    """Why the VM returned to the host."""
-
-    DONE = 0
-    NEEDS_MEMORY = 1  # the sizes are known: supply the arena, the scratch and the outputs, and resume
-    NEEDS_WORKERS = 2  # start the pool's workers or lower THREADS, and resume
-    CHECK_FAILED = 3  # DETAIL is the check's index
-    KERNEL_FAILED = 4  # DETAIL is the call's index
-    OVERFLOW = 5  # DETAIL is the register whose value does not fit
-    LOG_FULL = 6  # supply room for DETAIL more bytes of the log, and resume
-    CALL_STARTS = 7  # DETAIL is the call's index; resume
-    CALL_ENDED = 8
+class Snapshot(IntEnum):
+    REGION = 0  # its index with the bits inverted, which tells this from a `Span`
+    REGISTERS = 1  # the values of the region's own registers
 
 
 class Pool(IntEnum):

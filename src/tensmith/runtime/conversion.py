@@ -9,6 +9,21 @@ from tensmith.base.dtypes import DType, bfloat16, boolean
 from tensmith.base.errors import InputError
 
 
+class Converter:
+    """For one input, with a quick way through for an array that is right as it is."""
+
+    def __init__(self, name: str, dtype: DType) -> None:
+        self.name, self._dtype = name, dtype
+        self._ready = None if dtype is boolean else dtype.numpy  # the type that needs no look at the values
+
+    def dense(self, value: object) -> NDArray[Any]:
+        if type(value) is np.ndarray and value.dtype is self._ready:
+            flags = value.flags
+            if flags.c_contiguous and flags.aligned:
+                return value
+        return convert(self.name, value, self._dtype)
+
+
 def convert(name: str, value: object, dtype: DType) -> NDArray[Any]:
     """`value` as an aligned row-major array of `dtype`. Floats may be rounded, but nothing else is lost."""
     try:

@@ -4,23 +4,30 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
-from typing import Any, BinaryIO, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, BinaryIO, Self, TypeVar
 
 from numpy.typing import NDArray
 
-from tensmith.base.errors import ClosedError, TensmithError
+from tensmith.base.errors import ClosedError, InputError, TensmithError, UnsupportedError
 from tensmith.base.host import require_supported_host
 from tensmith.base.resources import Resource, close_all
 from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.functions import ProcedureFunction, StraightFunction, load_functions
 from tensmith.runtime.loader import LoadedCode
+from tensmith.runtime.marshalling import Marshaller
 from tensmith.runtime.pool import POOL, checked_thread_count
+from tensmith.runtime.requests import HostCallable, HostFunctions, require_no_callbacks
 from tensmith.runtime.run_state import RunState
 from tensmith.runtime.signature import Signature, TensorInfo
 from tensmith.runtime.trace import CallHook, Recorder, Trace
+from tensmith.runtime.values import Closure, Value
 
 __all__ = ["Executable", "TensorInfo"]
+
+T = TypeVar("T")
 
 _MAX_IDLE_STATES = 8
 _MAX_SPARE_ARENA_BYTES = 64 << 20  # of an idle state that is not the next to be lent
@@ -34,7 +41,12 @@ class Executable:
     and leaves nothing held after a fork or a `KeyboardInterrupt`.
     """
 
-    def __init__(self, source: str | os.PathLike[str] | BinaryIO, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | BinaryIO,
+        threads: int | None = None,
+        host_functions: Mapping[str, HostCallable] | None = None,
+    ) -> None:
         require_supported_host()
         self._threads = None if threads is None else checked_thread_count(threads)
         self._users: list[int] = []  # the threads that are inside a method now
@@ -46,8 +58,14 @@ class Executable:
             self._code = LoadedCode(self._artifact, stack)
             stack.callback(self._states.close)
             self.manifest = self._artifact.manifest
-            self._signature = Signature(self.manifest)
-            self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
+            self._marshaller = Marshaller(self.manifest)
+            self._host = HostFunctions(self.manifest, self._marshaller)
+            for name, function in (host_functions or {}).items():
+                self.bind(name, function)
+            self._functions = load_functions(self._artifact, self._marshaller, self._host)
+            self._main = main if (main := self._functions.get("main")) and main.signature.exists else None
+            signature = self._main.signature if self._main else Signature()
+            self.inputs, self.outputs = signature.inputs, signature.outputs
             self._resource = Resource(
                 "models", stack.pop_all().close, f"the model from {self._artifact.name}"
             )
@@ -68,62 +86,54 @@ class Executable:
         outputs: Iterable[str] | None = None,
         recorder: Recorder | None = None,
     ) -> list[NDArray[Any]]:
-        """New arrays for all the outputs in order, or for those named."""
-        user = threading.get_ident()
-        try:
-            self._users.append(user)
-            if self._closing:
-                raise ClosedError("the model is closed")
-            picks = None if outputs is None else self._signature.output_positions(outputs)
-            arrays = self._signature.arrays(feeds)
-            states = self._states
-            try:
-                state = states.idle.pop()
-            except IndexError:
-                state = RunState(self._artifact, self._code, self._signature)
-                states.all.add(state)
-            try:
-                threads = POOL.share(self._threads)
-                results = state.trace(arrays, threads, recorder) if recorder else state.run(arrays, threads)
-            finally:
-                if states.idle:
-                    states.trim()
-                states.idle.append(state)
-        finally:
-            self._users.remove(user)
-        return results if picks is None else [results[position] for position in picks]
+        """Run "main", and give new arrays for all its outputs in order, or for those named."""
+        if (main := self._main) is None:
+            raise UnsupportedError("the program has no function 'main' that takes and gives only tensors")
+        if outputs is None:
+            return self._perform(main.run, feeds, recorder)
+        picks = main.signature.output_positions(outputs)
+        results = self._perform(main.run, feeds, recorder)
+        return [results[position] for position in picks]
+
+    def call(self, closure: Closure, arguments: Sequence[object], recorder: Recorder | None = None) -> Value:
+        """Call any of the artifact's functions. The caller owns the result."""
+        return self._perform(self._function(closure).call, arguments, recorder)
+
+    def prepare(self, closure: Closure) -> Callable[..., Value]:
+        """The quickest way to call a function again and again."""
+        perform, call = self._perform, self._function(closure).call
+        return lambda *arguments: perform(call, arguments, None)
+
+    def bind(self, name: str, function: HostCallable) -> None:
+        """Supply a function that the program calls by name."""
+        self._host.bind(name, function)
 
     def trace(
         self, feeds: Mapping[str, object], *, before: CallHook | None = None, after: CallHook | None = None
     ) -> Trace:
         """Run once, timing each call. `before` and `after` are given each call's index in the manifest."""
-        threads = len(self.thread_ids())
-        recorder = Recorder(self.manifest, self._code.address, threads, before, after)
-        start = time.monotonic_ns()
-        outputs = self.run(feeds, None, recorder)
-        return Trace(outputs, start, time.monotonic_ns(), threads, recorder)
+        return self._trace(partial(self.run, feeds, None), before, after)
+
+    def trace_call(
+        self,
+        closure: Closure,
+        arguments: Sequence[object],
+        *,
+        before: CallHook | None = None,
+        after: CallHook | None = None,
+    ) -> Trace:
+        return self._trace(partial(self.call, closure, arguments), before, after)
 
     def thread_ids(self) -> list[int]:
         """The kernel's ids of the threads that a run from this thread uses: itself, then the workers."""
-        user = threading.get_ident()
-        try:
-            self._users.append(user)
-            if self._closing:
-                raise ClosedError("the model is closed")
+        with self._in_use():
             return [threading.get_native_id(), *POOL.worker_ids(self.threads)]
-        finally:
-            self._users.remove(user)
 
     def write_to(self, file: BinaryIO) -> None:
         """Copy the artifact, as it was loaded."""
-        user = threading.get_ident()
-        try:
-            self._users.append(user)
-            if self._closing:
-                raise ClosedError("the model is closed")
+        with self._in_use():
+            require_no_callbacks(self.manifest)
             self._artifact.write_to(file)
-        finally:
-            self._users.remove(user)
 
     def close(self) -> None:
         """Wait for other threads' runs, and free everything. Arrays that were returned stay valid."""
@@ -132,6 +142,7 @@ class Executable:
         self._closing = True
         while self._users and not self._resource.closed:
             time.sleep(_CLOSE_POLL_SECONDS)
+        self._host.clear()
         self._resource.close()
 
     def __enter__(self) -> Self:
@@ -140,8 +151,65 @@ class Executable:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _function(self, closure: Closure) -> StraightFunction | ProcedureFunction:
+        name, plain = closure.function, not (closure.captures or closure.sizes)
+        if plain and name in self._functions:
+            return self._functions[name]
+        if plain or name not in self._marshaller.procedures:
+            raise InputError(f"the program has no function '{name}'")
+        return ProcedureFunction(self._marshaller.procedures[name], closure, self._marshaller, self._host)
+
+    def _perform(
+        self, action: Callable[[RunState, Any, int], T], inputs: object, recorder: Recorder | None
+    ) -> T:
+        """Lend `action` a state. This is `_in_use` written out, since every run pays for it."""
+        user, states = threading.get_ident(), self._states
+        try:
+            self._users.append(user)
+            if self._closing:
+                raise ClosedError("the model is closed")
+            try:
+                state = states.idle.pop()
+            except IndexError:
+                state = RunState(self._artifact, self._code)
+                states.all.add(state)
+            try:
+                if recorder is not None:
+                    state.start_trace(recorder)
+                return action(state, inputs, POOL.share(self._threads))
+            finally:
+                if recorder is not None:
+                    state.end_trace()
+                if states.idle:
+                    states.trim()
+                states.idle.append(state)
+        finally:
+            self._users.remove(user)
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        user = threading.get_ident()
+        try:
+            self._users.append(user)
+            if self._closing:
+                raise ClosedError("the model is closed")
+            yield
+        finally:
+            self._users.remove(user)
+
+    def _trace(
+        self, run: Callable[[Recorder], object], before: CallHook | None, after: CallHook | None
+    ) -> Trace:
+        threads = len(self.thread_ids())
+        recorder = Recorder(self.manifest, self._code.address, threads, before, after)
+        start = time.monotonic_ns()
+        outputs = run(recorder)
+        return Trace(outputs, start, time.monotonic_ns(), threads, recorder)
+
     def _after_fork(self) -> None:
         self._users[:] = [user for user in self._users if user == threading.get_ident()]
+        for state in self._states.all.difference(self._states.idle):
+            state.owns_heap = False
 
 
 class _States:

@@ -9,6 +9,7 @@ _SIGNATURES = {
     "munmap": (c_int, c_void_p, c_size_t),
     "mprotect": (c_int, c_void_p, c_size_t, c_int),
     "madvise": (c_int, c_void_p, c_size_t, c_int),
+    "free": (None, c_void_p),
     "sem_init": (c_int, c_void_p, c_int, c_uint),
     "pthread_create": (c_int, c_void_p, c_void_p, c_void_p, c_void_p),
     "pthread_join": (c_int, c_void_p, c_void_p),

@@ -6,8 +6,8 @@ Python's `mmap` would keep a descriptor open for each file, and cannot make a wr
 import ctypes
 import mmap
 import os
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -63,6 +63,19 @@ def map_code(image: bytes | memoryview) -> Mapping:
         mapping.close()
         raise UnsupportedError(f"this system's security policy forbids running generated code: {reason}")
     return mapping
+
+
+class AddressSpace(NamedTuple):
+    bytes: memoryview  # indexed by address minus 1, since NumPy takes a buffer at 0 for no buffer
+    words: memoryview  # indexed by address over `SLOT_BYTES`
+
+
+@cache
+def all_memory() -> AddressSpace:
+    """Views for following the VM's pointers, which is several times faster than making a view for each."""
+    everything = ctypes.c_char * (1 << 62)
+    view = memoryview(everything.from_address(0)).cast("B")
+    return AddressSpace(view[1:], view.cast("q"))
 
 
 def address_of(array: NDArray[Any]) -> int:

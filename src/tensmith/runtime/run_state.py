@@ -1,193 +1,190 @@
-"""What one run needs to itself: the VM's registers, an arena, and a context for each thread."""
+"""What one run needs to itself: the VM's registers, a workspace, and a heap."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.base.errors import InputError
 from tensmith.base.host import usable_memory
-from tensmith.runtime.abi import CONTEXT_SLOTS, SLOT_BYTES, Context, Failure, Frame, Status
+from tensmith.runtime import abi
+from tensmith.runtime.abi import SWEEP_POSITION, Failure, Register, Status
 from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.failures import amount, explain, shape_of, tensors_of, too_large
 from tensmith.runtime.libc import function_address
 from tensmith.runtime.loader import LoadedCode
-from tensmith.runtime.memory import Mapping, address_of
+from tensmith.runtime.marshalling import Marshaller, Procedure
+from tensmith.runtime.memory import address_of
 from tensmith.runtime.pool import POOL
-from tensmith.runtime.signature import Shape, Signature, shape_text
+from tensmith.runtime.requests import Callers, HostFunctions
+from tensmith.runtime.signature import Shape, Signature
 from tensmith.runtime.trace import Recorder
+from tensmith.runtime.values import Value
+from tensmith.runtime.workspace import LARGE_ARENA_BYTES, Workspace, isolated_slots
 
-# An arena larger than this is given back as soon as it looks like a one-off.
-_LARGE_ARENA_BYTES = 32 << 20
-_SHRINK_RATIO = 4
-_LINE_PAIR_BYTES = 128  # what two threads write stays this far apart, since CPUs fetch lines in pairs
+# Plain integers, which are several times faster to look up than members of an enum.
+_CODE, _RESULT = int(Failure.CODE), int(abi.Value.ITEMS)
+_FRAME, _HOST_FUNCTIONS, _ARENA_PEAK = map(
+    int, (Register.FRAME, Register.HOST_FUNCTIONS, Register.ARENA_PEAK)
+)
 
 
 class RunState:
-    """Runs the prologue when the input shapes change, and otherwise only the calls."""
-
-    def __init__(self, artifact: Artifact, code: LoadedCode, signature: Signature) -> None:
-        self._manifest, self._signature, self._vm = artifact.manifest, signature, code.vm
+    def __init__(self, artifact: Artifact, code: LoadedCode) -> None:
+        self._manifest, self._vm = artifact.manifest, code.vm
         self._registers = registers = np.frombuffer(artifact.section("registers"), np.int64).copy().data
         self._address = address_of(np.asarray(registers))
-        self._failure = _isolated_slots(len(Failure)).data
-        self._arguments = _isolated_slots(self._manifest["max_arguments"])
-        weights = artifact.address("weights")
-        registers[Frame.PROGRAM], registers[Frame.WEIGHTS] = artifact.address("program"), weights
-        registers[Frame.IMAGE], registers[Frame.ERROR] = code.address, address_of(np.asarray(self._failure))
-        registers[Frame.POOL], registers[Frame.LAUNCH] = code.pool.address, code.pool.launch
-        registers[Frame.CLOCK] = function_address("clock_gettime")
-        registers[Frame.ARGUMENTS] = address_of(self._arguments)
-        self._inputs = [
-            (entry["address_register"], weights + (entry["default"] or 0))
-            for entry in self._manifest["inputs"]
-        ]
-        self._arena: Mapping | None = None
+        self._failure = isolated_slots(len(Failure)).data
+        self._arguments = isolated_slots(max(self._manifest["max_arguments"], 1))
+        registers[Register.PROGRAM], registers[Register.WEIGHTS] = map(
+            artifact.address, ("program", "weights")
+        )
+        registers[Register.IMAGE] = code.address
+        registers[Register.POOL], registers[Register.LAUNCH] = code.pool.address, code.pool.launch
+        registers[Register.ARGUMENTS] = address_of(self._arguments)
+        registers[Register.ERROR] = address_of(np.asarray(self._failure))
+        registers[Register.CLOCK] = function_address("clock_gettime")
+        if any("procedure" in function for function in self._manifest["functions"].values()):
+            registers[Register.MALLOC], registers[Register.FREE] = map(function_address, ("malloc", "free"))
+            registers[Register.HEAP_LIMIT] = usable_memory()
+        self._workspace = Workspace(registers)
         self._recorder: Recorder | None = None
-        # The rest is set by `_prepare`, and holds for these input shapes and this many threads.
-        self._shapes: list[Shape | None] | None = None
-        self._threads = self._body = 0
+        self._adopted: list[NDArray[Any]] = []
+        self.owns_heap = True  # not in a forked child, where another thread may have left it half changed
+        # Set by `_prepare`: a straight function and input shapes for which the prologue has run.
+        self._prepared: tuple[Signature, list[Shape]] | None = None
+        self._body = 0
         self._outputs: list[tuple[int, Shape, np.dtype[Any]]] = []
-        self._contexts: tuple[NDArray[np.int64], ...] = ()
 
     @property
     def arena_bytes(self) -> int:
-        return self._arena.size if self._arena else 0
+        return self._workspace.size
 
-    def run(self, arrays: Sequence[NDArray[Any] | None], threads: int) -> list[NDArray[Any]]:
-        registers = self._registers
-        shapes: list[Shape | None] = []
-        for array, (register, default) in zip(arrays, self._inputs):
-            shapes.append(None if array is None else array.shape)
-            registers[register] = default if array is None else address_of(array)
-        if shapes != self._shapes or threads != self._threads:
-            self._prepare(shapes, threads)
-        results = []
-        for register, shape, dtype in self._outputs:
-            try:
-                result = np.empty(shape, dtype)
-            except (MemoryError, ValueError):
-                raise self._too_large("the system refused the memory") from None
-            registers[register] = address_of(result)
-            results.append(result)
-        self._failure[Failure.CODE] = 0
-        if status := self._vm(self._address, self._body):
-            self._finish(status)
-        return results
+    def start_trace(self, recorder: Recorder) -> None:
+        self._recorder, self._registers[Register.TRACE] = recorder, recorder.address
 
-    def trace(
-        self, arrays: Sequence[NDArray[Any] | None], threads: int, recorder: Recorder
-    ) -> list[NDArray[Any]]:
-        try:
-            self._recorder, self._registers[Frame.TRACE] = recorder, recorder.address
-            results = self.run(arrays, threads)
+    def end_trace(self) -> None:
+        self._registers[Register.TRACE] = 0
+        if (recorder := self._recorder) is not None:
+            self._recorder = None
             recorder.finish(self._registers)
+
+    def run(
+        self, signature: Signature, straight: Mapping[str, Any], arrays: Sequence[NDArray[Any]], threads: int
+    ) -> list[NDArray[Any]]:
+        """Run a straight function: its prologue when the shapes change, and otherwise only its calls."""
+        registers = self._registers
+        shapes: list[Shape] = []
+        for array, register in zip(arrays, straight["input_registers"]):
+            shapes.append(array.shape)
+            registers[register] = address_of(array)
+        if changed := (signature, shapes) != self._prepared or threads != self._workspace.threads:
+            self._prepare(signature, straight, shapes, threads)
+        try:
+            results = []
+            for register, shape, dtype in self._outputs:
+                try:
+                    results.append(result := np.empty(shape, dtype))
+                except (MemoryError, ValueError):
+                    tensors = tensors_of(self._manifest["regions"][straight["region"]])
+                    raise too_large(tensors, registers, "the system refused the memory") from None
+                registers[register] = address_of(result)
+            self._failure[_CODE] = 0
+            if status := self._vm(self._address, self._body):
+                self._serve(status, None)
             return results
         finally:
-            self._recorder, self._registers[Frame.TRACE] = None, 0
+            if changed:
+                self._workspace.settle(
+                    registers[self._manifest["regions"][straight["region"]]["arena_register"]]
+                )
+
+    def call(
+        self,
+        procedure: Procedure,
+        values: Sequence[object],
+        marshaller: Marshaller,
+        host: HostFunctions,
+        threads: int,
+    ) -> Value:
+        """Run a procedure. `values` are its closure and then its arguments."""
+        registers, workspace = self._registers, self._workspace
+        words, _arrays = marshaller.pack(procedure.slots, values)
+        if threads != workspace.threads:
+            self._prepared = None
+            workspace.supply(0, 0, threads)
+        registers[_FRAME], registers[_HOST_FUNCTIONS] = words.buffer_info()[0], host.address
+        self._failure[_CODE] = 0
+        try:
+            if status := self._vm(self._address, procedure.entry):
+                self._serve(status, host)
+            return marshaller.unpack(words[_RESULT], self._adopted)
+        finally:
+            peak = registers[_ARENA_PEAK]
+            self._vm(self._address, SWEEP_POSITION)
+            self._adopted.clear()
+            workspace.settle(peak)
 
     def close(self) -> None:
-        self._shapes = None
-        if self._arena is not None:
-            arena, self._arena = self._arena, None
-            arena.close()
+        if self.owns_heap and self._registers[Register.HEAP]:  # an interrupt kept a run from sweeping
+            self._vm(self._address, SWEEP_POSITION)
+        self._workspace.close()
 
-    def _prepare(self, shapes: list[Shape | None], threads: int) -> None:
-        manifest, registers = self._manifest, self._registers
-        sizes = self._signature.bind(shapes)
-        self._shapes = None
+    def _prepare(
+        self, signature: Signature, straight: Mapping[str, Any], shapes: list[Shape], threads: int
+    ) -> None:
+        registers, region = self._registers, self._manifest["regions"][straight["region"]]
+        sizes = signature.bind(shapes)
+        self._prepared = None
         for name, size in sizes.items():
-            registers[manifest["symbols"][name]] = size
-        status = self._vm(self._address, 0)
-        if status == Status.CHECK_FAILED:
-            check = manifest["checks"][registers[Frame.DETAIL]]
-            raise InputError(check["message"].format(*(registers[value] for value in check["values"])))
-        if status == Status.OVERFLOW:
-            raise self._overflow(sizes)
-        self._body = registers[Frame.POSITION]
+            registers[region["symbols"][name]] = size
+        if (status := self._vm(self._address, straight["entry"])) != Status.NEEDS_MEMORY:
+            raise explain(status, self._manifest, registers, self._failure)
+        self._body = registers[Register.POSITION]
         self._outputs = [
-            (entry["address_register"], self._shape(entry), info.dtype)
-            for entry, info in zip(manifest["outputs"], self._signature.outputs)
-        ]
-        self._supply_memory(threads)
-        self._threads = registers[Frame.THREADS] = threads
-        self._shapes = shapes
-
-    def _supply_memory(self, threads: int) -> None:
-        """Lay each thread's scratch after the temporaries, in one mapping."""
-        manifest, registers = self._manifest, self._registers
-        temporaries = _whole_line_pairs(registers[manifest["arena_register"]])
-        scratch = _whole_line_pairs(max(registers[manifest["scratch_register"]], 0))
-        needed = temporaries + threads * scratch
-        total = needed + sum(registers[entry["bytes_register"]] for entry in manifest["outputs"])
-        # Linux would often grant the addresses, and kill the process when it touched them.
-        if total > _LARGE_ARENA_BYTES and total > (usable := usable_memory()):
-            raise self._too_large(
-                f"the run needs {_amount(total)}, and this process may use {_amount(usable)}"
+            (register, shape_of(entry, registers), info.dtype)
+            for register, entry, info in zip(
+                straight["output_registers"], region["outputs"], signature.outputs
             )
-        if not needed <= self.arena_bytes <= max(_LARGE_ARENA_BYTES, _SHRINK_RATIO * needed):
-            self.close()
-            try:
-                self._arena = Mapping("arenas", needed + needed // 4) if needed else None  # room to grow
-            except OSError:
-                raise self._too_large(f"the system refused the run's {_amount(needed)}") from None
-        arena = registers[Frame.ARENA] = self._arena.address if self._arena else 0
-        records = _isolated_slots(threads * CONTEXT_SLOTS)[: threads * CONTEXT_SLOTS].reshape(threads, -1)
-        records[:, Context.SCRATCH] = arena + temporaries + scratch * np.arange(threads)
-        records[:, Context.ERROR], records[:, Context.FRAME] = registers[Frame.ERROR], self._address
-        addresses = address_of(records) + records.strides[0] * np.arange(threads)
-        self._contexts, registers[Frame.CONTEXTS] = (records, addresses), address_of(addresses)
+        ]
+        self._supply(region, 0, 0, threads)
+        self._prepared = signature, shapes
 
-    def _finish(self, status: int) -> None:
-        """Serve the VM's requests until it is done or has failed."""
-        registers = self._registers
-        while status not in (Status.DONE, Status.KERNEL_FAILED):
+    def _supply(self, region: Mapping[str, Any], temporaries: int, scratch: int, threads: int) -> None:
+        """Make room for `region`, and for at least this much."""
+        registers, self._prepared = self._registers, None
+        temporaries = max(temporaries, registers[region["arena_register"]])
+        scratch = max(scratch, registers[region["scratch_register"]])
+        total = temporaries + threads * scratch + registers[Register.HEAP_BYTES]
+        total += sum(registers[entry["bytes_register"]] for entry in region["outputs"])
+        # Linux would often grant the addresses, and kill the process when it touched them.
+        if total > LARGE_ARENA_BYTES and total > (usable := usable_memory()):
+            reason = f"the run needs {amount(total)}, and this process may use {amount(usable)}"
+            raise too_large(tensors_of(region), registers, reason)
+        try:
+            self._workspace.supply(temporaries, scratch, threads)
+        except OSError:
+            reason = f"the system refused the run's {amount(total)}"
+            raise too_large(tensors_of(region), registers, reason) from None
+
+    def _serve(self, status: int, host: HostFunctions | None) -> None:
+        """Serve the VM until it is done or has failed. Python handles signals on the way."""
+        registers, workspace = self._registers, self._workspace
+        callers: Callers = {}
+        while status != Status.DONE:
+            detail = registers[Register.DETAIL]
             if status == Status.NEEDS_WORKERS:
                 # If there are fewer than were asked for, the next run prepares afresh and asks again.
-                self._threads = registers[Frame.THREADS] = POOL.start(self._threads)
-            else:
-                assert self._recorder is not None
-                self._recorder.serve(status, registers[Frame.DETAIL])
-            status = self._vm(self._address, registers[Frame.POSITION])
-        if status == Status.KERNEL_FAILED:
-            code, value, limit = (self._failure[slot] for slot in Failure)
-            message = self._manifest["calls"][registers[Frame.DETAIL]]["failures"][code - 1]
-            raise InputError(message.format(value=value, limit=limit))
-
-    def _shape(self, entry: dict[str, Any]) -> Shape:
-        return tuple(self._registers[register] for register in entry["shape_registers"])
-
-    def _tensors(self) -> list[dict[str, Any]]:
-        return [*self._manifest["outputs"], *self._manifest["temporaries"]]
-
-    def _too_large(self, reason: str) -> InputError:
-        largest = max(self._tensors(), key=lambda entry: self._registers[entry["bytes_register"]])
-        size = _amount(self._registers[largest["bytes_register"]])
-        return InputError(
-            f"tensor '{largest['name']}' of shape {self._shape(largest)} ({size}) is too large to allocate: "
-            f"{reason}"
-        )
-
-    def _overflow(self, sizes: dict[str, int]) -> InputError:
-        # Registers are numbered in the order that they are computed, so the next size is the one at fault.
-        later = (
-            entry for entry in self._tensors() if entry["bytes_register"] >= self._registers[Frame.DETAIL]
-        )
-        entry = min(later, key=lambda entry: entry["bytes_register"], default=None)
-        what = f"tensor '{entry['name']}' of shape {shape_text(entry['shape'])}" if entry else "a tensor"
-        values = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-        return InputError(f"{what} is too large to allocate: with {values}, its size overflows 64 bits")
-
-
-def _whole_line_pairs(size: int) -> int:
-    return size + -size % _LINE_PAIR_BYTES
-
-
-def _isolated_slots(count: int) -> NDArray[np.int64]:
-    """Slots that start a cache line, and share none with other data."""
-    slots = np.zeros(count + 2 * _LINE_PAIR_BYTES // SLOT_BYTES, np.int64)
-    return slots[-address_of(slots) % _LINE_PAIR_BYTES // SLOT_BYTES :]
-
-
-def _amount(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+                workspace.threads = registers[Register.THREADS] = POOL.start(workspace.threads)
+            elif status == Status.NEEDS_MEMORY:
+                held = registers[Register.ARENA_PEAK], registers[Register.SCRATCH_BYTES]
+                self._supply(self._manifest["regions"][detail], *held, workspace.threads)
+            elif host and status == Status.REQUEST:
+                host.serve(detail, self._arguments.tolist(), registers[Register.FRAME], callers)
+            elif host and status == Status.HOST_FUNCTION_FAILED:
+                raise host.failure(detail, self._failure[Failure.CODE])
+            elif self._recorder and status in (Status.LOG_FULL, Status.CALL_STARTS, Status.CALL_ENDED):
+                self._recorder.serve(status, detail)
+            elif status != Status.PAUSED:
+                raise explain(status, self._manifest, registers, self._failure)
+            status = self._vm(self._address, registers[Register.POSITION])

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.base.dtypes import TENSOR_DTYPES, boolean
+from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError
-from tensmith.runtime.conversion import convert
+from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.conversion import Converter
 
 Shape = tuple[int, ...]
 
@@ -27,55 +28,57 @@ def shape_text(shape: Sequence[int | str]) -> str:
     return f"({', '.join(map(str, shape))}{',' if len(shape) == 1 else ''})"
 
 
-class Signature:
-    def __init__(self, manifest: Mapping[str, Any]) -> None:
-        entries = manifest["inputs"]
-        self._all_inputs = tuple(map(_info, entries))
-        self._optional = {entry["name"] for entry in entries if entry["default"] is not None}
-        self.inputs = tuple(info for info in self._all_inputs if info.name not in self._optional)
-        self.outputs = tuple(map(_info, manifest["outputs"]))
-        self._output_positions = {info.name: index for index, info in enumerate(self.outputs)}
-        types = [TENSOR_DTYPES[entry["dtype"]] for entry in entries]
-        # The last item is the NumPy type that needs no look at the values.
-        self._expected = [
-            (info.name, dtype, None if dtype is boolean else info.dtype)
-            for info, dtype in zip(self._all_inputs, types)
-        ]
+class _Default(np.ndarray[Any, Any]):
+    """A view of the artifact, which a traceback may still hold once that is unmapped."""
 
-    def arrays(self, feeds: Mapping[str, object]) -> list[NDArray[Any] | None]:
-        """A dense array for each input, or None where its default applies. Shapes are left to `bind`."""
+    def __repr__(self) -> str:
+        return "<an input's default>"
+
+
+class Signature:
+    """Of one of an artifact's functions. It is empty unless that takes and gives only tensors."""
+
+    def __init__(self, artifact: Artifact | None = None, function: str = "main") -> None:
+        described = artifact.manifest["functions"].get(function, {}) if artifact else {}
+        self.exists = "inputs" in described
+        entries = described.get("inputs", ())
+        self._all_inputs = tuple(map(_info, entries))
+        self._defaults = {
+            info.name: _Default(entry["shape"], info.dtype, artifact.section("weights"), entry["default"])
+            for info, entry in zip(self._all_inputs, entries)
+            if artifact and entry["default"] is not None
+        }
+        self.inputs = tuple(info for info in self._all_inputs if info.name not in self._defaults)
+        self.outputs = tuple(map(_info, described.get("outputs", ())))
+        self._output_positions = {info.name: index for index, info in enumerate(self.outputs)}
+        self.converters = [Converter(entry["name"], TENSOR_DTYPES[entry["dtype"]]) for entry in entries]
+
+    def arrays(self, feeds: Mapping[str, object]) -> list[NDArray[Any]]:
+        """A dense array for each input. A default is a view of the artifact. Shapes are left to `bind`."""
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise InputError(
                 f"feeds must map input names to arrays, but is a {type(feeds).__name__}; "
                 f"the inputs are {_names(info.name for info in self.inputs)}"
             )
-        arrays: list[NDArray[Any] | None] = []
+        arrays = []
         unused = len(feeds)
-        for name, dtype, ready in self._expected:
-            if name in feeds:
+        for converter in self.converters:
+            if (name := converter.name) in feeds:
                 unused -= 1
-                value = feeds[name]
-                if type(value) is np.ndarray and value.dtype is ready:
-                    flags = value.flags
-                    if flags.c_contiguous and flags.aligned:
-                        arrays.append(value)
-                        continue
-                arrays.append(convert(name, value, dtype))
-            elif name in self._optional:
-                arrays.append(None)
+                arrays.append(converter.dense(feeds[name]))
+            elif name in self._defaults:
+                arrays.append(self._defaults[name])
             else:
                 raise self._wrong_names(feeds)
         if unused:
             raise self._wrong_names(feeds)
         return arrays
 
-    def bind(self, shapes: Sequence[Shape | None]) -> dict[str, int]:
-        """The value of each symbolic size, given the shape of each input that was fed."""
+    def bind(self, shapes: Sequence[Shape]) -> dict[str, int]:
+        """The value of each symbolic size, given the shape of each input."""
         sizes: dict[str, int] = {}
         setters: dict[str, str] = {}
         for info, shape in zip(self._all_inputs, shapes):
-            if shape is None:
-                continue
             if len(shape) != len(info.shape):
                 raise _wrong_shape(
                     info, shape, f"needs rank {len(info.shape)}, not {len(shape)}: {shape_text(info.shape)}"

@@ -1,5 +1,6 @@
 """The record of a traced run. It is decoded only when asked for, so that decoding is never timed."""
 
+from bisect import bisect, bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.runtime.abi import SLOT_BYTES, Log, Span, Status
+from tensmith.runtime.abi import SLOT_BYTES, Log, Snapshot, Span, Status
+from tensmith.runtime.failures import shape_of
 from tensmith.runtime.memory import address_of
 
 CallHook = Callable[[int], object]
@@ -58,7 +60,7 @@ class Recorder:
         after: CallHook | None,
     ) -> None:
         self.manifest = manifest
-        self.registers: Sequence[int] = ()
+        self._registers: Sequence[int] = ()
         self._hooks = {Status.CALL_STARTS: before, Status.CALL_ENDED: after}
         self._log = np.zeros(len(Log), np.int64)
         self._log[Log.TIMER], self._log[Log.PAUSES] = image + manifest["timer_entry"], bool(before or after)
@@ -76,15 +78,24 @@ class Recorder:
 
     def finish(self, registers: memoryview) -> None:
         self._end_page()
-        self.registers = np.array(registers).data
+        self._registers = np.array(registers).data
 
-    def spans(self) -> Iterator[list[int]]:
+    def visits(self) -> Iterator[tuple[list[int], list[list[int]]]]:
+        """For each run of a region, the registers and the spans. Use the registers before the next."""
+        registers, spans = list(self._registers), list[list[int]]()
         for page in self._pages:
             words, start = page.tolist(), 0
             while start < len(words):
-                end = start + Span.BUSY + 2 * words[start + Span.THREADS]
-                yield words[start:end]
+                if words[start + Span.CALL] >= 0:
+                    end = start + Span.BUSY + 2 * words[start + Span.THREADS]
+                    spans.append(words[start:end])
+                else:
+                    yield registers, spans
+                    first, last = self.manifest["regions"][~words[start + Snapshot.REGION]]["registers"]
+                    end, spans = start + Snapshot.REGISTERS + last - first, []
+                    registers[first:last] = words[start + Snapshot.REGISTERS : end]
                 start = end
+        yield registers, spans
 
     def _add_page(self, slots: int) -> None:
         page = np.full(max(slots, _LEAST_PAGE_SLOTS), 0, np.int64)  # touched now, and not in a timed call
@@ -109,20 +120,22 @@ class Trace:
     @cached_property
     def calls(self) -> list[TracedCall]:
         """In the order that they ran. A call with no elements to compute does not run."""
-        recorder = self._recorder
-        return [_call(span, recorder.manifest, recorder.registers) for span in recorder.spans()]
+        manifest, visits = self._recorder.manifest, self._recorder.visits()
+        return [_call(span, manifest, registers) for registers, spans in visits for span in spans]
 
     @cached_property
     def buffers(self) -> list[TracedBuffer]:
-        registers, buffers = self._recorder.registers, []
-        indices = np.array([call.index for call in self.calls], np.int64)
-        for entry in self._recorder.manifest["temporaries"]:
-            first, last = entry["lifetime"]
-            first, end = map(int, np.searchsorted(indices, [first, last + 1]))
-            if first < end:
-                shape = tuple(registers[register] for register in entry["shape_registers"])
-                extent = registers[entry["offset_register"]], registers[entry["bytes_register"]]
-                buffers.append(TracedBuffer(entry["name"], entry["dtype"], shape, *extent, first, end - 1))
+        manifest, buffers, earlier = self._recorder.manifest, [], 0
+        for registers, spans in self._recorder.visits():
+            indices = [span[Span.CALL] for span in spans]
+            region = manifest["regions"][manifest["calls"][indices[0]]["region"]] if spans else {}
+            for entry in region.get("temporaries", ()):
+                first, end = bisect_left(indices, entry["lifetime"][0]), bisect(indices, entry["lifetime"][1])
+                if first < end:
+                    tensor = entry["name"], entry["dtype"], shape_of(entry, registers)
+                    extent = registers[entry["offset_register"]], registers[entry["bytes_register"]]
+                    buffers.append(TracedBuffer(*tensor, *extent, earlier + first, earlier + end - 1))
+            earlier += len(spans)
         return buffers
 
     @property

@@ -10,8 +10,8 @@ from tensmith.base.target import LEVELS
 
 
 @cache
-def vm_objects(architecture: str) -> tuple[bytes, ...]:
-    return tuple(compile_functions([vm_function(), timer_function()], LEVELS[architecture]))
+def vm_objects(architecture: str, procedures: bool) -> tuple[bytes, ...]:
+    return tuple(compile_functions([vm_function(procedures), timer_function()], LEVELS[architecture]))
 
 
 @cache

@@ -1,12 +1,12 @@
-"""Writes VM instructions. A register is written once, and what is known at compile time is folded."""
+"""Writes VM instructions. One instruction writes each register, and constants are folded."""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 
-from tensmith.backend.native.vm import Opcode
+from tensmith.backend.native.instructions import Opcode
 from tensmith.ir.expr.size import Atom, Operation, Size, terms
-from tensmith.runtime.abi import FRAME_SLOTS, Status
+from tensmith.runtime.abi import HOST_REGISTERS
 
 _OPCODES = {"//": Opcode.DIVIDE, "%": Opcode.REMAINDER, "min": Opcode.MINIMUM, "max": Opcode.MAXIMUM}
 _FOLDS: dict[Opcode, Callable[[int, int], int]] = {
@@ -24,12 +24,28 @@ class Assembler:
 
     def __init__(self) -> None:
         self.words: list[int] = []
-        self.registers = [0] * FRAME_SLOTS  # their values at entry
+        self.registers = [0] * HOST_REGISTERS  # their values at entry
         self.symbols: dict[Atom, int] = {}
         self._constants: dict[int, int] = {}
         self._known: set[int] = set()
         self._results: dict[tuple[Opcode, int, int], int] = {}
         self._sizes: dict[Size, int] = {}
+
+    def forget(self) -> None:
+        """Rely on no register that was computed so far, since a jump or a call may come between."""
+        self.symbols, self._results, self._sizes = {}, {}, {}
+
+    def emit(self, opcode: Opcode, *operands: int) -> int:
+        """Write an instruction, and give its position."""
+        position = len(self.words)
+        self.words += opcode, *operands
+        return position
+
+    def load(self, opcode: Opcode, *operands: int) -> int:
+        """Write an instruction that fills a new register."""
+        register = self.register()
+        self.emit(opcode, register, *operands)
+        return register
 
     def register(self, initial: int = 0) -> int:
         self.registers.append(initial)
@@ -48,8 +64,7 @@ class Assembler:
             return self.constant(_FOLDS[opcode](self.registers[a], self.registers[b]))
         key = opcode, a, b
         if key not in self._results:
-            self._results[key] = self.register()
-            self.words += opcode, self._results[key], a, b
+            self._results[key] = self.load(opcode, a, b)
         return self._results[key]
 
     def combine(self, opcode: Opcode, registers: Iterable[int], empty: int = 0) -> int:
@@ -68,12 +83,6 @@ class Assembler:
         raised = self.apply(Opcode.ADD, register, self.constant(multiple - 1))
         units = self.apply(Opcode.DIVIDE, raised, self.constant(multiple))
         return self.apply(Opcode.MULTIPLY, units, self.constant(multiple))
-
-    def require(self, margin: int, index: int) -> None:
-        self.words += Opcode.REQUIRE, margin, index
-
-    def yield_(self, status: Status) -> None:
-        self.words += Opcode.YIELD, status
 
     def call(self, index: int, kernel: int, tasks: int, width: int, pairs: Sequence[tuple[int, int]]) -> None:
         """Call the code at offset `kernel`. Each argument is the sum of a pair of registers."""

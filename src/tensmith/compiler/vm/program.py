@@ -1,6 +1,6 @@
-"""A compiled function before assembly: buffers, and the kernel calls that fill them."""
+"""Compiled code before assembly: buffers, the kernel calls that fill them, and the control flow around."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 
 from tensmith.base.dtypes import DType
 from tensmith.ir.expr.size import Check, Size
+from tensmith.ir.graph.control import Module
+from tensmith.ir.graph.graph import Graph
+from tensmith.ir.graph.node import Node
+from tensmith.ir.graph.regions import Region
 from tensmith.ir.loop.nodes import Function
 
 
@@ -41,9 +45,31 @@ class Call:
 
 @dataclass(frozen=True)
 class Program:
-    """Each size of an input is an integer or a lone symbol, and those are all the symbols there are."""
+    """Straight-line code. If the host calls it, its symbols must all be lone sizes of its inputs."""
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     calls: tuple[Call, ...]
     checks: tuple[Check, ...]  # must hold before any call runs
+
+
+@dataclass(frozen=True)
+class Procedures:
+    """A module, with a program for each region of its graphs."""
+
+    module: Module
+    steps: Mapping[Graph, list[Region | Node]]  # of each function and body
+    programs: Mapping[Region, Program]
+    constants: Mapping[Node, Buffer]  # for the constants among the steps, and for inputs with defaults
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that goes into an artifact."""
+
+    straight: Mapping[str, Program]  # the functions that the host can run with no heap and no frame
+    procedures: Procedures | None = None
+
+    @property
+    def programs(self) -> list[Program]:
+        return [*self.straight.values(), *(self.procedures.programs.values() if self.procedures else ())]

@@ -1,8 +1,8 @@
-"""Turns a `Program` into an artifact."""
+"""Turns compiled code into an artifact."""
 
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -18,36 +18,40 @@ from tensmith.backend.native.vm import VM_NAME
 from tensmith.base.target import Target
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.vm.lowering import lower
-from tensmith.compiler.vm.program import Buffer, Program
+from tensmith.compiler.vm.program import Buffer, Contents, Program
 from tensmith.ir.loop.nodes import Function
 from tensmith.runtime.artifact import ArtifactWriter
 
 _PIECE_BYTES = 4 << 20  # of a weight, made contiguous at a time
 
 
-def write_artifact(program: Program, target: Target, file: BinaryIO, observer: Observer) -> None:
-    kernels = list(dict.fromkeys(call.kernel for call in program.calls))
+def write_artifact(code: Program | Contents, target: Target, file: BinaryIO, observer: Observer) -> None:
+    """A lone program becomes the function "main"."""
+    contents = code if isinstance(code, Contents) else Contents({"main": code})
+    originals = _originals(contents, target)
+    kernels = list(dict.fromkeys(originals.values()))
     _show(kernels, target, observer)
     observer.progress("Compiling kernels", 0, len(kernels))
     objects = compile_functions(
         kernels, target, lambda done: observer.progress("Compiling kernels", done, len(kernels))
     )
-    objects += vm_objects(target.architecture)
+    objects += vm_objects(target.architecture, contents.procedures is not None)
     image, pool = link(objects), link(pool_objects(target.architecture))
 
     writer = ArtifactWriter(file)
     with writer.section("weights"):
-        weights = _write_weights(program, writer, observer)
-    code, manifest = lower(program, image.symbols, weights)
+        weights = _write_weights(contents, writer, observer)
+    offsets = {kernel: image.symbols[original.name] for kernel, original in originals.items()}
+    assembly, manifest = lower(contents, offsets, weights)
     sections = {
-        "program": array("q", code.words).tobytes(),
-        "registers": array("q", code.registers).tobytes(),
+        "program": array("q", assembly.words).tobytes(),
+        "registers": array("q", assembly.registers).tobytes(),
         "image": image.code,
         "pool": pool.code,
     }
-    for name, contents in sections.items():
+    for name, data in sections.items():
         with writer.section(name):
-            writer.write(contents)
+            writer.write(data)
     with writer.section("objects"):
         extents = [
             (writer.append([data]), len(data)) for data in (*objects, *pool_objects(target.architecture))
@@ -64,6 +68,18 @@ def write_artifact(program: Program, target: Target, file: BinaryIO, observer: O
     )
 
 
+def _originals(contents: Contents, target: Target) -> dict[Function, Function]:
+    """For each kernel, the first with the same code. Regions often differ only in their symbols' names."""
+    programs = contents.programs
+    kernels = dict.fromkeys(call.kernel for program in programs for call in program.calls)
+    if len(programs) == 1:  # not worth writing each kernel's text twice
+        return {kernel: kernel for kernel in kernels}
+    by_text: dict[str, Function] = {}
+    return {
+        each: by_text.setdefault(llvm_text(replace(each, name="kernel"), target), each) for each in kernels
+    }
+
+
 def _show(kernels: Sequence[Function], target: Target, observer: Observer) -> None:
     for kernel in kernels:
         if observer.wants("loops"):
@@ -76,9 +92,11 @@ def _show(kernels: Sequence[Function], target: Target, observer: Observer) -> No
             observer.show("assembly", kernel.name, assembly(llvm_text(kernel, target), target))
 
 
-def _write_weights(program: Program, writer: ArtifactWriter, observer: Observer) -> dict[Buffer, int]:
+def _write_weights(contents: Contents, writer: ArtifactWriter, observer: Observer) -> dict[Buffer, int]:
     """Write them in the order of use, and give their offsets."""
-    used = dict.fromkeys((*program.inputs, *(buffer for call in program.calls for buffer in call.buffers)))
+    used = list(contents.procedures.constants.values()) if contents.procedures else []
+    for program in contents.programs:
+        used += (*program.inputs, *(buffer for call in program.calls for buffer in call.buffers))
     sources = {buffer: buffer.data for buffer in used if buffer.data is not None}
     offsets: dict[Buffer, int] = {}
     for buffer, source in sources.items():

@@ -41,6 +41,7 @@ TUPLE, FIELD, CLOSURE, CALL, APPLY, IF, WHILE, DEBUG, SIZE, MATCH = (
     Op(name, _no_formula)
     for name in ("tuple", "field", "closure", "call", "apply", "if", "while", "debug", "size", "match")
 )
+HOST = Op("host", _no_formula)
 PLUMBING = (TUPLE, FIELD, CLOSURE)  # these only move references, so they may be dropped or reordered
 
 
@@ -187,6 +188,15 @@ def debug(value: Node, callback: Callable[..., object], variables: Mapping[str, 
     """Give `value` back, after `callback(value, stack)`. During that call, `stack()` gives the frames."""
     shown = variables or {}
     return _node(DEBUG, [value, *shown.values()], value.type, callback=callback, variables=tuple(shown))
+
+
+def host_call(
+    function: str, operands: Sequence[Node], result: Type, settings: Mapping[str, Any] | None = None
+) -> Node:
+    """An effect: the host's `function` fills a tensor, or a tuple of them. `settings` must suit JSON."""
+    fields = result.fields if isinstance(result, TupleType) else (result,)
+    require(all(isinstance(each, TensorType) for each in fields), f"{function} cannot give a {result}")
+    return _node(HOST, operands, result, function=function, settings=dict(settings or {}))
 
 
 def size_from(value: Node) -> Poly:

@@ -1,0 +1,116 @@
+"""Writes a module's functions as procedures, which keep their values in frames on the heap."""
+
+from collections.abc import Sequence
+
+from tensmith.backend.native.instructions import Opcode
+from tensmith.compiler.vm.bodies import Body, Procedure
+from tensmith.compiler.vm.frames import Frame, shared
+from tensmith.compiler.vm.listing import Entry, Listing, describe_tensor, plain
+from tensmith.compiler.vm.modules import debug_nodes
+from tensmith.compiler.vm.program import Procedures
+from tensmith.ir.graph import control
+from tensmith.ir.graph.node import Node
+from tensmith.ir.graph.types import TensorType, TupleType, Type, lone_symbols
+from tensmith.runtime.abi import SWEEP_POSITION, Status
+
+
+def write_procedures(listing: Listing, procedures: Procedures) -> dict[str, Entry]:
+    """Gives each function's entry in the manifest."""
+    code = listing.code
+    assert len(code.words) == SWEEP_POSITION
+    code.emit(Opcode.SWEEP)
+    code.emit(Opcode.YIELD, Status.DONE, 0)
+    debugs = {node: number for number, node in enumerate(debug_nodes(procedures.module))}
+    references: list[tuple[int, str]] = []
+    entries = {}
+    for name, function in procedures.module.functions.items():
+        frame = Frame(listing, 1 + len(_parameters(function)))
+        places = _write(Procedure(name, frame, listing, procedures, debugs, references), function)
+        entries[name] = {
+            "procedure": places | _describe(function),
+            **_signature(function, listing, procedures),
+        }
+    for position, name in references:
+        code.words[position] = entries[name]["procedure"]["position"]
+    return entries
+
+
+def _parameters(function: control.Function) -> tuple[Node, ...]:
+    return function.graph.inputs[: len(function.graph.inputs) - function.captures]
+
+
+def _write(procedure: Procedure, function: control.Function) -> Entry:
+    """Write the instructions by which the host calls the procedure, and then the procedure."""
+    code, frame, inputs = procedure.listing.code, procedure.frame, function.graph.inputs
+    entry = code.emit(Opcode.SWEEP)  # in case an interrupt cut the last one short
+    code.emit(Opcode.INVOKE, 0, frame.size, *map(shared, range(frame.size)))
+    code.emit(Opcode.YIELD, Status.DONE, 0)
+
+    position = len(code.words)
+    code.words.append(0)
+    arguments = range(1, frame.size)
+    captures = [frame.new_slot() for _ in range(function.captures)]
+    for index, slot in enumerate(captures + [frame.slot_of(size, binding=True) for size in function.sizes]):
+        code.emit(Opcode.ITEM, slot, 0, index)
+    frame.drop(0)
+    slots = [*arguments, *captures]
+    frame.match(
+        [
+            (slot, node.type, f"argument {node.name!r} of {procedure.name!r}")
+            for slot, node in zip(slots, inputs)
+        ],
+        set(lone_symbols(*(node.type for node in inputs))).difference(function.sizes),
+    )
+    stack = [Body(procedure, function.graph).write(slots, None)]
+    while stack:
+        if (inner := next(stack[-1], None)) is None:
+            stack.pop()
+        else:
+            stack.append(inner)
+    code.words[position] = frame.size
+    return {"entry": entry, "position": position}
+
+
+def _describe(function: control.Function) -> Entry:
+    inputs = [_describe_type(node.type) | {"name": node.name} for node in function.graph.inputs]
+    parameters = [node.type for node in _parameters(function)]
+    results = tuple(node.type for node in function.graph.outputs.values())
+    return {
+        "parameters": inputs[: len(parameters)],
+        "captures": inputs[len(parameters) :],
+        "sizes": len(function.sizes),
+        "type": _outline_function(parameters, results[0] if len(results) == 1 else TupleType(results)),
+    }
+
+
+def _signature(function: control.Function, listing: Listing, procedures: Procedures) -> Entry:
+    """Inputs and outputs like a model's, if the function takes and gives only tensors."""
+    inputs, outputs = function.graph.inputs, function.graph.outputs
+    if function.captures or function.sizes or any(node.structure for node in (*inputs, *outputs.values())):
+        return {}
+    defaults = {node: listing.weights[procedures.constants[node]] for node in inputs if node.data is not None}
+    return {
+        "inputs": [describe_tensor(node) | {"default": defaults.get(node)} for node in inputs],
+        "outputs": [describe_tensor(node) | {"name": name} for name, node in outputs.items()],
+    }
+
+
+def _describe_type(type_: Type) -> Entry:
+    if isinstance(type_, TensorType):
+        return {"dtype": type_.dtype.name, "shape": [*map(plain, type_.shape)]}
+    if isinstance(type_, TupleType):
+        return {"fields": [*map(_describe_type, type_.fields)]}
+    return {"function": _outline(type_)}
+
+
+def _outline(type_: Type) -> str:
+    """A type without its sizes, which procedures check for themselves."""
+    if isinstance(type_, TensorType):
+        return f"{type_.dtype}[{', '.join('_' * len(type_.shape))}]"
+    if isinstance(type_, TupleType):
+        return f"({', '.join(map(_outline, type_.fields))})"
+    return _outline_function(type_.parameters, type_.result)
+
+
+def _outline_function(parameters: Sequence[Type], result: Type) -> str:
+    return f"fn({', '.join(map(_outline, parameters))}) -> {_outline(result)}"

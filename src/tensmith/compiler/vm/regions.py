@@ -1,0 +1,121 @@
+"""Writes the instructions of one straight-line program: a prologue that works out sizes, and then the calls.
+
+A region calls nothing but kernels, so no two are ever active in one run, and they all use the same arena.
+"""
+
+from tensmith.backend.native.instructions import Opcode
+from tensmith.compiler.vm.arena import plan_arena
+from tensmith.compiler.vm.listing import Entry, Listing, describe_tensor, plain
+from tensmith.compiler.vm.program import Buffer, Call, Program
+from tensmith.ir.expr.index import Shape
+from tensmith.runtime.abi import ALIGNMENT, Register
+
+# A thread is worth its dispatch for about two microseconds of work. That is the time to move this many
+# bytes, and a core does about `_FLOPS_PER_BYTE` operations while it moves one.
+_BYTES_PER_THREAD = 32 * 1024
+_FLOPS_PER_BYTE = 4
+
+
+def measure(listing: Listing, name: str, shape: Shape, itemsize: int) -> Entry:
+    code, listing.place = listing.code, f"tensor '{name}' of shape {shape}"
+    sizes = [code.apply(Opcode.MAXIMUM, code.size(size), code.constant(0)) for size in shape]
+    total = code.combine(Opcode.MULTIPLY, (*sizes, code.constant(itemsize)))
+    return {"shape_registers": sizes, "bytes_register": total}
+
+
+class RegionWriter:
+    """The symbols must have registers before the prologue, and the inputs and outputs addresses after it."""
+
+    def __init__(self, listing: Listing, program: Program) -> None:
+        self._listing, self._code, self._program = listing, listing.code, program
+        self._code.forget()
+        self.index, self._first_register = len(listing.regions), len(self._code.registers)
+        self._zero = self._code.constant(0)
+        # Each buffer's address, as a pair of registers to add.
+        self._addresses = {
+            buffer: (self._code.register(), self._zero) for buffer in (*program.inputs, *program.outputs)
+        }
+        self._calls: list[tuple[int, int, int, int, list[tuple[int, int]]]] = []
+
+    def address_register(self, buffer: Buffer) -> int:
+        return self._addresses[buffer][0]
+
+    def write_prologue(self) -> Entry:
+        """Gives the region's entry in the manifest."""
+        listing, code, program = self._listing, self._code, self._program
+        for check in program.checks:
+            index = listing.add_check(check.message, [*map(code.size, check.values)])
+            code.emit(Opcode.REQUIRE, code.size(check.margin), index)
+        entry: Entry = {"symbols": {str(atom): register for atom, register in code.symbols.items()}}
+        entry["outputs"] = [*map(self._measure, program.outputs)]
+        entry["temporaries"], entry["arena_register"] = self._arena()
+        for call in program.calls:
+            self._prepare(call)
+        scratch = dict.fromkeys(code.size(call.scratch_bytes) for call in program.calls)
+        entry["scratch_register"] = code.combine(Opcode.MAXIMUM, scratch)
+        entry["registers"] = self._first_register, len(code.registers)
+        listing.regions.append(entry)
+        return entry
+
+    def write_calls(self) -> None:
+        for call in self._calls:
+            self._code.call(*call)
+
+    def _measure(self, buffer: Buffer) -> Entry:
+        return describe_tensor(buffer) | measure(
+            self._listing, buffer.name, buffer.shape, buffer.dtype.itemsize
+        )
+
+    def _arena(self) -> tuple[list[Entry], int]:
+        code, first_call = self._code, len(self._listing.calls)
+        ends: dict[Buffer, int] = {}
+        covered: set[Buffer] = set()
+        temporaries = []
+        for placement in plan_arena(self._program.calls):
+            buffer = placement.buffer
+            entry = self._measure(buffer)
+            offset = code.combine(Opcode.MAXIMUM, dict.fromkeys(ends[lower] for lower in placement.above))
+            ends[buffer] = code.apply(Opcode.ADD, offset, code.round_up(entry["bytes_register"], ALIGNMENT))
+            covered.update(placement.above)
+            self._addresses[buffer] = Register.ARENA, offset
+            lifetime = first_call + placement.first_call, first_call + placement.last_call
+            temporaries.append(entry | {"offset_register": offset, "lifetime": lifetime})
+        tops = dict.fromkeys(end for buffer, end in ends.items() if buffer not in covered)
+        return temporaries, code.combine(Opcode.MAXIMUM, tops)
+
+    def _prepare(self, call: Call) -> None:
+        listing, code = self._listing, self._code
+        listing.place = f"the work of '{call.name}'"
+        as_bytes = code.apply(Opcode.DIVIDE, code.size(call.flops), code.constant(_FLOPS_PER_BYTE))
+        work = code.apply(Opcode.ADD, as_bytes, code.size(call.bytes))
+        width = code.apply(Opcode.DIVIDE, work, code.constant(_BYTES_PER_THREAD))
+        arguments = [
+            *map(self._address, call.buffers),
+            *((code.size(size), self._zero) for size in call.sizes),
+        ]
+        listing.max_arguments = max(listing.max_arguments, len(arguments))
+        kernel = listing.kernels[call.kernel]
+        self._calls.append((len(listing.calls), kernel, code.size(call.tasks), width, arguments))
+        listing.calls.append(self._describe(call))
+
+    def _address(self, buffer: Buffer) -> tuple[int, int]:
+        if buffer.role == "weight":
+            return Register.WEIGHTS, self._code.constant(self._listing.weights[buffer])
+        return self._addresses[buffer]
+
+    def _describe(self, call: Call) -> Entry:
+        size = self._code.size
+        return {
+            "name": call.name,
+            "kernel": call.kernel.name,
+            "nodes": call.nodes,
+            "region": self.index,
+            "dtypes": [buffer.dtype.name for buffer in call.buffers],
+            "shapes": [[*map(plain, buffer.shape)] for buffer in call.buffers],
+            "flops": plain(call.flops),
+            "bytes": plain(call.bytes),
+            "shape_registers": [[*map(size, buffer.shape)] for buffer in call.buffers],
+            "flops_register": size(call.flops),
+            "bytes_register": size(call.bytes),
+            "failures": call.failures,
+        }

@@ -1,0 +1,68 @@
+"""Words for what went wrong in a run, from the manifest and the VM's registers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensmith.base.errors import InputError
+from tensmith.runtime.abi import Register, Status
+from tensmith.runtime.signature import Shape, shape_text
+from tensmith.runtime.values import MAX_CALL_DEPTH
+
+Entry = Mapping[str, Any]
+
+
+def explain(status: int, manifest: Entry, registers: Sequence[int], failure: Sequence[int]) -> InputError:
+    detail = registers[Register.DETAIL]
+    if status == Status.CHECK_FAILED:
+        check = manifest["checks"][detail]
+        return InputError(check["message"].format(*(registers[value] for value in check["values"])))
+    if status == Status.KERNEL_FAILED:
+        code, value, limit = failure[:3]
+        return InputError(manifest["calls"][detail]["failures"][code - 1].format(value=value, limit=limit))
+    if status == Status.OVERFLOW:
+        return _overflow(detail, manifest, registers)
+    if status == Status.TOO_DEEP:
+        functions = manifest["functions"].items()
+        name = next(name for name, entry in functions if entry["procedure"]["position"] == detail)
+        return InputError(
+            f"the recursion is too deep: calling '{name}' passes the limit of {MAX_CALL_DEPTH:,}"
+        )
+    assert status == Status.OUT_OF_MEMORY, f"the VM returned the unknown status {status}"
+    held, most = amount(registers[Register.HEAP_BYTES]), amount(registers[Register.HEAP_LIMIT])
+    reason = f"the run already holds {held}, and this process may use {most}"
+    outputs = (entry for region in manifest["regions"] for entry in region["outputs"])
+    if tensors := [entry for entry in outputs if entry["bytes_register"] == detail]:
+        return too_large(tensors, registers, reason)
+    return InputError(f"the program is out of memory: {reason}")
+
+
+def tensors_of(region: Entry) -> list[Entry]:
+    return [*region["outputs"], *region["temporaries"]]
+
+
+def shape_of(tensor: Entry, registers: Sequence[int]) -> Shape:
+    return tuple(registers[register] for register in tensor["shape_registers"])
+
+
+def too_large(tensors: Sequence[Entry], registers: Sequence[int], reason: str) -> InputError:
+    largest = max(tensors, key=lambda entry: registers[entry["bytes_register"]])
+    shape, size = shape_of(largest, registers), amount(registers[largest["bytes_register"]])
+    return InputError(
+        f"tensor '{largest['name']}' of shape {shape} ({size}) is too large to allocate: {reason}"
+    )
+
+
+def amount(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def _overflow(register: int, manifest: Entry, registers: Sequence[int]) -> InputError:
+    region = next((each for each in manifest["regions"] if register in range(*each["registers"])), None)
+    if region is None:
+        return InputError("a tensor is too large to allocate: its size overflows 64 bits")
+    # Registers are numbered in the order that they are computed, so the next size is the one at fault.
+    later = (entry for entry in tensors_of(region) if entry["bytes_register"] >= register)
+    entry = min(later, key=lambda entry: entry["bytes_register"], default=None)
+    what = f"tensor '{entry['name']}' of shape {shape_text(entry['shape'])}" if entry else "a tensor"
+    values = ", ".join(f"{name} = {registers[held]}" for name, held in region["symbols"].items())
+    return InputError(f"{what} is too large to allocate: with {values}, its size overflows 64 bits")

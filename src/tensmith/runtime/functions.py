@@ -1,0 +1,77 @@
+"""An artifact's functions, as the host calls them: on feeds like a model, or on a list of values."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tensmith.base.errors import InputError
+from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.marshalling import Marshaller, Procedure
+from tensmith.runtime.requests import HostFunctions
+from tensmith.runtime.run_state import RunState
+from tensmith.runtime.signature import Signature
+from tensmith.runtime.values import Closure, Value
+
+_NO_SIGNATURE = Signature()
+
+
+class StraightFunction:
+    """A function with no control flow, which writes straight into the arrays that it returns."""
+
+    def __init__(self, artifact: Artifact, name: str) -> None:
+        self._name, self.signature = name, Signature(artifact, name)
+        self._straight = artifact.manifest["functions"][name]["straight"]
+
+    def run(self, state: RunState, feeds: Mapping[str, object], threads: int) -> list[NDArray[Any]]:
+        return state.run(self.signature, self._straight, self.signature.arrays(feeds), threads)
+
+    def call(self, state: RunState, arguments: Sequence[object], threads: int) -> Value:
+        converters = self.signature.converters
+        if len(arguments) != len(converters):
+            raise _wrong_count(self._name, [converter.name for converter in converters], arguments)
+        arrays = [converter.dense(argument) for converter, argument in zip(converters, arguments)]
+        results = state.run(self.signature, self._straight, arrays, threads)
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+class ProcedureFunction:
+    """A closure whose values live on the VM's heap."""
+
+    def __init__(
+        self, procedure: Procedure, closure: Closure, marshaller: Marshaller, host: HostFunctions
+    ) -> None:
+        self._procedure, self._closure, self._marshaller, self._host = procedure, closure, marshaller, host
+        self.signature = _NO_SIGNATURE
+
+    def run(self, state: RunState, feeds: Mapping[str, object], threads: int) -> list[Any]:
+        result = self.call(state, self.signature.arrays(feeds), threads)
+        return list(result) if isinstance(result, tuple) else [result]
+
+    def call(self, state: RunState, arguments: Sequence[object], threads: int) -> Value:
+        procedure, values = self._procedure, (self._closure, *arguments)
+        if len(values) != len(procedure.slots):
+            raise _wrong_count(procedure.name, [slot.name for slot in procedure.slots[1:]], arguments)
+        return state.call(procedure, values, self._marshaller, self._host, threads)
+
+
+def load_functions(
+    artifact: Artifact, marshaller: Marshaller, host: HostFunctions
+) -> dict[str, StraightFunction | ProcedureFunction]:
+    """Each function, as a closure that has captured nothing."""
+    functions: dict[str, StraightFunction | ProcedureFunction] = {}
+    for name, entry in artifact.manifest["functions"].items():
+        if "straight" in entry:
+            functions[name] = StraightFunction(artifact, name)
+        else:
+            functions[name] = ProcedureFunction(marshaller.procedures[name], Closure(name), marshaller, host)
+            functions[name].signature = Signature(artifact, name)
+    return functions
+
+
+def _wrong_count(function: str, names: Sequence[str], arguments: Sequence[object]) -> InputError:
+    listed = f" ({', '.join(names)})" if names else ""
+    return InputError(
+        f"'{function}' takes {len(names)} argument{'s' * (len(names) != 1)}{listed}, "
+        f"but was given {len(arguments)}"
+    )

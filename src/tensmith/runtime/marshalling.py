@@ -1,0 +1,168 @@
+"""Turns Python's values into the VM's, and back. Chains of closures can be deeper than Python's stack."""
+
+import ctypes
+import weakref
+from array import array
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.base.dtypes import TENSOR_DTYPES
+from tensmith.base.errors import InputError
+from tensmith.runtime import abi
+from tensmith.runtime.abi import DTYPE_NAMES, IMMORTAL, SLOT_BYTES, Block, Kind
+from tensmith.runtime.conversion import Converter
+from tensmith.runtime.libc import libc
+from tensmith.runtime.memory import address_of, all_memory
+from tensmith.runtime.signature import shape_text
+from tensmith.runtime.values import Closure, Value
+
+_ADOPTED_BYTES = 256 * 1024  # a result this large keeps its block, and is not copied
+# Plain integers, which are several times faster to look up than members of an enum.
+_KIND, _COUNT, _TAG, _DATA, _REFERENCES, _ITEMS = map(int, abi.Value)
+_TENSOR, _TUPLE, _CLOSURE = int(Kind.TENSOR), int(Kind.TUPLE), int(Kind.CLOSURE)
+_BLOCK_BYTES = Block.BYTES - Block.VALUE  # counted from the value
+
+
+class Slot:
+    """A place for a value of some type, with the name that errors call it by."""
+
+    def __init__(self, entry: Mapping[str, Any], name: str) -> None:
+        self.name = name
+        self.function: str | None = entry.get("function")
+        self.fields = [Slot(field, f"{name}[{i}]") for i, field in enumerate(entry.get("fields", ()))]
+        self.converter = Converter(name, TENSOR_DTYPES[entry["dtype"]]) if "dtype" in entry else None
+        self.shape: list[int | str] = entry.get("shape", [])
+        self.tag = DTYPE_NAMES.index(entry["dtype"]) if self.converter else 0
+
+
+class Procedure:
+    def __init__(self, name: str, entry: Mapping[str, Any]) -> None:
+        self.name = name
+        self.entry: int = entry["entry"]
+        self.position: int = entry["position"]
+        self.type: str = entry["type"]
+        self.sizes: int = entry["sizes"]
+        self.captures = [Slot(each, each["name"]) for each in entry["captures"]]
+        # What the host passes: the closure, and then the arguments.
+        self.slots = [Slot({"function": self.type}, name), *(Slot(x, x["name"]) for x in entry["parameters"])]
+
+
+class Marshaller:
+    """For the values of one artifact."""
+
+    def __init__(self, manifest: Mapping[str, Any]) -> None:
+        self.procedures = {
+            name: Procedure(name, function["procedure"])
+            for name, function in manifest["functions"].items()
+            if "procedure" in function
+        }
+        self.by_position = {procedure.position: procedure for procedure in self.procedures.values()}
+
+    def pack(self, slots: Sequence[Slot], values: Sequence[object]) -> tuple["array[int]", list[Any]]:
+        """The words of a tuple of `values`, and the arrays that must stay alive while it is in use."""
+        words = [_TUPLE, len(values), 0, 0, IMMORTAL, *[0] * len(values)]
+        pending = [*zip(range(_ITEMS, len(words)), slots, values)]  # each with the word that points to it
+        arrays, closures = [], dict[int, int]()
+        for place, slot, value in pending:
+            words[place] = start = len(words)
+            if converter := slot.converter:
+                arrays.append(tensor := converter.dense(value))
+                if tensor.ndim != len(slot.shape):
+                    raise _wrong_rank(slot, tensor)
+                words += (_TENSOR, tensor.ndim, slot.tag, address_of(tensor), IMMORTAL, *tensor.shape)
+                continue
+            if slot.function is None:
+                if not isinstance(value, tuple | list) or len(value) != len(slot.fields):
+                    raise InputError(f"input '{slot.name}' must be a tuple of {len(slot.fields)} values")
+                inner, items = slot.fields, value
+                words += (_TUPLE, len(items), 0, 0, IMMORTAL, *[0] * len(items))
+            else:
+                procedure = self._procedure_of(slot, value)
+                assert isinstance(value, Closure)
+                words[place] = closures.setdefault(id(value), start)
+                if words[place] != start:
+                    continue
+                inner, items = procedure.captures, value.captures
+                words += (_CLOSURE, len(items) + len(value.sizes), procedure.position, 0, IMMORTAL)
+                words += [0] * len(items) + [(2 * size + 1 ^ 2**63) - 2**63 for size in value.sizes]
+            pending += zip(range(start + _ITEMS, len(words)), inner, items)
+        packed = array("q", words)
+        base = packed.buffer_info()[0]
+        for place, _, _ in pending:
+            packed[place] = base + SLOT_BYTES * words[place]
+        return packed, arrays
+
+    def _procedure_of(self, slot: Slot, value: object) -> Procedure:
+        if not isinstance(value, Closure):
+            raise InputError(f"input '{slot.name}' must be a function, not a {type(value).__name__}")
+        procedure = self.procedures.get(value.function)
+        if not procedure or (len(value.captures), len(value.sizes)) != (
+            len(procedure.captures),
+            procedure.sizes,
+        ):
+            raise InputError(f"input '{slot.name}' is a function of another program")
+        if procedure.type != slot.function:
+            raise InputError(f"input '{slot.name}' must be {slot.function}, but is {procedure.type}")
+        return procedure
+
+    def unpack(self, address: int, adopted: list[NDArray[Any]] | None = None) -> Value:
+        """A copy of a value. Given `adopted`, large tensors keep their blocks and are added to that list,
+        which must outlive the sweep."""
+        words = all_memory().words
+        if words[address // SLOT_BYTES + _KIND] == _TENSOR:
+            return _copy_tensor(address, adopted)
+        groups: dict[int, Value] = {}
+        stack = [address]
+        while stack:
+            start = stack[-1] // SLOT_BYTES
+            items = words[start + _ITEMS : start + _ITEMS + words[start + _COUNT]].tolist()
+            inner = [item for item in items if not item & 1]
+            if waiting := [x for x in inner if x not in groups and words[x // SLOT_BYTES + _KIND] != _TENSOR]:
+                stack += waiting
+            elif (group := stack.pop()) not in groups:
+                values = tuple([groups[x] if x in groups else _copy_tensor(x, adopted) for x in inner])
+                if words[start + _KIND] == _TUPLE:
+                    groups[group] = values
+                else:
+                    sizes = tuple(item >> 1 & 2**63 - 1 for item in items[len(inner) :])
+                    groups[group] = Closure(self.by_position[words[start + _TAG]].name, values, sizes)
+        return groups[address]
+
+
+def view_tensor(address: int) -> NDArray[Any]:
+    """The elements of a tensor, which are valid only as long as it is."""
+    memory, start = all_memory(), address // SLOT_BYTES
+    _, rank, tag, data = memory.words[start : start + _REFERENCES]
+    return np.ndarray(
+        memory.words[start + _ITEMS : start + _ITEMS + rank], _dtype(tag), memory.bytes, data - 1
+    )
+
+
+def _copy_tensor(address: int, adopted: list[NDArray[Any]] | None) -> NDArray[Any]:
+    view = view_tensor(address)
+    if view.nbytes >= _ADOPTED_BYTES and adopted is not None:
+        words, start = all_memory().words, address // SLOT_BYTES
+        # The block of a constant is too small to hold its elements, and the host's values have none.
+        if words[start + _REFERENCES] < IMMORTAL // 2 and words[start + _BLOCK_BYTES] > view.nbytes:
+            owner: Any = (ctypes.c_char * view.nbytes).from_address(address_of(view))
+            adopted.append(np.ndarray(view.shape, view.dtype, owner))
+            words[start + _BLOCK_BYTES] = 0
+            weakref.finalize(owner, libc().free, address - Block.VALUE * SLOT_BYTES).atexit = False
+            return adopted[-1]
+    return view.copy()
+
+
+@cache
+def _dtype(tag: int) -> np.dtype[Any]:
+    return TENSOR_DTYPES[DTYPE_NAMES[tag]].numpy
+
+
+def _wrong_rank(slot: Slot, tensor: NDArray[Any]) -> InputError:
+    return InputError(
+        f"input '{slot.name}' has shape {tensor.shape}, but needs rank {len(slot.shape)}, not {tensor.ndim}: "
+        f"{shape_text(slot.shape)}"
+    )

@@ -1,0 +1,115 @@
+"""The functions that a program calls by name, and that the host supplies: in Python or native."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.base.errors import TensmithError, UnsupportedError
+from tensmith.runtime import abi
+from tensmith.runtime.abi import SLOT_BYTES, Block, HostFunction, Kind
+from tensmith.runtime.marshalling import Marshaller, view_tensor
+from tensmith.runtime.memory import address_of, all_memory
+from tensmith.runtime.values import StackFrame, Value
+
+DEBUG_FUNCTION = "debug"
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call of a Python host function. It holds only copies, so it can be kept."""
+
+    site: int  # in the manifest's sites
+    settings: Mapping[str, Any]
+    operands: tuple[Value, ...]
+    results: tuple[NDArray[Any], ...]  # to be filled
+    frames: list[StackFrame]  # outermost first, for a `debug` only
+
+
+@dataclass(frozen=True)
+class NativeFunction:
+    """Code that the VM calls itself, as `abi.HostFunction` describes. It must outlive its binding."""
+
+    address: int
+    state: int = 0
+    explain: Callable[[int], Exception] | None = None  # turns a code of failure into the error to raise
+
+
+HostCallable: TypeAlias = Callable[[Request], object] | NativeFunction
+# The frames that were waiting at the last request, each with the serial number of the frame that it called.
+Callers: TypeAlias = dict[int, StackFrame]
+
+
+class HostFunctions:
+    def __init__(self, manifest: Mapping[str, Any], marshaller: Marshaller) -> None:
+        self._names: list[str] = manifest["host_functions"]
+        self._sites, self._marshaller = manifest["sites"], marshaller
+        self._sites_by_position = {site["position"]: site for site in self._sites}
+        self._functions: dict[str, HostCallable] = {}
+        self._table = np.zeros((len(self._names), len(HostFunction)), np.int64)
+        self.address = address_of(self._table)
+
+    def bind(self, name: str, function: HostCallable) -> None:
+        """Not while a run may call `name`. A name that the program never calls is ignored."""
+        if name in self._names:
+            self._functions[name] = function
+            native = (function.address, function.state) if isinstance(function, NativeFunction) else (0, 0)
+            self._table[self._names.index(name)] = native
+
+    def clear(self) -> None:
+        self._functions.clear()
+
+    def serve(self, index: int, values: Sequence[int], frame: int, callers: Callers) -> None:
+        site = self._sites[index]
+        name, count = site["host_function"], site["operands"]
+        function = self._functions.get(name)
+        if not callable(function):
+            raise UnsupportedError(f"the program calls '{name}' {_place(site)}, which nothing here provides")
+        operands = tuple(map(self._marshaller.unpack, values[:count]))
+        tensors = [view_tensor(address) for address in values[count : count + site["results"]]]
+        results = tuple(map(np.zeros_like, tensors))
+        frames = self._frames(site, frame, callers) if name == DEBUG_FUNCTION else []
+        function(Request(index, site["settings"], operands, results, frames))
+        for tensor, result in zip(tensors, results):
+            tensor[...] = result
+
+    def failure(self, index: int, code: int) -> Exception:
+        site = self._sites[index]
+        function = self._functions[site["host_function"]]
+        if isinstance(function, NativeFunction) and function.explain:
+            return function.explain(code)
+        return TensmithError(f"'{site['host_function']}' failed with code {code} {_place(site)}")
+
+    def _frames(self, site: Mapping[str, Any], frame: int, callers: Callers) -> list[StackFrame]:
+        """Copies only the frames that have changed, or a `debug` at each level of a recursion would crawl."""
+        words, innermost = all_memory().words, self._frame(site, frame)
+        fresh = []
+        while (serial := words[frame // SLOT_BYTES - Block.VALUE + Block.SERIAL]) not in callers:
+            frame = words[frame // SLOT_BYTES + abi.Value.DATA]
+            if words[frame // SLOT_BYTES + abi.Value.KIND] != Kind.FRAME:
+                break
+            waiting_at = self._sites_by_position[words[frame // SLOT_BYTES + abi.Value.TAG]]
+            fresh.append((serial, self._frame(waiting_at, frame)))
+        while callers and next(reversed(callers)) != serial:
+            callers.popitem()
+        callers.update(reversed(fresh))
+        return [*callers.values(), innermost]
+
+    def _frame(self, site: Mapping[str, Any], frame: int) -> StackFrame:
+        slots, unpack = all_memory().words[frame // SLOT_BYTES + abi.Value.ITEMS :], self._marshaller.unpack
+        return site["function"], {name: unpack(slots[slot]) for name, slot in site["variables"].items()}
+
+
+def require_no_callbacks(manifest: Mapping[str, Any]) -> None:
+    """Refuse to save a program that needs Python functions of this process."""
+    if sites := [site for site in manifest["sites"] if site.get("host_function") == DEBUG_FUNCTION]:
+        more = f", and {len(sites) - 1} more" if len(sites) > 1 else ""
+        raise UnsupportedError(
+            f"a program that holds a debug callback cannot be saved: there is one {_place(sites[0])}{more}"
+        )
+
+
+def _place(site: Mapping[str, Any]) -> str:
+    return f"in function '{site['function']}'" + (f" ({site['place']})" if site["place"] else "")

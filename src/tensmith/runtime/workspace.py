@@ -1,0 +1,70 @@
+"""A run's arena, with each thread's scratch and context."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.runtime.abi import CONTEXT_SLOTS, SLOT_BYTES, Context, Register
+from tensmith.runtime.memory import Mapping, address_of
+
+# An arena larger than this is given back as soon as it looks like a one-off.
+LARGE_ARENA_BYTES = 32 << 20
+_ONE_OFF_RATIO = 4
+_LINE_PAIR_BYTES = 128  # what two threads write stays this far apart, since CPUs fetch lines in pairs
+
+
+class Workspace:
+    """Keeps the registers that describe it up to date. They are valid only while `threads` is not 0."""
+
+    def __init__(self, registers: memoryview) -> None:
+        self._registers = registers
+        self._arena: Mapping | None = None
+        self._contexts: tuple[NDArray[np.int64], ...] = ()
+        self._last_use: int | None = None
+        self.threads = 0
+
+    @property
+    def size(self) -> int:
+        return self._arena.size if self._arena else 0
+
+    def supply(self, temporaries: int, scratch: int, threads: int) -> None:
+        """Lay each thread's scratch and then the temporaries in one mapping. Failure is an `OSError`."""
+        self.threads, registers = 0, self._registers
+        scratch = _whole_line_pairs(max(scratch, 0))
+        needed = threads * scratch + temporaries
+        if not needed <= self.size <= max(LARGE_ARENA_BYTES, _ONE_OFF_RATIO * needed):
+            self.close()
+            self._arena = Mapping("arenas", needed + needed // 4) if needed else None  # room to grow
+        start = self._arena.address if self._arena else 0
+        records = isolated_slots(threads * CONTEXT_SLOTS).reshape(threads, CONTEXT_SLOTS)
+        records[:, Context.SCRATCH] = start + scratch * np.arange(threads)
+        records[:, Context.ERROR] = registers[Register.ERROR]
+        records[:, Context.REGISTERS] = address_of(np.asarray(registers))
+        addresses = address_of(records) + records.strides[0] * np.arange(threads)
+        self._contexts, registers[Register.CONTEXTS] = (records, addresses), address_of(addresses)
+        registers[Register.ARENA] = start + threads * scratch
+        registers[Register.ARENA_BYTES] = self.size - threads * scratch
+        registers[Register.SCRATCH_BYTES] = scratch
+        self.threads = registers[Register.THREADS] = threads
+
+    def settle(self, temporaries: int) -> None:
+        """After a run that used this much, give back a large arena unless such runs are the rule."""
+        used = temporaries + self.threads * self._registers[Register.SCRATCH_BYTES]
+        usual, self._last_use = used if self._last_use is None else min(used, self._last_use), used
+        if self.size > LARGE_ARENA_BYTES and self.size > (_ONE_OFF_RATIO + 1) * usual:
+            self.close()
+
+    def close(self) -> None:
+        self.threads = 0
+        if self._arena is not None:
+            arena, self._arena = self._arena, None
+            arena.close()
+
+
+def isolated_slots(count: int) -> NDArray[np.int64]:
+    """Slots that start a cache line, and share none with other data."""
+    slots = np.zeros(count + 2 * _LINE_PAIR_BYTES // SLOT_BYTES, np.int64)
+    return slots[-address_of(slots) % _LINE_PAIR_BYTES // SLOT_BYTES :][:count]
+
+
+def _whole_line_pairs(size: int) -> int:
+    return size + -size % _LINE_PAIR_BYTES
