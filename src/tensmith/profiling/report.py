@@ -6,6 +6,7 @@ from tensmith.base.errors import InputError
 from tensmith.base.numbers import checked_count
 from tensmith.profiling import storage, tables
 from tensmith.profiling.comparison import Comparison
+from tensmith.profiling.page.document import document, notebook_frame
 from tensmith.profiling.records import Profile
 from tensmith.profiling.timeline import trace_events
 
@@ -33,11 +34,18 @@ class Report(Profile):
         """The median run for Perfetto or `chrome://tracing`, with a lane for each thread."""
         return trace_events(self)
 
+    def html(self) -> str:
+        """One page with the table, a timeline, a roofline plot and the arena's use."""
+        return document(self)
+
     def compare(self, baseline: "Report") -> Comparison:
         """What changed from `baseline` to this report."""
         if not isinstance(baseline, Report):
             raise InputError(f"the baseline must be a Report, not of type {type(baseline).__name__}")
         return Comparison(baseline, self)
+
+    def _repr_html_(self) -> str:
+        return notebook_frame(self)
 
     def __str__(self) -> str:
         return self.table()

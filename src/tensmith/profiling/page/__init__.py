@@ -1,0 +1,1 @@
+"""A report as one HTML page that needs no other file, and no network."""
