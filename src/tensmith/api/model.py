@@ -38,9 +38,29 @@ class Model:
         """Compute every output in graph order, or those named in `outputs`. The caller owns the arrays."""
         return self._executable.run(feeds, outputs)
 
-    def benchmark(self, feeds: Mapping[str, object], *, seconds: float = 1.0) -> Timing:
-        """Warm up, then time `run(feeds)` again and again for about `seconds`."""
-        return measure(lambda: self._executable.run(feeds), seconds)
+    def benchmark(
+        self,
+        feeds: Mapping[str, object],
+        *,
+        seconds: float = 1.0,
+        repeats: int | None = None,
+        warmup: int | None = None,
+        min_repeat_ms: float = 0.0,
+        flush_cache: bool = False,
+    ) -> Timing:
+        """Time `run(feeds)`: `repeats` times, or else for about `seconds`, after `warmup` runs.
+
+        A repeat is the mean of as many runs as fill `min_repeat_ms`. With `flush_cache`, the CPU's caches
+        are emptied before every run.
+        """
+        return measure(
+            partial(self._executable.run, feeds),
+            seconds=seconds,
+            repeats=repeats,
+            warmup=warmup,
+            min_repeat_ms=min_repeat_ms,
+            flush_threads=len(self._executable.thread_ids()) if flush_cache else 0,
+        )
 
     def profile(
         self,

@@ -2,40 +2,87 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tensmith.base.errors import InputError
+from tensmith.base.numbers import checked_count, checked_duration
 
 WARM_UP_SHARE = 0.1  # of the measuring time: fills the caches and wakes the threads
-MIN_RUNS = 3
+MIN_REPEATS = 3
 
 
 @dataclass(frozen=True)
 class Timing:
-    """The wall-clock time of repeated runs, in milliseconds."""
+    """The wall-clock time of one run, in milliseconds. `times_ms` has the mean of each repeat's runs."""
 
     runs: int
-    best_ms: float
+    repeats: int
     median_ms: float
+    iqr_ms: float  # from the first quartile to the third
+    mean_ms: float
+    stdev_ms: float
+    best_ms: float
     p90_ms: float
+    p99_ms: float
+    worst_ms: float
     times_ms: tuple[float, ...] = field(repr=False)
 
+    def percentile(self, percent: float) -> float:
+        """The time that `percent` of the repeats stayed within."""
+        if checked_duration(percent, "percent") > 100:
+            raise InputError(f"percent must be from 0 to 100, not {percent!r}")
+        return float(np.percentile(self.times_ms, percent))
 
-def _repeat(call: Callable[[], object], seconds: float, min_runs: int) -> list[float]:
+
+def measure(
+    call: Callable[[], object],
+    *,
+    seconds: float,
+    repeats: int | None = None,
+    warmup: int | None = None,
+    min_repeat_ms: float = 0.0,
+    flush_threads: int = 0,
+) -> Timing:
+    """Before each timed call, the caches of the pool's first `flush_threads` threads are emptied."""
+    seconds = checked_duration(seconds, "seconds")
+    repeat_seconds = checked_duration(min_repeat_ms, "min_repeat_ms") / 1e3
+    least = MIN_REPEATS if repeats is None else checked_count(repeats, "repeats", least=1)
+    least_warmup = 1 if warmup is None else checked_count(warmup, "warmup", least=0)
+    with ExitStack() as stack:
+        flush = None
+        if flush_threads:
+            from tensmith.profiling.limits import open_read_probe
+
+            flush = stack.enter_context(closing(open_read_probe(flush_threads))).run
+        _repeat(call, least_warmup, WARM_UP_SHARE * seconds if warmup is None else 0, repeat_seconds=0, flush=None)
+        times, runs = _repeat(call, least, seconds if repeats is None else 0, repeat_seconds, flush)
+    best, lower, median, upper, p90, p99, worst = np.percentile(times, [0, 25, 50, 75, 90, 99, 100]).tolist()
+    mean, stdev = float(np.mean(times)), float(np.std(times, ddof=int(len(times) > 1)))
+    return Timing(runs, len(times), median, upper - lower, mean, stdev, best, p90, p99, worst, tuple(times))
+
+
+def _repeat(
+    call: Callable[[], object],
+    least: int,
+    seconds: float,
+    repeat_seconds: float,
+    flush: Callable[[], object] | None,
+) -> tuple[list[float], int]:
+    """Each repeat's milliseconds a run, and the number of runs."""
     times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or len(times) < min_runs:
-        call()
-        times.append(1e3 * (time.perf_counter() - start))
-    return times
-
-
-def measure(call: Callable[[], object], seconds: float) -> Timing:
-    if not (isinstance(seconds, int | float) and 0 <= seconds < float("inf")):
-        raise InputError(f"seconds must be a finite number that is not negative, not {seconds!r}")
-    _repeat(call, WARM_UP_SHARE * seconds, min_runs=1)
-    times = _repeat(call, seconds, MIN_RUNS)
-    best, median, p90 = np.percentile(times, [0, 50, 90]).tolist()
-    return Timing(len(times), best, median, p90, tuple(times))
+    runs, deadline = 0, time.perf_counter() + seconds
+    while (began := time.perf_counter()) < deadline or len(times) < least:
+        count, spent, end = 0, 0.0, began
+        while not count or end - began < repeat_seconds:  # flushes count, or a fast call would take hours
+            if flush:
+                flush()
+            start = time.perf_counter()
+            call()
+            end = time.perf_counter()
+            count, spent = count + 1, spent + (end - start)
+        times.append(1e3 * spent / count)
+        runs += count
+    return times, runs

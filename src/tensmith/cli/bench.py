@@ -2,19 +2,18 @@
 
 import time
 from pathlib import Path
-from typing import Any
 
 import click
 import numpy as np
-from numpy.typing import NDArray
 
 from tensmith.api.options import Shapes
-from tensmith.base.errors import InputError
 from tensmith.cli import options
 from tensmith.cli.arrays import read_feeds
 from tensmith.cli.display import print_json, print_table, shape_text
+from tensmith.cli.made_up import complete_feeds
 from tensmith.runtime.pool import POOL
-from tensmith.runtime.signature import TensorInfo
+
+FIGURES = ("median", "iqr", "mean", "stdev", "best", "p90", "p99", "worst")
 
 
 @click.command()
@@ -25,6 +24,15 @@ from tensmith.runtime.signature import TensorInfo
 @options.target_option
 @options.threads_option
 @click.option("--seconds", type=click.FloatRange(min=0), default=2.0, help="How long to measure. Default: 2.")
+@click.option("--repeats", type=click.IntRange(min=1), help="Take this many measurements, however long.")
+@options.warmup_option
+@click.option(
+    "--min-repeat-ms",
+    type=click.FloatRange(min=0),
+    default=0.0,
+    help="Make each measurement the mean of as many runs as fill this time.",
+)
+@click.option("--flush-cache", is_flag=True, help="Empty the CPU's caches before every run.")
 @options.json_option
 def bench(
     source: str,
@@ -34,6 +42,10 @@ def bench(
     target: str,
     threads: int | None,
     seconds: float,
+    repeats: int | None,
+    warmup: int | None,
+    min_repeat_ms: float,
+    flush_cache: bool,
     as_json: bool,
 ) -> None:
     """Measure MODEL's latency.
@@ -46,15 +58,23 @@ def bench(
     start = time.perf_counter()
     with options.open_model(source, pins, target, threads) as model:
         ready_seconds = time.perf_counter() - start
-        feeds = _complete(given, model.inputs, wishes)
-        timing = model.benchmark(feeds, seconds=seconds)
+        feeds = complete_feeds(given, model.inputs, wishes)
+        timing = model.benchmark(
+            feeds,
+            seconds=seconds,
+            repeats=repeats,
+            warmup=warmup,
+            min_repeat_ms=min_repeat_ms,
+            flush_cache=flush_cache,
+        )
         threads = POOL.share(threads)
     used = {name: np.shape(value) for name, value in feeds.items()}
-    figures = {"median_ms": timing.median_ms, "best_ms": timing.best_ms, "p90_ms": timing.p90_ms}
+    figures = {f"{name}_ms": getattr(timing, f"{name}_ms") for name in FIGURES}
     if as_json:
         print_json(
             {
                 **figures,
+                "repeats": timing.repeats,
                 "runs": timing.runs,
                 "threads": threads,
                 "ready_seconds": ready_seconds,
@@ -64,43 +84,6 @@ def bench(
         return
     print_table(((name, shape_text(shape)) for name, shape in used.items()), "Inputs")
     rows = [(name.removesuffix("_ms"), f"{value:.3f} ms") for name, value in figures.items()]
-    rows += [("runs", str(timing.runs)), ("threads", str(threads)), ("ready in", f"{ready_seconds:.2f} s")]
+    rows += [("repeats", str(timing.repeats)), ("runs", str(timing.runs))]
+    rows += [("threads", str(threads)), ("ready in", f"{ready_seconds:.2f} s")]
     print_table(rows, "Latency")
-
-
-def _complete(given: dict[str, Any], inputs: list[TensorInfo], wishes: Shapes) -> dict[str, Any]:
-    """Add made-up inputs whose sizes agree with the given ones, and with `wishes`."""
-    names = [info.name for info in inputs]
-    sizes = {size: 1 for info in inputs for size in info.shape if isinstance(size, str)}
-    shapes: dict[str, tuple[int, ...]] = {}
-    for name, wish in wishes.items():
-        if name in sizes and isinstance(wish, int):
-            sizes[name] = wish
-        elif name in names:
-            shapes[name] = (wish,) if isinstance(wish, int) else tuple(wish)
-        else:
-            raise InputError(
-                f"--shape names {name!r}, but the inputs are {names} and the sizes {list(sizes)}"
-            )
-    # As objects, so that a ragged list gets as far as `run`, which explains it.
-    shapes |= {
-        name: np.shape(np.array(each, object) if isinstance(each, list) else each)
-        for name, each in given.items()
-    }
-    for info in inputs:
-        sizes |= {size: n for size, n in zip(info.shape, shapes.get(info.name, ())) if isinstance(size, str)}
-    feeds = dict(given)
-    for info in inputs:
-        if info.name not in given:
-            default = tuple(sizes[size] if isinstance(size, str) else size for size in info.shape)
-            feeds[info.name] = _made_up(info, shapes.get(info.name, default))
-    return feeds
-
-
-def _made_up(info: TensorInfo, shape: tuple[int, ...]) -> NDArray[Any]:
-    try:
-        if info.dtype.kind in "biu":
-            return np.ones(shape, info.dtype)  # valid as a token id and as a mask
-        return np.random.default_rng(0).standard_normal(shape, np.float32).astype(info.dtype, copy=False)
-    except (MemoryError, ValueError):
-        raise InputError(f"input {info.name!r} of shape {shape} is too large to allocate") from None

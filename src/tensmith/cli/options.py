@@ -70,6 +70,7 @@ input_option = click.option(
     callback=_parse_inputs,
     help="One input: .npy, ONNX .pb or .json. Repeatable.",
 )
+warmup_option = click.option("--warmup", type=click.IntRange(min=0), help="How many untimed runs come first.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

@@ -7,13 +7,15 @@ from functools import cache
 
 import numpy as np
 
-from tensmith.base.host import cpu_name, host_target, last_level_cache_bytes, usable_memory
+from tensmith.base.host import cpu_name, host_target, last_level_cache_bytes, usable_cores, usable_memory
 from tensmith.profiling.records import Machine
 from tensmith.runtime.executable import Executable
 
 _FMA_TASKS_PER_THREAD = 64
 _LEAST_READ_BYTES = 256 << 20
-_SECONDS = 0.15
+_ATTEMPT_SECONDS = 0.15
+_MOST_ATTEMPTS = 8
+_QUIET_SHARE = 0.85  # of the cores, which an undisturbed attempt gets
 _LEAST_RUNS = 4
 
 
@@ -53,15 +55,20 @@ def open_read_probe(threads: int) -> Probe:
 
 @cache
 def measured_machine(threads: int) -> Machine:
-    peak = _best_rate(open_fma_probe(threads))
-    return Machine(cpu_name(), threads, peak / 1e9, _best_rate(open_read_probe(threads)) / 1e9)
+    peak, bandwidth = (_best_rate(each(threads), threads) / 1e9 for each in (open_fma_probe, open_read_probe))
+    return Machine(cpu_name(), threads, peak, bandwidth)
 
 
-def _best_rate(probe: Probe) -> float:
+def _best_rate(probe: Probe, threads: int) -> float:
+    """The figure is kept for good, so go on trying for a while if other processes are taking the cores."""
     times: list[float] = []
     with closing(probe):
-        while len(times) < _LEAST_RUNS or sum(times) < _SECONDS:
-            start = time.perf_counter()
-            probe.run()
-            times.append(time.perf_counter() - start)
+        for _ in range(_MOST_ATTEMPTS):
+            began, cpu_began = time.perf_counter(), time.process_time()
+            while (start := time.perf_counter()) < began + _ATTEMPT_SECONDS:
+                probe.run()
+                times.append(time.perf_counter() - start)
+            cores = (time.process_time() - cpu_began) / (start - began)
+            if len(times) >= _LEAST_RUNS and cores >= _QUIET_SHARE * min(threads, usable_cores()):
+                break
     return probe.work / min(times)

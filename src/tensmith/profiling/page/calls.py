@@ -31,12 +31,12 @@ def calls_table(profile: Profile, palette: Palette) -> Markup:
     headings = [
         _heading("#", "place in the program"),
         _heading("Call", "the fused operators", "text"),
+        _heading("Nodes", "in the source model", "text"),
         _heading("Time µs", "in one run", aria_sort="descending"),
         _heading("Share", "of the run"),
         *(_heading(name, meaning) for name, meaning, _, _ in _COLUMNS),
         *(_heading(name, "from a collector") for name in metrics),
         _heading("Shapes", "the operands, and the result", "text"),
-        _heading("Nodes", "in the source model", "text"),
     ]
 
     def row(place: int, call: Call) -> Markup:
@@ -46,20 +46,20 @@ def calls_table(profile: Profile, palette: Palette) -> Markup:
         return tag(
             "tr",
             tag("td", str(place), data_value=place),
-            tag("td", tag("i"), call.name, class_="text"),
+            tag("td", tag("i"), call.name, class_="text", colspan=2),
+            tag("td", _nodes(call), class_="text detail nodes", title="".join(call.nodes[:1])),
             tag("td", f"{call.duration_us:,.1f}", data_value=call.duration_us),
             tag("td", f"{call.share:.1%}", data_value=call.share, class_="share", style=bar),
             (tag("td", text(value), data_value=value) for value, text in figures),
             (tag("td", "-" if each is None else amount_text(each), data_value=each or 0) for each in counted),
             tag("td", shapes_text(call).replace("->", "→"), class_="text detail"),
-            tag("td", _nodes(call), class_="text detail"),
             class_=palette.css_class(call),
             data_call=place,
         )
 
     def footer(name: str, time_us: float) -> Markup:
         times = tag("td", f"{time_us:,.1f}"), tag("td", f"{ratio(time_us, profile.total_us):.1%}")
-        rest = tag("td", colspan=len(headings) - 4)
+        rest = tag("td", colspan=len(headings) - 5)
         return tag("tr", tag("td"), tag("td", name, class_="text"), times, rest)
 
     slowest_first = sorted(enumerate(profile.calls), key=lambda pair: -pair[1].duration_us)

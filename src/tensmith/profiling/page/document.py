@@ -47,7 +47,8 @@ def document(profile: Profile) -> str:
         ),
         _section(
             "Timeline and arena",
-            "The median run. Boxes are temporaries, and the line is their sum. Drag to zoom; double-click to reset.",
+            "The median run. Boxes are temporaries, and the line is their sum. "
+            "Drag to zoom; double-click to reset.",
             *strips(profile, palette),
         ),
         _section(

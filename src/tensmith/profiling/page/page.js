@@ -35,9 +35,9 @@ byId("filter").addEventListener("input", (event) => {
 function describe(mark) {
   const cells = [...rows.get(mark.dataset.call).cells];
   const texts = cells.map((cell) => (cell.querySelector("summary") ?? cell).textContent);
-  const figures = texts.slice(2, -2).map((text, at) => `${headings[at + 2].textContent}\u00a0${text}`);
+  const figures = texts.slice(3, -1).map((text, at) => `${headings[at + 3].textContent}\u00a0${text}`);
   const buffer = mark.dataset.buffer ? [`writes ${mark.dataset.buffer}`] : [];
-  return [`#${texts[0]} ${texts[1]}`, ...buffer, ...texts.slice(-2), figures.join(" \u00b7 ")].join("\n");
+  return [`#${texts[0]} ${texts[1]}`, ...buffer, texts[2], texts.at(-1), figures.join(" \u00b7 ")].join("\n");
 }
 
 let lit = [];

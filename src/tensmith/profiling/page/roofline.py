@@ -49,13 +49,15 @@ def roofline(profile: Profile, palette: Palette) -> Markup:
         parts.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=at, y2=at, class_="grid"))
         parts.append(tag("text", text, x=_LEFT - 6, y=at + 4, text_anchor="end"))
     (x0, y0), (x1, y1) = (_LEFT, y(least * bandwidth / 2)), (x(ridge), y(peak))
-    slope = f"translate({(x0 + x1) / 2} {(y0 + y1) / 2}) rotate({math.degrees(math.atan2(y1 - y0, x1 - x0))})"
+    angle = math.degrees(math.atan2(y1 - y0, x1 - x0))
+    slope = f"translate({(x0 + 2 * x1) / 3} {(y0 + 2 * y1) / 3}) rotate({angle})"
     upright = f"translate(12 {(_TOP + _BOTTOM) / 2}) rotate(-90)"
     parts += [
         tag("path", d=f"M{x0} {y0}L{x1} {y1}H{_RIGHT}V{_BOTTOM}H{x0}Z", class_="reachable"),
         tag("path", d=f"M{x0} {y0}L{x1} {y1}H{_RIGHT}", class_="roof"),
         tag("text", f"memory {bandwidth:.1f} GB/s", y=-6, transform=slope, text_anchor="middle"),
-        tag("text", f"FMA peak {peak:.0f} GFLOP/s", x=_RIGHT, y=y1 - 7, text_anchor="end"),
+        tag("text", f"FMA peak {peak:.0f} GFLOP/s", x=_LEFT + 6, y=y1 - 6),
+        tag("path", d=f"M{_LEFT} {y1}H{x1}", class_="roof guide"),
         tag("text", "FLOP per byte", x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 4, text_anchor="middle"),
         tag("text", "GFLOP/s", transform=upright, text_anchor="middle"),
     ]

@@ -52,6 +52,7 @@ def _arena(profile: Profile, palette: Palette, count: int, end_us: float) -> Mar
     for buffer in profile.timeline.buffers:
         if buffer.first_launch < count:
             first, last = launches[buffer.first_launch], launches[min(buffer.last_launch, count - 1)]
+            description = f"{buffer.dtype} {shape_text(buffer.shape)}, {amount_text(buffer.bytes, 'B')}"
             parts.append(
                 tag(
                     "rect",
@@ -61,7 +62,7 @@ def _arena(profile: Profile, palette: Palette, count: int, end_us: float) -> Mar
                     height=ratio(buffer.bytes, size),
                     class_=palette.css_class(profile.calls[first.call]),
                     data_call=first.call,
-                    data_buffer=f"{buffer.dtype} {shape_text(buffer.shape)}, {amount_text(buffer.bytes, 'B')}",
+                    data_buffer=description,
                 )
             )
     steps = (

@@ -1,0 +1,110 @@
+"""`tensmith profile`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from tensmith.api.options import Shapes
+from tensmith.base.errors import InputError, TensmithError
+from tensmith.base.files import atomic_write
+from tensmith.cli import options
+from tensmith.cli.arrays import read_feeds
+from tensmith.cli.made_up import complete_feeds
+from tensmith.profiling import MetricCollector, PapiCollector, PerfCollector, Report
+
+# The longer ending comes first.
+FORMATS = {".trace.json": Report.trace, ".json": Report.json, ".html": Report.html, ".csv": Report.csv}
+
+
+def _check_outputs(_: click.Context, __: click.Parameter, paths: tuple[Path, ...]) -> tuple[Path, ...]:
+    for path in paths:
+        if not path.name.endswith(tuple(FORMATS)):
+            raise click.BadParameter(f"{str(path)!r} must end in one of {', '.join(FORMATS)}")
+    return paths
+
+
+@click.command()
+@options.model_argument
+@options.inputs_option
+@options.input_option
+@options.shape_option
+@options.target_option
+@options.threads_option
+@click.option("--runs", type=click.IntRange(min=1), help="How many runs to time. Default: half a second's.")
+@options.warmup_option
+@click.option("--perf", multiple=True, metavar="EVENT,...", help="Count Linux perf events. Repeatable.")
+@click.option("--papi", multiple=True, metavar="EVENT,...", help="Count PAPI events. Repeatable.")
+@click.option(
+    "--output",
+    "-o",
+    "outputs",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    callback=_check_outputs,
+    metavar="FILE",
+    help="Also write .html, .csv, .json, or .trace.json for Perfetto. Repeatable.",
+)
+@click.option(
+    "--compare",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Print the changes since this .json report.",
+)
+@click.option("--group", is_flag=True, help="Sum the calls that run the same kernel on the same shapes.")
+@click.option("--limit", type=click.IntRange(min=0), help="The most rows to print.")
+@options.json_option
+def profile(
+    source: str,
+    archive: Path | None,
+    singles: dict[str, Path],
+    shapes: Shapes,
+    target: str,
+    threads: int | None,
+    runs: int | None,
+    warmup: int | None,
+    perf: tuple[str, ...],
+    papi: tuple[str, ...],
+    outputs: tuple[Path, ...],
+    compare: Path | None,
+    group: bool,
+    limit: int | None,
+    as_json: bool,
+) -> None:
+    """Show where MODEL's time goes, kernel by kernel.
+
+    Inputs that you do not give are made up, as for bench. MODEL may also be a .json report, to
+    convert or compare it.
+    """
+    if compare and (as_json or group):
+        raise click.UsageError("--compare prints a table of its own, so --json and --group cannot apply")
+    baseline = compare and _read_report(compare)
+    if source.endswith(".json"):
+        if any((archive, singles, shapes, target != "host", threads, runs, warmup is not None, perf, papi)):
+            raise click.UsageError("a saved report is not run again, so options about running cannot apply")
+        report = _read_report(Path(source))
+    else:
+        collectors: list[MetricCollector] = [PerfCollector(events.split(",")) for events in perf]
+        collectors += [PapiCollector(events.split(",")) for events in papi]
+        given = read_feeds(archive, singles)
+        pins, wishes = ({}, shapes) if options.is_compiled(source) else (shapes, {})
+        with options.open_model(source, pins, target, threads) as model:
+            feeds = complete_feeds(given, model.inputs, wishes)
+            report = replace(model.profile(feeds, collectors, runs=runs, warmup=warmup), name=source)
+    for path in outputs:
+        render = next(render for ending, render in FORMATS.items() if path.name.endswith(ending))
+        with atomic_write(path) as file:
+            file.write(render(report).encode())
+    if baseline:
+        click.echo(report.compare(baseline).table(limit=limit))
+    else:
+        click.echo(report.json() if as_json else report.table(grouped=group, limit=limit))
+
+
+def _read_report(path: Path) -> Report:
+    try:
+        return Report.from_json(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read '{path}': {error.strerror or error}") from None
+    except TensmithError as error:
+        raise type(error)(f"cannot read '{path}': {error}") from None
