@@ -55,7 +55,8 @@ def test_flushing_leaves_nothing_held():
 
 
 @pytest.mark.parametrize(
-    "options", [{"repeats": 0}, {"repeats": True}, {"warmup": -1}, {"min_repeat_ms": float("nan")}, {"seconds": "1"}]
+    "options",
+    [{"repeats": 0}, {"repeats": True}, {"warmup": -1}, {"min_repeat_ms": float("nan")}, {"seconds": "1"}],
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(InputError, match=next(iter(options))):

@@ -24,7 +24,9 @@ def run(steps, gap_us=10, buffers=()):
         clock = start + 1000 * duration_us
         busy = (0, start, clock), (1, start, (start + clock) // 2)
         dtypes = ("float32", "float32")
-        calls.append(TracedCall(index, name, name, nodes, SHAPES, dtypes, 5_000_000, 200_000, start, clock, busy))
+        calls.append(
+            TracedCall(index, name, name, nodes, SHAPES, dtypes, 5_000_000, 200_000, start, clock, busy)
+        )
     return SimpleNamespace(start_ns=5_000_000, end_ns=clock, calls=calls, buffers=buffers)
 
 

@@ -34,7 +34,9 @@ class Witness(MetricCollector):
         self.inner, self.close = inner, inner.close
 
     def setup(self, devices):
-        self.clocks = [~thread << 3 | 6 for thread in devices[0].thread_ids]  # as pthread_getcpuclockid has it
+        self.clocks = [
+            ~thread << 3 | 6 for thread in devices[0].thread_ids
+        ]  # as pthread_getcpuclockid has it
         self.inner.setup(devices)
 
     def start(self):
@@ -48,10 +50,10 @@ class Witness(MetricCollector):
 
 
 def test_the_clock_covers_a_pool_that_was_there_first_and_one_that_replaces_it(kind, model):
-    """A busy machine withholds cores, so the measure here is CPU time. benchmarks/profiler.py uses wall time."""
-    feeds = {"x": np.ones((2048, 512), np.float32)}
+    """A busy machine withholds cores, so this uses CPU time. benchmarks/profiler.py uses wall time."""
+    feeds = {"x": np.ones((1024, 512), np.float32)}
     model.run(feeds)
-    collector = Witness(kind([CLOCKS[kind]]))
+    collector = Witness(kind(["minor-faults", CLOCKS[kind]]))
     for change in (lambda: None, tensmith.threads.reset, tensmith.threads.shutdown):
         change()
         metrics = model.profile(feeds, [collector], runs=5, warmup=0).metrics
@@ -59,9 +61,10 @@ def test_the_clock_covers_a_pool_that_was_there_first_and_one_that_replaces_it(k
         assert metrics[CLOCKS[kind]] == pytest.approx(metrics["caller"] + metrics["worker"], rel=0.15)
 
 
-def test_each_event_of_a_set_gets_its_own_count(kind):
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_event_of_a_set_gets_its_own_count(kind, order):
     faults = "page-faults" if kind is PerfCollector else "perf::PAGE-FAULTS"
-    collector = kind([faults, CLOCKS[kind]])
+    collector = kind([faults, CLOCKS[kind]][::order])
     collector.setup([Device("cpu", (threading.get_native_id(),))])
     with mmap.mmap(-1, 200 * os.sysconf("SC_PAGE_SIZE")) as pages:
         collector.start()

@@ -62,7 +62,9 @@ def test_the_timeline_and_the_arena_are_drawn_to_scale_and_zoom_together(show):
     assert page.locator("#timeline rect").count() == 8
     assert bar.bounding_box()["width"] == pytest.approx(0.4 * strip["width"], abs=2)
     assert box.bounding_box()["width"] == pytest.approx(0.92 * strip["width"], abs=2)
-    assert box.bounding_box()["height"] == pytest.approx(page.locator("#arena").bounding_box()["height"] / 3, abs=2)
+    assert box.bounding_box()["height"] == pytest.approx(
+        page.locator("#arena").bounding_box()["height"] / 3, abs=2
+    )
     bar.hover()
     assert "matmul" in page.text_content("#tip") and "dense" in page.text_content("#calls tr.lit")
     page.mouse.move(strip["x"] + 0.25 * strip["width"], strip["y"] + 5)

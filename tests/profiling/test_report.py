@@ -35,7 +35,10 @@ def test_outliers_are_left_out_and_the_timeline_is_the_median_run():
 def test_the_table_puts_the_slowest_first_and_hides_no_time():
     table = sample().table(limit=1)
     assert "FMA peak 100 GFLOP/s" in table and "relu" not in table
-    assert " ".join(cells(table, "matmul")) == "800.0 80.0% 2 1.5 10M 400k 12.5 12% 0.5 5% 8k 4x8 -> 4x8 dense +1"
+    assert (
+        " ".join(cells(table, "matmul"))
+        == "800.0 80.0% 2 1.5 10M 400k 12.5 12% 0.5 5% 8k 4x8 -> 4x8 dense +1"
+    )
     assert cells(table, "(2 more)")[:2] == ["160.0", "16.0%"]
     assert cells(table, "(outside kernels)") == ["40.0", "4.0%"]
     assert cells(sample().table(grouped=True), "relu")[:3] == ["160.0", "16.0%", "2"]

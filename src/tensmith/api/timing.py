@@ -57,7 +57,9 @@ def measure(
             from tensmith.profiling.limits import open_read_probe
 
             flush = stack.enter_context(closing(open_read_probe(flush_threads))).run
-        _repeat(call, least_warmup, WARM_UP_SHARE * seconds if warmup is None else 0, repeat_seconds=0, flush=None)
+        _repeat(
+            call, least_warmup, WARM_UP_SHARE * seconds if warmup is None else 0, repeat_seconds=0, flush=None
+        )
         times, runs = _repeat(call, least, seconds if repeats is None else 0, repeat_seconds, flush)
     best, lower, median, upper, p90, p99, worst = np.percentile(times, [0, 25, 50, 75, 90, 99, 100]).tolist()
     mean, stdev = float(np.mean(times)), float(np.std(times, ddof=int(len(times) > 1)))

@@ -3,6 +3,7 @@
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.build import KernelLibrary, describe
 from tensmith.compiler.kernels.kernel import Packing
+from tensmith.compiler.kernels.traffic import unread_bytes
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.ops.movement import reshape
 from tensmith.compiler.passes.fold_constants import find_weights
@@ -57,7 +58,8 @@ def lower(graph: Graph, target: Target, observer: Observer, shared: Shared | Non
                 tasks=kernel.tasks * minimum(group.root.size, 1),
                 scratch_bytes=kernel.scratch_bytes,
                 flops=sum(node.definition.flops for node in group.members),
-                bytes=sum(_bytes(each) for each in used),
+                bytes=sum(_bytes(each) for each in used)
+                - sum(unread_bytes(group, nodes[place]) for place, packing in kernel.operands if not packing),
                 nodes=tuple(dict.fromkeys(name for node in group.nodes for name in node.sources)),
                 failures=tuple(_placed(nodes[place], message) for place, message in kernel.failures),
             )

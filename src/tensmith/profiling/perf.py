@@ -13,6 +13,7 @@ from tensmith.profiling.perf_events import (
     TOO_MANY,
     advice,
     available_events,
+    enable,
     event_code,
     open_event,
     refusal,
@@ -48,6 +49,7 @@ class PerfCollector(MetricCollector):
             self._leaders.append(leader)
             for name in self.events[1:]:
                 self._open(name, thread_id, leader)
+            enable(leader)
 
     def start(self) -> None:
         if not self._leaders:

@@ -43,6 +43,8 @@ TOO_MANY = "the CPU has too few free counters. Split the events between collecto
 _SYSTEM_CALLS = {"x86_64": 298, "aarch64": 241}
 _ATTRIBUTES = struct.Struct("=IIQ16xQQ16x")  # type, size, config, read_format, flags: the first version
 _READ_GROUP_WITH_TIMES = 1 | 2 | 8
+_DISABLED = 1
+_ENABLE = 0x2400  # an ioctl
 _USER_ONLY = 1 << 5 | 1 << 6  # exclude_kernel, exclude_hv
 _CLOSE_ON_EXEC = 8
 _PARANOID = Path("/proc/sys/kernel/perf_event_paranoid")
@@ -54,17 +56,27 @@ def event_code(name: str) -> tuple[int, int] | None:
 
 
 def open_event(name: str, thread_id: int = 0, leader: int = -1) -> int:
-    """The descriptor of a running counter, which covers the kernel's work too if that is permitted.
+    """The descriptor of a counter, which covers the kernel's work too if that is permitted.
+
+    Without a `leader` it leads a new group, which waits for `enable`: an event that joined a running group
+    would read zero until its thread was next switched in.
 
     Reading a group's leader gives the number of events, the times enabled and running, and the counts.
     """
     require_supported_host()
+    flags = _DISABLED if leader < 0 else 0
     try:
-        return _open(name, thread_id, leader, 0)
+        return _open(name, thread_id, leader, flags)
     except PermissionError:
         if name in _KERNEL_EVENTS:
             raise
-        return _open(name, thread_id, leader, _USER_ONLY)
+        return _open(name, thread_id, leader, flags | _USER_ONLY)
+
+
+def enable(leader: int) -> None:
+    import fcntl  # not on every system
+
+    fcntl.ioctl(leader, _ENABLE, 0)
 
 
 def refusal(name: str) -> OSError | None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.profiling.records import Profile
+from tensmith.runtime.abi import MAX_THREADS
 
 FORMAT = 1
 _KIND = "tensmith-profile"
@@ -57,6 +58,8 @@ def _decoded(value: Any, kind: Any, place: str) -> Any:
 
 def _check_references(profile: Profile) -> None:
     launches = profile.timeline.launches
+    if not 0 < profile.machine.threads <= MAX_THREADS:
+        raise _damaged("profile.machine.threads")
     if not profile.run_times_us:
         raise _damaged("profile.run_times_us")
     if any(launch.call >= len(profile.calls) for launch in launches):
