@@ -4,7 +4,14 @@ from tensmith import threads
 from tensmith.api.compiling import compile
 from tensmith.api.model import Model, load
 from tensmith.api.timing import Timing
-from tensmith.base.errors import ClosedError, InputError, ModelError, TensmithError, UnsupportedError
+from tensmith.base.errors import (
+    ClosedError,
+    InputError,
+    ModelError,
+    TensmithError,
+    UnsupportedError,
+    WorkerError,
+)
 from tensmith.base.resources import live_resources
 from tensmith.base.target import Target
 
@@ -19,6 +26,7 @@ __all__ = [
     "TensmithError",
     "Timing",
     "UnsupportedError",
+    "WorkerError",
     "compile",
     "live_resources",
     "load",

@@ -19,3 +19,11 @@ class InputError(TensmithError):
 
 class ClosedError(TensmithError):
     """An object was used after `close()`."""
+
+
+class WorkerError(TensmithError):
+    """A session's worker raised an exception, died or was stuck. `rank` is None if no one is to blame."""
+
+    def __init__(self, message: str, rank: int | None = None, traceback: str = "") -> None:
+        super().__init__(message)
+        self.rank, self.traceback = rank, traceback

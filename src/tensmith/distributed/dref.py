@@ -1,0 +1,71 @@
+"""Handles to values that live on the workers."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from numpy.typing import NDArray
+
+from tensmith.base.errors import ClosedError, InputError
+from tensmith.distributed import tasks
+
+if TYPE_CHECKING:
+    from tensmith.distributed.controller import Controller, Team
+
+
+class DRef:
+    """One value on each worker of a group. Passed to a command, it stands for that worker's own value."""
+
+    def __init__(self, controller: "Controller", team: "Team", number: int) -> None:
+        self._controller, self._team, self._number = controller, team, number
+        self._freed = False
+
+    def value(self, worker: int = 0) -> Any:
+        """Wait for the group's queued work, and fetch a copy of one worker's value."""
+        return self._controller.ask_one(self._team, worker, tasks.identity, self)
+
+    def numpy(self, worker: int = 0) -> NDArray[Any]:
+        """The same, for a value that must be an array."""
+        return self._controller.fetch_array(self._team, worker, self)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> "DRef":
+        """Queue a call of each worker's value."""
+        return self._controller.call(self._team, self, arguments, keywords)
+
+    def __getitem__(self, key: Any) -> "DRef":
+        """Queue `value[key]` on each worker."""
+        return self._controller.call(self._team, operator.getitem, (self, key))
+
+    def run(self, feeds: Mapping[str, object], outputs: Iterable[str] | None = None) -> "DRef":
+        """Queue `Model.run` on each worker. The result holds each worker's list of outputs."""
+        names = outputs if outputs is None or isinstance(outputs, str) else list(outputs)
+        return self._controller.call(self._team, tasks.run_model, (self, feeds, names))
+
+    def free(self) -> None:
+        """Drop the values once queued work is done with them, closing a model that the session opened."""
+        if not self._freed:
+            self._freed = True
+            self._controller.free(self._team, self._number)
+
+    def reduce_for(self, controller: "Controller", team: "Team") -> tuple[Any, ...]:
+        """How to pickle this into a command for `team`."""
+        if self._freed:
+            raise ClosedError("the DRef has been freed")
+        if controller is not self._controller:
+            raise InputError("the DRef belongs to another session")
+        if team is not self._team and (missing := sorted(set(team.ranks) - set(self._team.ranks))):
+            raise InputError(f"the DRef was made by another group, and has no value on workers {missing}")
+        return tasks.look_up, (self._number,)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a DRef cannot be iterated: index it, or fetch its value")
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a DRef cannot be pickled or copied, only passed to its session's commands")
+
+    def __del__(self) -> None:
+        if not self._freed:
+            self._controller.dropped.append(self._number)  # takes no lock, which this thread might hold
+
+    def __repr__(self) -> str:
+        return f"<{'freed ' if self._freed else ''}DRef {self._number} on workers {list(self._team.ranks)}>"

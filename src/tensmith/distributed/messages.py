@@ -1,0 +1,59 @@
+"""What the controller and a worker say to each other. Both ends always run the same release."""
+
+import struct
+from enum import IntEnum, auto
+from typing import BinaryIO, NamedTuple
+
+HEADER = struct.Struct("<BIQQ")  # kind, group, number, the body's length
+
+
+class Kind(IntEnum):
+    # Commands, which a worker takes in order. The body is a pickled `(function, arguments, keywords)`.
+    START = auto()  # the body is the worker's settings instead; answered like ASK
+    CALL = auto()  # keep the result as value `number`, unless that is 0. Skipped after a failure
+    STORE = auto()  # the same, but never skipped, so it must not involve other workers
+    ASK = auto()  # wait for the rest of the group, then answer ticket `number` with the result
+    RECOVER = auto()  # leave a failure behind, together with all other workers
+    FINISH = auto()
+    # Replies.
+    ANSWER = auto()
+    SKIPPED = auto()  # in place of an answer
+    FAILED = auto()  # `number` counts the recoveries so far, and the body is a pickled `Failure`
+    ARRIVED = auto()  # at a meeting of all workers, which `Alarm.GO` ends
+    PROGRESS = auto()
+
+
+class Alarm(IntEnum):
+    """Single bytes that overtake the queue of commands."""
+
+    ABORT = auto()
+    GO = auto()
+    REPORT_PROGRESS = auto()
+
+
+class Message(NamedTuple):
+    kind: Kind
+    group: int = 0
+    number: int = 0
+    body: bytes = b""
+
+    def header(self) -> bytes:
+        return HEADER.pack(self.kind, self.group, self.number, len(self.body))
+
+
+class Failure(NamedTuple):
+    summary: str
+    traceback: str
+    is_victim: bool  # of another worker's failure, which aborted its collective
+
+
+def read_message(stream: BinaryIO) -> Message:
+    kind, group, number, length = HEADER.unpack(_read_exactly(stream, HEADER.size))
+    return Message(Kind(kind), group, number, _read_exactly(stream, length))
+
+
+def _read_exactly(stream: BinaryIO, count: int) -> bytes:
+    data = stream.read(count)
+    if len(data) < count:
+        raise ConnectionResetError("the other end has hung up")
+    return data

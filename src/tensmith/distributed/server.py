@@ -1,0 +1,164 @@
+"""The loop that every kind of worker runs: it takes commands in order, and survives their failures."""
+
+import os
+import pickle
+import queue
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from tensmith.base.resources import close_all
+from tensmith.collectives.errors import AbortedError
+from tensmith.collectives.memory import SharedMemory
+from tensmith.distributed.cluster import ClusterCommunicator
+from tensmith.distributed.crew import Settings
+from tensmith.distributed.links import Links
+from tensmith.distributed.messages import Alarm, Failure, Kind, Message, read_message
+from tensmith.distributed.tasks import HOLDINGS
+from tensmith.distributed.worker import AnyCommunicator, Worker, enter
+
+_JOINED_BYTES = 1 << 16  # a smaller body is copied behind its header, to wake the controller only once
+
+
+class Seat(NamedTuple):
+    """A worker's place among the others."""
+
+    communicator: AnyCommunicator
+    memory: SharedMemory
+    threads: int
+
+
+def serve(links: Links, take_seat: Callable[[Settings], Seat]) -> bool:
+    """Work until the controller says to finish, or is gone. True if all workers finished together."""
+    with links.commands.makefile("rb") as commands, suppress(ConnectionError):
+        start = read_message(commands)
+        try:
+            seat = take_seat(pickle.loads(start.body))
+        except Exception as error:
+            _reply(links, Message(Kind.FAILED, body=pickle.dumps(_failure(error))))
+            while commands.read1():  # hanging up first would be reported as a death
+                pass
+            return False
+        server = _Server(links, seat)
+        try:
+            server.introduce(start.number)
+            while (command := read_message(commands)).kind != Kind.FINISH:
+                server.obey(command)
+            server.finish()
+            return True
+        finally:
+            server.close()
+    return False
+
+
+class _Server:
+    def __init__(self, links: Links, seat: Seat) -> None:
+        self._links, self._seat = links, seat
+        self._failed = self._reporting = False
+        self._recoveries = 0
+        self._go: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._group: int | None = None
+        HOLDINGS.groups[0] = Worker(seat.communicator, seat.communicator.rank, seat.threads)
+        self._watcher = threading.Thread(target=self._watch, name="tensmith-alarms", daemon=True)
+        self._watcher.start()
+
+    def introduce(self, ticket: int) -> None:
+        communicator = self._seat.communicator
+        host = communicator.host if isinstance(communicator, ClusterCommunicator) else 0
+        _reply(self._links, Message(Kind.ANSWER, number=ticket, body=pickle.dumps((os.getpid(), host))))
+
+    def obey(self, command: Message) -> None:
+        kind = command.kind
+        if kind == Kind.RECOVER:
+            self._recover()
+            return
+        answer = None
+        if kind == Kind.STORE or not self._failed:
+            try:
+                answer = self._execute(command)
+            except BaseException as error:  # sys.exit() in a user's function is a failure like any other
+                self._fail(error)
+        if kind == Kind.ASK:
+            outcome = Kind.SKIPPED if answer is None else Kind.ANSWER
+            _reply(self._links, Message(outcome, number=command.number, body=answer or b""))
+        elif self._reporting:
+            _reply(self._links, Message(Kind.PROGRESS))
+
+    def finish(self) -> None:
+        self._meet(Kind.FINISH)
+        if isinstance(self._seat.communicator, ClusterCommunicator):
+            self._seat.communicator.settle()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._links.alarms.shutdown(socket.SHUT_RD)
+        self._watcher.join()
+        enter(None)
+        close_all((HOLDINGS.close, self._seat.communicator.close, self._seat.memory.close))
+
+    def _execute(self, command: Message) -> bytes | None:
+        worker = HOLDINGS.groups[command.group]
+        if command.group != self._group:
+            self._group = command.group
+            enter(worker)
+        if command.kind == Kind.ASK:
+            worker.communicator.sync()
+        function, arguments, keywords = pickle.loads(command.body)
+        result: Any = function(*arguments, **keywords)
+        if command.kind == Kind.ASK:
+            return pickle.dumps(None) if result is None else bytes(cloudpickle.dumps(result))
+        if command.number:
+            HOLDINGS.values[command.number] = result
+        return None
+
+    def _fail(self, error: BaseException) -> None:
+        """Tell the controller, whose alarm then frees the workers that wait for this one."""
+        if not self._failed:
+            self._failed = True
+            body = pickle.dumps(_failure(error))
+            _reply(self._links, Message(Kind.FAILED, number=self._recoveries, body=body))
+
+    def _recover(self) -> None:
+        self._meet(Kind.RECOVER)  # no one is in a collective, and no alarm is on its way
+        self._seat.communicator.reset()
+        self._meet(Kind.RECOVER)
+        self._failed = False
+        self._recoveries += 1
+
+    def _meet(self, occasion: Kind) -> None:
+        """Wait for all workers, by way of the controller."""
+        _reply(self._links, Message(Kind.ARRIVED, number=occasion))
+        if not self._go.get():
+            raise ConnectionResetError("the controller has hung up")
+
+    def _watch(self) -> None:
+        with suppress(OSError):
+            while alarm := self._links.alarms.recv(1):
+                if alarm[0] == Alarm.ABORT:
+                    self._seat.memory.abort()
+                elif alarm[0] == Alarm.GO:
+                    self._go.put(True)
+                else:
+                    self._reporting = True
+        self._seat.memory.abort()
+        self._go.put(False)
+
+
+def _reply(links: Links, message: Message) -> None:
+    header, body = message.header(), message.body
+    for part in (header + body,) if len(body) < _JOINED_BYTES else (header, body):
+        links.commands.sendall(part, socket.MSG_NOSIGNAL)
+
+
+def _failure(error: BaseException) -> Failure:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    described = traceback.TracebackException(type(error), error, frames)
+    summary = f"{type(error).__name__}: {described}".removesuffix(": ")
+    return Failure(summary, "".join(described.format()), isinstance(error, AbortedError))

@@ -1,0 +1,145 @@
+"""The three kinds of session, which differ only in how their workers start."""
+
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Self
+
+from tensmith.base.errors import InputError, WorkerError
+from tensmith.base.host import require_supported_host
+from tensmith.collectives import AlgorithmCollection, AlgorithmCollectionBuilder
+from tensmith.distributed.controller import Controller
+from tensmith.distributed.crew import Crew, Settings
+from tensmith.distributed.group import Group
+from tensmith.distributed.mpi_crew import MpiCrew
+from tensmith.distributed.process_crew import ProcessCrew
+from tensmith.distributed.thread_crew import ThreadCrew
+from tensmith.runtime.pool import checked_thread_count
+
+_SHUTDOWN_SECONDS = 10.0
+
+
+class Session(Group):
+    """The group of all workers, which owns them. Open one of the three subclasses."""
+
+    def __init__(self, crew: Crew, num_workers: int, settings: Settings, shutdown_timeout: float) -> None:
+        require_supported_host()
+        if isinstance(num_workers, bool) or not isinstance(num_workers, Integral) or num_workers < 1:
+            raise InputError(f"num_workers must be a positive integer, not {num_workers!r}")
+        if settings.threads is not None:
+            settings = settings._replace(threads=checked_thread_count(settings.threads))
+        timeout = _checked_seconds(shutdown_timeout, "shutdown_timeout")
+        controller = Controller(crew, int(num_workers), settings, timeout)
+        super().__init__(controller, controller.world)
+
+    @property
+    def closed(self) -> bool:
+        """Whether it has been shut down, or has reported a dead worker."""
+        return self._controller.closed
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Finish queued work, join the workers and free everything. A second call does nothing.
+
+        If no worker finishes a command for `timeout` seconds, by default the session's `shutdown_timeout`,
+        they are killed. That raises `WorkerError`, as does a failure not yet reported, once all is freed.
+        """
+        self._controller.shutdown(None if timeout is None else _checked_seconds(timeout, "timeout"))
+
+    def close(self) -> None:
+        """The same as `shutdown()`."""
+        self.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._controller.shutdown(0 if isinstance(error, KeyboardInterrupt) else None)
+        except WorkerError as later:
+            if error is None:
+                raise
+            error.add_note(f"Then, as the session shut down: {later}")
+
+
+class ThreadSession(Session):
+    """Workers that are threads of this process. They run Python in turns, and native code together.
+
+    Args:
+        num_workers: How many workers to start.
+        threads: The threads of each worker's models. Default: an equal share of the host's.
+        algorithms: For the collectives. Default: what `AlgorithmCollectionBuilder()` builds now.
+        shutdown_timeout: How many seconds `shutdown` waits for a stuck worker.
+    """
+
+    def __init__(
+        self,
+        num_workers: int,
+        *,
+        threads: int | None = None,
+        algorithms: AlgorithmCollection | None = None,
+        shutdown_timeout: float = _SHUTDOWN_SECONDS,
+    ) -> None:
+        crew = ThreadCrew(_collection(algorithms))
+        super().__init__(crew, num_workers, Settings(None, threads), shutdown_timeout)
+
+
+class ProcessSession(Session):
+    """Workers that are processes on this machine. The arguments are `ThreadSession`'s."""
+
+    def __init__(
+        self,
+        num_workers: int,
+        *,
+        threads: int | None = None,
+        algorithms: AlgorithmCollection | None = None,
+        shutdown_timeout: float = _SHUTDOWN_SECONDS,
+    ) -> None:
+        settings = Settings(_collection(algorithms), threads)
+        super().__init__(ProcessCrew(threads), num_workers, settings, shutdown_timeout)
+
+
+class MpiSession(Session):
+    """Workers that `mpiexec` starts, on any hosts. MPI has no authentication: use a network you trust.
+
+    Besides `ThreadSession`'s arguments:
+
+    Args:
+        hosts: The hosts for `mpiexec -host`, each as "name" or "name:workers". Default: this machine.
+        options: More arguments for `mpiexec`.
+        env: More environment variables for it.
+        mpiexec: The program. Default: the one beside this Python, else the one on PATH.
+        address: This machine's address, as the workers reach it. Default: the one that leads to `hosts`.
+        start_timeout: How many seconds the workers have to connect.
+    """
+
+    def __init__(
+        self,
+        num_workers: int,
+        *,
+        hosts: Sequence[str] | None = None,
+        options: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        mpiexec: str | os.PathLike[str] | None = None,
+        address: str | None = None,
+        start_timeout: float = 60.0,
+        threads: int | None = None,
+        algorithms: AlgorithmCollection | None = None,
+        shutdown_timeout: float = _SHUTDOWN_SECONDS,
+    ) -> None:
+        patience = _checked_seconds(start_timeout, "start_timeout")
+        crew = MpiCrew(hosts, options, env, mpiexec, address, patience, threads)
+        super().__init__(crew, num_workers, Settings(_collection(algorithms), threads), shutdown_timeout)
+
+
+def _collection(algorithms: AlgorithmCollection | None) -> AlgorithmCollection:
+    if algorithms is None:
+        return AlgorithmCollectionBuilder().build()
+    if not isinstance(algorithms, AlgorithmCollection):
+        raise InputError(f"algorithms must be an AlgorithmCollection, not a {type(algorithms).__name__}")
+    return algorithms
+
+
+def _checked_seconds(seconds: object, what: str) -> float:
+    if not isinstance(seconds, Real) or not float(seconds) >= 0:
+        raise InputError(f"{what} must be a number of seconds, not {seconds!r}")
+    return float(seconds)

@@ -1,0 +1,177 @@
+"""The controller's thread that talks to every worker.
+
+With all traffic on this thread, queueing never waits for a busy worker, Ctrl-C cannot cut a message in two,
+and a failure frees the other workers even while the user's program is doing something else.
+"""
+
+import os
+import pickle
+import select
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+
+from tensmith.distributed.links import Links
+from tensmith.distributed.messages import HEADER, Alarm, Failure, Kind, Message
+
+_READ_BYTES = 1 << 18
+_BUFFERS_PER_SEND = 256
+
+
+@dataclass
+class Epoch:
+    """The commands between two recoveries, and the failure that spoiled them."""
+
+    number: int = 0
+    failure: tuple[int, Failure] | None = None  # with the rank
+
+
+@dataclass
+class Ticket:
+    answers: dict[int, bytes | None] = field(default_factory=dict)  # by rank; None from one that skipped it
+
+
+class _Line:
+    def __init__(self, rank: int, links: Links) -> None:
+        self.rank, self.links = rank, links
+        self.outbox: deque[memoryview] = deque()
+        self.inbox = bytearray()
+        self.blocked = False
+
+
+class Switchboard:
+    """Its public attributes are guarded by `changed`, which is notified whenever they change."""
+
+    def __init__(self, links: Sequence[Links]) -> None:
+        self.changed = threading.Condition()
+        self.epoch = Epoch()
+        self.tickets: dict[int, Ticket] = {}
+        self.dead: int | None = None  # the first worker to hang up unasked
+        self.connected = set(range(len(links)))
+        self.arrived: set[int] = set()
+        self.last_heard = time.monotonic()
+        self.backlog = 0  # bytes that workers have yet to take
+        self._finishing: set[int] = set()
+        self._lines = [_Line(rank, ends) for rank, ends in enumerate(links)]
+        self._posted: deque[Mapping[int, Message]] = deque()
+        self._stopping = False
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._poll = select.epoll()
+        self.thread = threading.Thread(target=self._run, name="tensmith-switchboard", daemon=True)
+        self.thread.start()
+
+    def post(self, messages: Mapping[int, Message]) -> None:
+        """Queue a message for each of some ranks: all or none, even if interrupted."""
+        self._posted.append(messages)
+        os.eventfd_write(self._bell, 1)
+
+    def sound(self, alarm: Alarm) -> None:
+        for line in self._lines:
+            with suppress(OSError):  # its death is noticed by reading
+                line.links.alarms.send(bytes([alarm]), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+    def close(self) -> None:
+        self._stopping = True
+        os.eventfd_write(self._bell, 1)
+        self.thread.join()
+        self._poll.close()
+        os.close(self._bell)
+        self._posted.clear()
+        self._lines = []
+
+    def _run(self) -> None:
+        lines = {line.links.commands.fileno(): line for line in self._lines}
+        try:
+            for descriptor in (self._bell, *lines):
+                self._poll.register(descriptor, select.EPOLLIN)
+            while not self._stopping and self.dead is None:
+                for descriptor, events in self._poll.poll():
+                    if descriptor == self._bell:
+                        self._take_posted()
+                    elif events == select.EPOLLOUT:
+                        self._write(lines[descriptor])
+                    else:
+                        self._read(lines[descriptor])
+        finally:
+            for line in self._lines:
+                line.links.hang_up()  # a session cannot go on without one of its workers
+            with self.changed:
+                self.connected.clear()
+                self.changed.notify_all()
+
+    def _take_posted(self) -> None:
+        os.eventfd_read(self._bell)
+        while self._posted:
+            for rank, message in self._posted.popleft().items():
+                self._lines[rank].outbox.extend(map(memoryview, (message.header(), message.body)))
+                self.backlog += HEADER.size + len(message.body)
+        for line in self._lines:
+            if line.outbox and not line.blocked and line.rank in self.connected:
+                self._write(line)
+
+    def _write(self, line: _Line) -> None:
+        outbox, flags = line.outbox, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+        with suppress(OSError):  # it is full, or dead, which reading notices
+            while outbox:
+                sent = line.links.commands.sendmsg(islice(outbox, _BUFFERS_PER_SEND), (), flags)
+                self.backlog -= sent
+                while outbox and len(outbox[0]) <= sent:
+                    sent -= len(outbox.popleft())
+                if sent:
+                    outbox[0] = outbox[0][sent:]
+        if line.blocked != bool(outbox):
+            line.blocked = bool(outbox)
+            self._poll.modify(line.links.commands, select.EPOLLIN | (select.EPOLLOUT if outbox else 0))
+
+    def _read(self, line: _Line) -> None:
+        try:
+            data = line.links.commands.recv(_READ_BYTES, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._disconnect(line)
+        inbox = line.inbox
+        inbox += data
+        while len(inbox) >= HEADER.size:
+            kind, _, number, length = HEADER.unpack_from(inbox)
+            if len(inbox) < (end := HEADER.size + length):
+                break
+            body = bytes(memoryview(inbox)[HEADER.size : end])
+            del inbox[:end]
+            with self.changed:
+                self._deliver(line.rank, kind, number, body)
+                self.last_heard = time.monotonic()
+                self.changed.notify_all()
+
+    def _disconnect(self, line: _Line) -> None:
+        self._poll.unregister(line.links.commands)
+        with self.changed:
+            self.connected.discard(line.rank)
+            if self.dead is None and line.rank not in self._finishing:
+                self.dead = line.rank
+            self.changed.notify_all()
+
+    def _deliver(self, rank: int, kind: int, number: int, body: bytes) -> None:
+        if kind in (Kind.ANSWER, Kind.SKIPPED) and number in self.tickets:  # else no one waits any more
+            self.tickets[number].answers[rank] = body if kind == Kind.ANSWER else None
+        elif kind == Kind.FAILED and number == self.epoch.number:
+            known, failure = self.epoch.failure, pickle.loads(body)
+            if known is None:
+                self.sound(Alarm.ABORT)
+            if known is None or (known[1].is_victim and not failure.is_victim):
+                self.epoch.failure = rank, failure
+        elif kind == Kind.ARRIVED:
+            self.arrived.add(rank)
+            if len(self.arrived) == len(self._lines):
+                if number == Kind.FINISH:
+                    self._finishing.update(self.arrived)
+                else:
+                    self.arrived.clear()
+                self.sound(Alarm.GO)

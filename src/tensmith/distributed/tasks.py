@@ -1,0 +1,168 @@
+"""The functions that a session's own commands call on its workers, and what a worker holds."""
+
+import importlib
+import os
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.api.model import Model, load
+from tensmith.base.dtypes import TENSOR_DTYPES
+from tensmith.base.errors import InputError
+from tensmith.base.resources import close_all
+from tensmith.distributed.cluster import ClusterCommunicator
+from tensmith.distributed.descriptors import share_descriptor
+from tensmith.distributed.worker import Worker, current_worker
+from tensmith.runtime.conversion import convert
+from tensmith.runtime.executable import Executable
+
+
+class _Holdings(threading.local):
+    def __init__(self) -> None:
+        self.values: dict[int, Any] = {}
+        self.groups: dict[int, Worker] = {}
+        self.models: dict[int, Model] = {}  # those that the session opened, by `id`
+
+    def close(self) -> None:
+        models, self.models = self.models, {}
+        self.values.clear()
+        self.groups.clear()
+        close_all(model.close for model in models.values())
+
+
+HOLDINGS = _Holdings()
+
+
+def look_up(number: int) -> Any:
+    """What a `DRef` unpickles as."""
+    try:
+        return HOLDINGS.values[number]
+    except KeyError:
+        raise InputError(
+            "a DRef has no value: the command to make it failed, or followed a failure"
+        ) from None
+
+
+def forget(numbers: Iterable[int]) -> None:
+    for number in numbers:
+        HOLDINGS.values.pop(number, None)
+
+
+def free(number: int) -> None:
+    if model := HOLDINGS.models.pop(id(HOLDINGS.values.pop(number, None)), None):
+        model.close()
+
+
+def nothing() -> None:
+    pass
+
+
+def identity(value: Any) -> Any:
+    return value
+
+
+def fence() -> None:
+    """Fail if a worker is still waiting in a collective that this one never joined."""
+    current_worker().communicator.sync()
+
+
+def on_worker(method: str, *arguments: Any, **keywords: Any) -> Any:
+    return getattr(current_worker(), method)(*arguments, **keywords)
+
+
+def last_algorithm() -> str | None:
+    return current_worker().last_algorithm
+
+
+def split(colors: Sequence[int], groups: Sequence[int]) -> None:
+    worker = current_worker()
+    color = colors[worker.rank]
+    communicator = worker.communicator.split(color)
+    HOLDINGS.groups[groups[color]] = Worker(communicator, worker.session_rank, worker.threads)
+
+
+def as_array(value: Any) -> NDArray[Any]:
+    if not hasattr(value, "__array__") and not isinstance(value, int | float):
+        raise InputError(f"the DRef holds an object of type {type(value).__name__}, which is not an array")
+    return np.asarray(value)
+
+
+def session_tensor(array: NDArray[Any]) -> NDArray[Any]:
+    tensor = current_worker().empty(array.shape, array.dtype)
+    tensor[...] = array
+    return tensor
+
+
+def overwrite(target: Any, array: NDArray[Any]) -> None:
+    if not isinstance(target, np.ndarray):
+        raise InputError(f"cannot copy into an object of type {type(target).__name__}")
+    if array.shape != target.shape:
+        raise InputError(f"cannot copy an array of shape {array.shape} into one of shape {target.shape}")
+    dtype = TENSOR_DTYPES.get(target.dtype.name)
+    np.copyto(target, array if dtype is None else convert("array", array, dtype))
+
+
+def import_module(name: str, search_path: Sequence[str]) -> None:
+    _catch_up(search_path)
+    importlib.import_module(name)
+
+
+def find_function(name: str, search_path: Sequence[str]) -> Callable[..., Any]:
+    _catch_up(search_path)
+    function: Callable[..., Any] = pkgutil.resolve_name(name)
+    if not callable(function):
+        raise InputError(f"{name} is an object of type {type(function).__name__}, which cannot be called")
+    return function
+
+
+def _catch_up(search_path: Sequence[str]) -> None:
+    """Find what the controller has put on its path, or written, since the workers started."""
+    known = {os.path.abspath(entry) for entry in sys.path}
+    sys.path[:0] = [entry for entry in search_path if entry not in known]
+    importlib.invalidate_caches()
+
+
+def load_model(paths: Sequence[str]) -> Model:
+    worker = current_worker()
+    return _keep_model(load(paths[worker.rank], threads=worker.threads))
+
+
+def receive_model(artifact: bytes | None) -> Model:
+    """Open an artifact that only each host's first worker is given. The host keeps one copy of it."""
+    worker = current_worker()
+    local = worker.communicator
+    if isinstance(local, ClusterCommunicator):
+        local = local.local
+
+    def broadcast(data: bytes) -> bytes:
+        buffer = np.frombuffer(data, np.uint8).copy()
+        local.barrier()
+        local.broadcast(buffer, buffer)
+        return buffer.tobytes()
+
+    with ExitStack() as stack:
+        descriptor = None
+        if artifact is not None:
+            original = stack.enter_context(open(os.memfd_create("tensmith-model"), "wb"))
+            original.write(artifact)
+            original.flush()
+            descriptor = original.fileno()
+        file = stack.enter_context(open(share_descriptor(descriptor, broadcast), "rb"))
+        return _keep_model(Model(Executable(file, worker.threads)))
+
+
+def _keep_model(model: Model) -> Model:
+    HOLDINGS.models[id(model)] = model
+    return model
+
+
+def run_model(model: Any, feeds: Mapping[str, object], outputs: Iterable[str] | None) -> Any:
+    if not isinstance(model, Model):
+        raise InputError(f"the DRef holds an object of type {type(model).__name__}, which is not a model")
+    return model.run(feeds, outputs)
