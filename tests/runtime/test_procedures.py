@@ -59,7 +59,7 @@ def test_recursion_reaches_the_limit_exactly(call):
     deepest = MAX_CALL_DEPTH - 1
     assert call("triangle", deepest) == deepest * (deepest + 1) // 2
     for name in ("triangle", "runaway"):
-        with pytest.raises(InputError, match=f"recursion is too deep: calling '{name}' .* 100,000"):
+        with pytest.raises(InputError, match=f"recursion: calling '{name}' .* 100,000"):
             call(name, deepest + 1)
     assert call("triangle", 4) == 10
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tensmith.base.dtypes import float32
-from tensmith.base.errors import TensmithError, UnsupportedError
+from tensmith.base.errors import ClosedError, TensmithError, UnsupportedError
 from tensmith.compiler.ops.elementwise import add, equal, sub
 from tensmith.ir.graph import control as c
 from tensmith.ir.graph.node import origin
@@ -50,7 +50,7 @@ def descend(program, k, callback):
 
 def test_a_debug_sees_every_frame_as_it_was(program):
     seen = []
-    descend(program, 2, lambda value, frames: seen.append((value, frames)))
+    descend(program, 2, lambda value, stack: seen.append((value, stack())))
     assert [(value, [variables for _, variables in frames]) for value, frames in seen] == [
         (2, [{"k": 2}]),
         (1, [{"k": 2}, {"k": 1}]),
@@ -61,6 +61,13 @@ def test_a_debug_sees_every_frame_as_it_was(program):
     assert {name for _, frames in seen for name, _ in frames} == {"descend"}
 
 
+def test_a_stack_cannot_be_read_once_the_program_has_moved_on(program):
+    stacks = []
+    descend(program, 1, lambda _, stack: stacks.append(stack))
+    with pytest.raises(ClosedError):
+        stacks[0]()
+
+
 def test_an_exception_in_a_callback_reaches_the_caller(program):
     with pytest.raises(ZeroDivisionError):
         descend(program, 50, lambda value, _: 1 / int(value))
@@ -69,7 +76,7 @@ def test_an_exception_in_a_callback_reaches_the_caller(program):
 
 def test_a_callback_may_call_the_program_but_not_close_it(program):
     depths = []
-    descend(program, 1, lambda *_: descend(program, 0, lambda _, frames: depths.append(len(frames))))
+    descend(program, 1, lambda *_: descend(program, 0, lambda _, stack: depths.append(len(stack()))))
     assert depths == [1, 1, 1]
     with pytest.raises(TensmithError, match="from inside its own run"):
         descend(program, 0, lambda *_: program.close())

@@ -14,14 +14,18 @@ class Converter:
 
     def __init__(self, name: str, dtype: DType) -> None:
         self.name, self._dtype = name, dtype
-        self._ready = None if dtype is boolean else dtype.numpy  # the type that needs no look at the values
+        self._ready, self._is_boolean = dtype.numpy, dtype is boolean
 
     def dense(self, value: object) -> NDArray[Any]:
         if type(value) is np.ndarray and value.dtype is self._ready:
             flags = value.flags
-            if flags.c_contiguous and flags.aligned:
+            if flags.c_contiguous and flags.aligned and (not self._is_boolean or _is_one_truth(value)):
                 return value
         return convert(self.name, value, self._dtype)
+
+
+def _is_one_truth(array: NDArray[Any]) -> bool:
+    return array.size == 1 and array.tobytes() <= b"\x01"
 
 
 def convert(name: str, value: object, dtype: DType) -> NDArray[Any]:

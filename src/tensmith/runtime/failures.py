@@ -6,7 +6,7 @@ from typing import Any
 from tensmith.base.errors import InputError
 from tensmith.runtime.abi import Register, Status
 from tensmith.runtime.signature import Shape, shape_text
-from tensmith.runtime.values import MAX_CALL_DEPTH
+from tensmith.runtime.values import too_deep
 
 Entry = Mapping[str, Any]
 
@@ -23,10 +23,7 @@ def explain(status: int, manifest: Entry, registers: Sequence[int], failure: Seq
         return _overflow(detail, manifest, registers)
     if status == Status.TOO_DEEP:
         functions = manifest["functions"].items()
-        name = next(name for name, entry in functions if entry["procedure"]["position"] == detail)
-        return InputError(
-            f"the recursion is too deep: calling '{name}' passes the limit of {MAX_CALL_DEPTH:,}"
-        )
+        return too_deep(next(name for name, entry in functions if entry["procedure"]["position"] == detail))
     assert status == Status.OUT_OF_MEMORY, f"the VM returned the unknown status {status}"
     held, most = amount(registers[Register.HEAP_BYTES]), amount(registers[Register.HEAP_LIMIT])
     reason = f"the run already holds {held}, and this process may use {most}"

@@ -11,6 +11,7 @@ from tensmith.runtime.memory import map_code
 from tensmith.runtime.pool import POOL
 
 _VM_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
+_BRIEF_VM_TYPE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)  # keeps it
 
 
 class LoadedCode:
@@ -25,6 +26,7 @@ class LoadedCode:
         stack.callback(image.close)
         self.address = image.address
         self.vm: Callable[[int, int], int] = _VM_TYPE(image.address + manifest["vm_entry"])
+        self.brief_vm: Callable[[int, int], int] = _BRIEF_VM_TYPE(image.address + manifest["vm_entry"])
 
 
 def _require_runnable(artifact: Artifact) -> None:

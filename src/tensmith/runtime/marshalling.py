@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from array import array
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -16,8 +17,8 @@ from tensmith.runtime import abi
 from tensmith.runtime.abi import DTYPE_NAMES, IMMORTAL, SLOT_BYTES, Block, Kind
 from tensmith.runtime.conversion import Converter
 from tensmith.runtime.libc import libc
-from tensmith.runtime.memory import address_of, all_memory
-from tensmith.runtime.signature import shape_text
+from tensmith.runtime.memory import BYTES_FROM_ONE, WORDS, address_of
+from tensmith.runtime.signature import Shape, shape_text
 from tensmith.runtime.values import Closure, Value
 
 _ADOPTED_BYTES = 256 * 1024  # a result this large keeps its block, and is not copied
@@ -49,6 +50,20 @@ class Procedure:
         self.captures = [Slot(each, each["name"]) for each in entry["captures"]]
         # What the host passes: the closure, and then the arguments.
         self.slots = [Slot({"function": self.type}, name), *(Slot(x, x["name"]) for x in entry["parameters"])]
+        converters = [slot.converter for slot in self.slots if slot.converter]
+        flat = len(converters) == len(self.slots) - 1 and not self.captures
+        self.converters = converters if flat else None  # if it takes only tensors, and captures none
+
+
+@dataclass(slots=True)
+class Packed:
+    """A tuple in the host's memory, which the VM takes as the frame that makes the first call."""
+
+    words: "array[int]"
+    arrays: list[NDArray[Any]]  # must stay alive until the call ends
+    tensors: list[tuple[int, Shape]]  # the word that holds each one's address, and its shape
+    closure: object
+    closure_address: int
 
 
 class Marshaller:
@@ -62,17 +77,35 @@ class Marshaller:
         }
         self.by_position = {procedure.position: procedure for procedure in self.procedures.values()}
 
-    def pack(self, slots: Sequence[Slot], values: Sequence[object]) -> tuple["array[int]", list[Any]]:
-        """The words of a tuple of `values`, and the arrays that must stay alive while it is in use."""
+    def pack(self, procedure: Procedure, values: Sequence[object], last: Packed | None) -> Packed:
+        """A call's closure and arguments. `last` is reused if only the tensors' addresses have changed."""
+        if (
+            last is not None
+            and last.closure is values[0]
+            and (converters := procedure.converters) is not None
+        ):
+            words, arrays = last.words, last.arrays
+            for converter, value, (place, shape) in zip(converters, values[1:], last.tensors):
+                arrays.append(tensor := converter.dense(value))
+                if tensor.shape != shape:
+                    break
+                words[place] = address_of(tensor)
+            else:
+                words[_ITEMS] = last.closure_address
+                return last
+        return self._pack(procedure.slots, values)
+
+    def _pack(self, slots: Sequence[Slot], values: Sequence[object]) -> Packed:
         words = [_TUPLE, len(values), 0, 0, IMMORTAL, *[0] * len(values)]
         pending = [*zip(range(_ITEMS, len(words)), slots, values)]  # each with the word that points to it
-        arrays, closures = [], dict[int, int]()
+        arrays, tensors, closures = [], [], dict[int, int]()
         for place, slot, value in pending:
             words[place] = start = len(words)
             if converter := slot.converter:
                 arrays.append(tensor := converter.dense(value))
                 if tensor.ndim != len(slot.shape):
                     raise _wrong_rank(slot, tensor)
+                tensors.append((start + _DATA, tensor.shape))
                 words += (_TENSOR, tensor.ndim, slot.tag, address_of(tensor), IMMORTAL, *tensor.shape)
                 continue
             if slot.function is None:
@@ -94,7 +127,7 @@ class Marshaller:
         base = packed.buffer_info()[0]
         for place, _, _ in pending:
             packed[place] = base + SLOT_BYTES * words[place]
-        return packed, arrays
+        return Packed(packed, arrays, tensors, values[0], packed[_ITEMS])
 
     def _procedure_of(self, slot: Slot, value: object) -> Procedure:
         if not isinstance(value, Closure):
@@ -112,45 +145,50 @@ class Marshaller:
     def unpack(self, address: int, adopted: list[NDArray[Any]] | None = None) -> Value:
         """A copy of a value. Given `adopted`, large tensors keep their blocks and are added to that list,
         which must outlive the sweep."""
-        words = all_memory().words
-        if words[address // SLOT_BYTES + _KIND] == _TENSOR:
+        kind, count = WORDS[(start := address // SLOT_BYTES) + _KIND], WORDS[start + _COUNT]
+        if kind == _TENSOR:
             return _copy_tensor(address, adopted)
+        if kind == _TUPLE:  # it nests only as deep as its type
+            return tuple(
+                [self.unpack(item, adopted) for item in WORDS[start + _ITEMS : start + _ITEMS + count]]
+            )
+        return self._unpack_closure(address, adopted)
+
+    def _unpack_closure(self, address: int, adopted: list[NDArray[Any]] | None) -> Value:
         groups: dict[int, Value] = {}
         stack = [address]
         while stack:
             start = stack[-1] // SLOT_BYTES
-            items = words[start + _ITEMS : start + _ITEMS + words[start + _COUNT]].tolist()
+            items = WORDS[start + _ITEMS : start + _ITEMS + WORDS[start + _COUNT]].tolist()
             inner = [item for item in items if not item & 1]
-            if waiting := [x for x in inner if x not in groups and words[x // SLOT_BYTES + _KIND] != _TENSOR]:
+            if waiting := [x for x in inner if x not in groups and WORDS[x // SLOT_BYTES + _KIND] != _TENSOR]:
                 stack += waiting
             elif (group := stack.pop()) not in groups:
                 values = tuple([groups[x] if x in groups else _copy_tensor(x, adopted) for x in inner])
-                if words[start + _KIND] == _TUPLE:
+                if WORDS[start + _KIND] == _TUPLE:
                     groups[group] = values
                 else:
                     sizes = tuple(item >> 1 & 2**63 - 1 for item in items[len(inner) :])
-                    groups[group] = Closure(self.by_position[words[start + _TAG]].name, values, sizes)
+                    groups[group] = Closure(self.by_position[WORDS[start + _TAG]].name, values, sizes)
         return groups[address]
 
 
 def view_tensor(address: int) -> NDArray[Any]:
     """The elements of a tensor, which are valid only as long as it is."""
-    memory, start = all_memory(), address // SLOT_BYTES
-    _, rank, tag, data = memory.words[start : start + _REFERENCES]
-    return np.ndarray(
-        memory.words[start + _ITEMS : start + _ITEMS + rank], _dtype(tag), memory.bytes, data - 1
-    )
+    start = address // SLOT_BYTES
+    shape = WORDS[start + _ITEMS : start + _ITEMS + WORDS[start + _COUNT]].tolist()
+    return np.ndarray(shape, _dtype(WORDS[start + _TAG]), BYTES_FROM_ONE, WORDS[start + _DATA] - 1)
 
 
 def _copy_tensor(address: int, adopted: list[NDArray[Any]] | None) -> NDArray[Any]:
     view = view_tensor(address)
     if view.nbytes >= _ADOPTED_BYTES and adopted is not None:
-        words, start = all_memory().words, address // SLOT_BYTES
+        start = address // SLOT_BYTES
         # The block of a constant is too small to hold its elements, and the host's values have none.
-        if words[start + _REFERENCES] < IMMORTAL // 2 and words[start + _BLOCK_BYTES] > view.nbytes:
+        if WORDS[start + _REFERENCES] < IMMORTAL // 2 and WORDS[start + _BLOCK_BYTES] > view.nbytes:
             owner: Any = (ctypes.c_char * view.nbytes).from_address(address_of(view))
             adopted.append(np.ndarray(view.shape, view.dtype, owner))
-            words[start + _BLOCK_BYTES] = 0
+            WORDS[start + _BLOCK_BYTES] = 0
             weakref.finalize(owner, libc().free, address - Block.VALUE * SLOT_BYTES).atexit = False
             return adopted[-1]
     return view.copy()

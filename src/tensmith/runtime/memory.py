@@ -6,8 +6,9 @@ Python's `mmap` would keep a descriptor open for each file, and cannot make a wr
 import ctypes
 import mmap
 import os
-from functools import cache, partial
-from typing import Any, NamedTuple
+import sys
+from functools import partial
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -19,7 +20,11 @@ from tensmith.runtime.libc import libc
 _HUGE_PAGE = 2 << 20
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _ARRAY_DATA_OFFSET = object.__basicsize__
-_word_at = ctypes.c_int64.from_address
+
+# Views of the whole address space, which follow pointers several times faster than ctypes does.
+_EVERYTHING = memoryview((ctypes.c_char * (sys.maxsize & -SLOT_BYTES)).from_address(0)).cast("B")
+WORDS = _EVERYTHING.cast("q")  # indexed by address over `SLOT_BYTES`
+BYTES_FROM_ONE = _EVERYTHING[1:]  # NumPy takes a buffer at address 0 for no buffer
 
 
 class Mapping:
@@ -65,22 +70,9 @@ def map_code(image: bytes | memoryview) -> Mapping:
     return mapping
 
 
-class AddressSpace(NamedTuple):
-    bytes: memoryview  # indexed by address minus 1, since NumPy takes a buffer at 0 for no buffer
-    words: memoryview  # indexed by address over `SLOT_BYTES`
-
-
-@cache
-def all_memory() -> AddressSpace:
-    """Views for following the VM's pointers, which is several times faster than making a view for each."""
-    everything = ctypes.c_char * (1 << 62)
-    view = memoryview(everything.from_address(0)).cast("B")
-    return AddressSpace(view[1:], view.cast("q"))
-
-
 def address_of(array: NDArray[Any]) -> int:
     """Read the field that `PyArray_DATA` reads, which NumPy's binary interface keeps in place.
 
     `array.ctypes.data` is several times slower, and ctypes' buffer protocol refuses read-only arrays.
     """
-    return _word_at(id(array) + _ARRAY_DATA_OFFSET).value
+    return WORDS[(id(array) + _ARRAY_DATA_OFFSET) // SLOT_BYTES]

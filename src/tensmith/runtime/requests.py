@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.base.errors import TensmithError, UnsupportedError
+from tensmith.base.errors import ClosedError, TensmithError, UnsupportedError
 from tensmith.runtime import abi
 from tensmith.runtime.abi import SLOT_BYTES, Block, HostFunction, Kind
 from tensmith.runtime.marshalling import Marshaller, view_tensor
-from tensmith.runtime.memory import address_of, all_memory
+from tensmith.runtime.memory import WORDS, address_of
 from tensmith.runtime.values import StackFrame, Value
 
 DEBUG_FUNCTION = "debug"
@@ -19,13 +19,13 @@ DEBUG_FUNCTION = "debug"
 
 @dataclass(frozen=True)
 class Request:
-    """One call of a Python host function. It holds only copies, so it can be kept."""
+    """One call of a Python host function. Its values are copies, so they can be kept."""
 
     site: int  # in the manifest's sites
     settings: Mapping[str, Any]
     operands: tuple[Value, ...]
     results: tuple[NDArray[Any], ...]  # to be filled
-    frames: list[StackFrame]  # outermost first, for a `debug` only
+    stack: Callable[[], list[StackFrame]]  # outermost first; only until the function returns
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class NativeFunction:
 
 
 HostCallable: TypeAlias = Callable[[Request], object] | NativeFunction
-# The frames that were waiting at the last request, each with the serial number of the frame that it called.
+# The frames that were waiting when last asked for, each with the serial number of the frame that it called.
 Callers: TypeAlias = dict[int, StackFrame]
 
 
@@ -70,8 +70,17 @@ class HostFunctions:
         operands = tuple(map(self._marshaller.unpack, values[:count]))
         tensors = [view_tensor(address) for address in values[count : count + site["results"]]]
         results = tuple(map(np.zeros_like, tensors))
-        frames = self._frames(site, frame, callers) if name == DEBUG_FUNCTION else []
-        function(Request(index, site["settings"], operands, results, frames))
+        waiting = True
+
+        def stack() -> list[StackFrame]:
+            if not waiting:
+                raise ClosedError("the program has moved on, and that stack is gone")
+            return self._frames(site, frame, callers)
+
+        try:
+            function(Request(index, site["settings"], operands, results, stack))
+        finally:
+            waiting = False
         for tensor, result in zip(tensors, results):
             tensor[...] = result
 
@@ -84,13 +93,12 @@ class HostFunctions:
 
     def _frames(self, site: Mapping[str, Any], frame: int, callers: Callers) -> list[StackFrame]:
         """Copies only the frames that have changed, or a `debug` at each level of a recursion would crawl."""
-        words, innermost = all_memory().words, self._frame(site, frame)
-        fresh = []
-        while (serial := words[frame // SLOT_BYTES - Block.VALUE + Block.SERIAL]) not in callers:
-            frame = words[frame // SLOT_BYTES + abi.Value.DATA]
-            if words[frame // SLOT_BYTES + abi.Value.KIND] != Kind.FRAME:
+        innermost, fresh = self._frame(site, frame), []
+        while (serial := WORDS[frame // SLOT_BYTES - Block.VALUE + Block.SERIAL]) not in callers:
+            frame = WORDS[frame // SLOT_BYTES + abi.Value.DATA]
+            if WORDS[frame // SLOT_BYTES + abi.Value.KIND] != Kind.FRAME:
                 break
-            waiting_at = self._sites_by_position[words[frame // SLOT_BYTES + abi.Value.TAG]]
+            waiting_at = self._sites_by_position[WORDS[frame // SLOT_BYTES + abi.Value.TAG]]
             fresh.append((serial, self._frame(waiting_at, frame)))
         while callers and next(reversed(callers)) != serial:
             callers.popitem()
@@ -98,7 +106,7 @@ class HostFunctions:
         return [*callers.values(), innermost]
 
     def _frame(self, site: Mapping[str, Any], frame: int) -> StackFrame:
-        slots, unpack = all_memory().words[frame // SLOT_BYTES + abi.Value.ITEMS :], self._marshaller.unpack
+        slots, unpack = WORDS[frame // SLOT_BYTES + abi.Value.ITEMS :], self._marshaller.unpack
         return site["function"], {name: unpack(slots[slot]) for name, slot in site["variables"].items()}
 
 

@@ -13,7 +13,7 @@ from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.failures import amount, explain, shape_of, tensors_of, too_large
 from tensmith.runtime.libc import function_address
 from tensmith.runtime.loader import LoadedCode
-from tensmith.runtime.marshalling import Marshaller, Procedure
+from tensmith.runtime.marshalling import Marshaller, Packed, Procedure
 from tensmith.runtime.memory import address_of
 from tensmith.runtime.pool import POOL
 from tensmith.runtime.requests import Callers, HostFunctions
@@ -31,7 +31,7 @@ _FRAME, _HOST_FUNCTIONS, _ARENA_PEAK = map(
 
 class RunState:
     def __init__(self, artifact: Artifact, code: LoadedCode) -> None:
-        self._manifest, self._vm = artifact.manifest, code.vm
+        self._manifest, self._vm, self._sweep = artifact.manifest, code.vm, code.brief_vm
         self._registers = registers = np.frombuffer(artifact.section("registers"), np.int64).copy().data
         self._address = address_of(np.asarray(registers))
         self._failure = isolated_slots(len(Failure)).data
@@ -49,6 +49,7 @@ class RunState:
             registers[Register.HEAP_LIMIT] = usable_memory()
         self._workspace = Workspace(registers)
         self._recorder: Recorder | None = None
+        self._packed: Packed | None = None
         self._adopted: list[NDArray[Any]] = []
         self.owns_heap = True  # not in a forked child, where another thread may have left it half changed
         # Set by `_prepare`: a straight function and input shapes for which the prologue has run.
@@ -109,10 +110,12 @@ class RunState:
     ) -> Value:
         """Run a procedure. `values` are its closure and then its arguments."""
         registers, workspace = self._registers, self._workspace
-        words, _arrays = marshaller.pack(procedure.slots, values)
+        last, self._packed = self._packed, None
+        packed = marshaller.pack(procedure, values, last)
         if threads != workspace.threads:
             self._prepared = None
             workspace.supply(0, 0, threads)
+        words = packed.words
         registers[_FRAME], registers[_HOST_FUNCTIONS] = words.buffer_info()[0], host.address
         self._failure[_CODE] = 0
         try:
@@ -120,14 +123,17 @@ class RunState:
                 self._serve(status, host)
             return marshaller.unpack(words[_RESULT], self._adopted)
         finally:
-            peak = registers[_ARENA_PEAK]
-            self._vm(self._address, SWEEP_POSITION)
+            if (peak := registers[_ARENA_PEAK]) != workspace.last_use or workspace.is_large:
+                workspace.settle(peak)
+            self._sweep(self._address, SWEEP_POSITION)
             self._adopted.clear()
-            workspace.settle(peak)
+            if procedure.converters is not None:
+                packed.arrays.clear()
+                self._packed = packed
 
     def close(self) -> None:
         if self.owns_heap and self._registers[Register.HEAP]:  # an interrupt kept a run from sweeping
-            self._vm(self._address, SWEEP_POSITION)
+            self._sweep(self._address, SWEEP_POSITION)
         self._workspace.close()
 
     def _prepare(

@@ -19,7 +19,8 @@ class Workspace:
         self._registers = registers
         self._arena: Mapping | None = None
         self._contexts: tuple[NDArray[np.int64], ...] = ()
-        self._last_use: int | None = None
+        self.last_use: int | None = None  # the temporaries of the last run
+        self.is_large = False
         self.threads = 0
 
     @property
@@ -34,6 +35,7 @@ class Workspace:
         if not needed <= self.size <= max(LARGE_ARENA_BYTES, _ONE_OFF_RATIO * needed):
             self.close()
             self._arena = Mapping("arenas", needed + needed // 4) if needed else None  # room to grow
+            self.is_large = self.size > LARGE_ARENA_BYTES
         start = self._arena.address if self._arena else 0
         records = isolated_slots(threads * CONTEXT_SLOTS).reshape(threads, CONTEXT_SLOTS)
         records[:, Context.SCRATCH] = start + scratch * np.arange(threads)
@@ -48,13 +50,13 @@ class Workspace:
 
     def settle(self, temporaries: int) -> None:
         """After a run that used this much, give back a large arena unless such runs are the rule."""
-        used = temporaries + self.threads * self._registers[Register.SCRATCH_BYTES]
-        usual, self._last_use = used if self._last_use is None else min(used, self._last_use), used
-        if self.size > LARGE_ARENA_BYTES and self.size > (_ONE_OFF_RATIO + 1) * usual:
+        usual = temporaries if self.last_use is None else min(temporaries, self.last_use)
+        scratch, self.last_use = self.threads * self._registers[Register.SCRATCH_BYTES], temporaries
+        if self.is_large and self.size > (_ONE_OFF_RATIO + 1) * (usual + scratch):
             self.close()
 
     def close(self) -> None:
-        self.threads = 0
+        self.threads, self.is_large = 0, False
         if self._arena is not None:
             arena, self._arena = self._arena, None
             arena.close()

@@ -61,6 +61,6 @@ def debug_functions(module: Module) -> dict[str, HostCallable]:
     callbacks = [node.attributes["callback"] for node in debug_nodes(module)]
 
     def call_back(request: Request) -> None:
-        callbacks[request.settings["callback"]](request.operands[0], request.frames)
+        callbacks[request.settings["callback"]](request.operands[0], request.stack)
 
     return {DEBUG_FUNCTION: call_back} if callbacks else {}
