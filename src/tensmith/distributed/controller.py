@@ -3,6 +3,7 @@
 import atexit
 import io
 import itertools
+import marshal
 import os
 import pickle
 import threading
@@ -12,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -249,13 +251,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, DRef):
             return value.reduce_for(*self._destination)
+        if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
 def _worker_error(epoch: Epoch) -> WorkerError:
     assert epoch.failure is not None
     rank, failure = epoch.failure
-    message = f"worker {rank} raised {failure.summary}\n\n{failure.traceback}".rstrip()
+    message = f"worker {rank} raised {failure.summary}\n\n{failure.traceback}"
     return WorkerError(message, rank, failure.traceback)
 
 

@@ -161,4 +161,4 @@ def _failure(error: BaseException) -> Failure:
         frames = frames.tb_next
     described = traceback.TracebackException(type(error), error, frames)
     summary = f"{type(error).__name__}: {described}".removesuffix(": ")
-    return Failure(summary, "".join(described.format()), isinstance(error, AbortedError))
+    return Failure(summary, "".join(described.format()).rstrip(), isinstance(error, AbortedError))

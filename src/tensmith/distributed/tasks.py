@@ -153,7 +153,9 @@ def receive_model(artifact: bytes | None) -> Model:
             original.write(artifact)
             original.flush()
             descriptor = original.fileno()
-        file = stack.enter_context(open(share_descriptor(descriptor, broadcast), "rb"))
+        stack.callback(os.close, shared := share_descriptor(descriptor, broadcast))
+        # Copies of a descriptor share one position, so each worker opens the file afresh to read it.
+        file = stack.enter_context(open(os.open(f"/proc/self/fd/{shared}", os.O_RDONLY), "rb"))
         return _keep_model(Model(Executable(file, worker.threads)))
 
 

@@ -204,7 +204,9 @@ class Wire:
                 self._note(peer, _Probe((*path, self.rank), wait, self._letters_from[peer]))
             elif (path[0], wait) == (self.rank, self._waits):
                 self._memory.abort()
-                raise CollectiveError(f"mismatched collectives: workers {list(path)} all wait to receive from the next")
+                raise CollectiveError(
+                    f"mismatched collectives: workers {list(path)} all wait to receive from the next"
+                )
 
     def _mismatch(self, ours: str, peer: int, theirs: str) -> CollectiveError:
         self._memory.abort()

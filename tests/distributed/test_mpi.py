@@ -1,0 +1,112 @@
+"""What only `MpiSession` has: its launch, its hosts, and who may connect to it."""
+
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensmith
+from tensmith import InputError, WorkerError
+from tensmith.distributed import MpiSession, current_worker
+from tests.distributed.kinds import descendants, open_session, require_mpi
+
+pytestmark = pytest.mark.distributed
+
+
+@pytest.fixture(autouse=True)
+def mpi_leaves_nothing() -> object:
+    require_mpi()
+    before = tensmith.live_resources(), descendants(os.getpid())
+    yield
+    assert (tensmith.live_resources(), descendants(os.getpid())) == before
+
+
+def launcher(folder: Path, code: str) -> Path:
+    """A stand-in for mpiexec."""
+    (path := folder / "mpiexec").write_text(f"#!{sys.executable}\nimport json, os, sys, time\n{code}\n")
+    path.chmod(0o755)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("mode", "hosts"), [("mpi", [0, 0, 0, 0]), ("separate", [0, 1, 2, 3]), ("paired", [0, 1, 0, 1])]
+)
+def test_workers_know_their_hosts_and_the_controller_stays_outside_mpi(mode: str, hosts: list[int]) -> None:
+    def through_mpi() -> int:
+        from mpi4py import MPI
+
+        return int(MPI.COMM_WORLD.allreduce(current_worker().rank))
+
+    with open_session(mode, 4) as session:
+        assert session.worker_hosts == hosts
+        assert session.call(through_mpi).value(3) == 6
+    assert "mpi4py.MPI" not in sys.modules
+
+
+def test_a_worker_that_waits_for_another_host_mostly_sleeps() -> None:
+    def wait() -> float:
+        time.sleep(1.5 * current_worker().rank)
+        started = time.process_time()
+        current_worker().barrier()
+        return time.process_time() - started
+
+    with open_session("separate", 2) as session:
+        assert session.call(wait).value(0) < 0.3
+
+
+def test_named_hosts_are_used() -> None:
+    with MpiSession(2, hosts=["localhost:2"], options=["-iface", "lo"]) as session:
+        session.allreduce(tensor := session.scatter(np.float32([1, 2])), tensor)
+        assert tensor.numpy(1) == 3
+
+
+def test_hosts_options_and_environment_reach_mpiexec_and_its_complaint_comes_back(tmp_path: Path) -> None:
+    program = launcher(tmp_path, "sys.exit(json.dumps([sys.argv[1:7], os.environ['SITE']]))")
+    with pytest.raises(WorkerError, match="mpiexec exited with status 1") as caught:
+        hosts, options = ["localhost:1", "127.0.0.1:2"], ["-f", "a file; b"]
+        MpiSession(3, hosts=hosts, options=options, env={"SITE": "x"}, mpiexec=program)
+    assert json.loads(str(caught.value).splitlines()[-1]) == [
+        [*options, "-host", ",".join(hosts), "-n", "3"],
+        "x",
+    ]
+
+
+def test_workers_that_never_connect_time_out_and_strangers_are_dropped(tmp_path: Path) -> None:
+    program = launcher(tmp_path, f"open({str(tmp_path / 'seen')!r}, 'w').write(input()); time.sleep(60)")
+    replies = []
+
+    def knock() -> None:
+        while not ((seen := tmp_path / "seen").exists() and seen.read_text()):
+            time.sleep(0.01)
+        invitation = json.loads(seen.read_text())
+        assert invitation["address"] == "127.0.0.1"
+        with socket.create_connection(("127.0.0.1", invitation["port"]), timeout=1) as stranger:
+            stranger.sendall(bytes(37))  # a greeting from rank 0, with the wrong token
+            replies.append(stranger.recv(1))
+
+    (thread := threading.Thread(target=knock)).start()
+    with pytest.raises(WorkerError, match="did not connect in 3 seconds"):
+        MpiSession(1, mpiexec=program, start_timeout=3)
+    thread.join()
+    assert replies == [b""]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"hosts": "localhost"}, "hosts must be a list"),
+        ({"hosts": []}, "hosts must be a list"),
+        ({"options": "-iface lo"}, "options must be a list"),
+        ({"env": {"A": 1}}, "env must"),
+        ({"mpiexec": "/no/such/mpiexec"}, "cannot find the program"),
+    ],
+)
+def test_bad_options_are_refused(options: dict[str, object], message: str) -> None:
+    with pytest.raises(InputError, match=message):
+        MpiSession(1, **options)
