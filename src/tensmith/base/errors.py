@@ -27,3 +27,7 @@ class WorkerError(TensmithError):
     def __init__(self, message: str, rank: int | None = None, traceback: str = "") -> None:
         super().__init__(message)
         self.rank, self.traceback = rank, traceback
+
+
+class RemoteError(TensmithError):
+    """A tracker, a server or a device refused a request, failed, or could not be reached."""

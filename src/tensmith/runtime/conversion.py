@@ -31,7 +31,7 @@ def _is_one_truth(array: NDArray[Any]) -> bool:
 def convert(name: str, value: object, dtype: DType) -> NDArray[Any]:
     """`value` as an aligned row-major array of `dtype`. Floats may be rounded, but nothing else is lost."""
     try:
-        array = _as_array(name, value)
+        array = as_array(name, value)
         if array.dtype != dtype.numpy and array.size:  # an empty list has no type of its own
             return _cast(name, array, dtype)
         if dtype is boolean and array.size and array.view(np.uint8).max() > 1:
@@ -41,7 +41,7 @@ def convert(name: str, value: object, dtype: DType) -> NDArray[Any]:
         raise InputError(f"input '{name}' is too large to copy into a dense array: {error}") from None
 
 
-def _as_array(name: str, value: Any) -> NDArray[Any]:
+def as_array(name: str, value: Any) -> NDArray[Any]:
     try:
         if hasattr(value, "detach"):  # PyTorch gives NumPy neither tensors with gradients nor bfloat16
             value = value.detach()

@@ -1,0 +1,22 @@
+"""Chooses the kind of device that a server's settings describe."""
+
+from tensmith.base.errors import UnsupportedError
+from tensmith.base.host import host_features, host_level
+from tensmith.remote.device import Device, DeviceSettings
+from tensmith.remote.local_device import LocalDevice
+
+
+def check_settings(settings: DeviceSettings) -> None:
+    """Refuse, as the server starts, what no session could use."""
+    if settings.runner is not None:
+        raise UnsupportedError("runners are not supported; the device must be the server's own machine")
+    target, host = settings.target, host_level()
+    if target.architecture != host.architecture or not host_features().issuperset(target.features):
+        raise UnsupportedError(
+            f"this machine is {host.name}, so it cannot be a device with the target {target.name}; "
+            f"give a runner that starts one"
+        )
+
+
+def make_device(settings: DeviceSettings) -> Device:
+    return LocalDevice(settings)

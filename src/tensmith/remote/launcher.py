@@ -1,0 +1,144 @@
+"""The server's hold on the launcher, and on the process of the current session."""
+
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from tensmith.remote.errors import fate
+from tensmith.remote.security import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE
+from tensmith.remote.wire import Fields, hang_up
+
+MESSAGE_BYTES = 1 << 16
+LAST_OUTPUT_BYTES = 4096
+_MAIN = "tensmith.remote.launcher_main"
+
+
+class Launcher:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        hidden = (TOKEN_VARIABLE, TOKEN_FILE_VARIABLE)
+        self._environment = {name: value for name, value in os.environ.items() if name not in hidden} | {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "OPENBLAS_NUM_THREADS": "1",  # a process that forks must have no other threads
+        }
+        self._start()
+
+    def launch(self, orders: Fields, connection: socket.socket, on_exit: Callable[[], object]) -> "Child":
+        if self._process.poll() is not None:
+            self.close()
+            self._start()
+        with ExitStack() as ours, ExitStack() as theirs:
+            output, report = (_pipe(ours, theirs) for _ in range(2))
+            socket.send_fds(
+                self._socket, [json.dumps(orders).encode()], [connection.fileno(), output[1], report[1]]
+            )
+            child = Child(self._process, self._socket, output[0], report[0], on_exit)
+            ours.pop_all()
+            return child
+
+    def close(self) -> None:
+        """Call it when no session is running."""
+        hang_up(self._socket)
+        self._socket.close()
+        self._process.kill()
+        self._process.wait()
+
+    def _start(self) -> None:
+        with ExitStack() as stack:
+            self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            stack.enter_context(self._socket).setblocking(True)
+            with theirs:
+                theirs.setblocking(True)
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-u", "-m", _MAIN, self._root],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    env=self._environment,
+                    start_new_session=True,  # Ctrl-C reaches the server alone, which ends things in order
+                )
+            stack.pop_all()
+
+
+def _pipe(readers: ExitStack, writers: ExitStack) -> tuple[int, int]:
+    reader, writer = os.pipe()
+    readers.callback(os.close, reader)
+    writers.callback(os.close, writer)
+    os.set_blocking(reader, False)
+    return reader, writer
+
+
+class Child:
+    """A session's process. `reason` is set once it has ended, and `failures` and `output` are then final."""
+
+    def __init__(
+        self,
+        launcher: subprocess.Popen[bytes],
+        orders: socket.socket,
+        output: int,
+        report: int,
+        on_exit: Callable[[], object],
+    ) -> None:
+        self.reason: str | None = None
+        self.failures: list[str] = []
+        self._launcher, self._orders, self._on_exit = launcher, orders, on_exit
+        self._output, self._report = output, report
+        self._tail = b""
+        self._thread = threading.Thread(target=self._watch, name="tensmith-session", daemon=True)
+        self._thread.start()
+
+    @property
+    def output(self) -> str:
+        return self._tail.decode(errors="replace").strip()
+
+    def stop(self) -> None:
+        if self.reason is None:
+            with suppress(OSError):
+                self._orders.send(b"stop")
+        self._thread.join()
+
+    def _watch(self) -> None:
+        poll = select.poll()
+        for source in (self._orders.fileno(), self._output):
+            poll.register(source, select.POLLIN)
+        while self._orders.fileno() not in dict(poll.poll()):
+            if not self._read_output():
+                poll.unregister(self._output)
+        self._read_output()
+        try:
+            self.reason = self._read_outcome()
+        finally:
+            os.close(self._output)
+            os.close(self._report)
+            self._on_exit()
+
+    def _read_output(self) -> bool:
+        """False at its end. One read empties a pipe."""
+        piece = _read(self._output)
+        self._tail = (self._tail + piece)[-LAST_OUTPUT_BYTES:]
+        return bool(piece)
+
+    def _read_outcome(self) -> str:
+        try:
+            status = int(self._orders.recv(MESSAGE_BYTES))
+        except (OSError, ValueError):
+            return f"the server's launcher {fate(self._launcher.wait())}"
+        try:
+            report = json.loads(_read(self._report))
+        except ValueError:
+            return f"the session's process {fate(status)}"
+        self.failures = report["failures"]
+        return report["reason"] or "the session's process was told to stop"
+
+
+def _read(descriptor: int) -> bytes:
+    try:
+        return os.read(descriptor, 1 << 20)
+    except BlockingIOError:
+        return b""

@@ -1,0 +1,97 @@
+"""The machine that the server runs on, as a device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith import threads
+from tensmith.api.model import Model
+from tensmith.api.timing import Timing
+from tensmith.remote.buffers import BufferPool
+from tensmith.remote.device import Acquire, Description, Device, DeviceSettings, DeviceTensor, Feeds, Program
+from tensmith.remote.scratchpad import Scratchpad
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.memory import Mapping
+
+
+class LocalTensor(DeviceTensor):
+    def __init__(self, source: NDArray[Any], memory: NDArray[np.uint8], free: Callable[[], object]) -> None:
+        self.dtype, self.shape, self._free = source.dtype, source.shape, free
+        self._array: NDArray[Any] = np.ndarray(source.shape, source.dtype, memory.data)
+        self._array[...] = source
+
+    def read(self) -> NDArray[Any]:
+        return self._array
+
+    def close(self) -> None:
+        self._free()
+
+
+class LocalDevice(Device):
+    def __init__(self, settings: DeviceSettings) -> None:
+        self._settings = settings
+        self._buffers = BufferPool()
+        self._scratchpad = Scratchpad(settings.scratchpad_bytes)
+
+    def resources(self) -> Sequence[tuple[str, Acquire]]:
+        return [
+            ("the worker threads", self._worker_threads),
+            ("the buffer pool", lambda: closing(self._buffers)),
+            ("the scratchpad", self._scratchpad_memory),
+        ]
+
+    def describe(self) -> Description:
+        return Description(self._settings.target, threads.count(), self._scratchpad.size)
+
+    def load(self, path: Path, threads: int | None) -> Program:
+        with ExitStack() as stack:
+            executable = stack.enter_context(Executable(path, threads))
+            if size := executable.manifest.get("scratchpad_bytes"):
+                stack.callback(self._scratchpad.free, self._scratchpad.reserve(size, "the model's buffer"))
+            executable.thread_ids()  # starts the workers, whose code comes with an artifact
+            return LocalProgram(self, executable, stack.pop_all().close)
+
+    def store(self, array: NDArray[Any], scratchpad: bool) -> DeviceTensor:
+        if scratchpad:
+            offset = self._scratchpad.reserve(array.nbytes, "a tensor")
+            memory = np.frombuffer(self._mapping.view(), np.uint8)[offset:]
+            return LocalTensor(array, memory, lambda: self._scratchpad.free(offset))
+        block = self._buffers.take(array.nbytes)
+        return LocalTensor(array, block, lambda: self._buffers.give_back(block))
+
+    @contextmanager
+    def _worker_threads(self) -> Iterator[None]:
+        threads.configure(self._settings.threads or threads.count())
+        yield
+        threads.shutdown()
+
+    @contextmanager
+    def _scratchpad_memory(self) -> Iterator[None]:
+        self._mapping = Mapping("scratchpads", self._scratchpad.size)
+        yield
+        self._mapping.close()
+
+
+class LocalProgram(Program):
+    def __init__(self, device: LocalDevice, executable: Executable, close: Callable[[], None]) -> None:
+        self._device, self._executable, self._close = device, executable, close
+        self.inputs, self.outputs, self.threads = executable.inputs, executable.outputs, executable.threads
+        self.functions = ()
+
+    def run(self, feeds: Feeds, outputs: Sequence[str] | None, keep: bool) -> Sequence[Any]:
+        results = self._executable.run(_arrays(feeds), outputs)
+        return [self._device.store(result, False) for result in results] if keep else results
+
+    def benchmark(self, feeds: Feeds, seconds: float) -> Timing:
+        return Model(self._executable).benchmark(_arrays(feeds), seconds=seconds)
+
+    def close(self) -> None:
+        self._close()
+
+
+def _arrays(feeds: Feeds) -> dict[str, object]:
+    return {name: value.read() if type(value) is LocalTensor else value for name, value in feeds.items()}

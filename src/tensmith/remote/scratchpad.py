@@ -1,0 +1,29 @@
+"""The books of a device's small fixed memory. The memory itself belongs to the device."""
+
+from tensmith.base.errors import InputError
+
+ALIGNMENT = 128  # the widest vector of any target
+
+
+class Scratchpad:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._blocks: dict[int, int] = {}  # the end of each, by its offset
+
+    def reserve(self, size: int, what: str) -> int:
+        """The offset of the first gap that fits."""
+        needed = max(size, 1)  # so that every block has an offset of its own
+        offset = largest = 0
+        for start, end in [*sorted(self._blocks.items()), (self.size, self.size)]:
+            if offset + needed <= start:
+                self._blocks[offset] = offset + needed
+                return offset
+            largest = max(largest, start - offset)
+            offset = end + -end % ALIGNMENT
+        raise InputError(
+            f"{what} of {size:,} bytes overflows the scratchpad: it holds {self.size:,} bytes, "
+            f"and its largest free block is {largest:,}"
+        )
+
+    def free(self, offset: int) -> None:
+        del self._blocks[offset]

@@ -1,0 +1,193 @@
+"""The server: lends one device to one session at a time."""
+
+import hmac
+import os
+import shlex
+import shutil
+import socket
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Self
+
+from tensmith.base.errors import InputError, RemoteError
+from tensmith.base.host import resolve_target
+from tensmith.base.resources import Resource
+from tensmith.base.target import Target
+from tensmith.remote import arguments
+from tensmith.remote.device import Acquire, DeviceSettings
+from tensmith.remote.devices import check_settings
+from tensmith.remote.errors import error_fields
+from tensmith.remote.gate import Gate
+from tensmith.remote.handshake import expect
+from tensmith.remote.launcher import Launcher
+from tensmith.remote.lease import Lease
+from tensmith.remote.link import Link
+from tensmith.remote.listener import Listener, log
+from tensmith.remote.registration import Registration
+from tensmith.remote.relay import relay
+from tensmith.remote.security import Credentials, Tls, TokenLike
+from tensmith.remote.tracker import HEARTBEAT_TIMEOUT
+from tensmith.remote.wire import Channel, Fields, field, seconds_field
+from tensmith.runtime.pool import checked_thread_count
+
+SERVER_PORT = 9090
+TIME_LIMIT = 3600.0
+CACHE_BYTES = 1 << 30
+SCRATCHPAD_BYTES = 4 << 20
+_RELEASE_SECONDS = 30.0  # how long `close` waits for a user's resource that is slow to let go
+
+
+class Server:
+    """Serves on threads of its own from the moment that it is made, until `close()`."""
+
+    def __init__(
+        self,
+        *,
+        host: str = "127.0.0.1",
+        port: int = SERVER_PORT,
+        token: TokenLike = None,
+        tls: Tls | None = None,
+        insecure: bool = False,
+        tracker: str | None = None,
+        key: str | None = None,
+        advertise: str | None = None,
+        target: str | Target | None = None,
+        runner: str | Sequence[str] | None = None,
+        threads: int | None = None,
+        scratchpad_bytes: int = SCRATCHPAD_BYTES,
+        resources: Mapping[str, Acquire] | None = None,
+        time_limit: float = TIME_LIMIT,
+        heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
+        cache_bytes: int = CACHE_BYTES,
+        folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        credentials = Credentials(token, tls, insecure)
+        device = _device_settings(target, runner, threads, scratchpad_bytes)
+        self._time_limit = arguments.checked_seconds("time_limit", time_limit)
+        self._heartbeat = arguments.checked_seconds("heartbeat_timeout", heartbeat_timeout)
+        cache_bytes = arguments.checked_integer("cache_bytes", cache_bytes, 0)
+        if tracker is not None:
+            arguments.split_address(tracker)
+            key = arguments.checked_label("the key to register under", key)
+        if advertise is not None:
+            arguments.split_address(arguments.checked_label("advertise", advertise))
+        self._resources: dict[str, Acquire] = {}
+        for name, acquire in (resources or {}).items():
+            self.register_resource(name, acquire)
+        self._gate = Gate()
+        self._registration: Registration | None = None
+        with ExitStack() as stack:
+            self._root = _make_root(folder, stack)
+            self._orders = {
+                "device": asdict(device),
+                "cache": str(self._root / "cache"),
+                "cache_bytes": cache_bytes,
+                "stall_seconds": self._heartbeat,
+            }
+            listener = Listener("server", host, port, credentials, self._heartbeat)
+            stack.callback(listener.close)
+            self.address = advertise or listener.address
+            self._launcher = Launcher(self._root)
+            stack.callback(self._launcher.close)
+            stack.callback(self._gate.close, _RELEASE_SECONDS)
+            listener.start(self._handle)
+
+            def describe(own_host: str) -> dict[str, str]:
+                named = advertise or not listener.everywhere
+                address = self.address if named else arguments.join_address(own_host, listener.port)
+                return {"key": str(key), "address": address, "target": device.target.name}
+
+            if tracker is not None:
+                self._registration = Registration(tracker, credentials, describe, self._gate.holding)
+                stack.callback(self._registration.close)
+            self._resource = Resource("servers", stack.pop_all().close)
+
+    def register_resource(self, name: str, acquire: Acquire) -> None:
+        """Have each later session hold the context manager that `acquire()` returns, in this process."""
+        if arguments.checked_label("a resource's name", name) in self._resources:
+            raise InputError(f"a resource named {name!r} is already registered")
+        if not callable(acquire):
+            raise InputError(f"the resource {name!r} must be a function that returns a context manager")
+        self._resources = self._resources | {name: acquire}  # a session may be reading the old one
+
+    def close(self) -> None:
+        """Leave the tracker, end the session, release its resources, and remove every file."""
+        self._resource.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _handle(self, channel: Channel, first: Fields) -> None:
+        if first["op"] == "attach":
+            self._attach(channel, field(first, "secret", str))
+            return
+        client = arguments.checked_label("client", expect(first, "open").get("client"))
+        timeout = min(seconds_field(first, "timeout"), arguments.MAX_SECONDS)
+        time_limit = min(seconds_field(first, "time_limit"), self._time_limit)
+        with Link(channel, self._heartbeat) as link:
+            lease = Lease(link, client, time_limit)
+            with self._gate.visit(lease):
+                link.send(**self._lend(lease, timeout))
+                link.close()
+
+    def _lend(self, lease: Lease, timeout: float) -> Fields:
+        try:
+            self._gate.enter(lease, timeout)
+            log.info("%s holds the device", lease.client)
+            self._publish()
+            return lease.run(self._resources, self._launcher, self._root, self._orders)
+        except RemoteError as error:
+            return error_fields(error)
+        finally:
+            self._gate.leave(lease)
+            self._publish()
+
+    def _publish(self) -> None:
+        if self._registration:
+            self._registration.publish()
+
+    def _attach(self, channel: Channel, secret: str) -> None:
+        lease = self._gate.holder
+        if lease is None or not hmac.compare_digest(secret.encode(errors="replace"), lease.secret.encode()):
+            raise RemoteError("the session has ended")
+        if channel.encrypted:
+            ours, theirs = socket.socketpair()
+            with ours:
+                lease.attach(theirs)
+                relay(channel, ours, self._heartbeat)
+        else:
+            lease.attach(channel.socket.dup())  # so calls go straight to the session's process
+
+
+def _device_settings(
+    target: str | Target | None,
+    runner: str | Sequence[str] | None,
+    threads: int | None,
+    scratchpad_bytes: int,
+) -> DeviceSettings:
+    if runner is not None and target is None:
+        raise InputError("a runner needs the target of the device that it starts")
+    settings = DeviceSettings(
+        resolve_target("host" if target is None else target),
+        runner if runner is None or isinstance(runner, str) else shlex.join(map(os.fspath, runner)),
+        None if threads is None else checked_thread_count(threads),
+        arguments.checked_integer("scratchpad_bytes", scratchpad_bytes, 0),
+    )
+    check_settings(settings)
+    return settings
+
+
+def _make_root(parent: str | os.PathLike[str] | None, stack: ExitStack) -> Path:
+    try:
+        root = Path(tempfile.mkdtemp(prefix="tensmith-server-", dir=parent)).resolve()
+        stack.callback(shutil.rmtree, root, ignore_errors=True)
+        (root / "cache").mkdir()
+    except OSError as error:
+        raise RemoteError(f"cannot make the server's folder: {error}") from None
+    return root

@@ -1,0 +1,65 @@
+"""The life of a session's process: acquire the device's resources, serve the client, release them."""
+
+import faulthandler
+import json
+import os
+import signal
+import socket
+from dataclasses import asdict
+from pathlib import Path
+
+from tensmith.base.errors import TensmithError
+from tensmith.remote.content import ContentCache
+from tensmith.remote.device import DeviceSettings
+from tensmith.remote.devices import make_device
+from tensmith.remote.errors import explain
+from tensmith.remote.folder import Folder
+from tensmith.remote.holdings import Holdings
+from tensmith.remote.records import target_from
+from tensmith.remote.service import Service
+from tensmith.remote.wire import DATA_LIMITS, Channel, Fields
+
+_MAX_REPORTED = 2000  # characters of each sentence, so that the whole report fits in its pipe
+
+
+class _Stopped(BaseException):
+    """The server has ended the session."""
+
+
+def _stop(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise _Stopped
+
+
+def run_session(orders: Fields, connection: socket.socket, report: int) -> None:
+    """Writes to the descriptor `report` why the session ended, and what could not be released."""
+    faulthandler.enable()
+    holdings, reason = Holdings(), None
+    try:
+        try:
+            signal.signal(signal.SIGTERM, _stop)
+            _serve(orders, connection, holdings)
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # nothing may interrupt the releases
+    except _Stopped:
+        pass
+    except (TensmithError, OSError, MemoryError) as error:
+        reason = explain(error)[:_MAX_REPORTED]
+    finally:
+        failures = [failure[:_MAX_REPORTED] for failure in holdings.release()]
+    os.write(report, json.dumps({"reason": reason, "failures": failures}).encode())
+
+
+def _serve(orders: Fields, connection: socket.socket, holdings: Holdings) -> None:
+    os.chdir(orders["folder"])
+    channel = Channel(connection, DATA_LIMITS)
+    channel.limit_pauses(orders["stall_seconds"])
+    settings = orders["device"] | {"target": target_from(orders["device"]["target"])}
+    device = make_device(DeviceSettings(**settings))
+    for name, acquire in device.resources():
+        holdings.acquire(name, acquire)
+    cache = ContentCache(Path(orders["cache"]), orders["cache_bytes"])
+    service = Service(device, Folder(Path(orders["folder"]), cache))
+    holdings.hold("the models and tensors", service.close)
+    channel.send(op="ready", pid=os.getpid(), **asdict(device.describe()))
+    service.serve(channel)
