@@ -61,6 +61,11 @@ def measure(
             call, least_warmup, WARM_UP_SHARE * seconds if warmup is None else 0, repeat_seconds=0, flush=None
         )
         times, runs = _repeat(call, least, seconds if repeats is None else 0, repeat_seconds, flush)
+    return timing_of(runs, times)
+
+
+def timing_of(runs: int, times: list[float]) -> Timing:
+    """`times` has each repeat's milliseconds a run."""
     best, lower, median, upper, p90, p99, worst = np.percentile(times, [0, 25, 50, 75, 90, 99, 100]).tolist()
     mean, stdev = float(np.mean(times)), float(np.std(times, ddof=int(len(times) > 1)))
     return Timing(runs, len(times), median, upper - lower, mean, stdev, best, p90, p99, worst, tuple(times))

@@ -5,14 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.api.timing import Timing
+from tensmith.base.errors import UnsupportedError
 from tensmith.base.target import Target
 from tensmith.runtime.signature import TensorInfo
+
+if TYPE_CHECKING:
+    from tensmith.profiling import Report
 
 Acquire = Callable[[], AbstractContextManager[object]]
 
@@ -32,6 +36,26 @@ class Description:
     target: Target
     threads: int
     scratchpad_bytes: int
+
+
+@dataclass(frozen=True)
+class BenchmarkPlan:
+    """The options of `Model.benchmark`, checked."""
+
+    seconds: float
+    repeats: int | None
+    warmup: int | None
+    min_repeat_ms: float
+    flush_cache: bool
+
+
+@dataclass(frozen=True)
+class ProfilePlan:
+    """The options of `Model.profile`, checked. Each collector is "perf" or "papi", with its events."""
+
+    collectors: Sequence[tuple[str, Sequence[str]]]
+    runs: int | None
+    warmup: int | None
 
 
 class DeviceTensor(ABC):
@@ -64,8 +88,18 @@ class Program(ABC):
         """Arrays or, with `keep`, `DeviceTensor`s."""
 
     @abstractmethod
-    def benchmark(self, feeds: Feeds, seconds: float) -> Timing:
+    def benchmark(self, feeds: Feeds, plan: BenchmarkPlan) -> Timing:
         """Time runs by the device's own clock, leaving out all transfers."""
+
+    def profile(self, feeds: Feeds, plan: ProfilePlan) -> "Report":
+        raise UnsupportedError("this device cannot profile")
+
+    def call(self, function: object, arguments: Sequence[object], keep: bool) -> object:
+        """A value is an array, a `DeviceTensor` (as results are with `keep`), a tuple or a function.
+
+        A function is one of the names in `functions`, or any other object that an earlier call returned.
+        """
+        raise UnsupportedError("this device cannot call functions by name")
 
     @abstractmethod
     def close(self) -> None: ...

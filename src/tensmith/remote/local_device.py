@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,28 @@ from numpy.typing import NDArray
 from tensmith import threads
 from tensmith.api.model import Model
 from tensmith.api.timing import Timing
+from tensmith.profiling import MetricCollector, PapiCollector, PerfCollector, Report
 from tensmith.remote.buffers import BufferPool
-from tensmith.remote.device import Acquire, Description, Device, DeviceSettings, DeviceTensor, Feeds, Program
+from tensmith.remote.device import (
+    Acquire,
+    BenchmarkPlan,
+    Description,
+    Device,
+    DeviceSettings,
+    DeviceTensor,
+    Feeds,
+    ProfilePlan,
+    Program,
+)
 from tensmith.remote.scratchpad import Scratchpad
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.memory import Mapping
+from tensmith.runtime.values import Closure, Value
+
+_COLLECTORS: dict[str, Callable[[Sequence[str]], MetricCollector]] = {
+    "perf": PerfCollector,
+    "papi": PapiCollector,
+}
 
 
 class LocalTensor(DeviceTensor):
@@ -80,14 +98,27 @@ class LocalProgram(Program):
     def __init__(self, device: LocalDevice, executable: Executable, close: Callable[[], None]) -> None:
         self._device, self._executable, self._close = device, executable, close
         self.inputs, self.outputs, self.threads = executable.inputs, executable.outputs, executable.threads
-        self.functions = ()
+        self.functions = list(executable.manifest["functions"])
 
     def run(self, feeds: Feeds, outputs: Sequence[str] | None, keep: bool) -> Sequence[Any]:
         results = self._executable.run(_arrays(feeds), outputs)
         return [self._device.store(result, False) for result in results] if keep else results
 
-    def benchmark(self, feeds: Feeds, seconds: float) -> Timing:
-        return Model(self._executable).benchmark(_arrays(feeds), seconds=seconds)
+    def benchmark(self, feeds: Feeds, plan: BenchmarkPlan) -> Timing:
+        return Model(self._executable).benchmark(_arrays(feeds), **asdict(plan))
+
+    def profile(self, feeds: Feeds, plan: ProfilePlan) -> Report:
+        collectors = [_COLLECTORS[kind](events) for kind, events in plan.collectors]
+        return Model(self._executable).profile(_arrays(feeds), collectors, runs=plan.runs, warmup=plan.warmup)
+
+    def call(self, function: object, arguments: Sequence[object], keep: bool) -> object:
+        result = self._executable.call(_native(function), _native(tuple(arguments)))
+        return self._kept(result) if keep else result
+
+    def _kept(self, value: Value) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(self._kept, value))
+        return value if isinstance(value, Closure) else self._device.store(value, False)
 
     def close(self) -> None:
         self._close()
@@ -95,3 +126,11 @@ class LocalProgram(Program):
 
 def _arrays(feeds: Feeds) -> dict[str, object]:
     return {name: value.read() if type(value) is LocalTensor else value for name, value in feeds.items()}
+
+
+def _native(value: object) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_native, value))
+    if isinstance(value, str):
+        return Closure(value)
+    return value.read() if isinstance(value, LocalTensor) else value

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from tensmith.base.errors import ClosedError, TensmithError
 from tensmith.base.resources import close_all
-from tensmith.remote.device import Device, DeviceTensor, Feeds, Program
+from tensmith.remote import values
+from tensmith.remote.device import BenchmarkPlan, Device, DeviceTensor, Feeds, ProfilePlan, Program
 from tensmith.remote.errors import DeviceLost, ProtocolError, error_fields
 from tensmith.remote.folder import Folder, Upload
 from tensmith.remote.records import info_records
-from tensmith.remote.wire import Channel, Fields, Frame, encode, field, seconds_field, text_of
+from tensmith.remote.wire import Channel, Fields, Frame, encode, field, text_of
 
 Arrays = list[NDArray[Any]]
 
@@ -34,6 +35,8 @@ class Service:
         self._operations: dict[str, Callable[[Fields, Arrays], Frame]] = {
             "run": self._run,
             "benchmark": self._benchmark,
+            "profile": self._profile,
+            "call": self._call,
             "load": self._load,
             "store": self._store,
             "fetch": self._fetch,
@@ -70,11 +73,37 @@ class Service:
         return _done(tensors=list(map(self._tensor_record, results))) if keep else encode(_DONE, results)
 
     def _benchmark(self, fields: Fields, arrays: Arrays) -> Frame:
-        timing = self._program(fields).benchmark(
-            self._feeds(fields, arrays), seconds_field(fields, "seconds")
-        )
-        figures = text_of(op="done", figures=[timing.runs, timing.best_ms, timing.median_ms, timing.p90_ms])
-        return encode(figures, [np.array(timing.times_ms, np.float64)])
+        plan = BenchmarkPlan(**field(fields, "plan", dict))
+        timing = self._program(fields).benchmark(self._feeds(fields, arrays), plan)
+        return encode(text_of(op="done", runs=timing.runs), [np.array(timing.times_ms, np.float64)])
+
+    def _profile(self, fields: Fields, arrays: Arrays) -> Frame:
+        plan = ProfilePlan(**field(fields, "plan", dict))
+        report = self._program(fields).profile(self._feeds(fields, arrays), plan)
+        return encode(_DONE, [np.frombuffer(report.json().encode(), np.uint8)])
+
+    def _call(self, fields: Fields, arrays: Arrays) -> Frame:
+        def leaf(kind: str, detail: Any) -> object:
+            return self._tensor(detail) if kind == "tensor" else self._function(detail)
+
+        program, results = self._program(fields), Arrays()
+        function, *arguments = (values.unpack(each, arrays, leaf) for each in field(fields, "values", list))
+        result = program.call(function, arguments, field(fields, "keep", bool))
+        return encode(text_of(op="done", value=values.pack(result, results, self._result_leaf)), results)
+
+    def _result_leaf(self, value: object) -> tuple[str, object]:
+        if isinstance(value, np.ndarray):
+            return "array", value
+        if isinstance(value, DeviceTensor):
+            return "tensor", self._tensor_record(value)
+        return "function", self._keep(value)
+
+    def _function(self, name_or_handle: Any) -> object:
+        if isinstance(name_or_handle, str):
+            return name_or_handle
+        if name_or_handle not in self._objects:
+            raise ClosedError("the function is closed")
+        return self._objects[name_or_handle]
 
     def _load(self, fields: Fields, arrays: Arrays) -> Frame:
         path = self._folder.existing(field(fields, "name", str))

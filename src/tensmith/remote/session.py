@@ -17,7 +17,8 @@ from tensmith.base.files import atomic_write
 from tensmith.base.resources import Resource
 from tensmith.remote import transfer
 from tensmith.remote.connection import Connection
-from tensmith.remote.handles import RemoteModel, RemoteTensor, sendable
+from tensmith.remote.handles import RemoteTensor, sendable
+from tensmith.remote.model import RemoteFunction, RemoteModel
 from tensmith.remote.records import target_from
 from tensmith.remote.transfer import Progress
 from tensmith.runtime.pool import checked_thread_count
@@ -30,6 +31,7 @@ class Session:
         self._connection = connection
         self._resource = Resource("sessions", connection.close, f"the session on {connection.address}")
         self._uploaded: set[str] = set()
+        self._models: list[RemoteModel] = []
         self.address, self.time_limit = connection.address, connection.time_limit
         self.target = target_from(connection.ready["target"])
         self.threads: int = connection.ready["threads"]
@@ -63,7 +65,19 @@ class Session:
             with _saved(source) if isinstance(source, Model) else _opened(source, ModelError) as file:
                 transfer.upload(self._connection, file, name, label, progress)
         loaded, _ = self._connection.ask("load", name=name, label=label, threads=threads, remove=remove)
-        return RemoteModel(self, self._connection, loaded)
+        model = RemoteModel(self, self._connection, loaded)
+        self._models = [*(each for each in self._models if not each.closed), model]
+        return model
+
+    def get_function(self, name: str) -> RemoteFunction:
+        """The function of that name in the most recently loaded model that has one, and is still open."""
+        self._connection.require_open()
+        models = [model for model in self._models if not model.closed]
+        for model in reversed(models):
+            if name in model.functions:
+                return model.get_function(name)
+        known = sorted({each for model in models for each in model.functions})
+        raise InputError(f"no open model has a function {name!r}; their functions are {known}")
 
     def tensor(self, array: object, *, scratchpad: bool = False) -> RemoteTensor:
         """Copy an array to the device's buffer pool, or to its scratchpad."""
