@@ -1,9 +1,9 @@
 """Writes expressions as LLVM instructions."""
 
 import struct
-from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 
@@ -37,6 +37,7 @@ _FLOAT_INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "fma": "fmuladd"}
 _ROUNDING_INTRINSICS = {"floor": "floor", "ceil": "ceil", "round": "roundeven"}
 
 
+@cache
 def type_text(dtype: DType, lanes: int = 1) -> str:
     """16-bit floats travel as integers, since LLVM converts its own half types by calling a library."""
     if dtype is pointer:
@@ -75,8 +76,8 @@ class ExpressionWriter:
         self.lines: list[str] = []
         self.declarations: set[str] = set()
         self._count = 0
-        self._names: ChainMap[Expr, str] = ChainMap()
-        self._atoms: ChainMap[Atom, Expr] = ChainMap()
+        self._names: dict[Expr, str] = {}
+        self._atoms: dict[Atom, Expr] = {}
 
     def fresh(self, prefix: str = "%v") -> str:
         self._count += 1
@@ -98,10 +99,13 @@ class ExpressionWriter:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        outer = self._names, self._atoms
-        self._names, self._atoms = self._names.new_child(), self._atoms.new_child()
+        """Forget, at the end, what was defined inside. Nothing is defined again while it is in scope."""
+        names, atoms = len(self._names), len(self._atoms)
         yield
-        self._names, self._atoms = outer
+        while len(self._names) > names:
+            self._names.popitem()
+        while len(self._atoms) > atoms:
+            self._atoms.popitem()
 
     def define(self, node: Expr, name: str) -> None:
         self._names[node] = name
