@@ -13,6 +13,7 @@ from tensmith.compiler.passes.fold_scales import fold_scales
 from tensmith.compiler.passes.layout import pad_thin_convolutions, sink_transposes
 from tensmith.compiler.passes.narrow_products import narrow_quantised_products, round_products
 from tensmith.compiler.passes.simplify import simplify
+from tensmith.compiler.passes.split_reductions import split_reductions
 from tensmith.compiler.passes.widen_products import widen_products
 from tensmith.compiler.vm.modules import compile_regions, debug_functions
 from tensmith.compiler.vm.program import Program
@@ -36,6 +37,7 @@ def passes(target: Target) -> list[Callable[[Graph], Graph]]:
         fold_scales,
         partial(round_products, target=target),
         pad_thin_convolutions,
+        split_reductions,
         merge_common_subexpressions,
     ]
 

@@ -75,7 +75,7 @@ def test_reductions(target, axes, combiner, function, start):
         cases,
         target,
     )
-    assert len(names) == 1
+    assert names[0] == "mul_reduce"
 
 
 @on_targets

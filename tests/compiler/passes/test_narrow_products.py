@@ -125,4 +125,4 @@ def test_each_cpu_gets_its_best_instruction(name, quantised, instruction):
     w = constant(stored("int8", 256, 192) if quantised else normal(256, 192))
     y = matmul(cast(x, dtype=int32), cast(w, dtype=int32)) if quantised else matmul(x, w)
     kernel = program_of([x], y, target=target).calls[-1].kernel
-    assert len(re.findall(instruction, assembly(llvm_text(kernel, target), target))) >= 40
+    assert len(re.findall(instruction, assembly(llvm_text(kernel, target), target))) >= 20

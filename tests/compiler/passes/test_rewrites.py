@@ -8,6 +8,7 @@ from tensmith.compiler.observer import Observer
 from tensmith.compiler.ops.contraction import conv, matmul
 from tensmith.compiler.ops.elementwise import add, cast, div, erf, exp, mul, power, sub
 from tensmith.compiler.ops.movement import expand, reshape, slice_, transpose
+from tensmith.compiler.ops.reduction import reduce
 from tensmith.compiler.ops.windows import Window, pool
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.pipeline import optimise
@@ -104,3 +105,14 @@ def test_images_stay_channels_last_between_convolutions():
     y = channels_first(pool, add(y, constant(normal(16, 1, 1))), combiner="max")
     names = operators(x, channels_first(conv, y, w, groups=1))
     assert names == ["transpose", "conv", "add", "exp", "add", "pool", "conv", "transpose"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((3, 500, 301), (0, 1, 2)), ((2, 1 << 21), (1,)), ((1 << 21, 2), (0,))]
+)
+def test_a_long_sum_is_split_and_stays_accurate(shape, axes):
+    x = tensor("x", *shape)
+    y = reduce(x, combiner="sum", axes=axes)
+    assert operators(x, y).count("reduce") == 2
+    case = [np.abs(normal(*shape))]
+    check([x], y, lambda a: a.sum(axes, np.float64, keepdims=True), [case], HOST, tolerance=2e-6)

@@ -6,6 +6,8 @@ from tensmith.base.target import Target
 from tensmith.ir.expr.scalar import Const, Expr, Temp, cast, expr, iota, shuffle, splat
 from tensmith.ir.loop import nodes
 
+_FLUSH_TO_ZERO_BITS = 0x8040  # MXCSR's FTZ, for results, and DAZ, for operands
+
 
 def llvm_text(function: nodes.Function, target: Target) -> str:
     """A module that defines `function` and nothing else. No text of the user's model appears in it."""
@@ -22,12 +24,16 @@ class _FunctionWriter(ExpressionWriter):
         super().__init__(target)
         self._allocations: list[str] = []
         self._loop_exits: list[str] = []
+        self._on_return: list[str] = []
 
     def write(self, function: nodes.Function) -> str:
         for parameter in function.parameters:
             self.define(parameter, self.fresh())
         parameters = ", ".join(map(self.typed, function.parameters))
+        if function.flushes_subnormals and self.target.architecture == "x86-64":
+            self._flush_subnormals()
         self._block(function.body)
+        self.lines += self._on_return
         returns = type_text(function.returns) if function.returns else "void"
         if function.returns is boolean:
             returns = f"zeroext {returns}"  # C reads the whole byte
@@ -49,6 +55,16 @@ class _FunctionWriter(ExpressionWriter):
                 "",
             )
         )
+
+    def _flush_subnormals(self) -> None:
+        """Some x86 CPUs take a hundred times longer over a subnormal. The caller gets its mode back."""
+        saved, wanted = self.fresh(), self.fresh()
+        self._allocations += [f"  {slot} = alloca i32" for slot in (saved, wanted)]
+        self.intrinsic("x86.sse.stmxcsr", "void", ("ptr", saved))
+        mode = self.instruction(f"or i32 {self.instruction(f'load i32, ptr {saved}')}, {_FLUSH_TO_ZERO_BITS}")
+        self.lines.append(f"  store i32 {mode}, ptr {wanted}")
+        self.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", wanted))
+        self._on_return = [f"  call void @llvm.x86.sse.ldmxcsr(ptr {saved})"]
 
     def _block(self, block: nodes.Block) -> None:
         with self.scope():
@@ -108,6 +124,7 @@ class _FunctionWriter(ExpressionWriter):
                 self._block(otherwise)
                 self._end_block(f"br label %{done}", done)
             case nodes.Return(value):
+                self.lines += self._on_return
                 self._end_block("ret void" if value is None else f"ret {self.typed(value)}")
 
     def _loop_body(self, body: nodes.Block, done: str) -> None:

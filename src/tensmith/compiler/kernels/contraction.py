@@ -11,7 +11,6 @@ from tensmith.compiler.kernels.kernel import KernelBuilder
 from tensmith.compiler.kernels.panels import pack_panel
 from tensmith.compiler.kernels.products import Convolution, MatrixProduct, Product
 from tensmith.compiler.kernels.tile import (
-    UNROLL,
     Terms,
     Tile,
     choose_tile,
@@ -64,7 +63,7 @@ class _Contraction:
         fitting = BLOCK_SHARE * self.l2_size // (problem.depth * self.tile.rows)
         blocks = split_evenly(self.tiles.count, maximum(fitting, LONG_TASK_TILES))
         shape = (problem.batches, blocks.count, self.bands.count, blocks.longest)
-        steps = problem.segments * (problem.depth // UNROLL)
+        steps = problem.segments * (problem.depth // self.tile.unroll)
         pace = b.index(prefetch_pace(self.tile, self.panel_size, blocks.longest * steps), "pace")
         with self.kernel.task_loop(product(shape)) as task:
             batch, block, band, turn = unflatten(task, shape)
@@ -93,7 +92,10 @@ class _Contraction:
             first_tile, tile_count = blocks.run(b, block)
             start, length = slabs.run(b, slab)
             weights = self._weights(batch, panel).shifted(start * unit_depth * tile.width)
-            size, steps = length * unit_depth * tile.width, b.index(length * unit_depth // UNROLL, "steps")
+            size, steps = (
+                length * unit_depth * tile.width,
+                b.index(length * unit_depth // self.tile.unroll, "steps"),
+            )
             pace = b.index(prefetch_pace(tile, size, tile_count * steps), "pace")
             with b.loop(tile_count, "tile") as turn:
                 first, height = self.tiles.run(b, first_tile + turn)

@@ -1,21 +1,24 @@
 """Depthwise convolution: channels fill the vectors, and a run of neighbouring pixels shares each load."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from tensmith.compiler.kernels.kernel import KernelBuilder
 from tensmith.compiler.ops.contraction import conv
 from tensmith.compiler.ops.windows import Window
 from tensmith.ir.expr.formula import all_of
-from tensmith.ir.expr.index import Index, unflatten
+from tensmith.ir.expr.index import unflatten
 from tensmith.ir.expr.scalar import Const, fma, in_range, less, select
-from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum, product, variable
+from tensmith.ir.expr.size import Size, at_most, ceil_div, estimate, maximum, minimum, product, variable
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
 
 MOST_PIXELS = 8
 MOST_UNROLLED_EDGES = 2
+TASK_VECTORS = 4  # of channels, where there is only one line for the threads to share
 
 
 def is_depthwise(node: Node) -> bool:
@@ -36,8 +39,12 @@ def depthwise_kernel(kernel: KernelBuilder) -> None:
     inside_from = minimum(ceil_div(maximum(window.before, 0), step), runs)
     inside_to = minimum(ceil_div(node.inputs[0].shape[-2] - reach, step), window.count // pixels)
     inside_to = maximum(inside_to, inside_from)
-    with kernel.task_loop(product(node.shape[:-2])) as task:
-        line = unflatten(task, node.shape[:-2])
+    vectors = -(-estimate(node.shape[-1]) // kernel.lanes_of(node.dtype))
+    share = vectors if estimate(product(node.shape[1:-2])) > 1 else TASK_VECTORS
+    tasks = (*node.shape[:-2], ceil_div(vectors, share))
+    with kernel.task_loop(product(tasks)) as task:
+        *line, part = unflatten(task, tasks)
+        emit = partial(_run, kernel, node, line, (part * share, share), pixels)
         for begin, end, inside in (
             (0, inside_from, False),
             (inside_from, inside_to, True),
@@ -50,10 +57,10 @@ def depthwise_kernel(kernel: KernelBuilder) -> None:
                 and end - begin <= MOST_UNROLLED_EDGES
             ):
                 for edge in range(begin, end):
-                    _run(kernel, node, line, edge * pixels, pixels, inside)
+                    emit(edge * pixels, inside)
             elif begin != end:
                 with b.loop(end, "run", begin=begin, within=runs) as run:
-                    _run(kernel, node, line, run * pixels, pixels, inside)
+                    emit(run * pixels, inside)
 
 
 def _run_length(count: Size) -> int:
@@ -63,7 +70,15 @@ def _run_length(count: Size) -> int:
     return min(range(MOST_PIXELS, 0, -1), key=lambda length: -(-count // length) * (length + 2))
 
 
-def _run(kernel: KernelBuilder, node: Node, line: Index, first: Size, pixels: int, inside: bool) -> None:
+def _run(
+    kernel: KernelBuilder,
+    node: Node,
+    line: Sequence[Size],
+    vectors: tuple[Size, int],
+    pixels: int,
+    first: Size,
+    inside: bool,
+) -> None:
     b, (x, w) = kernel.b, node.inputs
     *outer, window = node.attributes["windows"]
     *outer_taps, taps, _, channels = static_shape(w.shape)
@@ -94,4 +109,4 @@ def _run(kernel: KernelBuilder, node: Node, line: Index, first: Size, pixels: in
             with b.if_(less(0 if inside else first + pixel, 1 if inside else window.count)):
                 kernel.finish_product((*line, first + pixel, channel), total.value, lanes)
 
-    vector_loop(b, channel, channels, kernel.lanes_of(node.dtype), accumulate)
+    vector_loop(b, channel, channels, kernel.lanes_of(node.dtype), accumulate, vectors)

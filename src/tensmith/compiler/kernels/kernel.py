@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from tensmith.base.dtypes import DType, int64, pointer, uint8
+from tensmith.base.dtypes import DType, float32, int64, pointer, uint8
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.group import Group, forward_index, is_view, read_index
 from tensmith.ir.expr.index import Index, flatten
@@ -165,9 +165,10 @@ class KernelBuilder:
             entry.emit(Let(address, slots[slot]))
         for slot, atom in enumerate(symbols, len(addresses)):
             entry.bind(lift(atom), slots.view(int64)[slot])
-        function = self.b.finish()
+        function, product = self.b.finish(), self.group.product
+        sums_floats = product is not None and product.dtype is float32
         return Kernel(
-            replace(function, body=entry.finish().body + function.body),
+            replace(function, body=entry.finish().body + function.body, flushes_subnormals=sums_floats),
             tuple((places[node], packing) for node, packing in self._addresses),
             tuple(map(lift, symbols)),
             self._tasks,

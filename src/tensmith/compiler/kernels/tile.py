@@ -19,7 +19,6 @@ from tensmith.ir.loop.builder import Array, Builder
 MOST_ROWS = 8  # each row needs a general register for its address
 MOST_VECTORS = 4
 SUMS_IN_FLIGHT = 8  # two FMA units, with a latency of four cycles
-UNROLL = 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,11 @@ class Tile:
         return self.vectors * self.lanes
 
     @property
+    def unroll(self) -> int:
+        """Steps in each trip of the innermost loop: enough to hide its overhead, and no more to compile."""
+        return self.lanes if self.by_lane else 2 if self.rows * self.vectors > SUMS_IN_FLIGHT else 4
+
+    @property
     def chunk(self) -> int:
         """Columns that an epilogue handles at once."""
         return self.lanes * (2 if self.vectors % 2 == 0 else 1)
@@ -45,7 +49,7 @@ class Tile:
 def choose_tile(target: Target, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None) -> Tile:
     """The tile that fits in the registers and keeps the FMA units busiest on useful columns."""
     lanes = target.vector_bytes // max(dtype.itemsize, 4)
-    by_lane = target.architecture == "aarch64" and lanes == UNROLL and dtype.itemsize == 4
+    by_lane = target.architecture == "aarch64" and dtype.itemsize == 4
     if dot is not None:
         instruction = dot_instruction(dot, target)
         spare = 1 if instruction is not None and instruction.accumulates else 3
@@ -127,7 +131,7 @@ def multiply(
     """Write a tile of `height` rows, which is one of `heights`, to the arrays `sums(row)`.
 
     Where `resume` holds, add to what they hold. `prefetch` is where to start fetching, and how many
-    elements to move on for every `UNROLL` steps.
+    elements to move on for every trip of the loop.
     """
     if len(heights) > 1:
         with b.if_(equal(height, heights[0])):
@@ -150,6 +154,7 @@ def multiply(
 
         def steps(first: Size, count: int) -> None:
             runs = [row.load(first, count) for row in rows] if tile.by_lane and count > 1 else None
+            running = {place: total.value for place, total in totals.items()}
             for offset in range(count):
                 k = first + offset
                 right = {
@@ -158,14 +163,16 @@ def multiply(
                 for row, elements in enumerate(rows):
                     left = elements[k] if runs is None else shuffle([offset] * tile.lanes, runs[row])
                     for column, vector in right.items():
-                        totals[row, column].value = (tile.dot or fma)(left, vector, totals[row, column].value)
+                        running[row, column] = b.let((tile.dot or fma)(left, vector, running[row, column]))
+            for place, total in totals.items():
+                total.value = running[place]
 
-        with b.loop(terms.depth // UNROLL, "k") as k:
+        with b.loop(terms.depth // tile.unroll, "k") as k:
             if ahead is not None and prefetch is not None:
                 b.prefetch(ahead.value, 2)
                 ahead.value = b.array(ahead.value, tile.dtype).address(prefetch[1])
-            steps(k * UNROLL, UNROLL)
-        with b.loop(terms.depth, "k", begin=terms.depth // UNROLL * UNROLL) as k:
+            steps(k * tile.unroll, tile.unroll)
+        with b.loop(terms.depth, "k", begin=terms.depth // tile.unroll * tile.unroll) as k:
             steps(k, 1)
 
     for (row, column), total in totals.items():

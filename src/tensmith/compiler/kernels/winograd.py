@@ -16,7 +16,7 @@ from tensmith.base.target import Target
 from tensmith.compiler.kernels.kernel import CACHE_LINE, KernelBuilder
 from tensmith.compiler.kernels.panels import Panels
 from tensmith.compiler.kernels.products import zeros
-from tensmith.compiler.kernels.tile import UNROLL, Terms, choose_tile, multiply, prefetch_pace, split_evenly
+from tensmith.compiler.kernels.tile import Terms, choose_tile, multiply, prefetch_pace, split_evenly
 from tensmith.compiler.kernels.winograd_transforms import FOUR_BY_FOUR, TAPS, TWO_BY_TWO, Transforms
 from tensmith.compiler.ops.contraction import conv
 from tensmith.ir.expr.formula import all_of
@@ -153,7 +153,7 @@ class _Winograd:
             self.form, Panels(1, self.positions * self.channels, 1, self.filters, tile.width)
         )
         weights = self.kernel.array(self.node.inputs[1], packing)
-        steps = self.channels // UNROLL
+        steps = self.channels // self.tile.unroll
         pace = b.index(prefetch_pace(tile, size, tiles[1] * steps), "pace")
         with b.loop(self.positions, "position") as position, b.loop(tiles[1], "tile") as turn:
             first, height = self.tiles.run(b, tiles[0] + turn)

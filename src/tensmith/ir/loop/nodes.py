@@ -133,6 +133,7 @@ class Function:
     parameters: tuple[Temp, ...]
     body: Block
     returns: DType | None = None
+    flushes_subnormals: bool = False  # it may treat them as zero, where they would be slow
 
     def __str__(self) -> str:
         from tensmith.ir.loop.printer import function_text  # the printer needs these classes first
