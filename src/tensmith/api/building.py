@@ -7,6 +7,8 @@ from tensmith.base.errors import TensmithError
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.pipeline import compile_graph
 from tensmith.frontend.onnx import ModelFile, import_model
+from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS
+from tensmith.ir.graph.digest import digest_nodes
 
 
 def build(model: ModelFile, options: Options, file: BinaryIO, observer: Observer | None) -> None:
@@ -18,6 +20,15 @@ def build(model: ModelFile, options: Options, file: BinaryIO, observer: Observer
         compile_graph(graph, options.target, file, observer)
     except MemoryError as error:
         raise TensmithError(f"there is not enough memory to compile the model: {error}") from None
+
+
+def digest_definitions(model: ModelFile, options: Options) -> str | None:
+    """The hash of what users' operators compute in this model, if it has any. No file holds that."""
+    domains = {each.domain for each in (*model.outline.opset_import, *model.outline.graph.node)}
+    if not any(domain in domains for domain, _ in CUSTOM_OPERATORS):
+        return None
+    graph = import_model(model, _widen_lone_sizes(model, options.shapes))
+    return digest_nodes((*graph.inputs, *graph.nodes, *graph.outputs.values()), graph.checks)
 
 
 def _widen_lone_sizes(model: ModelFile, shapes: Shapes) -> Shapes:

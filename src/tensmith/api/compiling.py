@@ -77,9 +77,18 @@ class Compilation:
             if model := self._look_up(request):  # built by whoever held the lock
                 return model
             parsed = self._source.read()
+            if definitions := self._digest_definitions(parsed):  # so the first request is never stored
+                request = _hash(request, definitions)
+                if model := self._look_up(request):
+                    return model
             if writable and (key := self._key(request, parsed.external_files)):
                 return self._build_cached(parsed, request, key)
         return self._build_uncached(parsed)
+
+    def _digest_definitions(self, parsed: "ModelFile") -> str | None:
+        from tensmith.api.building import digest_definitions
+
+        return digest_definitions(parsed, self._options)
 
     def _key(self, request: str, external_files: Sequence[str]) -> str | None:
         digests = [self._source.digest_external(location) for location in external_files]

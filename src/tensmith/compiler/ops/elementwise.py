@@ -41,7 +41,7 @@ def _math(name: str) -> Op:
     return elementwise(name, FLOATS, lambda *operands: primitive(name, *operands))
 
 
-def _divide(a: Expr, b: Expr) -> Expr:
+def divide(a: Expr, b: Expr) -> Expr:
     if a.dtype.is_float:
         return a / b
     # The CPU traps on a zero divisor, and on the lowest integer over -1.
@@ -78,7 +78,7 @@ def _cast(x: Tensor, *, dtype: DType) -> Formula:
 add = elementwise("add", NUMBERS, lambda a, b: a + b)
 sub = elementwise("sub", NUMBERS, lambda a, b: a - b)
 mul = elementwise("mul", NUMBERS, lambda a, b: a * b)
-div = elementwise("div", NUMBERS, _divide)
+div = elementwise("div", NUMBERS, divide)
 neg = elementwise("neg", NUMBERS, lambda x: -x)
 absolute = elementwise("absolute", NUMBERS, abs)
 maximum = elementwise("maximum", NUMBERS, lambda a, b: combine("max", a, b))

@@ -1,7 +1,7 @@
 """Turns an ONNX graph into Tensmith's, a node at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import NodeProto, ValueInfoProto
 from onnx.defs import OpSchema
@@ -14,7 +14,7 @@ from tensmith.frontend.onnx.files import ModelFile
 from tensmith.frontend.onnx.functions import inline_functions, standard_body
 from tensmith.frontend.onnx.inputs import Pins, import_inputs
 from tensmith.frontend.onnx.ordering import execution_order, node_name
-from tensmith.frontend.onnx.registry import OPERATORS
+from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS
 from tensmith.frontend.onnx.schemas import check_operands, find_schemas, read_attributes
 from tensmith.frontend.onnx.tensors import TensorReader, dtype_of
 from tensmith.ir.expr.size import Check
@@ -28,6 +28,11 @@ _MOST_AXES = 16  # folding needs up to twice as many, and NumPy broadcasts at mo
 
 def import_model(model: ModelFile, shapes: Pins | None = None) -> Graph:
     """The model's graph. `shapes` maps inputs to shapes, or symbolic sizes to values."""
+    return import_values(model, shapes)[0]
+
+
+def import_values(model: ModelFile, shapes: Pins | None = None) -> tuple[Graph, Mapping[str, Node]]:
+    """The model's graph, and the node behind each of its named values, whether or not an output needs it."""
     model = inline_functions(model)
     graph = model.outline.graph
     schemas = find_schemas(model.outline)
@@ -47,16 +52,17 @@ def import_model(model: ModelFile, shapes: Pins | None = None) -> Graph:
     scope.values |= {value.name: node for value, node in zip(declared, inputs)}
     for position in order:
         scope.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
-    return trace(inputs, {value.name: scope.output(value) for value in graph.output}, scope.checks)
+    outputs = {value.name: scope.output(value) for value in graph.output}
+    return trace(inputs, outputs, scope.checks), scope.values
 
 
-def _needed_at_compile_time(steps: Sequence[tuple[NodeProto, OpSchema]]) -> set[str]:
+def _needed_at_compile_time(steps: Sequence[tuple[NodeProto, OpSchema | None]]) -> set[str]:
     """The values whose contents decide a shape, or an operator's form."""
     needed: set[str] = set()
     for node, schema in reversed(steps):
         if not needed.isdisjoint(filter(None, node.output)) and node.op_type not in ("Shape", "Size"):
             needed.update(node.input)
-        elif fixed := OPERATORS[schema.name].fixed:
+        elif schema is not None and (fixed := OPERATORS[schema.name].fixed):
             needed.update(name for name, formal in zip(node.input, schema.inputs) if formal.name in fixed)
     return needed
 
@@ -69,7 +75,7 @@ class _Scope:
         self.checks: list[Check] = []
         self._tensors = tensors
 
-    def add(self, node: NodeProto, name: str, schema: OpSchema) -> None:
+    def add(self, node: NodeProto, name: str, schema: OpSchema | None) -> None:
         place = f"node {name!r} ({node.op_type})"
         try:
             with origin([name]):
@@ -95,8 +101,12 @@ class _Scope:
             raise ModelError(f"output {name!r} is declared as {dtype}, but is {node.dtype}")
         return node
 
-    def _convert(self, node: NodeProto, schema: OpSchema) -> None:
+    def _convert(self, node: NodeProto, schema: OpSchema | None) -> None:
         operands = [self.values[name] if name else None for name in node.input]
+        if schema is None:
+            attributes = read_attributes(None, node, self._tensors)
+            self._define(node, operands, CUSTOM_OPERATORS[node.domain, node.op_type](*operands, **attributes))
+            return
         check_operands(schema, operands, len(node.output))
         call = Call(schema.since_version, read_attributes(schema, node, self._tensors), node.output)
         convert = OPERATORS[schema.name].convert
@@ -105,7 +115,9 @@ class _Scope:
             for inner, inner_schema in zip(body.graph.node, find_schemas(body)):
                 self._convert(inner, inner_schema)
             return
-        converted = convert(call, *operands)
+        self._define(node, operands, convert(call, *operands))
+
+    def _define(self, node: NodeProto, operands: list[Node | None], converted: Node | Sequence[Node]) -> None:
         results = [converted] if isinstance(converted, Node) else converted
         for position, name in enumerate(node.output):
             if name:

@@ -34,6 +34,9 @@ class Entry:
 
 OPERATORS: dict[str, Entry] = {}
 
+# Users' operators, by domain and type. Each takes a node's inputs, and its attributes as keywords.
+CUSTOM_OPERATORS: dict[tuple[str, str], Converter] = {}
+
 
 def operator_name(node: NodeProto) -> str:
     """The node's key in `OPERATORS`."""

@@ -11,6 +11,7 @@ from tensmith.base.dtypes import DType
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.frontend.onnx.ordering import node_name
 from tensmith.frontend.onnx.registry import (
+    CUSTOM_OPERATORS,
     NEWEST_OPSET,
     OLDEST_OPSET,
     OPERATORS,
@@ -23,8 +24,8 @@ from tensmith.ir.graph.node import Node, require
 _Option = OpSchema.FormalParameterOption
 
 
-def find_schemas(model: ModelProto) -> list[OpSchema]:
-    """The schema of each node. One error lists every operator that is not supported."""
+def find_schemas(model: ModelProto) -> list[OpSchema | None]:
+    """The schema of each node, or None for a user's operator. One error lists all that are not supported."""
     versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     opset = max(versions, default=1 if model.ir_version < 3 else 0)
     refused: dict[str, list[str]] = {}
@@ -38,8 +39,11 @@ def find_schemas(model: ModelProto) -> list[OpSchema]:
         )
         count = "1 operator is" if len(refused) == 1 else f"{len(refused)} operators are"
         raise UnsupportedError(f"{count} not supported: {listed}")
-    schemas = []
+    schemas: list[OpSchema | None] = []
     for position, node in enumerate(model.graph.node):
+        if operator_name(node) not in OPERATORS:
+            schemas.append(None)
+            continue
         schema = OPERATORS[operator_name(node)].schema or _schema(node.op_type, opset)
         if schema is None:
             reason = f"does not exist in opset {opset}" if versions else "needs the standard operator set"
@@ -51,7 +55,7 @@ def find_schemas(model: ModelProto) -> list[OpSchema]:
 def _refusal(node: NodeProto, opset: int) -> str | None:
     entry = OPERATORS.get(operator_name(node))
     if entry is None:
-        return str(operator_name(node)) or "''"
+        return None if (node.domain, node.op_type) in CUSTOM_OPERATORS else str(operator_name(node)) or "''"
     if entry.schema is not None:
         return None
     # An opset outside the known range is fine for the operators that are the same in it.
@@ -100,8 +104,10 @@ def check_operands(schema: OpSchema, inputs: Sequence[Node | None], output_count
         )
 
 
-def read_attributes(schema: OpSchema, node: NodeProto, tensors: TensorReader) -> Mapping[str, Any]:
+def read_attributes(schema: OpSchema | None, node: NodeProto, tensors: TensorReader) -> Mapping[str, Any]:
     """The node's attributes as Python values, with the schema's defaults filled in."""
+    if schema is None:
+        return {attribute.name: _value(attribute, tensors) for attribute in node.attribute}
     formals = schema.attributes
     found = {name: formal.default_value for name, formal in formals.items() if formal.default_value.type}
     for attribute in node.attribute:

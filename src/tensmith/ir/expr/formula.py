@@ -180,9 +180,9 @@ def data_indices(size: Size) -> list[Variable]:
     return sorted(atom for atom in leaves(size) if isinstance(atom, Variable) and atom.source is not None)
 
 
-def walk(root: Expr) -> Iterator[Expr]:
+def walk(root: Expr, without: Expr | None = None) -> Iterator[Expr]:
     """Each distinct part of an expression, including those that give a looked-up index."""
-    seen, stack = {root}, [root]
+    seen, stack = {root, without}, [] if root is without else [root]
     while stack:
         part = stack.pop()
         yield part

@@ -68,6 +68,10 @@ class Lowering:
         """The formula's value at `index`: a vector, or a scalar if it is the same in each lane."""
         return self.builder.let(_Point(self, bind_axes(formula.axes, index), lanes).value(formula.body))
 
+    def part(self, part: Expr, axes: Mapping[Atom, Size], lanes: Lanes, known: Mapping[Reduce, Expr]) -> Expr:
+        """A part of a formula, given its axes' values and those of any reductions that are already done."""
+        return _Point(self, axes, lanes, dict(known.items())).value(part)
+
 
 @dataclass
 class _Point:

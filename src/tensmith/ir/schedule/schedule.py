@@ -8,40 +8,44 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
+from tensmith.base.errors import InputError
 from tensmith.ir.expr.index import Index, Shape, unflatten
 from tensmith.ir.expr.size import (
-    Atom,
-    Poly,
+    Check,
     Size,
+    at_most,
     atom_of,
     ceil_div,
-    leaves,
+    maximum,
     minimum,
     product,
     substitute,
-    variable,
 )
 from tensmith.ir.loop.builder import Builder
-from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
+from tensmith.ir.schedule.lanes import Lanes
+from tensmith.ir.schedule.nest import Loop, Nest
+
+__all__ = ["Loop", "Schedule", "ScheduleError", "Tail"]
+
+# The last block of a split is cut short, is moved back to overlap the one before it, or must be whole.
+Tail: TypeAlias = Literal["cut", "shift", "exact"]
+
+MOST_UNROLLED = 512
 
 
-@dataclass(frozen=True)
-class Loop:
-    index: Poly
-    extent: Size
-    width: int = 1  # above 1, the loop is vectorised and its last vector is masked
-
-    @staticmethod
-    def over(extent: Size, name: str) -> Loop:
-        return Loop(variable(name, extent), extent)
+class ScheduleError(InputError):
+    """A schedule is illegal. The message gives the legal choices."""
 
 
 @dataclass(frozen=True)
 class Schedule:
     loops: tuple[Loop, ...]  # outermost first
-    index: Index  # the tensor's index, in terms of the loops'
+    index: Index  # the tensor's index, and then its reduction's, in terms of the loops'
     parallel_loops: int = 0  # so many of the outermost loops are shared among threads
+    limits: tuple[Size, ...] = ()  # the loops skip any index at which one of these is not positive
+    checks: tuple[Check, ...] = ()
 
     @staticmethod
     def over(shape: Shape) -> Schedule:
@@ -49,18 +53,30 @@ class Schedule:
         loops = [None if extent == 1 else Loop.over(extent, f"i{axis}") for axis, extent in enumerate(shape)]
         return Schedule(tuple(filter(None, loops)), tuple(loop.index if loop else 0 for loop in loops))
 
-    def split(self, place: int, factor: int) -> Schedule:
-        """`for i < n` becomes `for o < ceil(n / factor): for j < factor`. The last run is cut short."""
-        loop = self.loops[place]
-        outer = Loop.over(ceil_div(loop.extent, factor), "block")
-        exact = loop.extent % factor == 0
-        inner = Loop.over(factor if exact else minimum(factor, loop.extent - outer.index * factor), "j")
-        return self._replace(place, 1, (outer, inner), [outer.index * factor + inner.index])
+    def split(self, place: int, factor: int, tail: Tail = "cut") -> Schedule:
+        """`for i < n` becomes `for o < ceil(n / factor): for j < factor`."""
+        loop, result = self.loops[place], self
+        outer = Loop.over(ceil_div(loop.extent, factor), f"{loop.name}.outer", loop.reduces)
+        inner = Loop.over(factor, f"{loop.name}.inner", loop.reduces)
+        start, left_over = outer.index * factor, loop.extent % factor
+        if left_over != 0 and tail == "exact":
+            message = f"tail='exact' needs a multiple of {factor}, but loop {loop.name} has {{}} iterations"
+            if isinstance(left_over, int):
+                raise ScheduleError(message.format(loop.extent) + "; use tail='cut', or a factor of that")
+            result = replace(self, checks=(*self.checks, Check(-left_over, message, (loop.extent,))))
+        elif left_over != 0:
+            if tail == "shift":
+                assert not loop.reduces, "an overlap would count terms twice"
+                start = minimum(start, maximum(loop.extent - factor, 0))
+            result = replace(self, limits=(*self.limits, loop.extent - loop.index))
+        return result._replace(place, 1, (outer, inner), [start + inner.index])
 
     def fuse(self, place: int, count: int) -> Schedule:
         """`for i < m: for j < n` becomes `for f < m * n`, for `count` loops from `place`."""
-        extents = [loop.extent for loop in self.loops[place : place + count]]
-        fused = Loop.over(product(extents), "f")
+        loops = self.loops[place : place + count]
+        assert len({loop.reduces for loop in loops}) == 1
+        extents = [loop.extent for loop in loops]
+        fused = Loop.over(product(extents), "*".join(loop.name for loop in loops), loops[0].reduces)
         return self._replace(place, count, (fused,), unflatten(fused.index, extents))
 
     def reorder(self, order: Sequence[int]) -> Schedule:
@@ -72,43 +88,47 @@ class Schedule:
         """Run the innermost loop `width` indices at a time."""
         return replace(self, loops=(*self.loops[:-1], replace(self.loops[-1], width=width)))
 
+    def unroll(self, place: int) -> Schedule:
+        """Write a loop's body once for each iteration, or for each vector."""
+        loop = self.loops[place]
+        copies = product(ceil_div(other.extent, other.width) for other in self.loops if other.unrolled)
+
+        def fits(candidate: Loop) -> bool:
+            count = copies * ceil_div(candidate.extent, candidate.width)
+            return isinstance(candidate.extent, int) and at_most(count, MOST_UNROLLED)
+
+        if not fits(loop):
+            choices = ", ".join(other.name for other in self.loops if fits(other) and not other.unrolled)
+            raise ScheduleError(
+                f"cannot unroll {loop.name}, which has {loop.extent} iterations: unrolled loops need fixed "
+                f"counts, and may make {MOST_UNROLLED} copies together. Split it first"
+                + (f", or choose from {choices}" if choices else "")
+            )
+        return replace(self, loops=tuple(replace(x, unrolled=True) if x is loop else x for x in self.loops))
+
     def parallel(self, count: int) -> Schedule:
         """Make a task of each iteration of the outermost `count` loops."""
-        shared = self.loops[:count]
-        indices = {atom_of(loop.index) for loop in shared}
-        assert all(loop.width == 1 and indices.isdisjoint(leaves(loop.extent)) for loop in shared)
+        assert all(loop.width == 1 and not loop.reduces for loop in self.loops[:count])
         return replace(self, parallel_loops=count)
 
     @property
     def tasks(self) -> Size:
         return product(loop.extent for loop in self.loops[: self.parallel_loops])
 
+    def enter(self, b: Builder, task: Size, body: Callable[[Nest], None]) -> None:
+        """Give `body` the loops of one task."""
+        positions = unflatten(task, [loop.extent for loop in self.loops[: self.parallel_loops]])
+        Nest(self.loops, self.index, self.limits).enter_at(b, positions, body)
+
     def emit(self, b: Builder, task: Size, body: Callable[[Index, Lanes], None]) -> None:
         """Write the loops of one task around `body`."""
-        shared = self.loops[: self.parallel_loops]
-        positions = unflatten(task, [loop.extent for loop in shared])
-        bound = {atom_of(loop.index): position for loop, position in zip(shared, positions)}
-        self._emit(b, self.loops[self.parallel_loops :], bound, body)
-
-    def _emit(
-        self, b: Builder, loops: Sequence[Loop], bound: dict[Atom, Size], body: Callable[[Index, Lanes], None]
-    ) -> None:
-        def inside(position: dict[Atom, Size], lanes: Lanes) -> None:
-            body(tuple(substitute(size, bound | position) for size in self.index), lanes)
-
-        if not loops:
-            inside({}, SCALAR)
-            return
-        name, extent = atom_of(loops[0].index), substitute(loops[0].extent, bound)
-        if loops[0].width > 1:
-            axis = variable("x", extent)
-            vector_loop(b, axis, extent, loops[0].width, lambda lanes: inside({name: axis}, lanes))
-        else:
-            with b.loop(extent) as position:
-                self._emit(b, loops[1:], bound | {name: position}, body)
+        self.enter(b, task, lambda nest: nest.walk(b, lambda point: body(point.index, point.lanes)))
 
     def _replace(self, place: int, count: int, new: Sequence[Loop], values: Sequence[Size]) -> Schedule:
         old = {atom_of(loop.index): value for loop, value in zip(self.loops[place : place + count], values)}
-        later = (replace(loop, extent=substitute(loop.extent, old)) for loop in self.loops[place + count :])
-        index = tuple(substitute(size, old) for size in self.index)
-        return replace(self, loops=(*self.loops[:place], *new, *later), index=index)
+        return replace(
+            self,
+            loops=(*self.loops[:place], *new, *self.loops[place + count :]),
+            index=tuple(substitute(size, old) for size in self.index),
+            limits=tuple(substitute(size, old) for size in self.limits),
+        )

@@ -1,0 +1,166 @@
+"""Writes one kernel from several stages: a root, and the stages that are computed inside its loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol
+
+from tensmith.base.dtypes import DType
+from tensmith.ir.expr.formula import Reduce
+from tensmith.ir.expr.index import Index, flatten
+from tensmith.ir.expr.scalar import Expr
+from tensmith.ir.expr.size import Check, Size, product
+from tensmith.ir.loop.builder import Array, Builder
+from tensmith.ir.schedule.lanes import Lanes
+from tensmith.ir.schedule.lowering import Lowering, bind_axes
+from tensmith.ir.schedule.nest import Nest
+from tensmith.ir.schedule.schedule import Schedule, ScheduleError
+from tensmith.ir.schedule.stage import Region, Scope, Source, Stage, main_reduction, needed_regions
+from tensmith.ir.schedule.totals import Totals
+
+MOST_COPIES = 4096  # of formulas in one kernel; LLVM would take minutes over more
+
+
+class Surroundings(Protocol):
+    """What the kernel around the stages provides."""
+
+    def load(self, source: Source, index: Index, lanes: Lanes) -> Expr: ...
+
+    def store(self, index: Index, value: Expr, lanes: Lanes) -> None: ...
+
+    def allocate(self, dtype: DType, count: Size, scope: Scope = "local") -> Array: ...
+
+    def fail(self, stage: Stage, message: str, value: Expr, limit: Expr) -> None: ...
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """The part of a stage that is in memory."""
+
+    memory: Array
+    region: Region
+
+    def offset(self, index: Index) -> Size:
+        return flatten([at - start for at, start in zip(index, self.region.start)], self.region.capacity)
+
+    def store(self, index: Index, value: Expr, lanes: Lanes) -> None:
+        lanes.store(self.memory, self.offset(index), value)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """What is known at one place in a stage's loops."""
+
+    stage: Stage
+    loop_count: int
+    store: Callable[[Index, Expr, Lanes], None]
+    tiles: Mapping[Stage, _Tile] = field(default_factory=dict)
+    regions: Mapping[Stage, Region] = field(default_factory=dict)
+    totals: Totals | None = None
+
+
+class Emitter:
+    def __init__(self, b: Builder, surroundings: Surroundings, stages: Sequence[Stage]) -> None:
+        """Each of `stages` comes after those that it reads, and all of its readers lie within its home."""
+        self._b, self._surroundings, self._stages = b, surroundings, stages
+        self._inlined: dict[tuple[Stage, Index, Lanes], tuple[object, Expr]] = {}
+        self._copies = 0
+        self.checks: list[Check] = []
+
+    def emit(self, schedule: Schedule, task: Size) -> None:
+        """Write one task of the last stage."""
+        self._compute(schedule, task, _Place(self._stages[-1], len(schedule.loops), self._surroundings.store))
+
+    def _compute(self, schedule: Schedule, task: Size, place: _Place) -> None:
+        self.checks += schedule.checks
+        schedule.enter(self._b, task, partial(self._inside, place))
+
+    def _inside(self, place: _Place, nest: Nest) -> None:
+        """The body of a loop: first the stages that live there, and then the inner loops."""
+        depth = place.loop_count - len(nest.loops)
+        if any(stage.home == (place.stage, depth) for stage in self._stages):
+            within = [stage for stage in reversed(self._stages) if _lies_within(stage, place.stage, depth)]
+            regions = needed_regions(place.stage, nest, within, place.regions)
+            place = replace(place, regions={**place.regions, **regions})
+            for stage in reversed(within):
+                if stage.home == (place.stage, depth):
+                    place = replace(place, tiles={**place.tiles, stage: self._produce(stage, place)})
+        if nest.loops:
+            nest.specialise(self._b, partial(self._next_loop, place))
+        elif place.totals is None:
+            self._finish(place, nest, {})
+        else:
+            reduction = place.totals.reduction
+            axes = bind_axes(place.stage.formula.axes + reduction.axes, nest.index)
+            term = self._lowering(place.stage, place.tiles).part(reduction.body, axes, nest.lanes, {})
+            place.totals.include(nest, term)
+
+    def _produce(self, stage: Stage, outer: _Place) -> _Tile:
+        assert stage.loops is not None
+        region, rank = outer.regions[stage], len(stage.shape)
+        tile = _Tile(self._surroundings.allocate(stage.dtype, product(region.capacity), stage.scope), region)
+        schedule = stage.loops(region.capacity)
+        index = tuple(start + at for start, at in zip(region.start, schedule.index))
+        limits = (*schedule.limits, *(end - at for end, at in zip(region.end, index)))
+        schedule = replace(schedule, index=index + schedule.index[rank:], limits=limits)
+        if 0 not in region.capacity:
+            self._compute(
+                schedule, 0, _Place(stage, len(schedule.loops), tile.store, outer.tiles, outer.regions)
+            )
+        return tile
+
+    def _next_loop(self, place: _Place, nest: Nest) -> None:
+        b, outer, elements = self._b, place.totals, nest.without_reductions()
+        # Totals in memory get a second set in registers, around the innermost part of the reduction.
+        fresh = outer is None or (outer.loops != elements.loops and all(x.unrolled for x in elements.loops))
+        if not (nest.loops[0].reduces and fresh):
+            return nest.enter(b, partial(self._inside, place))
+        reduction = main_reduction(place.stage.formula)
+        assert reduction is not None
+        totals = Totals.under(nest, reduction, self._surroundings.allocate)
+        elements.walk(b, totals.clear)
+        nest.enter(b, partial(self._inside, replace(place, totals=totals)))
+        if outer is None:
+            elements.walk(b, lambda point: self._finish(place, point, {reduction: totals.result(point)}))
+        else:
+            elements.walk(b, lambda point: outer.include(point, totals.load(point)))
+
+    def _finish(self, place: _Place, point: Nest, known: Mapping[Reduce, Expr]) -> None:
+        formula = place.stage.formula
+        index = point.index[: len(formula.shape)]
+        lowering = self._lowering(place.stage, place.tiles)
+        value = lowering.part(formula.body, bind_axes(formula.axes, index), point.lanes, known)
+        place.store(index, value, point.lanes)
+
+    def _lowering(self, stage: Stage, tiles: Mapping[Stage, _Tile]) -> Lowering:
+        self._copies += 1
+        if self._copies > MOST_COPIES:
+            raise ScheduleError(
+                f"the kernel of {self._stages[-1].name!r} would hold over {MOST_COPIES} copies of its "
+                f"formulas: unroll fewer or shorter loops, or inline fewer stages"
+            )
+
+        def read(slot: int, index: Index, lanes: Lanes) -> Expr:
+            operand = stage.inputs[slot]
+            if isinstance(operand, Source):
+                return self._surroundings.load(operand, index, lanes)
+            if operand.loops is not None:
+                return lanes.load(tiles[operand].memory, tiles[operand].offset(index))
+            scope, value = self._inlined.get((operand, index, lanes), (None, None))
+            if value is None or not self._b.sees(scope):
+                value = self._lowering(operand, tiles).element(operand.formula, index, lanes)
+                self._inlined[operand, index, lanes] = self._b.scope, value
+            return value
+
+        return Lowering(self._b, read, partial(self._surroundings.fail, stage))
+
+
+def _lies_within(stage: Stage, owner: Stage, depth: int) -> bool:
+    """Whether `stage` is computed inside the first `depth` loops of `owner`."""
+    while stage.home is not None:
+        stage, level = stage.home
+        if stage is owner:
+            return level >= depth
+    return False

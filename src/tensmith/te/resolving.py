@@ -1,0 +1,190 @@
+"""Turns what a user wrote into a formula, in which every read is in range wherever it is reached.
+
+An index is proved to be in range if the algebra can, with the help of the `where`s around it. Failing that, a
+linear index that is always reached has exact bounds, which are checked once: now, or at each call if they are
+symbolic. Any other index is tested each time that it is used.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+from tensmith.base.dtypes import boolean
+from tensmith.base.errors import ModelError
+from tensmith.ir.expr.formula import Fail, Guard, Read, Reduce, identity, index_variables, lookup, when
+from tensmith.ir.expr.index import Index, Shape
+from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue, expr, in_range, select, size_of
+from tensmith.ir.expr.scalar import with_arguments as rebuilt
+from tensmith.ir.expr.size import (
+    Atom,
+    Check,
+    Operation,
+    Size,
+    at_most,
+    atom_of,
+    factors,
+    leaves,
+    linear_in,
+    maximum,
+    minimum,
+    substitute,
+)
+from tensmith.ir.graph.node import Node, escape
+from tensmith.ir.schedule.bounds import interval, is_variable
+
+
+class Element(Expr):
+    """A read as the user wrote it. A position that comes from data is an int64 expression."""
+
+    __slots__ = ("index", "name", "node")
+
+    def __init__(self, node: Node, name: str, index: tuple[Size | Expr, ...]) -> None:
+        super().__init__(node.dtype)
+        self.node, self.name, self.index = node, name, index
+
+
+@dataclass(frozen=True)
+class Context:
+    axes: Mapping[Atom, Size]  # from the user's indices and symbols to the formula's
+    extents: Shape
+    facts: tuple[Size, ...] = ()  # none of these is negative here
+    conditional: bool = False
+    done: ChainMap[Expr, Expr] = field(default_factory=ChainMap)
+
+
+class Resolver:
+    def __init__(self, operands: Mapping[Node, int], locate: Callable[[int], Index] | None = None) -> None:
+        """`operands` are the slots that are already given out. `locate` overrides where each is read."""
+        self.operands = dict(operands)
+        self.symbols: set[Atom] = set()
+        self.checks: list[Check] = []
+        self.axis_names: dict[Reduce, tuple[str, ...]] = {}
+        self._locate = locate
+        self._hazards = 0  # parts so far that must not be evaluated when their branch is not taken
+
+    def value(self, part: Expr, context: Context) -> Expr:
+        if part not in context.done:
+            context.done[part] = self._value(part, context)
+        return context.done[part]
+
+    def size(self, size: Size, context: Context) -> Size:
+        if loose := sorted(atom for atom in leaves(size) if is_variable(atom) and atom not in context.axes):
+            raise ModelError(f"the index {loose[0]} is used outside the reduction or compute that it is for")
+        self.symbols.update(atom for atom in leaves(size) if not is_variable(atom))
+        for divisor in _divisors(size):
+            self._require(substitute(divisor, context.axes) - 1, context, "a size that divides is zero")
+        return substitute(size, context.axes)
+
+    def _value(self, part: Expr, context: Context) -> Expr:
+        match part:
+            case Primitive():
+                return rebuilt(part, [self.value(argument, context) for argument in part.arguments])
+            case SizeValue():
+                return expr(self.size(part.size, context))
+            case Element():
+                return self._element(part, context)
+            case Guard():
+                return self._choice(part, context)
+            case Reduce():
+                return self._reduction(part, context)
+            case Fail():
+                self._hazards += 1
+        return part
+
+    def _choice(self, part: Guard, context: Context) -> Expr:
+        condition = self.value(part.condition, context)
+        if isinstance(condition, Const):
+            return self.value(part.then if condition.value else part.otherwise, context)
+        before, branches = self._hazards, []
+        for branch, holds in ((part.then, True), (part.otherwise, False)):
+            facts = (*context.facts, *_facts(condition, holds))
+            branches.append(
+                self.value(branch, Context(context.axes, context.extents, facts, True, _in(context)))
+            )
+        return select(condition, *branches) if self._hazards == before else when(condition, *branches)
+
+    def _reduction(self, part: Reduce, context: Context) -> Expr:
+        if repeated := [axis for axis in part.axes if atom_of(axis) in context.axes]:
+            raise ModelError(f"two nested reductions run over {repeated[0]}: give each an axis of its own")
+        if 0 in part.extents:
+            return identity(part.combiner, part.dtype)
+        self._hazards += 1
+        extents = tuple(self.size(extent, context) for extent in part.extents)
+        axes = index_variables(extents, "r")
+        bound = {**context.axes, **dict(zip(map(atom_of, part.axes), axes))}
+        inner = replace(context, axes=bound, extents=context.extents + extents, done=_in(context))
+        result = Reduce(part.combiner, axes, extents, self.value(part.body, inner))
+        self.axis_names[result] = tuple(map(str, part.axes))
+        return result
+
+    def _element(self, part: Element, context: Context) -> Expr:
+        slot = self.operands.setdefault(part.node, len(self.operands))
+        if self._locate is not None:
+            return Read(slot, self._locate(slot), part.dtype)
+        index, tests = [], []
+        for axis, (written, declared) in enumerate(zip(part.index, part.node.shape)):
+            self.symbols |= leaves(declared)
+            extent = substitute(declared, context.axes)
+            place = f"is out of range for axis {axis} of {escape(repr(part.name))}, whose size is"
+            value = self.value(written, context) if isinstance(written, Expr) else None
+            position = None if isinstance(written, Expr) else self.size(written, context)
+            if position is None or not self._is_safe(position, extent, context, place):
+                value = expr(position) if position is not None else value
+                assert value is not None
+                position = lookup(value, extent)
+                tests.append((value, extent, f"index {{value}} {place} {{limit}}"))
+            index.append(position)
+        result: Expr = Read(slot, tuple(index), part.dtype)
+        for value, extent, message in reversed(tests):
+            self._hazards += 1
+            result = when(in_range(value, extent), result, Fail(part.dtype, message, value, extent))
+        return result
+
+    def _is_safe(self, position: Size, extent: Size, context: Context, place: str) -> bool:
+        margins = [margin for margin in (position, extent - 1 - position) if not at_most(0, margin)]
+        if not margins:
+            return True
+        if context.conditional:
+            self._hazards += 1
+            return all(any(at_most(fact, margin) for fact in context.facts) for margin in margins)
+        slopes = [linear_in(position, atom) for atom in leaves(position) if is_variable(atom)]
+        linear = all(slope and not any(map(is_variable, leaves(slope[0]))) for slope in slopes)
+        if not linear or (ends := interval(position, is_variable)) is None:
+            return False
+        for margin, end in ((ends[0], ends[0]), (extent - 1 - ends[1], ends[1])):
+            self._require(margin, context, f"index {{}} {place} {{}}", end, extent)
+        return True
+
+    def _require(self, margin: Size, context: Context, message: str, *values: Size) -> None:
+        """Insist that `margin` is not negative, unless the loops around this place are empty."""
+        fewest = reduce(minimum, (1, *context.extents))
+        self.checks.append(Check(maximum(margin, -fewest), message, values))
+
+
+def _in(context: Context) -> ChainMap[Expr, Expr]:
+    return context.done.new_child()
+
+
+def _divisors(size: Size) -> Iterator[Size]:
+    for atom in factors(size):
+        if isinstance(atom, Operation):
+            if atom.operator in ("//", "%"):
+                yield atom.right
+            yield from (*_divisors(atom.left), *_divisors(atom.right))
+
+
+def _facts(condition: Expr, holds: bool) -> Iterator[Size]:
+    """Sizes that are not negative where `condition` holds, or where it does not."""
+    if not isinstance(condition, Primitive) or len(condition.arguments) != 2:
+        return
+    (first, second), name = condition.arguments, condition.name
+    a, b = size_of(first), size_of(second)
+    if name == ("and" if holds else "or"):
+        yield from (*_facts(first, holds), *_facts(second, holds))
+    elif name == "xor" and isinstance(second, Const) and second.dtype is boolean:
+        yield from _facts(first, holds != second.value)
+    elif a is not None and b is not None and name in ("lt", "le"):
+        yield b - a - (name == "lt") if holds else a - b - (name == "le")
