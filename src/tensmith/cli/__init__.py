@@ -12,6 +12,7 @@ from tensmith.cli.doctor import doctor
 from tensmith.cli.inspect import inspect
 from tensmith.cli.profile import profile
 from tensmith.cli.run import run
+from tensmith.cli.tune import tune
 
 
 class _Commands(click.Group):
@@ -31,7 +32,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, compile_command, bench, profile, inspect, doctor],
+    commands=[run, compile_command, bench, profile, tune, inspect, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="tensmith", message="tensmith %(version)s")

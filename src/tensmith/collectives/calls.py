@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from tensmith.base.dtypes import TENSOR_DTYPES, DType
 from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.collectives.kinds import KINDS, REDUCTIONS
+from tensmith.runtime.abi import DTYPE_NAMES
 
-_NAMES = (*KINDS, "barrier", "sync", "send")
-_DTYPES = (*TENSOR_DTYPES, "complex64", "complex128")
+# Saved programs hold positions in these three, so each only grows at its end.
+_NAMES = ("barrier", "sync", "send", *KINDS)
+_DTYPES = ("complex64", "complex128", *DTYPE_NAMES)
 _OPS = (None, *REDUCTIONS)
 
 

@@ -39,15 +39,11 @@ class Code:
 
     def core(self) -> dict[str, int]:
         def functions() -> Sequence["Function"]:
-            from tensmith.collectives.native import copying, mail, rounds, waiting
+            from tensmith.collectives.native import builtin, copying, mail, programs, rounds, waiting
 
-            waits = waiting.await_flag(), waiting.raise_flag()
-            return (
-                *waits,
-                *rounds.round_functions(),
-                *mail.mail_functions(),
-                copying.copy_function(host_target()),
-            )
+            steps = waiting.await_flag(), waiting.raise_flag(), copying.copy_function(host_target())
+            entries = builtin.builtin_function(), programs.host_function()
+            return *steps, *rounds.round_functions(), *mail.mail_functions(), *entries
 
         return self._load(functions, "core")
 

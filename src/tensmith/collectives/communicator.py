@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from ctypes import c_void_p
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ class Communicator:
         self.endpoint, self.rank, self.size = endpoint, endpoint.rank, endpoint.size
         self._groups: dict[tuple[int, ...], Communicator] = {}
         # Calls made before, which generated code can check and run with no more Python.
-        self._shortcuts: dict[tuple[object, ...], tuple[c_void_p, Prepared]] = {}
+        self._shortcuts: dict[tuple[object, ...], Prepared] = {}
 
     @property
     def collection(self) -> AlgorithmCollection:
@@ -163,11 +162,11 @@ class Communicator:
 
     def _collective(self, kind: str, send: Any, receive: Any, local: Any, op: Any, root: Any) -> None:
         try:
-            address, call = self._shortcuts[kind, op, root, local.dtype, local.size]
+            call = self._shortcuts[kind, op, root, local.dtype, local.size]
         except (KeyError, AttributeError, TypeError):
             status: int = Status.UNFIT
         else:
-            if not (status := self.endpoint.run_arrays(address, send, receive)):
+            if not (status := call.function(send, receive)):
                 return
         if status == Status.UNFIT:
             self._checked_collective(kind, send, receive, op, root)
@@ -187,7 +186,7 @@ class Communicator:
         call = self.endpoint.prepare(Description(name, local.dtype.name, op, root), local.nbytes // blocks)
         if len(self._shortcuts) >= _MAX_SHORTCUTS:
             self._shortcuts.clear()
-        self._shortcuts[name, op, root, local.dtype, local.size] = c_void_p(call.address), call
+        self._shortcuts[name, op, root, local.dtype, local.size] = call
 
         data = local if source is None else dense(source)
         result = local if target is None else dense(target)

@@ -17,7 +17,7 @@ from tensmith.collectives.calls import Description, arithmetic, numpy_dtype
 from tensmith.collectives.collection import AlgorithmCollection
 from tensmith.collectives.errors import AbortedError, CollectiveError
 from tensmith.collectives.kinds import KINDS
-from tensmith.collectives.layout import CHUNK_ALIGNMENT, Call, Member, Routine, State, Status
+from tensmith.collectives.layout import CHUNK_ALIGNMENT, Call, Entry, Member, Routine, State, Status
 from tensmith.collectives.memory import futex_call_number
 from tensmith.collectives.selection import Request
 from tensmith.collectives.staging import Staging
@@ -29,24 +29,30 @@ _CHUNK_BYTES = 128 << 10  # a chunk that was just staged or reduced is still in 
 _LENDING_BYTES = 4 << 10  # up to here, staging a session tensor costs less than waiting for its readers
 _MAX_PREPARED = 4096
 
-# All of these release the GIL.
+_METH_FASTCALL, _METHOD_NAME = 0x80, ctypes.create_string_buffer(b"collective")
+_new_builtin = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+# Both release the GIL.
 _RUN = ctypes.CFUNCTYPE(c_int64, c_void_p, c_void_p, c_void_p)
-_RUN_ARRAYS = ctypes.CFUNCTYPE(c_int64, c_void_p, py_object, py_object)
 _MAIL = ctypes.CFUNCTYPE(c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int64)
 
 
 class Prepared:
-    """Owns a `Call` record."""
+    """Owns a `Call` record. `function(send, receive)` runs it on two arrays, and gives a `Status`."""
 
-    def __init__(self, description: Description, size: int, fields: dict[Call, int]) -> None:
+    def __init__(self, description: Description, size: int, fields: dict[Call, int], builtin: int) -> None:
         self.description, self.size = description, size
-        self._slots = (c_int64 * len(Call))(*(fields.get(slot, 0) for slot in Call))
-        self.address = ctypes.addressof(self._slots)
+        method = (ctypes.addressof(_METHOD_NAME), builtin, _METH_FASTCALL, 0)  # a `PyMethodDef`
+        slots = np.array([*(fields.get(slot, 0) for slot in Call), *method], np.int64)
+        self.address = address_of(slots)
+        self.function: Callable[[object, object], int] = _new_builtin(
+            self.address + 8 * len(Call), slots, None
+        )
 
 
 class Endpoint:
-    run_arrays: Callable[[c_void_p, object, object], int]
-
     def __init__(
         self,
         worker: Worker,
@@ -61,9 +67,12 @@ class Endpoint:
         self._algorithms: list[str | None] = [None]
         self._prepared: dict[tuple[Description, int], Prepared] = {}
         self._core: dict[str, int] = {}
+        self._table = np.zeros((layout.TABLE_ENTRIES, len(Entry)), np.int64)
+        self._entered: list[Prepared] = []
         self._state = state = (c_int64 * (State.MEMBERS + self.size * len(Member)))()
         self.address = ctypes.addressof(state)
         state[State.MEMORY], state[State.MEMORY_BYTES] = worker.pages.address, worker.pages.size
+        state[State.TABLE] = address_of(self._table)
         state[State.RANK], state[State.WORKERS] = self.rank, self.size
         state[State.FUTEX], state[State.ARRAY_TYPE] = futex_call_number(), id(np.ndarray)
         self._set_members(Member.WORKER, [place.worker for place in places])
@@ -81,6 +90,7 @@ class Endpoint:
         self.scratch = scratch
         self.collection = collection.with_buffers(scratch, self._flags(), self.rank)
         self._prepared.clear()
+        self._clear_table()
         self._state[State.SCRATCH_HALF] = scratch.nbytes // 2 // CHUNK_ALIGNMENT * CHUNK_ALIGNMENT
         self._set_members(Member.SCRATCH, [self.worker.pages.address + offset for offset in offsets])
 
@@ -98,8 +108,29 @@ class Endpoint:
                 fields[Call.PLAN] = core["barrier"]
             if len(self._prepared) >= _MAX_PREPARED:
                 self._prepared.clear()
-            prepared = self._prepared[description, size] = Prepared(description, size, fields)
+            prepared = self._prepared[description, size] = Prepared(
+                description, size, fields, core["builtin"]
+            )
         return prepared
+
+    def remember(self, call: Prepared, operand_elements: int, result_elements: int) -> None:
+        """Let compiled programs make `call` with no Python."""
+        if 2 * len(self._entered) > len(self._table):
+            self._clear_table()
+        what = call.description
+        key = what._replace(root=0).packed(), what.root, operand_elements, result_elements
+        index = sum(key) % len(self._table)
+        while self._table[index, Entry.CALL]:
+            index = (index + 1) % len(self._table)
+        self._entered.append(call)
+        self._table[index] = call.address, *key
+
+    def program_error(self, status: int) -> TensmithError:
+        state = self._state
+        verb = "receive" if state[State.ACTION] == layout.Action.RECEIVE else "send"
+        return self.error(
+            status, Description.unpacked(state[State.OWN_DESCRIPTION]), state[State.OWN_BYTES], verb
+        )
 
     def run(self, call: Prepared, send: int, receive: int) -> bool:
         """False, with nothing done, if the buffers overlap in a way that the algorithm cannot take."""
@@ -140,9 +171,9 @@ class Endpoint:
         if not self._core:
             core = self.worker.code.core()
             for routine in Routine:
-                name = routine.name.lower()
-                self._state[routine] = core[name] if name in core else function_address(name)
-            self._run, self.run_arrays = _RUN(core["run"]), _RUN_ARRAYS(core["run_arrays"])
+                name = routine.name
+                self._state[routine] = core[name.lower()] if name.isupper() else function_address(name)
+            self._run = _RUN(core["run"])
             self._core = core
         return self._core
 
@@ -152,7 +183,8 @@ class Endpoint:
 
     def close(self) -> None:
         self._closed = True
-        while self._state[State.BUSY]:  # another thread's call must be out before its code goes
+        # Another thread's call must be out before its code goes.
+        while self._state[State.BUSY] or self._state[State.CALLERS]:
             self.worker.memory.abort()
             time.sleep(0.001)
         if self.worker.endpoints[:1] == [self]:
@@ -162,6 +194,10 @@ class Endpoint:
         self._closed = True
         self._port = self.scratch = np.empty(0, np.uint8)
         self.collection = AlgorithmCollection()
+
+    def _clear_table(self) -> None:
+        self._table[...] = 0
+        self._entered.clear()
 
     def _flags(self) -> NDArray[np.uint8]:
         return self._port[: layout.flag_bytes(self.size)]

@@ -70,40 +70,51 @@ LINK_SLOTS = 2 * LINE
 
 
 class Routine(IntEnum):
-    """Addresses at the start of a `State`: the C library's functions, and then generated ones."""
+    """Addresses at the start of a `State`: of generated functions, the C library's and Python's."""
 
-    MEMCPY = 0
-    SYSCALL = 1
-    SCHED_YIELD = 2
-    AWAIT_FLAG = 3
-    RAISE_FLAG = 4
-    ANNOUNCE = 5
-    MEET = 6
-    SIGNAL = 7
-    WAIT = 8
-    RUN = 9
-    COPY = 10
+    AWAIT_FLAG = 0
+    RAISE_FLAG = 1
+    ANNOUNCE = 2
+    MEET = 3
+    SIGNAL = 4
+    WAIT = 5
+    RUN = 6
+    COPY = 7
+    SEND = 8
+    RECEIVE = 9
+    memcpy = 10
+    memset = 11
+    syscall = 12
+    sched_yield = 13
+    PyEval_SaveThread = 14
+    PyEval_RestoreThread = 15
+    PyLong_FromLong = 16
 
 
 class State(IntEnum):
     """One rank's private view of one group."""
 
-    MEMORY = 16
-    MEMORY_BYTES = 17
-    RANK = 18
-    WORKERS = 19
-    SCRATCH_HALF = 20  # even rounds use the first half of the scratch, and odd rounds the second
-    FUTEX = 21  # the system call's number
-    ARRAY_TYPE = 22  # the address of numpy.ndarray
-    BUSY = 23
-    ROUND = 24
-    INPUT = 25  # as in this round's `Notice`
-    OUTPUT = 26
-    ALGORITHM = 27  # the latest call's
-    OTHER_RANK = 28  # after a mismatch: a peer that differs, and what it called
-    OTHER_DESCRIPTION = 29
-    OTHER_BYTES = 30
-    MEMBERS = 32  # a `Member` for each rank
+    MEMORY = 17
+    MEMORY_BYTES = 18
+    RANK = 19
+    WORKERS = 20
+    SCRATCH_HALF = 21  # even rounds use the first half of the scratch, and odd rounds the second
+    FUTEX = 22  # the system call's number
+    ARRAY_TYPE = 23  # the address of numpy.ndarray
+    TABLE = 24  # the address of the `Entry` records
+    BUSY = 25
+    CALLERS = 26  # threads inside the built-in function, counted while they hold the GIL
+    ROUND = 27
+    INPUT = 28  # as in this round's `Notice`
+    OUTPUT = 29
+    ALGORITHM = 30  # the latest call's
+    OTHER_RANK = 31  # after a mismatch: a peer that differs, and what it called
+    OTHER_DESCRIPTION = 32
+    OTHER_BYTES = 33
+    ACTION = 34  # a compiled program's latest, and what it called
+    OWN_DESCRIPTION = 35
+    OWN_BYTES = 36
+    MEMBERS = 37  # a `Member` for each rank
 
 
 class Member(IntEnum):
@@ -131,6 +142,32 @@ class Call(IntEnum):
     IN_PLACE = 13
     ITEMSIZE = 14
     DTYPE_WORD = 15
+
+
+class Action(IntEnum):
+    """What a compiled program asks of the host. Saved programs hold these numbers.
+
+    The operands are an order (action, description and bytes of an element), a root or peer, and a tensor.
+    """
+
+    COLLECTIVE = 0
+    SEND = 1
+    RECEIVE = 2
+    RANK = 3
+    COUNT = 4
+
+
+class Entry(IntEnum):
+    """A call that a compiled program has made before, in a hash table with linear probing."""
+
+    CALL = 0  # zero in an empty entry
+    DESCRIPTION = 1
+    ROOT = 2
+    OPERAND_ELEMENTS = 3
+    RESULT_ELEMENTS = 4
+
+
+TABLE_ENTRIES = 1021  # a prime, since sizes are often multiples of a power of two
 
 
 def flag_bytes(workers: int) -> int:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensmith.base.errors import TensmithError
 from tensmith.collectives.communicator import Communicator
+from tensmith.collectives.programs import connect
 from tensmith.distributed.cluster import ClusterCommunicator
 from tensmith.distributed.shards import read_shard
 
@@ -74,3 +75,4 @@ def current_worker() -> Worker:
 def enter(worker: Worker | None) -> None:
     """Make `worker` the current one on this thread."""
     _current.worker = worker
+    connect(worker and worker.communicator)

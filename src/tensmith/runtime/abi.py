@@ -137,14 +137,15 @@ class HostFunction(IntEnum):
     """`i64 function(ptr state, i64 site, ptr values)`, or 0 to have the VM return a REQUEST instead.
 
     `values` holds the addresses of the operands, and then of new tensors to fill. The function returns 0, or
-    `CALL_AGAIN` to be called again after a pause, or a code of failure.
+    `CALL_AGAIN` to be called again after a pause, or `ASK_HOST` to have a REQUEST returned after all, or a
+    code of failure.
     """
 
     ADDRESS = 0
     STATE = 1
 
 
-CALL_AGAIN = -1
+CALL_AGAIN, ASK_HOST = -1, -2
 
 
 class Log(IntEnum):

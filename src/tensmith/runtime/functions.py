@@ -52,7 +52,7 @@ class ProcedureFunction:
         procedure, values = self._procedure, (self._closure, *arguments)
         if len(values) != len(procedure.slots):
             raise _wrong_count(procedure.name, [slot.name for slot in procedure.slots[1:]], arguments)
-        return state.call(procedure, values, self._marshaller, self._host, threads)
+        return state.call(procedure, values, self._marshaller, self._host.on_this_thread(), threads)
 
 
 def load_functions(

@@ -1,5 +1,7 @@
 """The functions that a program calls by name, and that the host supplies: in Python or native."""
 
+import copy
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,7 +16,7 @@ from tensmith.runtime.marshalling import Marshaller, view_tensor
 from tensmith.runtime.memory import WORDS, address_of
 from tensmith.runtime.values import StackFrame, Value
 
-DEBUG_FUNCTION = "debug"
+DEBUG_FUNCTION, COLLECTIVE_FUNCTION = "debug", "collective"
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,39 @@ class NativeFunction:
     address: int
     state: int = 0
     explain: Callable[[int], Exception] | None = None  # turns a code of failure into the error to raise
+    fallback: Callable[[Request], object] | None = None  # serves the calls that it answers with ASK_HOST
 
 
 HostCallable: TypeAlias = Callable[[Request], object] | NativeFunction
 # The frames that were waiting when last asked for, each with the serial number of the frame that it called.
 Callers: TypeAlias = dict[int, StackFrame]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.providers: dict[str, Callable[[], HostCallable]] = {}
+
+
+_THREAD = _Thread()
+
+
+def provide(name: str, provider: Callable[[], HostCallable] | None) -> None:
+    """Supply `name` to any program that this thread runs without it. Each run asks `provider` anew."""
+    _THREAD.providers.pop(name, None)
+    if provider is not None:
+        _THREAD.providers[name] = provider
+
+
+def provided(name: str) -> HostCallable | None:
+    return provider() if (provider := _THREAD.providers.get(name)) else None
+
+
+def python_side(function: HostCallable | None, name: str, place: str) -> Callable[[Request], object]:
+    serve = function.fallback if isinstance(function, NativeFunction) else function
+    if serve is None:
+        advice = "; run it on a session's workers" if name == COLLECTIVE_FUNCTION else ""
+        raise UnsupportedError(f"the program calls '{name}' {place}, which nothing here provides{advice}")
+    return serve
 
 
 class HostFunctions:
@@ -58,15 +88,25 @@ class HostFunctions:
             native = (function.address, function.state) if isinstance(function, NativeFunction) else (0, 0)
             self._table[self._names.index(name)] = native
 
+    def on_this_thread(self) -> "HostFunctions":
+        """These functions, and those that the calling thread provides."""
+        if len(self._functions) == len(self._names):
+            return self
+        result = copy.copy(self)
+        result._functions, result._table = dict(self._functions), self._table.copy()
+        result.address = address_of(result._table)
+        for name in self._names:
+            if name not in self._functions and (function := provided(name)):
+                result.bind(name, function)
+        return result
+
     def clear(self) -> None:
         self._functions.clear()
 
     def serve(self, index: int, values: Sequence[int], frame: int, callers: Callers) -> None:
         site = self._sites[index]
         name, count = site["host_function"], site["operands"]
-        function = self._functions.get(name)
-        if not callable(function):
-            raise UnsupportedError(f"the program calls '{name}' {_place(site)}, which nothing here provides")
+        function = python_side(self._functions.get(name), name, _place(site))
         operands = tuple(map(self._marshaller.unpack, values[:count]))
         tensors = [view_tensor(address) for address in values[count : count + site["results"]]]
         results = tuple(map(np.zeros_like, tensors))

@@ -9,7 +9,17 @@ from tensmith.backend.native.machine import Machine
 from tensmith.base.dtypes import int64, pointer, uint8
 from tensmith.ir.expr.scalar import Expr, Operand, bitcast, equal, expr, larger, not_equal, select
 from tensmith.ir.loop.builder import Array
-from tensmith.runtime.abi import CALL_AGAIN, Block, Failure, HostFunction, Kind, Register, Status, Value
+from tensmith.runtime.abi import (
+    ASK_HOST,
+    CALL_AGAIN,
+    Block,
+    Failure,
+    HostFunction,
+    Kind,
+    Register,
+    Status,
+    Value,
+)
 from tensmith.runtime.values import MAX_CALL_DEPTH
 
 _CALLER_DEPTH = Block.DEPTH - Block.VALUE  # counted from the frame
@@ -167,10 +177,13 @@ class Procedures:
             values[i] = self._slots()[words[i + 4]]
         function = machine.record(Register.HOST_FUNCTIONS).shifted(words[2] * len(HostFunction))
         entry, state = function[HostFunction.ADDRESS], function.view(pointer)[HostFunction.STATE]
-        with b.if_(equal(entry, 0)):
+        answer = b.cell(expr(ASK_HOST), "answer")
+        with b.if_(not_equal(entry, 0)):
+            answer.value = b.call(bitcast(entry, pointer), (state, site, values.base), int64)
+        code = answer.value
+        with b.if_(equal(code, ASK_HOST)):
             machine.position.value += count + 4
             machine.leave(Status.REQUEST, site)
-        code = b.call(bitcast(entry, pointer), (state, site, values.base), int64)
         with b.if_(equal(code, CALL_AGAIN)):
             machine.leave(Status.PAUSED)
         with b.if_(not_equal(code, 0)):

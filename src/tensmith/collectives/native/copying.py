@@ -25,10 +25,10 @@ def copy_function(cpu: Target) -> Function:
     )
     size, lanes = b.parameter("bytes", int64), cpu.vector_bytes
     with b.if_(size <= _SMALL_BYTES):
-        view.call(Routine.MEMCPY, target, source, size)
+        view.call(Routine.memcpy, target, source, size)
         b.return_()
     head, stride = b.let(-bitcast(target, int64) & lanes - 1, "head"), lanes * _VECTORS
-    view.call(Routine.MEMCPY, target, source, head)
+    view.call(Routine.memcpy, target, source, head)
     aligned, data = (b.array(advance(start, head), uint8) for start in (target, source))
     steps = b.index((size - head) / stride)
     with b.loop(steps) as step:
@@ -36,5 +36,5 @@ def copy_function(cpu: Target) -> Function:
         for v, vector in enumerate(vectors):
             aligned[step * stride + v * lanes] = vector
     done = steps * stride
-    view.call(Routine.MEMCPY, aligned.address(done), data.address(done), size - head - done)
+    view.call(Routine.memcpy, aligned.address(done), data.address(done), size - head - done)
     return b.finish()

@@ -9,9 +9,8 @@ its peers still read the other. Only a rank that lent its own buffers waits for 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tensmith.base.dtypes import int32, int64, pointer, uint64
+from tensmith.base.dtypes import int64, pointer, uint64
 from tensmith.collectives.layout import (
-    DTYPE_WORD_SLOT,
     SIGNAL_BITS,
     STAGED,
     Call,
@@ -23,21 +22,16 @@ from tensmith.collectives.layout import (
     State,
     Status,
 )
-from tensmith.collectives.native.view import View, follow, record
+from tensmith.collectives.native.view import View, record
 from tensmith.ir.expr.scalar import Expr, bitcast, cast, equal, expr, not_equal, select, smaller
 from tensmith.ir.loop.builder import Array, Builder, Cell
 from tensmith.ir.loop.nodes import Function
-
-# Slots of NumPy's array object, which its binary interface keeps in place.
-_HEAD = object.__basicsize__ // 8
-_TYPE, _DATA, _RANK, _SHAPE, _DESCRIPTOR, _FLAGS = (_HEAD + slot for slot in (-1, 0, 1, 2, 5, 6))
-_DENSE_AND_ALIGNED, _WRITABLE = 0x101, 0x400
 
 _COMPARED = ((Notice.DESCRIPTION, Call.DESCRIPTION), (Notice.BYTES, Call.BYTES), (Notice.DIGEST, Call.DIGEST))
 
 
 def round_functions() -> tuple[Function, ...]:
-    return _announce(), _meet(), _signal(), _wait(), _barrier(), _run(), _run_arrays()
+    return _announce(), _meet(), _signal(), _wait(), _barrier(), _run()
 
 
 @contextmanager
@@ -162,30 +156,3 @@ def _finish(view: View, status: Cell) -> None:
         status.value = view.status_of(Routine.AWAIT_FLAG, state.base, flag, last, peer)
         with b.if_(not_equal(status.value, 0)):
             b.break_()
-
-
-def _run_arrays() -> Function:
-    """`run` on two Python objects. Checking them in Python would take longer than a small collective."""
-    b = Builder("run_arrays", returns=int64)
-    call, send, receive = record(b, "call"), record(b, "send"), record(b, "receive")
-    view = View.of_call(call)
-    source = _data(view, call, send, call[Call.SEND_BYTES], _DENSE_AND_ALIGNED)
-    target = _data(view, call, receive, call[Call.RECEIVE_BYTES], _DENSE_AND_ALIGNED | _WRITABLE)
-    b.return_(view.status_of(Routine.RUN, call.base, source, target))
-    return b.finish()
-
-
-def _data(view: View, call: Array, array: Array, size: Expr, flags: int) -> Expr:
-    b = call.builder
-    data = b.cell(expr(0, pointer), "data")
-    with b.if_(size >= 0):
-        with b.if_(not_equal(array[_TYPE], view.state[State.ARRAY_TYPE])):
-            b.return_(Status.UNFIT)
-        total = b.cell(call[Call.ITEMSIZE], "total")
-        with b.loop(b.index(cast(array.view(int32)[2 * _RANK], int64)), "axis") as axis:
-            total.value *= follow(array, _SHAPE)[axis]
-        same_type = equal(follow(array, _DESCRIPTOR)[DTYPE_WORD_SLOT], call[Call.DTYPE_WORD])
-        with b.if_(~(same_type & equal(total.value, size) & equal(array[_FLAGS] & flags, flags))):
-            b.return_(Status.UNFIT)
-        data.value = array.view(pointer)[_DATA]
-    return data.value

@@ -28,7 +28,7 @@ def raise_flag() -> Function:
         bell = view.seat(view.member(reader)[Member.WORKER]).shifted(Seat.BELL).view(int32)
         with b.if_(equal(bell.load(0, ordering="seq_cst"), cast(me + 1, int32))):
             bell.store(0, 0, ordering="seq_cst")
-            view.call(Routine.SYSCALL, view.state[State.FUTEX], bell.base, FUTEX_WAKE, 1)
+            view.call(Routine.syscall, view.state[State.FUTEX], bell.base, FUTEX_WAKE, 1)
     return b.finish()
 
 
@@ -44,7 +44,7 @@ def await_flag() -> Function:
         with b.if_(expr(turn) < spins):
             b.pause()
         with b.else_():
-            view.call(Routine.SCHED_YIELD)
+            view.call(Routine.sched_yield)
     b.return_(_sleep(view, flag, goal, view.member(writer)[Member.WORKER]))
     return b.finish()
 
@@ -67,7 +67,7 @@ def _sleep(view: View, flag: Array, goal: Expr, writer: Expr) -> Expr:
             b.break_()
         futex = view.state[State.FUTEX]
         with b.if_(
-            view.status_of(Routine.SYSCALL, futex, bell.base, FUTEX_WAIT, writer + 1, timeout.base) < 0
+            view.status_of(Routine.syscall, futex, bell.base, FUTEX_WAIT, writer + 1, timeout.base) < 0
         ):
             # Only if no wait changed between two walks were they all stuck at one moment.
             first, second = _cycle(view, me), _cycle(view, me)

@@ -21,6 +21,7 @@ from tensmith.ir.graph.control import Module
 from tensmith.ir.graph.graph import Graph
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.walking import Task, finish
+from tensmith.runtime.requests import Request, provided, python_side
 from tensmith.runtime.values import MAX_CALL_DEPTH, Closure, Value, too_deep
 
 Array: TypeAlias = NDArray[Any]
@@ -157,6 +158,8 @@ class Program:
         if op is control.DEBUG:
             attributes["callback"](_copied(operands[0]), partial(_stack, frame))
             return operands[0]
+        if op is control.HOST:
+            return _call_host(node, operands, sizes)
         if op is control.SIZE:
             if (size := int(operands[0])) < 0:
                 raise InputError(f"{place_of(node)}a size cannot be negative, but is {size}")
@@ -180,6 +183,17 @@ class Program:
             value = operands[0]
         _settle(node, value, attributes.get("what", "the result"), sizes)
         return value
+
+
+def _call_host(node: Node, operands: Sequence[Value], sizes: Sizes) -> Value:
+    name, fields = node.attributes["function"], getattr(node.type, "fields", (node.type,))
+    serve = python_side(
+        provided(name), name, f"in {node.sources[0]}" if node.sources else "in the interpreter"
+    )
+    shapes = ([value_of(size, sizes) for size in field.shape] for field in fields)
+    results = tuple(np.zeros(shape, field.dtype.numpy) for shape, field in zip(shapes, fields))
+    serve(Request(-1, node.attributes["settings"], tuple(map(_copied, operands)), results, []))
+    return results if node.structure else results[0]
 
 
 def _settle(node: Node, value: Value, what: str, sizes: Sizes) -> None:

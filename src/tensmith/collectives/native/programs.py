@@ -1,0 +1,71 @@
+"""The host function through which a compiled program reaches the collectives.
+
+Choosing an algorithm takes Python, so a call of a new size is handed back to the host, which makes it and
+enters it in a table. From then on it is found here.
+"""
+
+from tensmith.base.dtypes import int64, pointer, uint64
+from tensmith.collectives.layout import TABLE_ENTRIES, Action, Call, Entry, Routine, State, Status
+from tensmith.collectives.native.view import View, follow, record
+from tensmith.ir.expr.scalar import Expr, cast, equal, expr, not_equal
+from tensmith.ir.loop.builder import Array, Builder
+from tensmith.ir.loop.nodes import Function
+from tensmith.runtime.abi import ASK_HOST, Value
+
+
+def host_function() -> Function:
+    b = Builder("host_function", returns=int64)
+    view, _, values = View(record(b, "state")), b.parameter("site", int64), record(b, "values")
+    state = view.state
+    order, rank, operand, result = (follow(values, slot) for slot in range(4))
+    action, description, itemsize = (follow(order, Value.DATA)[slot] for slot in range(3))
+    other, source, target = (
+        follow(rank, Value.DATA)[0],
+        follow(operand, Value.DATA),
+        follow(result, Value.DATA),
+    )
+    sent, received = _elements(operand), _elements(result)
+    with b.if_((other < 0) | (other >= state[State.WORKERS])):
+        b.return_(ASK_HOST)  # which words the error
+    state[State.ACTION] = action
+    for question, answer in ((Action.RANK, State.RANK), (Action.COUNT, State.WORKERS)):
+        with b.if_(equal(action, question)):
+            target[0] = state[answer]
+            b.return_(Status.DONE)
+    for verb, routine, data, size in (
+        (Action.SEND, Routine.SEND, source, sent * itemsize),
+        (Action.RECEIVE, Routine.RECEIVE, target, received * itemsize),
+    ):
+        with b.if_(equal(action, verb)):
+            state[State.OWN_DESCRIPTION], state[State.OWN_BYTES] = description, size
+            b.return_(view.status_of(routine, state.base, other, description, data.base, size))
+    call = _look_up(state, (description, other, sent, received))
+    state[State.OWN_DESCRIPTION], state[State.OWN_BYTES] = call[Call.DESCRIPTION], call[Call.BYTES]
+    with b.if_(call[Call.RECEIVE_BYTES] < 0):
+        view.call(Routine.memset, target.base, 0, received * itemsize)
+    b.return_(view.status_of(Routine.RUN, call.base, source.base, target.base))
+    return b.finish()
+
+
+def _elements(tensor: Array) -> Expr:
+    b = tensor.builder
+    total = b.cell(expr(1), "elements")
+    with b.loop(b.index(tensor[Value.COUNT]), "axis") as axis:
+        total.value *= tensor[axis + int(Value.ITEMS)]
+    return total.value
+
+
+def _look_up(state: Array, key: tuple[Expr, Expr, Expr, Expr]) -> Array:
+    b, (first, second, third, fourth) = state.builder, key
+    index = b.cell(cast(cast(first + second + third + fourth, uint64) % TABLE_ENTRIES, int64), "index")
+    call = b.cell(expr(0, pointer), "call")
+    with b.forever():
+        entry = follow(state, State.TABLE).shifted(index.value * len(Entry))
+        with b.if_(equal(entry[Entry.CALL], 0)):
+            b.return_(ASK_HOST)
+        w, x, y, z = (not_equal(entry[slot], value) for slot, value in enumerate(key, Entry.DESCRIPTION))
+        with b.if_(~(w | x | y | z)):
+            call.value = entry.view(pointer)[Entry.CALL]
+            b.break_()
+        index.value = (index.value + 1) % TABLE_ENTRIES
+    return b.array(call.value, int64)

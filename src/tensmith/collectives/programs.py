@@ -1,0 +1,52 @@
+"""Connects the collective operators of the programs that a thread runs to a communicator."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensmith.collectives.calls import Description
+from tensmith.collectives.communicator import Array, Communicator
+from tensmith.collectives.kinds import KINDS
+from tensmith.collectives.layout import Action
+from tensmith.runtime.requests import COLLECTIVE_FUNCTION, HostCallable, NativeFunction, Request, provide
+
+
+def connect(communicator: Any) -> None:
+    """Anything with a `Communicator`'s methods will do, but is called through Python. None disconnects."""
+    provide(COLLECTIVE_FUNCTION, None if communicator is None else partial(_host_function, communicator))
+
+
+def _host_function(communicator: Any) -> HostCallable:
+    serve = partial(_serve, communicator)
+    if not isinstance(communicator, Communicator):
+        return serve
+    endpoint = communicator.endpoint
+    return NativeFunction(endpoint.core()["host_function"], endpoint.address, endpoint.program_error, serve)
+
+
+def _serve(communicator: Any, request: Request) -> None:
+    order, rank, x = map(np.asarray, request.operands)
+    action, what, (result,) = order[0], Description.unpacked(int(order[1])), request.results
+    if action in (Action.RANK, Action.COUNT):
+        result[...] = communicator.rank if action == Action.RANK else communicator.size
+    elif action == Action.SEND:
+        communicator.send(x, int(rank))
+    elif action == Action.RECEIVE:
+        communicator.receive(result, int(rank))
+    else:
+        _collective(communicator, what._replace(root=int(rank)), x, result)
+
+
+def _collective(communicator: Any, what: Description, x: Array, result: Array) -> None:
+    if kind := KINDS.get(what.collective):
+        options = [what.op] * kind.reduces + [what.root] * bool(kind.root_has)
+        getattr(communicator, kind.name)(x, result, *options)
+    else:
+        communicator.barrier()
+    if isinstance(communicator, Communicator):
+        # One of the two is a single block, except in an all-to-all.
+        size = (
+            x.nbytes // communicator.size if what.collective == "all_to_all" else min(x.nbytes, result.nbytes)
+        )
+        communicator.endpoint.remember(communicator.endpoint.prepare(what, size), x.size, result.size)
