@@ -43,6 +43,8 @@ def column(page, number):
 def test_the_table_sorts_by_value_and_filters(show):
     page = show(sample().html())
     assert column(page, 4) == ["800.0", "100.0", "60.0"]
+    cells = page.locator("#calls th:has-text('Time'), #calls td:text-is('800.0'), #calls td:text-is('40.0')")
+    assert cells.count() == 3 and len({cell.bounding_box()["x"] for cell in cells.all()}) == 1
     page.click("#calls th:has-text('Time')")
     assert column(page, 4) == ["60.0", "100.0", "800.0"]
     page.click("#calls th:has-text('cycles')")

@@ -35,7 +35,7 @@ def profile(
     waiting = _checked_collectors(collectors)
     runs = None if runs is None else checked_count(runs, "runs", least=1)
     warmup = None if warmup is None else checked_count(warmup, "warmup", least=0)
-    first = replace(trace(), outputs=None)  # refuses bad inputs before anything slow
+    first = _without_outputs(trace())  # refuses bad inputs before anything slow
     machine = measured_machine(first.threads)
     _repeat(trace, warmup, WARM_UP_SECONDS, 1, MAX_RUNS)
     most = min(MAX_RUNS, MAX_LAUNCHES // max(len(first.calls), 1))
@@ -71,9 +71,13 @@ def _repeat(
     traces: list[Trace] = []
     deadline = time.perf_counter() + seconds
     while len(traces) < least or (len(traces) < most and time.perf_counter() < deadline):
-        # Were the outputs kept, each run would have to fault in fresh memory for its own.
-        traces.append(replace(trace(), outputs=None))
+        traces.append(_without_outputs(trace()))
     return traces
+
+
+def _without_outputs(trace: Trace) -> Trace:
+    """Were they kept, the next run would have to fault in fresh memory for its own."""
+    return replace(trace, outputs=None)
 
 
 def _count(
@@ -95,7 +99,7 @@ def _count(
         collector.setup([Device("cpu", threads)])
         for _ in range(runs):
             readings.clear()
-            run = trace(before=lambda _: collector.start(), after=after)
+            run = _without_outputs(trace(before=lambda _: collector.start(), after=after))
             for launch, reading in zip(run.calls, readings, strict=True):
                 for metric, amount in _checked_reading(reading, collector).items():
                     sums[site_of(launch), metric] += amount

@@ -46,7 +46,7 @@ def calls_table(profile: Profile, palette: Palette) -> Markup:
         return tag(
             "tr",
             tag("td", str(place), data_value=place),
-            tag("td", tag("i"), call.name, class_="text", colspan=2),
+            tag("td", tag("i"), call.name, class_="text"),
             tag("td", _nodes(call), class_="text detail nodes", title="".join(call.nodes[:1])),
             tag("td", f"{call.duration_us:,.1f}", data_value=call.duration_us),
             tag("td", f"{call.share:.1%}", data_value=call.share, class_="share", style=bar),
@@ -60,7 +60,7 @@ def calls_table(profile: Profile, palette: Palette) -> Markup:
     def footer(name: str, time_us: float) -> Markup:
         times = tag("td", f"{time_us:,.1f}"), tag("td", f"{ratio(time_us, profile.total_us):.1%}")
         rest = tag("td", colspan=len(headings) - 5)
-        return tag("tr", tag("td"), tag("td", name, class_="text"), times, rest)
+        return tag("tr", tag("td"), tag("td", name, class_="text", colspan=2), times, rest)
 
     slowest_first = sorted(enumerate(profile.calls), key=lambda pair: -pair[1].duration_us)
     return tag(

@@ -50,7 +50,7 @@ def roofline(profile: Profile, palette: Palette) -> Markup:
         parts.append(tag("text", text, x=_LEFT - 6, y=at + 4, text_anchor="end"))
     (x0, y0), (x1, y1) = (_LEFT, y(least * bandwidth / 2)), (x(ridge), y(peak))
     angle = math.degrees(math.atan2(y1 - y0, x1 - x0))
-    slope = f"translate({(x0 + 2 * x1) / 3} {(y0 + 2 * y1) / 3}) rotate({angle})"
+    slope = f"translate({(3 * x0 + x1) / 4} {(3 * y0 + y1) / 4}) rotate({angle})"
     upright = f"translate(12 {(_TOP + _BOTTOM) / 2}) rotate(-90)"
     parts += [
         tag("path", d=f"M{x0} {y0}L{x1} {y1}H{_RIGHT}V{_BOTTOM}H{x0}Z", class_="reachable"),
