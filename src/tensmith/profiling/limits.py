@@ -13,10 +13,9 @@ from tensmith.runtime.executable import Executable
 
 _FMA_TASKS_PER_THREAD = 64
 _LEAST_READ_BYTES = 256 << 20
-_ATTEMPT_SECONDS = 0.15
-_MOST_ATTEMPTS = 8
-_QUIET_SHARE = 0.85  # of the cores, which an undisturbed attempt gets
-_LEAST_RUNS = 4
+_TURN_SECONDS = 0.08
+_LEAST_ROUNDS, _MOST_ROUNDS = 5, 10
+_QUIET_SHARE = 0.85  # of the cores, which an undisturbed round gets
 
 
 class Probe:
@@ -55,20 +54,25 @@ def open_read_probe(threads: int) -> Probe:
 
 @cache
 def measured_machine(threads: int) -> Machine:
-    peak, bandwidth = (_best_rate(each(threads), threads) / 1e9 for each in (open_fma_probe, open_read_probe))
-    return Machine(cpu_name(), threads, peak, bandwidth)
+    """The best rates seen. They are kept for good, so no one slow spell of the machine may decide them.
 
-
-def _best_rate(probe: Probe, threads: int) -> float:
-    """The figure is kept for good, so go on trying for a while if other processes are taking the cores."""
-    times: list[float] = []
-    with closing(probe):
-        for _ in range(_MOST_ATTEMPTS):
+    The probes take turns for several rounds, and go on for more while other processes are taking the cores.
+    """
+    peak = bandwidth = 0.0
+    with closing(open_fma_probe(threads)) as fma, closing(open_read_probe(threads)) as read:
+        for number in range(1, _MOST_ROUNDS + 1):
             began, cpu_began = time.perf_counter(), time.process_time()
-            while (start := time.perf_counter()) < began + _ATTEMPT_SECONDS:
-                probe.run()
-                times.append(time.perf_counter() - start)
-            cores = (time.process_time() - cpu_began) / (start - began)
-            if len(times) >= _LEAST_RUNS and cores >= _QUIET_SHARE * min(threads, usable_cores()):
+            bandwidth, peak = max(bandwidth, _best_rate(read)), max(peak, _best_rate(fma))
+            cores = (time.process_time() - cpu_began) / (time.perf_counter() - began)
+            if number >= _LEAST_ROUNDS and cores >= _QUIET_SHARE * min(threads, usable_cores()):
                 break
+    return Machine(cpu_name(), threads, peak / 1e9, bandwidth / 1e9)
+
+
+def _best_rate(probe: Probe) -> float:
+    times: list[float] = []
+    while sum(times) < _TURN_SECONDS:
+        start = time.perf_counter()
+        probe.run()
+        times.append(time.perf_counter() - start)
     return probe.work / min(times)
