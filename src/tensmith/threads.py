@@ -18,7 +18,7 @@ def configure(count: int | None, cpus: Iterable[int] | None = None) -> None:
 
 def count() -> int:
     """The threads that a model uses unless it was given its own `threads`."""
-    return POOL.share(None)
+    return POOL.count()
 
 
 def reset() -> None:

@@ -125,7 +125,7 @@ def default_threads() -> int:
 def usable_cores() -> int:
     """The cores that affinity and cgroup quotas allow."""
     require_supported_host()
-    cores = len(os.sched_getaffinity(0))
+    cores = len(os.sched_getaffinity(os.getpid()))  # the caller alone may be pinned
     for group in _control_groups("cpu"):
         version_1 = f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
         quota, _, period = (_read(group / "cpu.max") or version_1).partition(" ")

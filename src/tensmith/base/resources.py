@@ -24,17 +24,20 @@ class Resource:
 
     def __init__(self, kind: str, release: Callable[[], object], description: str | None = None) -> None:
         self._token, self._release = object(), release
-        _live[self._token] = kind
         self._finaliser = weakref.finalize(self, _abandon, self._token, release, description)
         self._finaliser.atexit = False  # a daemon thread may still be using it
+        _live[self._token] = kind
 
     @property
     def closed(self) -> bool:
         return not self._finaliser.alive
 
     def close(self) -> None:
-        if self._finaliser.detach():
-            _release(self._token, self._release)
+        try:
+            if self._finaliser.detach():
+                self._release()
+        finally:
+            _live.pop(self._token, None)
 
     def forget(self) -> None:
         """Stop counting it and never release it: for a thread or a process that a forked child lacks."""
@@ -49,14 +52,8 @@ def close_all(steps: Iterable[Callable[[], object]]) -> None:
             stack.callback(step)
 
 
-def _release(token: object, release: Callable[[], object]) -> None:
-    try:
-        release()
-    finally:
-        del _live[token]
-
-
 def _abandon(token: object, release: Callable[[], object], description: str | None) -> None:
-    _release(token, release)
+    _live.pop(token, None)
+    release()
     if description is not None:
         warnings.warn(f"{description} was never closed", ResourceWarning, stacklevel=1)

@@ -163,6 +163,8 @@ class Executable:
         self, action: Callable[[RunState, Any, int], T], inputs: object, recorder: Recorder | None
     ) -> T:
         """Lend `action` a state. This is `_in_use` written out, since every run pays for it."""
+        if self._closing:  # or a stream of refused runs could keep `close` waiting
+            raise ClosedError("the model is closed")
         user, states = threading.get_ident(), self._states
         try:
             self._users.append(user)

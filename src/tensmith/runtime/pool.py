@@ -5,7 +5,7 @@ import operator
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
@@ -32,8 +32,7 @@ class NativePool:
         self._code = memory.map_code(image)
         self._memory = memory.Mapping("pools", (POOL_HEADER_SLOTS + MAX_THREADS * SEAT_SLOTS) * SLOT_BYTES)
         self._slots = self._memory.slots()
-        self._workers: list[Resource] = []
-        self._thread_ids: dict[int, int] = {}  # by seat
+        self._workers: list[_Worker] = []
         self.address = self._memory.address
         self.launch = self._code.address + entries["launch"]
         self._work = self._code.address + entries["work"]
@@ -46,7 +45,7 @@ class NativePool:
 
     @property
     def worker_ids(self) -> list[int]:
-        return [self._thread_ids[seat] for seat in range(1, self.threads)]
+        return [worker.id for worker in self._workers]
 
     def start(self, threads: int, cpus: tuple[int, ...]) -> int:
         """Have `threads` threads, counting the caller, or as many as the system allows."""
@@ -63,18 +62,16 @@ class NativePool:
 
     def stop(self) -> None:
         """Join the workers, once the kernel that they are running has finished."""
-        if self._workers:
-            try:
-                self._stop(self.address)
-            finally:
-                workers, self._workers = self._workers, []
-                close_all(worker.close for worker in workers)
-                self._slots[Pool.STOPPING] = 0
+        try:
+            self._join_workers()
+        except BaseException:  # a Ctrl-C must not leave one running code that is about to be unmapped
+            self._join_workers()
+            raise
 
     def forget_workers(self) -> None:
         """Start afresh in a forked child, which has no workers and may have caught a launch half done."""
         for worker in self._workers:
-            worker.forget()
+            worker.resource.forget()
         self._workers = []
         ctypes.memset(self.address, 0, self._memory.size)
         self._initialise()
@@ -88,23 +85,64 @@ class NativePool:
         for slot in _LIBC_SLOTS:
             self._slots[slot] = function_address(slot.name.lower())
 
+    def _join_workers(self) -> None:
+        if self._workers:
+            self._stop(self.address)
+        while self._workers:
+            self._workers[-1].join()
+            self._workers.pop()
+        self._slots[Pool.STOPPING] = 0
+
     def _start_worker(self, cpus: tuple[int, ...]) -> bool:
         index = self.threads
         seat = POOL_HEADER_SLOTS + index * SEAT_SLOTS
         self._slots[seat + Seat.POOL], self._slots[seat + Seat.INDEX] = self.address, index
         libc().sem_init(self.address + (seat + Seat.SEMAPHORE) * SLOT_BYTES, 0, 0)
-        thread = ctypes.c_void_p()
-        if libc().pthread_create(ctypes.byref(thread), None, self._work, self.address + seat * SLOT_BYTES):
-            return False
-        self._workers.append(Resource("threads", partial(libc().pthread_join, thread, None)))
-        self._slots[Pool.THREADS] = index + 1
-        self._thread_ids[index] = _thread_id(thread)
-        libc().pthread_setname_np(thread, b"tensmith-%d" % index)
-        if cpus:
-            cpu = cpus[index % len(cpus)]
-            mask = (1 << cpu).to_bytes(SLOT_BYTES * (cpu // 64 + 1), "little")
-            libc().pthread_setaffinity_np(thread, len(mask), mask)
-        return True
+        # It is counted before it exists, so that no interrupt can leave it running unknown. Until then, the
+        # other threads take its share.
+        worker = _Worker()
+        try:
+            self._workers.append(worker)
+            self._slots[Pool.THREADS] = index + 1
+            worker.start(self._work, self.address + seat * SLOT_BYTES)
+        finally:
+            if not worker.handle:
+                self._slots[Pool.THREADS] = index
+                del self._workers[index - 1 :]
+                worker.join()
+        if worker.handle:
+            libc().pthread_setname_np(worker.handle, b"tensmith-%d" % index)
+            # Left alone it would inherit the affinity of its creator, which may be pinned to one CPU.
+            worker.pin([cpus[index % len(cpus)]] if cpus else os.sched_getaffinity(os.getpid()))
+        return bool(worker.handle)
+
+
+class _Worker:
+    """The C library writes both `handle` and `_result`, so they are true wherever an interrupt falls."""
+
+    def __init__(self) -> None:
+        self.handle, self._result = ctypes.c_void_p(), ctypes.c_void_p(1)
+        self.resource = Resource("threads", lambda: None)
+
+    @property
+    def id(self) -> int:
+        """Linux names a thread's CPU clock after its id, which C libraries give out in no other way."""
+        clock = ctypes.c_int()
+        libc().pthread_getcpuclockid(self.handle, ctypes.byref(clock))
+        return ~(clock.value >> 3)
+
+    def start(self, routine: int, argument: int) -> None:
+        if libc().pthread_create(ctypes.byref(self.handle), None, routine, argument):
+            self.handle.value = None
+
+    def pin(self, cpus: Collection[int]) -> None:
+        mask = sum(1 << cpu for cpu in cpus).to_bytes(SLOT_BYTES * (max(cpus) // 64 + 1), "little")
+        libc().pthread_setaffinity_np(self.handle, len(mask), mask)
+
+    def join(self) -> None:
+        if self.handle and self._result:
+            libc().pthread_join(self.handle, ctypes.byref(self._result))
+        self.resource.close()
 
 
 class ProcessPool:
@@ -134,9 +172,7 @@ class ProcessPool:
     def detach(self) -> None:
         with self._lock:
             self._users -= 1
-            if self._users == 0 and self._native is not None:
-                native, self._native, self._default = self._native, None, None
-                native.close()
+            self._close_if_unused()
 
     @contextmanager
     def held(self) -> Iterator[NativePool | None]:
@@ -159,6 +195,11 @@ class ProcessPool:
             self._default = count
         return count
 
+    def count(self) -> int:
+        """The default share, worked out afresh, since affinity and quotas can change."""
+        self._default = None
+        return self.share(None)
+
     def start(self, threads: int) -> int:
         """Start workers for a holder that wants `threads` threads, and give how many it has."""
         with self._lock:
@@ -176,35 +217,42 @@ class ProcessPool:
         limit = None if count is None else checked_thread_count(count, "the thread count")
         chosen = () if cpus is None else _checked_cpus(cpus)
         with self._lock:
-            self._limit, self._default, self._cpus = limit, None, chosen
+            self._limit, self._cpus = limit, chosen
             self.stop()
 
     def stop(self, *, restart: bool = False) -> None:
         with self._lock:
             self._users += 1  # or closing the last model from a finaliser would unmap the pool under us
             try:
+                self._default = self._default if restart else None
                 if (native := self._native) is not None:
                     threads = native.threads if restart else 1
                     native.stop()
                     native.start(threads, self._cpus)
             finally:
-                self.detach()
+                self._users -= 1  # not in a call, which an interrupt could cut short
+                self._close_if_unused()
 
-    def after_fork(self) -> None:
+    def _close_if_unused(self) -> None:
+        if self._users == 0 and self._native is not None:
+            native, self._native, self._default = self._native, None, None
+            native.close()
+
+    def before_fork(self) -> None:
+        """Keep the child from finding the pool half started or half stopped."""
+        self._lock.acquire()
+
+    def after_fork_in_parent(self) -> None:
+        self._lock.release()
+
+    def after_fork_in_child(self) -> None:
         self._lock, self._default = threading.RLock(), None
         if self._native is not None:
             self._native.forget_workers()
 
 
-def _thread_id(thread: ctypes.c_void_p) -> int:
-    """Linux names a thread's CPU clock after its id, which C libraries give out in no other way."""
-    clock = ctypes.c_int()
-    libc().pthread_getcpuclockid(thread, ctypes.byref(clock))
-    return ~(clock.value >> 3)
-
-
 def _checked_cpus(cpus: Iterable[int]) -> tuple[int, ...]:
-    allowed = os.sched_getaffinity(0)
+    allowed = os.sched_getaffinity(os.getpid())
     chosen = tuple(cpus) if isinstance(cpus, Iterable) else ()
     if not chosen or not all(hasattr(cpu, "__index__") and cpu in allowed for cpu in chosen):
         raise InputError(f"cpus must list CPUs that this process may use, {sorted(allowed)}, not {cpus!r}")
@@ -213,4 +261,4 @@ def _checked_cpus(cpus: Iterable[int]) -> tuple[int, ...]:
 
 POOL = ProcessPool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=POOL.after_fork)
+    os.register_at_fork(before=POOL.before_fork, after_in_parent=POOL.after_fork_in_parent, after_in_child=POOL.after_fork_in_child)
