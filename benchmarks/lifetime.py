@@ -90,7 +90,9 @@ def main(scale: float, folder: Path) -> bool:
     with tensmith.load(folder / "model.tsm", threads=2) as model:
         results.append(check("bursts of 20 runs", run_in_new_threads, 10, round(scale * RUNS / 20)))
         rows = max(round(scale * HUGE_ROWS), 15_000)
-        results.append(check(f"request of {rows} rows", lambda number: run(model, rows if number else 1), 1, 1))
+        results.append(
+            check(f"request of {rows} rows", lambda number: run(model, rows if number else 1), 1, 1)
+        )
     return all(results) and not tensmith.live_resources()
 
 

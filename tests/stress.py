@@ -53,7 +53,9 @@ def concurrently(paths, seed, seconds):
     swap, deadline = threading.Lock(), time.monotonic() + seconds
 
     def act(choices):
-        action = choices.choices(["run", "close", "reset", "shutdown", "configure", "fork"], [30, 3, 2, 2, 2, 1])[0]
+        action = choices.choices(
+            ["run", "close", "reset", "shutdown", "configure", "fork"], [30, 3, 2, 2, 2, 1]
+        )[0]
         place = choices.randrange(len(paths))
         if action == "run":
             with suppress(ClosedError):
@@ -65,7 +67,9 @@ def concurrently(paths, seed, seconds):
                 old, models[place] = models[place], fresh
             old.close()
         elif action == "configure":
-            threads.configure(choices.choice([None, 1, 2, 4]), choices.choice([None, os.sched_getaffinity(0)]))
+            threads.configure(
+                choices.choice([None, 1, 2, 4]), choices.choice([None, os.sched_getaffinity(0)])
+            )
         elif action == "fork":
             if (child := os.fork()) == 0:
                 in_child(models, paths, choices)

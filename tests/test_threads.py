@@ -1,6 +1,7 @@
 import errno
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -98,3 +99,23 @@ def test_a_thread_count_must_be_a_positive_integer(count):
 def test_cpus_must_be_usable(cpus):
     with pytest.raises(InputError, match="cpus must list CPUs that this process may use"):
         threads.configure(2, cpus)
+
+
+def test_the_default_count_follows_a_change_of_affinity(monkeypatch):
+    monkeypatch.delenv("TENSMITH_NUM_THREADS", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    with load_lookup() as model:
+        check_lookup(model, 10)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
+        assert (threads.count(), model.threads) == (1, 1)
+
+
+def test_workers_do_not_inherit_the_affinity_of_a_pinned_caller():
+    cpus = os.sched_getaffinity(0)
+
+    def start_pinned():
+        os.sched_setaffinity(0, {min(cpus)})
+        return model.thread_ids()[1]
+
+    with load_lookup(threads=2) as model, ThreadPoolExecutor(1) as executor:
+        assert os.sched_getaffinity(executor.submit(start_pinned).result()) == cpus

@@ -1,19 +1,24 @@
 import gc
 import io
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
+from tensmith.base.dtypes import float32
 from tensmith.base.errors import ClosedError, InputError, TensmithError
 from tensmith.base.resources import live_resources
+from tensmith.compiler.vm.program import Buffer, Program
 from tensmith.runtime.executable import _MAX_IDLE_STATES
 from tensmith.runtime.memory import address_of
 from tensmith.runtime.run_state import RunState
-from tests.runtime.programs import check_lookup, load_lookup, lookup_artifact, lookup_case
+from tensmith.runtime.trace import Recorder
+from tests.runtime.programs import ADD, N, call, check_lookup, load, load_lookup, lookup_artifact, lookup_case
 
 
 class Calling:
@@ -96,6 +101,17 @@ def test_the_arena_shrinks_after_a_huge_request():
         assert state.arena_bytes < huge // 100
 
 
+def test_a_huge_request_keeps_its_arena_only_if_it_comes_again():
+    feeds = {"ids": np.zeros(10_000_000, np.int64), "x": np.zeros(10_000_000, np.float32)}
+    with load_lookup() as model:
+        check_lookup(model, 100)
+        (state,), kept = model._states.idle, []
+        for _ in range(2):
+            model.run(feeds)
+            kept.append(state.arena_bytes > 0)
+    assert kept == [False, True]
+
+
 def test_closing_frees_everything_at_once():
     gc.collect()
     before = live_resources()
@@ -158,3 +174,25 @@ def test_python_exits_while_a_daemon_thread_is_running_a_model(tmp_path):
 def test_an_arrays_address_is_read_where_numpy_keeps_it():
     for array in (np.ones(5)[2:], np.frombuffer(bytes(8), np.int32), np.empty((0, 3)), np.array(1)):
         assert address_of(array) == array.ctypes.data
+
+
+def test_an_interrupt_stops_a_long_model_between_calls():
+    x = Buffer("input", "x", float32, (N,))
+    values = [
+        x,
+        *(Buffer("temporary", "t", float32, (N,)) for _ in range(3000)),
+        Buffer("output", "y", float32, (N,)),
+    ]
+    calls = tuple(call(ADD, previous, x, result) for previous, result in pairwise(values))
+    with load(Program((x,), (values[-1],), calls, ())) as model:
+        previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+        recorder = Recorder(model.manifest, model._code.address, 2, None, None)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                feeds = {"x": np.zeros(4_000_000, np.float32)}
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+                model.run(feeds, None, recorder)
+        finally:
+            signal.signal(signal.SIGVTALRM, previous)
+        assert sum(len(spans) for _, spans in recorder.visits()) < len(calls)
+        assert model.run({"x": [1]})[0] == 3002

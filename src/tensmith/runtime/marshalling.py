@@ -1,6 +1,5 @@
 """Turns Python's values into the VM's, and back. Chains of closures can be deeper than Python's stack."""
 
-import ctypes
 import weakref
 from array import array
 from collections.abc import Mapping, Sequence
@@ -180,14 +179,22 @@ def view_tensor(address: int) -> NDArray[Any]:
     return np.ndarray(shape, _dtype(WORDS[start + _TAG]), BYTES_FROM_ONE, WORDS[start + _DATA] - 1)
 
 
+class _Owner:
+    """The base of an array whose memory is a block that the VM allocated."""
+
+    def __init__(self, view: NDArray[Any]) -> None:
+        data = address_of(view), False
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (view.nbytes,), "data": data}
+
+
 def _copy_tensor(address: int, adopted: list[NDArray[Any]] | None) -> NDArray[Any]:
     view = view_tensor(address)
     if view.nbytes >= _ADOPTED_BYTES and adopted is not None:
         start = address // SLOT_BYTES
         # The block of a constant is too small to hold its elements, and the host's values have none.
         if WORDS[start + _REFERENCES] < IMMORTAL // 2 and WORDS[start + _BLOCK_BYTES] > view.nbytes:
-            owner: Any = (ctypes.c_char * view.nbytes).from_address(address_of(view))
-            adopted.append(np.ndarray(view.shape, view.dtype, owner))
+            owner = _Owner(view)
+            adopted.append(np.asarray(owner).view(view.dtype).reshape(view.shape))
             WORDS[start + _BLOCK_BYTES] = 0
             weakref.finalize(owner, libc().free, address - Block.VALUE * SLOT_BYTES).atexit = False
             return adopted[-1]

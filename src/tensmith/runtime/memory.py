@@ -21,7 +21,8 @@ _HUGE_PAGE = 2 << 20
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _ARRAY_DATA_OFFSET = object.__basicsize__
 
-# Views of the whole address space, which follow pointers several times faster than ctypes does.
+# Views of the whole address space, which follow pointers several times faster than ctypes does. It
+# would also make a type for each size of array, which only the garbage collector frees.
 _EVERYTHING = memoryview((ctypes.c_char * (sys.maxsize & -SLOT_BYTES)).from_address(0)).cast("B")
 WORDS = _EVERYTHING.cast("q")  # indexed by address over `SLOT_BYTES`
 BYTES_FROM_ONE = _EVERYTHING[1:]  # NumPy takes a buffer at address 0 for no buffer
@@ -49,7 +50,7 @@ class Mapping:
 
     def view(self) -> memoryview:
         """The bytes. The view does not keep them mapped."""
-        return memoryview((ctypes.c_char * self.size).from_address(self.address)).cast("B")
+        return _EVERYTHING[self.address : self.address + self.size]
 
     def slots(self) -> memoryview:
         return self.view()[: self.size - self.size % SLOT_BYTES].cast("q")

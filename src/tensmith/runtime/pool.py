@@ -7,7 +7,6 @@ import signal
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 
 from tensmith.base.errors import InputError
 from tensmith.base.host import default_threads
@@ -261,4 +260,8 @@ def _checked_cpus(cpus: Iterable[int]) -> tuple[int, ...]:
 
 POOL = ProcessPool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=POOL.before_fork, after_in_parent=POOL.after_fork_in_parent, after_in_child=POOL.after_fork_in_child)
+    os.register_at_fork(
+        before=POOL.before_fork,
+        after_in_parent=POOL.after_fork_in_parent,
+        after_in_child=POOL.after_fork_in_child,
+    )

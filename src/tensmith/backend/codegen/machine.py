@@ -1,5 +1,8 @@
 """The only module that calls LLVM: optimises a module's text and turns it into machine code."""
 
+import os
+import threading
+
 import llvmlite.binding as llvm
 
 from tensmith.base.target import Target
@@ -10,10 +13,17 @@ _TRIPLES_AND_BASE_CPUS = {
     "aarch64": ("aarch64-unknown-linux-gnu", "generic"),
 }
 
+# A fork waits for this. Otherwise the child could find llvmlite's own lock held by a thread that it lacks.
+_IN_LLVM = threading.Lock()
+os.register_at_fork(
+    before=_IN_LLVM.acquire, after_in_parent=_IN_LLVM.release, after_in_child=_IN_LLVM.release
+)
+
 
 def object_code(text: str, target: Target) -> bytes:
     """A relocatable ELF object."""
     with (
+        _IN_LLVM,
         _machine(target) as machine,
         llvm.create_context() as context,
         _optimised(text, machine, context) as module,
@@ -23,6 +33,7 @@ def object_code(text: str, target: Target) -> bytes:
 
 def assembly(text: str, target: Target) -> str:
     with (
+        _IN_LLVM,
         _machine(target) as machine,
         llvm.create_context() as context,
         _optimised(text, machine, context) as module,

@@ -19,6 +19,7 @@ from tensmith.base.target import Target
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.vm.lowering import lower
 from tensmith.compiler.vm.program import Buffer, Contents, Program
+from tensmith.ir.expr.size import forget_results
 from tensmith.ir.loop.nodes import Function
 from tensmith.runtime.artifact import ArtifactWriter
 
@@ -56,6 +57,7 @@ def write_artifact(code: Program | Contents, target: Target, file: BinaryIO, obs
         extents = [
             (writer.append([data]), len(data)) for data in (*objects, *pool_objects(target.architecture))
         ]
+    forget_results()
     writer.finish(
         {
             "target": asdict(target),

@@ -429,3 +429,9 @@ def _not_negative(size: Size, depth: int) -> bool:
     if falling and isinstance(slope, int) and isinstance(rest, int):
         return holds((rest // -slope + 1) * b - 1 - a)
     return falling and (holds(slope * a + (rest + 1) * b - 1) or (holds(a) and holds(slope * a + rest)))
+
+
+def forget_results() -> None:
+    """Empty the caches. Their keys hold loop variables, which no later compilation can meet again."""
+    _divide.cache_clear()
+    _not_negative.cache_clear()
