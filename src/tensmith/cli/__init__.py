@@ -12,6 +12,8 @@ from tensmith.cli.doctor import doctor
 from tensmith.cli.inspect import inspect
 from tensmith.cli.profile import profile
 from tensmith.cli.run import run
+from tensmith.cli.server import server
+from tensmith.cli.tracker import tracker
 from tensmith.cli.tune import tune
 
 
@@ -32,7 +34,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, compile_command, bench, profile, tune, inspect, doctor],
+    commands=[run, compile_command, bench, profile, tune, inspect, server, tracker, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="tensmith", message="tensmith %(version)s")

@@ -6,11 +6,13 @@ from pathlib import Path
 import click
 import numpy as np
 
+from tensmith.api.model import Model
 from tensmith.api.options import Shapes
 from tensmith.cli import options
 from tensmith.cli.arrays import read_feeds
 from tensmith.cli.display import print_json, print_table, shape_text
 from tensmith.cli.made_up import complete_feeds
+from tensmith.cli.remote import Remote, open_model, remote_options
 from tensmith.runtime.pool import POOL
 
 FIGURES = ("median", "iqr", "mean", "stdev", "best", "p90", "p99", "worst")
@@ -34,6 +36,7 @@ FIGURES = ("median", "iqr", "mean", "stdev", "best", "p90", "p99", "worst")
 )
 @click.option("--flush-cache", is_flag=True, help="Empty the CPU's caches before every run.")
 @options.json_option
+@remote_options
 def bench(
     source: str,
     archive: Path | None,
@@ -47,6 +50,7 @@ def bench(
     min_repeat_ms: float,
     flush_cache: bool,
     as_json: bool,
+    remote: Remote | None,
 ) -> None:
     """Measure MODEL's latency.
 
@@ -56,7 +60,7 @@ def bench(
     given = read_feeds(archive, singles)
     pins, wishes = ({}, shapes) if options.is_compiled(source) else (shapes, {})
     start = time.perf_counter()
-    with options.open_model(source, pins, target, threads) as model:
+    with open_model(source, pins, target, threads, remote) as model:
         ready_seconds = time.perf_counter() - start
         feeds = complete_feeds(given, model.inputs, wishes)
         timing = model.benchmark(
@@ -67,7 +71,7 @@ def bench(
             min_repeat_ms=min_repeat_ms,
             flush_cache=flush_cache,
         )
-        threads = POOL.share(threads)
+        threads = POOL.share(threads) if isinstance(model, Model) else model.threads
     used = {name: np.shape(value) for name, value in feeds.items()}
     figures = {f"{name}_ms": getattr(timing, f"{name}_ms") for name in FIGURES}
     if as_json:

@@ -12,6 +12,7 @@ from tensmith.api.compiling import Compilation
 from tensmith.api.model import Model, load
 from tensmith.api.options import Shapes, checked_options
 from tensmith.base.errors import InputError
+from tensmith.base.target import Target
 from tensmith.runtime.artifact import is_artifact
 
 if TYPE_CHECKING:
@@ -97,4 +98,8 @@ def open_model(source: str, shapes: Shapes, target: str, threads: int | None) ->
     if is_compiled(source):
         refuse_compile_options(source, shapes, target)
         return load(source, threads=threads)
+    return compile_model(source, shapes, target, threads)
+
+
+def compile_model(source: str, shapes: Shapes, target: str | Target, threads: int | None = None) -> Model:
     return Compilation(source, checked_options(shapes, target), threads, _watch).model()

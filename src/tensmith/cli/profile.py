@@ -5,12 +5,14 @@ from pathlib import Path
 
 import click
 
+from tensmith.api.model import Model
 from tensmith.api.options import Shapes
 from tensmith.base.errors import InputError, TensmithError
 from tensmith.base.files import atomic_write
 from tensmith.cli import options
 from tensmith.cli.arrays import read_feeds
 from tensmith.cli.made_up import complete_feeds
+from tensmith.cli.remote import Remote, open_model, remote_options
 from tensmith.profiling import MetricCollector, PapiCollector, PerfCollector, Report
 
 # The longer ending comes first.
@@ -54,6 +56,7 @@ def _check_outputs(_: click.Context, __: click.Parameter, paths: tuple[Path, ...
 @click.option("--group", is_flag=True, help="Sum the calls that run the same kernel on the same shapes.")
 @click.option("--limit", type=click.IntRange(min=0), help="The most rows to print.")
 @options.json_option
+@remote_options
 def profile(
     source: str,
     archive: Path | None,
@@ -70,6 +73,7 @@ def profile(
     group: bool,
     limit: int | None,
     as_json: bool,
+    remote: Remote | None,
 ) -> None:
     """Show where MODEL's time goes, kernel by kernel.
 
@@ -80,17 +84,26 @@ def profile(
         raise click.UsageError("--compare prints a table of its own, so --json and --group cannot apply")
     baseline = compare and _read_report(compare)
     if source.endswith(".json"):
-        if any((archive, singles, shapes, target != "host", threads, runs, warmup is not None, perf, papi)):
+        running = archive, singles, shapes, target != "host", threads, runs, warmup is not None, perf, papi
+        if any(running) or remote:
             raise click.UsageError("a saved report is not run again, so options about running cannot apply")
         report = _read_report(Path(source))
     else:
-        collectors: list[MetricCollector] = [PerfCollector(events.split(",")) for events in perf]
-        collectors += [PapiCollector(events.split(",")) for events in papi]
+        collectors: list[MetricCollector] = []
+        if remote is None:  # a device makes its own, since this machine may lack its counters
+            collectors += [PerfCollector(events.split(",")) for events in perf]
+            collectors += [PapiCollector(events.split(",")) for events in papi]
         given = read_feeds(archive, singles)
         pins, wishes = ({}, shapes) if options.is_compiled(source) else (shapes, {})
-        with options.open_model(source, pins, target, threads) as model:
+        with open_model(source, pins, target, threads, remote) as model:
             feeds = complete_feeds(given, model.inputs, wishes)
-            report = replace(model.profile(feeds, collectors, runs=runs, warmup=warmup), name=source)
+            if isinstance(model, Model):
+                report = model.profile(feeds, collectors, runs=runs, warmup=warmup)
+            else:
+                report = model.profile(
+                    feeds, runs=runs, warmup=warmup, perf=_events(perf), papi=_events(papi)
+                )
+        report = replace(report, name=source)
     for path in outputs:
         render = next(render for ending, render in FORMATS.items() if path.name.endswith(ending))
         with atomic_write(path) as file:
@@ -99,6 +112,10 @@ def profile(
         click.echo(report.compare(baseline).table(limit=limit))
     else:
         click.echo(report.json() if as_json else report.table(grouped=group, limit=limit))
+
+
+def _events(lists: tuple[str, ...]) -> list[str]:
+    return [event for events in lists for event in events.split(",")]
 
 
 def _read_report(path: Path) -> Report:

@@ -11,6 +11,7 @@ from tensmith.api.options import Shapes
 from tensmith.cli import options
 from tensmith.cli.arrays import read_feeds, write_npz
 from tensmith.cli.display import print_json, print_table, shape_text
+from tensmith.cli.remote import Remote, open_model, remote_options
 
 PREVIEW_VALUES = 6
 
@@ -26,6 +27,7 @@ PREVIEW_VALUES = 6
 @options.target_option
 @options.threads_option
 @options.json_option
+@remote_options
 def run(
     source: str,
     archive: Path | None,
@@ -35,10 +37,11 @@ def run(
     target: str,
     threads: int | None,
     as_json: bool,
+    remote: Remote | None,
 ) -> None:
     """Run MODEL once on inputs from files."""
     feeds = read_feeds(archive, singles)
-    with options.open_model(source, shapes, target, threads) as model:
+    with open_model(source, shapes, target, threads, remote) as model:
         results = dict(zip((info.name for info in model.outputs), model.run(feeds)))
     if output:
         write_npz(output, results)

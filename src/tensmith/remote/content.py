@@ -6,6 +6,7 @@ have the file. Only then does the client read it all for the *digest*, and a new
 
 import os
 import re
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from tensmith.base.errors import InputError
 
 CHUNK_BYTES = 512 << 10  # stays in L2 from being received to being hashed and written
 MAX_ENTRIES = 4096
+_LARGE_BYTES = 16 << 20
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
@@ -60,10 +62,22 @@ class ContentCache:
             entries.sort(key=lambda each: -each[0].st_mtime_ns)
             for count, (status, entry) in enumerate(entries, 1):
                 if (room := room - status.st_size) < 0 or count >= MAX_ENTRIES:
-                    entry.unlink()
+                    remove(entry)
             path.chmod(0o400)
             _mark_used(path)
             os.link(path, self._folder / f"{fingerprint}-{digest}")
+
+
+def remove(path: Path) -> None:
+    """Unlink a file. The kernel takes half as long to free a large one as to fill it, so no one waits."""
+    if path.stat().st_size < _LARGE_BYTES:
+        path.unlink()
+        return
+    file = path.open("rb")
+    try:
+        path.unlink()
+    finally:
+        threading.Thread(target=file.close).start()
 
 
 def _mark_used(path: Path) -> None:
