@@ -15,6 +15,7 @@ from tensmith.base.errors import (
 )
 from tensmith.base.resources import live_resources
 from tensmith.base.target import Target
+from tensmith.runtime.tensor import Tensor
 
 __version__ = "0.1.0"
 
@@ -26,6 +27,7 @@ __all__ = [
     "RemoteError",
     "Target",
     "TensmithError",
+    "Tensor",
     "Timing",
     "UnsupportedError",
     "WorkerError",

@@ -4,8 +4,8 @@ import hashlib
 import io
 import os
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from tensmith.api.cache import Cache
@@ -13,6 +13,7 @@ from tensmith.api.digests import digest_compiler
 from tensmith.api.foreign import open_for_any_cpu
 from tensmith.api.model import Model
 from tensmith.api.options import Options, Shapes, checked_options
+from tensmith.api.programs import Program
 from tensmith.api.sources import Source, SourceLike
 from tensmith.base.errors import ModelError, TensmithError
 from tensmith.base.target import Target
@@ -26,7 +27,7 @@ Watch: TypeAlias = "Callable[[], AbstractContextManager[Observer | None]]"  # en
 
 
 def compile(
-    source: SourceLike,
+    source: "SourceLike | Program",
     *,
     shapes: Shapes | None = None,
     target: str | Target = "host",
@@ -34,10 +35,11 @@ def compile(
     threads: int | None = None,
     tuning: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Compile an ONNX model to native code, or take the result from the compile cache.
+    """Compile a model to native code, or take the result from the compile cache.
 
     Args:
-        source: A path, `hf://OWNER/REPO/FILE`, ONNX bytes or an `onnx.ModelProto`.
+        source: A path, `hf://OWNER/REPO/FILE`, ONNX bytes, an `onnx.ModelProto`, or a `lang` function or
+            module, which is not cached.
         shapes: `{input name: shape}` or `{size name: value}`. Sizes left symbolic are bound at each call.
         target: The CPU to compile for. Code that this CPU cannot run can still be saved.
         precision: Must be "exact", which computes in the model's own types.
@@ -45,6 +47,12 @@ def compile(
         tuning: Must be None.
     """
     options = checked_options(shapes, target, precision, tuning)
+    if isinstance(source, Program):
+        count = None if threads is None else checked_thread_count(threads)
+        with scratch_file() as file:
+            host_functions = source._write_model(options, file)
+            file.flush()
+            return Model(open_for_any_cpu(file, count, host_functions))
     return Compilation(source, options, threads).model()
 
 
@@ -117,13 +125,9 @@ class Compilation:
             return self._open(entry)
 
     def _build_uncached(self, parsed: "ModelFile") -> Model:
-        try:
-            with _scratch_file() as file:
-                self._build(parsed, file)
-                return self._open(file)
-        except OSError as error:
-            reason = error.strerror or error
-            raise TensmithError(f"cannot write the compiled model to a temporary file: {reason}") from error
+        with scratch_file() as file:
+            self._build(parsed, file)
+            return self._open(file)
 
     def _build(self, parsed: "ModelFile", file: BinaryIO) -> None:
         from tensmith.api.building import build
@@ -136,7 +140,18 @@ class Compilation:
         return Model(open_for_any_cpu(file, self._threads))
 
 
-def _scratch_file() -> BinaryIO:
+@contextmanager
+def scratch_file() -> Iterator[BinaryIO]:
+    """For an artifact that is not cached."""
+    try:
+        with _temporary_file() as file:
+            yield file
+    except OSError as error:
+        reason = error.strerror or error
+        raise TensmithError(f"cannot write the compiled model to a temporary file: {reason}") from error
+
+
+def _temporary_file() -> BinaryIO:
     try:
         return tempfile.TemporaryFile()
     except OSError:  # nowhere is writable

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -15,24 +14,28 @@ from tensmith.base.host import host_features, host_level
 from tensmith.base.target import Target
 from tensmith.compiler.interpreter.kernels import KernelCache, Launch, place_of
 from tensmith.compiler.interpreter.sizes import Sizes, enforce, match, value_of
-from tensmith.ir.expr.size import Check, leaves, lift
+from tensmith.ir.expr.size import Atom, Check, leaves, lift
 from tensmith.ir.graph import control
 from tensmith.ir.graph.control import Module
 from tensmith.ir.graph.graph import Graph
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.walking import Task, finish
 from tensmith.runtime.requests import Request, provided, python_side
-from tensmith.runtime.values import MAX_CALL_DEPTH, Closure, Value, too_deep
+from tensmith.runtime.values import MAX_CALL_DEPTH, Closure, StackFrame, Value, too_deep
 
 Array: TypeAlias = NDArray[Any]
+
+
+def require_runnable(target: Target) -> None:
+    if target.architecture != host_level().architecture or not host_features() >= set(target.features):
+        raise UnsupportedError(f"this CPU cannot run code for the target '{target.name}'")
 
 
 class Interpreter:
     """Owns the kernels, each built when it is first met. They run on the calling thread."""
 
     def __init__(self, target: Target) -> None:
-        if target.architecture != host_level().architecture or not host_features() >= set(target.features):
-            raise UnsupportedError(f"this CPU cannot run code for the target '{target.name}'")
+        require_runnable(target)
         self.kernels = KernelCache(target)
 
     def run_node(self, node: Node, arrays: Sequence[Array], sizes: Sizes) -> Array:
@@ -96,9 +99,13 @@ class Program:
         self._plans: dict[Graph, list[_Step]] = {}
 
     def call(self, function: Closure, arguments: Sequence[Value]) -> Value:
-        """The arguments' arrays are dense, and have the parameters' element types. The caller owns the result."""
+        """Arrays have the parameters' dtypes, and are dense if in a tuple. The caller owns the result."""
         self._kernels.require_open()
-        return _copied(finish(self._enter(function, arguments, None)))
+        dense = [_dense(each) if isinstance(each, np.ndarray) else each for each in arguments]
+        return _copied(finish(self._enter(function, dense, None)))
+
+    def prepare(self, function: Closure) -> Callable[..., Value]:
+        return lambda *arguments: self.call(function, arguments)
 
     def plan(self, graph: Graph) -> list[_Step]:
         if (steps := self._plans.get(graph)) is None:
@@ -156,7 +163,7 @@ class Program:
             captured = tuple(value_of(lift(atom), sizes) for atom in attributes["sizes"])
             return Closure(attributes["function"], tuple(operands), captured)
         if op is control.DEBUG:
-            attributes["callback"](_copied(operands[0]), partial(_stack, frame))
+            attributes["callback"](_copied(operands[0]), _stack(frame))
             return operands[0]
         if op is control.HOST:
             return _call_host(node, operands, sizes)
@@ -205,7 +212,7 @@ def _settle(node: Node, value: Value, what: str, sizes: Sizes) -> None:
 def _plan(graph: Graph) -> list[_Step]:
     last = {used: place for place, node in enumerate(graph.nodes) for used in (node, *node.inputs)}
     kept = set(graph.outputs.values())
-    bound_at = {atom: place for place, node in enumerate(graph.nodes, 1) for atom in node.binds}
+    bound_at: dict[Atom, int] = {atom: place for place, node in enumerate(graph.nodes, 1) for atom in node.binds}
     owned = {check.margin for node in graph.nodes for check in node.checks}
     checks: dict[int, list[Check]] = {}
     for check in graph.checks:
@@ -224,12 +231,13 @@ def _dense(data: Array | None) -> Array:
     return np.require(data, requirements=["C_CONTIGUOUS", "ALIGNED"])
 
 
-def _stack(frame: _Frame | None) -> list[tuple[str, dict[str, Value]]]:
+def _stack(frame: _Frame | None) -> Iterator[StackFrame]:
+    """Copied only if the callback asks."""
     frames = []
     while frame is not None:
         frames.append((frame.function, {name: _copied(value) for name, value in frame.variables.items()}))
         frame = frame.caller
-    return frames[::-1]
+    yield from reversed(frames)
 
 
 def _copied(value: Value) -> Value:

@@ -2,12 +2,13 @@
 
 from tensmith.base.dtypes import DType
 from tensmith.compiler.ops.broadcasting import broadcast_index, broadcast_shapes
+from tensmith.compiler.ops.movement import reshaped
 from tensmith.compiler.ops.windows import Window, over_window
 from tensmith.ir.expr.dots import Dot
 from tensmith.ir.expr.formula import Formula, Tensor, compute, sum_over
 from tensmith.ir.expr.scalar import Expr, cast
 from tensmith.ir.expr.size import Size
-from tensmith.ir.graph.node import op, require, require_equal
+from tensmith.ir.graph.node import Node, op, require, require_equal
 
 
 def _result_type(a: Tensor, b: Tensor, dot: Dot | None) -> DType:
@@ -37,6 +38,16 @@ def matmul(a: Tensor, b: Tensor, *, dot: Dot | None = None) -> Formula:
         return sum_over((b.shape[-2],), lambda k: _times(a[*left, i[-2], k], b[*right, k, i[-1]], dtype))
 
     return compute(dtype, (*batch, a.shape[-2], b.shape[-1]), element)
+
+
+def any_matmul(a: Node, b: Node) -> Node:
+    """A vector is a row on the left and a column on the right, and the result loses that axis."""
+    require(a.rank > 0 and b.rank > 0, "it cannot multiply a scalar")
+    left = reshaped(a, (1, *a.shape)) if a.rank == 1 else a
+    right = reshaped(b, (*b.shape, 1)) if b.rank == 1 else b
+    result = matmul(left, right)
+    kept = [size for size, operand in zip(result.shape[-2:], (a, b)) if operand.rank > 1]
+    return reshaped(result, (*result.shape[:-2], *kept))
 
 
 @op

@@ -8,6 +8,7 @@ checked.
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, TypeAlias
@@ -15,7 +16,7 @@ from typing import Any, TypeAlias
 from tensmith.base.dtypes import DType
 from tensmith.base.errors import ModelError
 from tensmith.ir.expr.index import Shape
-from tensmith.ir.expr.size import Atom, Poly, Size, Symbol, at_most, atom_of, leaves, substitute, symbol
+from tensmith.ir.expr.size import Atom, Poly, Size, Symbol, at_most, atom_of, leaves, lift, substitute, symbol
 
 Type: TypeAlias = "TensorType | TupleType | FunctionType"
 
@@ -67,6 +68,15 @@ def extents(type_: Type) -> Iterator[Size]:
             yield from extents(field)
 
 
+def with_extents(type_: Type, sizes: Iterator[Size]) -> Type:
+    """`type_` with other sizes, in the order of `extents`."""
+    if isinstance(type_, TensorType):
+        return TensorType(type_.dtype, tuple(next(sizes) for _ in type_.shape))
+    if isinstance(type_, TupleType):
+        return TupleType(tuple(with_extents(field, sizes) for field in type_.fields))
+    return type_
+
+
 def lone_symbols(*types: Type) -> tuple[Symbol, ...]:
     """The symbols that values of these types can bind."""
     return tuple(dict.fromkeys(filter(None, (lone_symbol(size) for each in types for size in extents(each)))))
@@ -101,45 +111,47 @@ def map_sizes(value: Any, change: Callable[[Poly], Size]) -> Any:
 
 def renew(type_: Type, values: Mapping[Atom, Size], lost: Collection[Atom] = ()) -> Type:
     """`type_` with `values` put in, and a fresh symbol for each size that depends on one in `lost`."""
-    fresh: dict[Size, Size] = {}
+    return _renew(type_, values, lost, defaultdict(fresh_size))
 
-    def extent(size: Size) -> Size:
-        if leaves(size).isdisjoint(lost):
-            return substitute(size, values)
-        return fresh[size] if size in fresh else fresh.setdefault(size, fresh_size())
 
-    def visit(each: Type) -> Type:
-        if isinstance(each, TensorType):
-            return TensorType(each.dtype, tuple(map(extent, each.shape)))
-        if isinstance(each, TupleType):
-            return TupleType(tuple(map(visit, each.fields)))
-        outer = symbols_of(each)
-        if outer.isdisjoint(values) and outer.isdisjoint(lost):
-            return each
-        # Its own symbols are renamed, so that none of them captures one that is put in.
-        inner: dict[Atom, Size] = {**values, **{atom: fresh_size() for atom in each.own}}
-        whole = renew(TupleType((*each.parameters, each.result)), inner, outer.intersection(lost))
-        assert isinstance(whole, TupleType)
-        kept = frozenset().union(*(leaves(values.get(a, symbol(repr(a)))) for a in outer.difference(lost)))
-        return FunctionType(whole.fields[:-1], whole.fields[-1], symbols_of(whole) - kept)
+def _renew(
+    type_: Type, values: Mapping[Atom, Size], lost: Collection[Atom], fresh: Mapping[Size, Size]
+) -> Type:
+    if isinstance(type_, TensorType):
+        sizes = (substitute(n, values) if leaves(n).isdisjoint(lost) else fresh[n] for n in type_.shape)
+        return TensorType(type_.dtype, tuple(sizes))
+    if isinstance(type_, TupleType):
+        return TupleType(tuple(_renew(field, values, lost, fresh) for field in type_.fields))
+    outer = symbols_of(type_)
+    if outer.isdisjoint(values) and outer.isdisjoint(lost):
+        return type_
+    # Its own symbols are renamed, so that none of them captures one that is put in.
+    inner: dict[Atom, Size] = {**values, **{atom: fresh_size() for atom in type_.own}}
+    whole = renew(_signature(type_), inner, outer.intersection(lost))
+    assert isinstance(whole, TupleType)
+    kept = frozenset().union(*(leaves(values.get(atom, lift(atom))) for atom in outer.difference(lost)))
+    return FunctionType(whole.fields[:-1], whole.fields[-1], symbols_of(whole) - kept)
 
-    return visit(type_)
+
+def _signature(function: FunctionType) -> TupleType:
+    return TupleType((*function.parameters, function.result))
 
 
 def pair_sizes(expected: Type, found: Type) -> Iterator[tuple[Size, Size]]:
     """Each size of `expected` with that of `found`. Raises `ModelError` if they differ in more than sizes."""
-    if not _alike(expected, found):
+    if not alike(expected, found):
         raise ModelError(f"must be {expected}, but is {found}")
     return zip(extents(expected), extents(found))
 
 
-def _alike(a: Type, b: Type) -> bool:
+def alike(a: Type, b: Type) -> bool:
+    """Whether two types differ in their sizes at most."""
     if isinstance(a, TensorType) and isinstance(b, TensorType):
         return a.dtype is b.dtype and len(a.shape) == len(b.shape)
     if isinstance(a, TupleType) and isinstance(b, TupleType):
-        return len(a.fields) == len(b.fields) and all(map(_alike, a.fields, b.fields))
+        return len(a.fields) == len(b.fields) and all(map(alike, a.fields, b.fields))
     if isinstance(a, FunctionType) and isinstance(b, FunctionType):
-        return _alike(TupleType((*a.parameters, a.result)), TupleType((*b.parameters, b.result)))
+        return alike(_signature(a), _signature(b))
     return False
 
 
@@ -172,28 +184,25 @@ def result_of_call(function: FunctionType, arguments: Sequence[Type]) -> tuple[T
 
 def join(a: Type, b: Type, local: Collection[Atom] = ()) -> tuple[Type, tuple[Symbol, ...]]:
     """A type for values of either type, and its fresh symbols: for sizes that differ or depend on `local`."""
-    if not _alike(a, b):
+    if not alike(a, b):
         raise ModelError(f"{a} and {b} may differ only in their sizes")
-    fresh: dict[tuple[Size, Size], Size] = {}
-
-    def extent(x: Size, y: Size) -> Size:
-        if x == y and leaves(x).isdisjoint(local):
-            return x
-        return fresh[x, y] if (x, y) in fresh else fresh.setdefault((x, y), fresh_size())
-
-    def visit(x: Any, y: Any) -> Type:
-        if isinstance(x, TensorType):
-            return TensorType(x.dtype, tuple(map(extent, x.shape, y.shape)))
-        if isinstance(x, TupleType):
-            return TupleType(tuple(map(visit, x.fields, y.fields)))
-        if x == y:
-            return renew(x, {}, local)
-        # A function checks its own arguments, so the sizes on which two differ can be left open.
-        left, right = (TupleType((*side.parameters, side.result)) for side in (x, y))
-        whole, opened = join(left, right, {*local, *x.own, *y.own})
-        assert isinstance(whole, TupleType)
-        return FunctionType(whole.fields[:-1], whole.fields[-1], frozenset(opened))
-
-    result = visit(a, b)
+    fresh: dict[tuple[Size, Size], Size] = defaultdict(fresh_size)
+    result = _join(a, b, local, fresh)
     made = set(map(atom_of, fresh.values()))
     return result, tuple(atom for atom in lone_symbols(result) if atom in made)
+
+
+def _join(a: Any, b: Any, local: Collection[Atom], fresh: Mapping[tuple[Size, Size], Size]) -> Type:
+    if isinstance(a, TensorType):
+        sizes = (
+            x if x == y and leaves(x).isdisjoint(local) else fresh[x, y] for x, y in zip(a.shape, b.shape)
+        )
+        return TensorType(a.dtype, tuple(sizes))
+    if isinstance(a, TupleType):
+        return TupleType(tuple(_join(x, y, local, fresh) for x, y in zip(a.fields, b.fields)))
+    if a == b:
+        return renew(a, {}, local)
+    # A function checks its own arguments, so the sizes on which two differ can be left open.
+    whole, opened = join(_signature(a), _signature(b), {*local, *a.own, *b.own})
+    assert isinstance(whole, TupleType)
+    return FunctionType(whole.fields[:-1], whole.fields[-1], frozenset(opened))

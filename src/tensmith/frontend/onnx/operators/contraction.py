@@ -14,13 +14,7 @@ from tensmith.ir.graph.node import Node, require
 
 @converts("MatMul")
 def matmul(call: Call, a: Node, b: Node) -> Node:
-    """A vector is a row on the left and a column on the right, and the result loses that axis."""
-    require(a.rank > 0 and b.rank > 0, "it cannot multiply a scalar")
-    left = reshaped(a, (1, *a.shape)) if a.rank == 1 else a
-    right = reshaped(b, (*b.shape, 1)) if b.rank == 1 else b
-    result = ops.matmul(left, right)
-    kept = [size for size, operand in zip(result.shape[-2:], (a, b)) if operand.rank > 1]
-    return reshaped(result, (*result.shape[:-2], *kept))
+    return ops.any_matmul(a, b)
 
 
 @converts("Gemm", refuses="integers with an `alpha` or `beta` that their type cannot hold")

@@ -1,0 +1,106 @@
+"""Operators whose sizes depend on data. One kernel finds the size, which becomes a symbol for the next."""
+
+from tensmith.base.dtypes import boolean, float64, int64, uint64
+from tensmith.compiler.ops.creation import iota, scalar, settle
+from tensmith.compiler.ops.elementwise import add, div, elementwise, equal, logical_not, mul
+from tensmith.compiler.ops.indexing import gather
+from tensmith.compiler.ops.movement import reshaped
+from tensmith.compiler.ops.ordering import argsort
+from tensmith.compiler.ops.precision import convert
+from tensmith.compiler.ops.reduction import total
+from tensmith.compiler.ops.remainder import modulo
+from tensmith.compiler.ops.routine import Loops, routine
+from tensmith.ir.expr.formula import Fail, Formula, Tensor, compute, when
+from tensmith.ir.expr.scalar import Expr, cast, expr, larger, less, not_equal, primitive, select
+from tensmith.ir.expr.size import Size, maximum, product
+from tensmith.ir.graph.control import size_from
+from tensmith.ir.graph.known import known_elements
+from tensmith.ir.graph.node import Node, op, require
+from tensmith.ir.graph.types import TensorType
+from tensmith.ir.schedule.lanes import SCALAR
+
+_LONGEST_RANGE = 2.0**62
+
+
+def as_size(value: Node) -> Size:
+    """An integer scalar as a size, with no new symbol if it follows from the sizes that there are."""
+    require(value.dtype.is_integer and value.rank == 0, f"a size must be an integer scalar, but is {value}")
+    known = known_elements(value)
+    return size_from(convert(value, int64)) if known is None else known[0]
+
+
+def _compacted_type(mask: Tensor, *, count: Size) -> TensorType:
+    require(mask.dtype is boolean and mask.rank == 1, "the mask must be a bool vector")
+    return TensorType(int64, (count,))
+
+
+@routine(_compacted_type)
+def compact(kernel: Loops, node: Node) -> None:
+    """The positions of a mask's true elements, of which there are `count`."""
+    b, (mask,) = kernel.b, node.inputs
+    with kernel.task_loop(1):
+        found = b.cell(expr(0))
+        with b.loop(mask.shape[0]) as i, b.if_(kernel.read(mask, (i,), SCALAR)):
+            kernel.output[found.value] = i
+            found.value += 1
+
+
+def flat_nonzero(x: Node) -> Node:
+    """The row-major offsets of the elements that are not zero."""
+    mask = reshaped(x if x.dtype is boolean else logical_not(equal(x, scalar(0, x.dtype))), (x.size,))
+    return compact(mask, count=size_from(reshaped(total(convert(mask, int64), (0,)), ())))
+
+
+def nonzero(x: Node) -> list[Node]:
+    """For each axis, the positions along it of the elements that are not zero."""
+    offsets, positions = flat_nonzero(x), []
+    for axis, extent in enumerate(x.shape):
+        stride = maximum(product(x.shape[axis + 1 :]), 1)
+        whole = offsets if stride == 1 else div(offsets, scalar(stride, int64))
+        positions.append(whole if axis == 0 else modulo(whole, scalar(maximum(extent, 1), int64)))
+    return positions
+
+
+@op
+def starts_run(x: Tensor) -> Formula:
+    """Whether each element of a vector differs from the one before it. NaNs count as equal."""
+
+    def element(i: Size) -> Expr:
+        this, previous = x[i], x[maximum(i - 1, 0)]
+        both_nan = not_equal(this, this) & not_equal(previous, previous)
+        return less(i, 1) | (not_equal(this, previous) & ~both_nan)
+
+    return compute(boolean, x.shape, element)
+
+
+def unique(x: Node) -> Node:
+    """The distinct elements, in rising order."""
+    flat = reshaped(x, (x.size,))
+    ordered = gather(flat, argsort(flat, descending=False), axis=0)
+    return gather(ordered, flat_nonzero(starts_run(ordered)), axis=0)
+
+
+def _steps(start: Expr, stop: Expr, step: Expr) -> Expr:
+    moves = not_equal(step, 0)
+    if start.dtype.is_float:
+        steps = primitive("ceil", (cast(stop, float64) - cast(start, float64)) / cast(step, float64))
+    else:  # unsigned, since the distance may not fit the operands' type
+        wide = uint64
+        rising = step > 0
+        low, high = cast(select(rising, start, stop), wide), cast(select(rising, stop, start), wide)
+        stride = larger(select(rising, cast(step, wide), -cast(step, wide)), 1)
+        steps = select(select(rising, start < stop, stop < start), (high - low - 1) / stride + 1, 0)
+    count = when(steps < _LONGEST_RANGE, cast(larger(steps, 0), int64), Fail(int64, "the range has no end"))
+    return when(moves, count, Fail(int64, "the step of a range cannot be 0"))
+
+
+range_length = elementwise("range_length", ("float", "int", "uint"), _steps, int64)
+
+
+def arange(start: Node, stop: Node, step: Node) -> Node:
+    """From `start` up to `stop`, which are scalars of one type, as is `step`."""
+    require(start.rank == stop.rank == step.rank == 0, "the start, stop and step must be scalars")
+    length = settle(range_length(start, stop, step))
+    wide = float64 if start.dtype.is_float else start.dtype
+    positions = iota(count=as_size(length), dtype=wide)
+    return convert(add(mul(positions, convert(step, wide)), convert(start, wide)), start.dtype)

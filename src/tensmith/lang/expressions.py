@@ -1,0 +1,283 @@
+"""The expressions that a program is made of. Each is immutable, typed, and points only at earlier ones."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any, BinaryIO, NoReturn
+
+import numpy as np
+
+from tensmith.base.errors import ModelError, UnsupportedError
+from tensmith.ir.graph.node import Node
+from tensmith.ir.graph.types import TensorType, TupleType, Type
+from tensmith.lang.places import blame, caller
+
+_serials = itertools.count()
+_NONE: frozenset[Var] = frozenset()
+
+
+def _lang() -> ModuleType:
+    """Python's operators are the library's, which is itself built on this module."""
+    import tensmith.lang
+
+    return tensmith.lang
+
+
+def _method(name: str) -> Callable[..., Expr]:
+    return lambda *arguments, **options: getattr(_lang(), name)(*arguments, **options)
+
+
+def _both_ways(name: str) -> tuple[Callable[..., Expr], Callable[..., Expr]]:
+    return _method(name), lambda self, other: getattr(_lang(), name)(other, self)
+
+
+class Arithmetic:
+    """Python's operators, for whatever stands for a tensor."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # makes `array + expression` come here
+
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("subtract")
+    __mul__, __rmul__ = _both_ways("multiply")
+    __truediv__, __rtruediv__ = _both_ways("divide")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("remainder")
+    __pow__, __rpow__ = _both_ways("power")
+    __matmul__, __rmatmul__ = _both_ways("matmul")
+    __and__, __rand__ = _both_ways("bitwise_and")
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __neg__, __abs__, __invert__ = _method("negative"), _method("abs"), _method("invert")
+    __lt__, __le__ = _method("less"), _method("less_equal")
+    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+
+    def __bool__(self) -> NoReturn:
+        self._refuse("has no truth value until the program runs; use if_, where, & or |")
+
+    def __index__(self) -> NoReturn:
+        self._refuse("is not a Python number until the program runs; for a loop, use for_loop or while_loop")
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        self._refuse("is not an array until it is evaluated; use the operators of tensmith.lang, not NumPy's")
+
+    def _refuse(self, reason: str) -> NoReturn:
+        what = f"a value of type {self.type}" if isinstance(self, Expr) else f"the size {self}"
+        raise ModelError(f"{what} {reason}\n{caller().quoted()}")
+
+
+class Expr(Arithmetic):
+    """A value that a program computes. `print` shows the whole program that gives it."""
+
+    __slots__ = ("free", "operands", "place", "serial", "type")
+
+    def __init__(
+        self, type_: Type, operands: Sequence[Expr] = (), free: frozenset[Var] | None = None
+    ) -> None:
+        self.type, self.operands = type_, tuple(operands)
+        self.free = free_in(operands) if free is None else free  # variables that it uses and does not bind
+        self.place, self.serial = caller(), next(_serials)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Integers, and a `Size` for each that is symbolic."""
+        from tensmith.lang.sizes import shape_of
+
+        return shape_of(self, self._tensor_type("shape").shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._tensor_type("dtype").dtype.numpy
+
+    @property
+    def ndim(self) -> int:
+        return len(self._tensor_type("ndim").shape)
+
+    @property
+    def T(self) -> Expr:
+        return self.transpose()
+
+    def reshape(self, *shape: Any) -> Expr:
+        return _method("reshape")(self, shape[0] if len(shape) == 1 else shape)
+
+    astype, transpose = _method("astype"), _method("transpose")
+    sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")
+
+    def __eq__(self, other: object) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else _method("equal")(self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return (
+            NotImplemented if other is None or isinstance(other, str) else _method("not_equal")(self, other)
+        )
+
+    __hash__ = object.__hash__
+
+    def __call__(self, *arguments: object) -> Expr:
+        from tensmith.lang.control import call
+
+        return call(self, arguments)
+
+    def __getitem__(self, key: Any) -> Expr:
+        from tensmith.lang.operators.indexing import index
+
+        if not isinstance(self.type, TupleType):
+            return index(self, key)
+        count = len(self.type.fields)
+        with blame(f"{self.type}[{key if isinstance(key, int) else '...'}]"):
+            if not isinstance(key, int) or not -count <= key < count:
+                raise ModelError(f"this tuple's index must be a Python integer below {count}")
+        return Field(self, key % count)
+
+    def __iter__(self) -> Iterator[Expr]:
+        sizes = self.type.shape if isinstance(self.type, TensorType) else ()
+        count = len(self.type.fields) if isinstance(self.type, TupleType) else next(iter(sizes), None)
+        if not isinstance(count, int):
+            self._refuse("has no fixed length to iterate over; use for_loop")
+        return iter([self[place] for place in range(count)])
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("an expression cannot be pickled or copied: compile it, and save the model")
+
+    def __str__(self) -> str:
+        from tensmith.lang.printer import program_text
+
+        return program_text(self)
+
+    def __repr__(self) -> str:
+        from tensmith.lang.printer import abridged
+
+        return abridged(str(self))
+
+    def _repr_html_(self) -> str:
+        from tensmith.lang.printer import as_html
+
+        return as_html(str(self))
+
+    def _write_model(self, options: Any, file: BinaryIO) -> Mapping[str, Any]:
+        from tensmith.lang.models import write_model
+
+        return write_model(self, options, file)
+
+    def _tensor_type(self, attribute: str) -> TensorType:
+        if not isinstance(self.type, TensorType):
+            self._refuse(f"has no {attribute}, since it is not a tensor")
+        return self.type
+
+
+def free_in(expressions: Iterable[Expr]) -> frozenset[Var]:
+    """Their free variables. A long chain shares one set."""
+    found = _NONE
+    for expression in expressions:
+        own = frozenset([expression]) if isinstance(expression, Var) else expression.free
+        if own is not found and not own <= found:
+            found = own if found <= own else found | own
+    return found
+
+
+class Var(Expr):
+    """Its own `free` is empty, since holding itself would make a cycle; ask `free_in`."""
+
+    __slots__ = ("declared", "name")
+
+    def __init__(self, name: str, type_: Type, declared: bool = True) -> None:
+        super().__init__(type_)
+        self.name, self.declared = name, declared  # a type that was inferred needs no check
+
+
+class Const(Expr):
+    __slots__ = ("node", "number")
+
+    def __init__(self, node: Node, number: float | None = None) -> None:
+        super().__init__(node.type)
+        self.node, self.number = node, number  # a number with no stated type takes the one that it meets
+
+
+class Tuple(Expr):
+    __slots__ = ()
+
+    def __init__(self, fields: Sequence[Expr]) -> None:
+        super().__init__(TupleType(tuple(field.type for field in fields)), fields)
+
+
+class Field(Expr):
+    __slots__ = ("index",)
+
+    def __init__(self, value: Expr, index: int) -> None:
+        assert isinstance(value.type, TupleType)
+        super().__init__(value.type.fields[index], [value])
+        self.index = index
+
+
+class Let(Expr):
+    """The operands are the value and the body."""
+
+    __slots__ = ("variable",)
+
+    def __init__(self, type_: Type, variable: Var, value: Expr, body: Expr) -> None:
+        super().__init__(type_, [value, body], (free_in([body]) - {variable}) | free_in([value]))
+        self.variable = variable
+
+
+class If(Expr):
+    """The operands are the condition and the two branches."""
+
+    __slots__ = ()
+
+
+class While(Expr):
+    """The operands are the first state, the condition, the next state, and then what was made beforehand."""
+
+    __slots__ = ("carried", "state")
+
+    def __init__(self, state: Var, carried: Sequence[bool], operands: Sequence[Expr]) -> None:
+        super().__init__(state.type, operands, free_in(operands) - {state})
+        self.state, self.carried = state, tuple(carried)  # for each of the state's sizes, whether it varies
+
+
+class Function(Expr):
+    """The operand is the body."""
+
+    __slots__ = ("name", "parameters")
+
+    def __init__(self, type_: Type, name: str | None, parameters: Sequence[Var], body: Expr) -> None:
+        super().__init__(type_, [body], free_in([body]).difference(parameters))
+        self.name, self.parameters = name, tuple(parameters)
+
+
+class Global(Expr):
+    """A module's function, by name. It does not point at the module, which points at it."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, type_: Type) -> None:
+        super().__init__(type_)
+        self.name = name
+
+
+class Call(Expr):
+    """The operands are the function and the arguments."""
+
+    __slots__ = ()
+
+
+class Debug(Expr):
+    __slots__ = ("function",)
+
+    def __init__(self, value: Expr, function: Callable[..., object] | None) -> None:
+        super().__init__(value.type, [value])
+        self.function = function
+
+
+def descendants(roots: Iterable[Expr]) -> list[Expr]:
+    """`roots` and all that they are made of, in the order of making."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        for operand in pending.pop().operands:
+            if operand not in seen:
+                seen.add(operand)
+                pending.append(operand)
+    return sorted(seen, key=lambda expression: expression.serial)

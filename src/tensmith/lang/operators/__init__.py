@@ -1,0 +1,1 @@
+"""The operator library under NumPy's names. Each is a function of graph nodes, lifted by `operator`."""

@@ -1,0 +1,50 @@
+"""Checks on the axes, sizes and shapes that operators are given."""
+
+from numbers import Integral
+from typing import Any
+
+from tensmith.base.errors import ModelError
+from tensmith.compiler.ops.data_sizes import as_size
+from tensmith.ir.expr.index import Shape
+from tensmith.ir.expr.size import Poly, Size
+from tensmith.ir.graph.node import Node, require
+
+
+def integer(value: object, what: str) -> int:
+    if isinstance(value, Node) and value.is_constant and value.rank == 0 and value.data is not None:
+        value = value.data.item()  # as a NumPy integer arrives
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise ModelError(f"{what} must be a Python integer, but is {value!r}")
+    return int(value)
+
+
+def axis_of(axis: object, rank: int) -> int:
+    place = integer(axis, "an axis")
+    require(-rank <= place < rank, f"axis {place} is out of range for rank {rank}")
+    return place % rank
+
+
+def several(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def axes_of(axes: object, rank: int) -> tuple[int, ...]:
+    """None stands for all of them."""
+    places = tuple(range(rank)) if axes is None else tuple(axis_of(axis, rank) for axis in several(axes))
+    require(len(set(places)) == len(places), f"an axis is repeated in {axes}")
+    return places
+
+
+def size_of(value: object) -> Size:
+    if isinstance(value, Poly):
+        return value
+    if isinstance(value, Node):
+        return as_size(value)
+    require(not isinstance(value, str), f"take the size {value!r} from a tensor, as in x.shape[0]")
+    size = integer(value, "a size")
+    require(abs(size) < 1 << 63, f"the size {size} is too large")
+    return size
+
+
+def shape_of(value: object) -> Shape:
+    return tuple(map(size_of, several(value)))

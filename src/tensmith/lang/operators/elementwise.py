@@ -1,0 +1,109 @@
+"""Arithmetic, comparisons and functions of single elements."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tensmith.base.dtypes import boolean, float64
+from tensmith.compiler.ops import elementwise as ops
+from tensmith.compiler.ops import remainder as remainders
+from tensmith.compiler.ops import transcendental
+from tensmith.compiler.ops.creation import scalar
+from tensmith.compiler.ops.precision import convert, rounds_once
+from tensmith.ir.graph.node import Node, require
+from tensmith.lang.declarations import as_dtype
+from tensmith.lang.expressions import Expr
+from tensmith.lang.operation import operator, tensor, tensors
+
+
+def _unary(name: str, function: Callable[[Node], Node]) -> Callable[..., Expr]:
+    def build(x: Node) -> Node:
+        return function(x)
+
+    return operator(build, name)
+
+
+def _binary(name: str, function: Callable[[Node, Node], Node]) -> Callable[..., Expr]:
+    def build(a: Node, b: Node) -> Node:
+        require(a.dtype is b.dtype, f"the dtypes must be equal, but are {a.dtype} and {b.dtype}; use astype")
+        return function(a, b)
+
+    return operator(build, name)
+
+
+def _bits(logical: Callable[..., Node], bitwise: Callable[..., Node]) -> Callable[..., Node]:
+    return lambda *operands: (logical if operands[0].dtype is boolean else bitwise)(*operands)
+
+
+def _divide(a: Node, b: Node) -> Node:
+    return ops.div(a, b) if a.dtype.is_float else ops.div(convert(a, float64), convert(b, float64))
+
+
+@rounds_once
+def _floor_divide(a: Node, b: Node) -> Node:
+    """From the exact remainder, since the floor of a rounded quotient makes 1 // 0.1 ten."""
+    rest, zero = remainders.truncated(a, b), scalar(0, a.dtype)
+    whole = ops.div(a, b)
+    if a.dtype.is_float:
+        whole = ops.where(ops.equal(b, zero), whole, ops.round_(ops.div(ops.sub(a, rest), b)))
+    above = ops.logical_and(ops.less(zero, rest), ops.less(b, zero))
+    below = ops.logical_and(ops.less(rest, zero), ops.less(zero, b))
+    return ops.sub(whole, convert(ops.logical_or(above, below), a.dtype))
+
+
+def _sign(x: Node) -> Node:
+    zero, one = scalar(0, x.dtype), scalar(1, x.dtype)
+    return ops.where(ops.less(zero, x), one, ops.where(ops.less(x, zero), ops.neg(one), x))
+
+
+add, subtract, multiply = _binary("add", ops.add), _binary("subtract", ops.sub), _binary("multiply", ops.mul)
+divide, floor_divide = _binary("divide", _divide), _binary("floor_divide", _floor_divide)
+remainder, fmod = _binary("remainder", remainders.floored), _binary("fmod", remainders.truncated)
+power = _binary("power", lambda a, b: (ops.power if a.dtype.is_float else ops.integer_power)(a, b))
+maximum, minimum = _binary("maximum", ops.maximum), _binary("minimum", ops.minimum)
+
+equal = _binary("equal", ops.equal)
+not_equal = _binary("not_equal", lambda a, b: ops.logical_not(ops.equal(a, b)))
+less, less_equal = _binary("less", ops.less), _binary("less_equal", ops.less_equal)
+greater = _binary("greater", lambda a, b: ops.less(b, a))
+greater_equal = _binary("greater_equal", lambda a, b: ops.less_equal(b, a))
+logical_and, logical_or = _binary("logical_and", ops.logical_and), _binary("logical_or", ops.logical_or)
+logical_xor, logical_not = _binary("logical_xor", ops.logical_xor), _unary("logical_not", ops.logical_not)
+bitwise_and = _binary("bitwise_and", _bits(ops.logical_and, ops.bitwise_and))
+bitwise_or = _binary("bitwise_or", _bits(ops.logical_or, ops.bitwise_or))
+bitwise_xor = _binary("bitwise_xor", _bits(ops.logical_xor, ops.bitwise_xor))
+invert = _unary("invert", _bits(ops.logical_not, ops.bitwise_not))
+
+negative, abs_, sign = _unary("negative", ops.neg), _unary("abs", ops.absolute), _unary("sign", _sign)
+floor, ceil, round_ = _unary("floor", ops.floor), _unary("ceil", ops.ceil), _unary("round", ops.round_)
+square, sqrt = _unary("square", lambda x: ops.mul(x, x)), _unary("sqrt", ops.sqrt)
+rsqrt = _unary("rsqrt", rounds_once(lambda x: ops.div(scalar(1, x.dtype), ops.sqrt(x))))
+exp, expm1 = _unary("exp", ops.exp), _unary("expm1", transcendental.expm1)
+log, log1p = _unary("log", ops.log), _unary("log1p", transcendental.log1p)
+sin, cos = _unary("sin", ops.sin), _unary("cos", ops.cos)
+tan = _unary("tan", rounds_once(lambda x: ops.div(ops.sin(x), ops.cos(x))))
+sinh, cosh = _unary("sinh", transcendental.sinh), _unary("cosh", transcendental.cosh)
+tanh, arctanh = _unary("tanh", ops.tanh), _unary("arctanh", transcendental.atanh)
+arcsinh, arccosh = _unary("arcsinh", transcendental.asinh), _unary("arccosh", transcendental.acosh)
+erf, isnan = _unary("erf", ops.erf), _unary("isnan", ops.is_nan)
+isinf = _unary("isinf", lambda x: ops.equal(ops.absolute(x), tensor(float("inf"), x.dtype)))
+
+relu = _unary("relu", lambda x: ops.maximum(x, scalar(0, x.dtype)))
+sigmoid, gelu = _unary("sigmoid", ops.sigmoid), _unary("gelu", ops.gelu)
+silu = _unary("silu", rounds_once(lambda x: ops.mul(x, ops.sigmoid(x))))
+softplus = _unary("softplus", transcendental.softplus)
+
+
+@operator
+def astype(x: Any, dtype: Any) -> Node:
+    return ops.cast(tensor(x), dtype=as_dtype(dtype))
+
+
+@operator
+def where(condition: Node, a: Any, b: Any) -> Node:
+    return ops.where(condition, *tensors(a, b))
+
+
+@operator
+def clip(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
+    x = x if min is None else ops.maximum(x, min)
+    return x if max is None else ops.minimum(x, max)

@@ -1,0 +1,180 @@
+"""NumPy's indexing, and the operators that find and order elements."""
+
+from typing import Any
+
+from tensmith.base.dtypes import boolean, int64
+from tensmith.base.errors import ModelError
+from tensmith.compiler.ops import data_sizes, movement, ordering
+from tensmith.compiler.ops import elementwise as ops
+from tensmith.compiler.ops.broadcasting import broadcast_shapes
+from tensmith.compiler.ops.creation import scalar
+from tensmith.compiler.ops.indexing import gather, gather_elements, gather_nd
+from tensmith.compiler.ops.movement import reshaped
+from tensmith.compiler.ops.precision import convert
+from tensmith.ir.expr.size import Poly, Size, at_most, ceil_div, maximum, minimum
+from tensmith.ir.graph import control
+from tensmith.ir.graph.node import Node, require
+from tensmith.ir.graph.types import TensorType, TupleType
+from tensmith.lang.expressions import Expr
+from tensmith.lang.operation import Operation, operator, tensor
+from tensmith.lang.operators.arguments import axis_of, integer, size_of
+from tensmith.lang.operators.shapes import moved
+
+_FARTHEST = 1 << 61  # a slice's bound is clamped to this, so that sums of bounds cannot overflow
+
+
+def index(x: Expr, key: Any) -> Expr:
+    several = isinstance(key, tuple) or (isinstance(key, Expr) and isinstance(key.type, TupleType))
+    return Operation("index", _index, [x, *(key if several else [key])], {})
+
+
+def _index(x: Any, *key: Any) -> Node:
+    """Slices and new axes first, and then all the integer arrays at once."""
+    x = tensor(x)
+    items = _spelled_out(x, [tensor(item) if isinstance(item, tuple) else item for item in key])
+    advanced = any(isinstance(item, Node) and item.rank for item in items)
+    axis, arrays, places = 0, {}, []
+    for place, item in enumerate(items):
+        if item is None:
+            x = reshaped(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+        elif isinstance(item, slice):
+            x = _slice(x, axis, item)
+        elif advanced and item is not Ellipsis:
+            arrays[axis] = _positions(tensor(item))
+            places.append(place)
+        elif item is not Ellipsis:
+            x, axis = _pick(x, axis, item), axis - 1
+        axis += item is not Ellipsis
+    return _gathered(x, arrays, places[-1] - places[0] < len(places)) if arrays else x
+
+
+def _spelled_out(x: Node, key: list[Any]) -> list[Any]:
+    """With whole slices after the ellipsis, and each mask as the positions that it selects."""
+    masks = [isinstance(item, Node) and item.dtype is boolean for item in key]
+    used = sum(item.rank if mask else item is not None and item is not ... for item, mask in zip(key, masks))
+    require(used <= x.rank, f"there are {used} indices for {x.rank} axes")
+    require(sum(item is ... for item in key) <= 1, "there can be only one ellipsis")
+    items: list[Any] = []
+    for item, mask in zip(key, masks):
+        if mask:
+            require(item.rank > 0, "a mask cannot be a scalar")
+            axis = sum(each is not None and each is not ... for each in items)
+            covered = TensorType(boolean, x.shape[axis : axis + item.rank])
+            items += data_sizes.nonzero(control.match(item, covered, what="the mask"))
+        else:
+            items += [item, *[slice(None)] * (x.rank - used)] if item is ... else [item]
+    return items
+
+
+def _positions(indices: Node) -> Node:
+    require(indices.dtype.is_integer, f"indices must be integers, but are {indices.dtype}")
+    return indices if indices.dtype.kind == "int" else convert(indices, int64)
+
+
+def _pick(x: Node, axis: int, item: Any) -> Node:
+    extent = x.shape[axis]
+    if isinstance(item, Node):
+        return gather(x, _positions(item), axis=axis)
+    position = item if isinstance(item, Poly) else integer(item, "an index")
+    outside = at_most(extent, position) or at_most(position + 1, -extent)
+    require(not outside, f"index {position} is out of range for an axis of size {extent}")
+    row = movement.slice_(x, axis=axis, start=_from_start(position, extent), count=1)
+    return reshaped(row, (*x.shape[:axis], *x.shape[axis + 1 :]))
+
+
+def _from_start(position: Size, extent: Size) -> Size:
+    return position + extent * minimum(maximum(-position, 0), 1)
+
+
+def _bound(value: Any) -> Size:
+    if isinstance(value, Poly):
+        return value
+    if not isinstance(value, Node) or value.is_constant:
+        return max(-_FARTHEST, min(integer(value, "a slice's bound"), _FARTHEST))
+    value, zero = convert(_positions(value), int64), scalar(0, int64)
+    value = ops.maximum(ops.minimum(value, scalar(_FARTHEST, int64)), scalar(-_FARTHEST, int64))
+    return size_of(ops.maximum(value, zero)) - size_of(
+        ops.maximum(ops.neg(value), zero)
+    )  # no size is negative
+
+
+def _slice(x: Node, axis: int, item: slice) -> Node:
+    extent, step = x.shape[axis], 1 if item.step is None else integer(item.step, "a slice's step")
+    require(step != 0, "a slice's step cannot be 0")
+    step = max(-(1 << 40), min(step, 1 << 40))
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+    start, stop = (
+        default if bound is None else minimum(maximum(_from_start(_bound(bound), extent), low), high)
+        for bound, default in zip((item.start, item.stop), (low, high) if step > 0 else (high, low))
+    )
+    count = ceil_div(maximum(stop - start if step > 0 else start - stop, 0), abs(step))
+    if (start, count, step) == (0, extent, 1):
+        return x
+    return movement.slice_(x, axis=axis, start=0 if count == 0 else start, count=count, step=step)
+
+
+def _gathered(x: Node, arrays: dict[int, Node], adjacent: bool) -> Node:
+    """The arrays' common shape takes the place of their axes if they are `adjacent`, and otherwise leads."""
+    first = min(arrays)
+    if len(arrays) == 1:
+        return gather(x, arrays[first], axis=first)
+    shape = broadcast_shapes(*(array.shape for array in arrays.values()))
+    columns = (
+        reshaped(movement.expand(convert(a, int64), shape=shape), (*shape, 1)) for a in arrays.values()
+    )
+    x = movement.transpose(x, order=(*arrays, *(axis for axis in range(x.rank) if axis not in arrays)))
+    result = gather_nd(x, movement.concat(*columns, axis=len(shape)), batch_axes=0)
+    rest = range(len(shape), result.rank)
+    ahead = first if adjacent else 0
+    return movement.transpose(result, order=(*rest[:ahead], *range(len(shape)), *rest[ahead:]))
+
+
+@operator
+def take(x: Node, indices: Any, axis: int | None = None) -> Node:
+    x = reshaped(x, (x.size,)) if axis is None else x
+    return gather(x, _positions(tensor(indices)), axis=axis_of(axis or 0, x.rank))
+
+
+@operator
+def take_along_axis(x: Node, indices: Any, axis: int = -1) -> Node:
+    place, positions = axis_of(axis, x.rank), _positions(tensor(indices))
+    require(positions.rank == x.rank, "the data and the indices must have one rank")
+    shape = broadcast_shapes(*(movement.replaced(each.shape, place, 1) for each in (x, positions)))
+    return gather_elements(*(movement.expand(each, shape=shape) for each in (x, positions)), axis=place)
+
+
+@operator
+def nonzero(x: Node) -> list[Node]:
+    """A tuple with the positions along each axis."""
+    require(x.rank > 0, "a scalar has no positions")
+    return data_sizes.nonzero(x)
+
+
+@operator
+def argwhere(x: Node) -> Node:
+    require(x.rank > 0, "a scalar has no positions")
+    return movement.concat(*(reshaped(each, (each.size, 1)) for each in data_sizes.nonzero(x)), axis=1)
+
+
+@operator
+def unique(x: Node) -> Node:
+    return data_sizes.unique(x)
+
+
+def _sorted_positions(x: Node, axis: int, descending: bool) -> Node:
+    if not isinstance(descending, bool):
+        raise ModelError(f"descending must be True or False, but is {descending!r}")
+    last = x.rank - 1
+    return moved(ordering.argsort(moved(x, axis, last), descending=descending), last, axis)
+
+
+@operator
+def argsort(x: Node, axis: int = -1, descending: bool = False) -> Node:
+    """Equal elements keep their order, and NaN counts as the largest."""
+    return _sorted_positions(x, axis_of(axis, x.rank), descending)
+
+
+@operator
+def sort(x: Node, axis: int = -1, descending: bool = False) -> Node:
+    place = axis_of(axis, x.rank)
+    return gather_elements(x, _sorted_positions(x, place, descending), axis=place)

@@ -1,0 +1,166 @@
+"""Products, and the layers of neural networks. Images are `[batch, channels, *space]`."""
+
+from typing import Any
+
+from tensmith.base.dtypes import boolean, float32, int64
+from tensmith.compiler.ops import attention as heads
+from tensmith.compiler.ops import contraction, normalization, pooling, quantization, windows
+from tensmith.compiler.ops.creation import scalar
+from tensmith.compiler.ops.elementwise import add, div
+from tensmith.compiler.ops.movement import channels_first, channels_last, reshaped, transpose
+from tensmith.compiler.ops.precision import rounds_once
+from tensmith.compiler.ops.windows import Window
+from tensmith.ir.expr.index import Shape
+from tensmith.ir.graph.node import Node, require
+from tensmith.lang.declarations import as_dtype
+from tensmith.lang.operation import operator, tensor
+from tensmith.lang.operators.arguments import axis_of, integer, several
+
+_LARGEST = 1 << 31  # keeps the products in an address within 64 bits
+
+
+@operator
+def matmul(a: Node, b: Node) -> Node:
+    return contraction.any_matmul(a, b)
+
+
+def _per_axis(value: Any, count: int, least: int, what: str) -> tuple[int, ...]:
+    values = tuple(integer(each, what) for each in several(value))
+    require(len(values) in (1, count), f"{what} must be one integer, or {count}")
+    require(all(least <= each <= _LARGEST for each in values), f"{what} must be from {least} to {_LARGEST}")
+    return values * (count // len(values))
+
+
+def _windows(x: Node, sizes: Shape, stride: Any, padding: Any, dilation: Any) -> tuple[Window, ...]:
+    rank = x.rank - 2
+    strides, dilations = (
+        _per_axis(stride, rank, 1, "the stride"),
+        _per_axis(dilation, rank, 1, "the dilation"),
+    )
+    axes = zip(x.shape[2:], sizes, strides, dilations, _per_axis(padding, rank, 0, "the padding"))
+    return tuple(
+        Window(size, (extent + 2 * pad - (size - 1) * gap - 1) // step + 1, step, gap, pad)
+        for extent, size, step, gap, pad in axes
+    )
+
+
+@operator
+def conv(
+    x: Node,
+    weight: Node,
+    bias: Node | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Node:
+    """Over any number of spatial axes. The weight is `[filters, channels / groups, *window]`."""
+    require(x.rank == weight.rank > 2, "the input and the weight need one rank, of 3 or more")
+    sliding = _windows(x, weight.shape[2:], stride, padding, dilation)
+
+    @rounds_once
+    def convolve(x: Node, weight: Node, bias: Node | None) -> Node:
+        taps = transpose(weight, order=(*range(2, weight.rank), 1, 0))
+        result = contraction.conv(channels_last(x), taps, windows=sliding, groups=integer(groups, "groups"))
+        return channels_first(result if bias is None else add(result, reshaped(bias, result.shape[-1:])))
+
+    return convolve(x, weight, bias)
+
+
+def _pool_windows(x: Node, window: Any, stride: Any, padding: Any) -> tuple[Window, ...]:
+    require(x.rank > 2, "the input has no spatial axes")
+    sizes = _per_axis(window, x.rank - 2, 1, "the window")
+    return _windows(x, sizes, sizes if stride is None else stride, padding, 1)
+
+
+@operator
+def max_pool(x: Node, window: Any, stride: Any = None, padding: Any = 0) -> Node:
+    sliding = _pool_windows(x, window, stride, padding)
+    return channels_first(windows.pool(channels_last(x), combiner="max", windows=sliding))
+
+
+@operator
+def average_pool(x: Node, window: Any, stride: Any = None, padding: Any = 0) -> Node:
+    """Padding takes no part in an average."""
+    sliding = _pool_windows(x, window, stride, padding)
+    require(x.dtype.is_float, f"{x.dtype} is not a valid type for it")
+    return channels_first(pooling.average_pool(channels_last(x), sliding))
+
+
+@operator
+def softmax(x: Node, axis: int = -1) -> Node:
+    return normalization.softmax(x, axis_of(axis, x.rank))
+
+
+@operator
+def log_softmax(x: Node, axis: int = -1) -> Node:
+    return normalization.log_softmax(x, axis_of(axis, x.rank))
+
+
+def _number(value: Any, what: str) -> float:
+    require(isinstance(value, int | float), f"{what} must be a Python number, but is {value!r}")
+    return float(value)
+
+
+@operator
+def layer_norm(x: Node, scale: Node, bias: Node | None = None, axis: int = -1, epsilon: float = 1e-5) -> Node:
+    """Over the axes from `axis` on."""
+    return normalization.layer_norm(x, scale, bias, axis_of(axis, x.rank), _number(epsilon, "epsilon"))[0]
+
+
+@operator
+def rms_norm(x: Node, scale: Node, axis: int = -1, epsilon: float = 1e-5) -> Node:
+    """Over the axes from `axis` on."""
+    return normalization.rms_norm(x, scale, axis_of(axis, x.rank), _number(epsilon, "epsilon"))
+
+
+@operator
+def batch_norm(x: Node, scale: Node, bias: Node, mean: Node, variance: Node, epsilon: float = 1e-5) -> Node:
+    require(x.rank > 1, "the input has no channels")
+    return normalization.batch_norm(x, scale, bias, mean, variance, _number(epsilon, "epsilon"))
+
+
+@operator
+def group_norm(x: Node, scale: Node, bias: Node, groups: int, epsilon: float = 1e-5) -> Node:
+    require(x.rank > 1, "the input has no channels")
+    return normalization.group_norm(x, scale, bias, integer(groups, "groups"), _number(epsilon, "epsilon"))
+
+
+@operator
+def attention(
+    q: Node, k: Node, v: Node, mask: Any = None, causal: bool = False, scale: float | None = None
+) -> Node:
+    """On `[batch, heads, tokens, width]`. `k` and `v` may have fewer heads, and earlier tokens too.
+
+    A bool mask says which keys a query may see; any other is added to the scores.
+    """
+    require(q.rank == k.rank == v.rank == 4, "the queries, keys and values need four axes each")
+    given = None if mask is None else tensor(mask)
+    allowed, bias = (given, None) if given is None or given.dtype is boolean else (None, given)
+    if causal:
+        past = scalar(k.shape[2] - q.shape[2], int64)
+        allowed = heads.all_masks(allowed, heads.band(q.shape[2], k.shape[2], past, None, 0))
+    factor = None if scale is None else _number(scale, "the scale")
+    return heads.attend(q, k, v, scale=factor, bias=bias, allowed=allowed).result
+
+
+@operator
+def rotary_embedding(x: Node, cos: Node, sin: Node, interleaved: bool = False) -> Node:
+    """`x` is `[batch, heads, tokens, width]`, and the angles are `[batch or 1, tokens, pairs]`."""
+    return heads.rotate(x, cos, sin, interleaved)
+
+
+@operator
+def quantize(x: Node, scale: Node, zero_point: Any = 0, dtype: Any = "int8") -> Node:
+    """`round(x / scale) + zero_point`, clamped to the dtype's range."""
+    levels = as_dtype(dtype)
+    require(x.dtype.is_float and levels.is_integer and levels.bits <= 16, "it takes floats to 8 or 16 bits")
+    return quantization.saturate(div(x, scale), tensor(zero_point, levels), levels)
+
+
+@operator
+def dequantize(x: Node, scale: Any, zero_point: Any = None) -> Node:
+    """`(x - zero_point) * scale`, as float32."""
+    require(x.dtype.is_integer, f"{x.dtype} is not a valid type for it")
+    zero = None if zero_point is None else tensor(zero_point, x.dtype)
+    return quantization.dequantize(x, tensor(scale, float32), zero)

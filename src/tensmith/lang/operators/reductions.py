@@ -1,0 +1,103 @@
+"""Sums, extremes and running totals along axes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tensmith.base.dtypes import boolean, float64, int64, uint8
+from tensmith.compiler.ops import elementwise as ops
+from tensmith.compiler.ops import ordering, reduction
+from tensmith.compiler.ops.movement import reshaped
+from tensmith.compiler.ops.precision import convert, rounds_once
+from tensmith.ir.expr.formula import Combiner, Formula, Tensor, compute
+from tensmith.ir.expr.size import minimum, product
+from tensmith.ir.graph.node import Node, op, require_at_most
+from tensmith.lang.expressions import Expr
+from tensmith.lang.operation import operator
+from tensmith.lang.operators.arguments import axes_of, axis_of
+from tensmith.lang.operators.shapes import moved
+
+Axes = tuple[int, ...]
+
+
+def _reduction(name: str, function: Callable[[Node, Axes], Node]) -> Callable[..., Expr]:
+    def build(x: Node, axis: Any = None, keepdims: bool = False) -> Node:
+        axes = tuple(sorted(axes_of(axis, x.rank)))
+        result = function(x, axes)
+        return result if keepdims else reshaped(result, [n for at, n in enumerate(x.shape) if at not in axes])
+
+    return operator(build, name)
+
+
+def _counted(x: Node) -> Node:
+    return convert(x, int64) if x.dtype is boolean else x
+
+
+def _real(x: Node) -> Node:
+    return x if x.dtype.is_float else convert(x, float64)
+
+
+@op
+def not_empty(x: Tensor, *, axes: Axes) -> Formula:
+    count = product(x.shape[axis] for axis in axes)
+    others = product(size for axis, size in enumerate(x.shape) if axis not in axes)
+    require_at_most(minimum(others, 1), count, "an empty axis has no largest or smallest element")
+    return compute(x.dtype, x.shape, lambda *i: x[i])
+
+
+def _extreme(combiner: Combiner, x: Node, axes: Axes) -> Node:
+    ordered = convert(x, uint8) if x.dtype is boolean else x
+    return convert(reduction.reduce(ordered, combiner=combiner, axes=axes), x.dtype)
+
+
+def _checked_extreme(combiner: Combiner, x: Node, axes: Axes) -> Node:
+    checked = not_empty(x, axes=axes)
+    return _extreme(combiner, checked if checked.checks else x, axes)
+
+
+def _truth(combiner: Combiner, x: Node, axes: Axes) -> Node:
+    return _extreme(combiner, convert(x, boolean), axes)
+
+
+@rounds_once
+def _variance(x: Node, axes: Axes) -> Node:
+    centred = ops.sub(x, reduction.mean(x, axes))
+    return reduction.mean(ops.mul(centred, centred), axes)
+
+
+sum_ = _reduction("sum", lambda x, axes: reduction.total(_counted(x), axes))
+prod = _reduction("prod", lambda x, axes: reduction.reduce(_counted(x), combiner="prod", axes=axes))
+mean = _reduction("mean", lambda x, axes: reduction.mean(_real(x), axes))
+variance = _reduction("variance", lambda x, axes: _variance(_real(x), axes))
+max_ = _reduction("max", lambda x, axes: _checked_extreme("max", x, axes))
+min_ = _reduction("min", lambda x, axes: _checked_extreme("min", x, axes))
+any_ = _reduction("any", lambda x, axes: _truth("max", x, axes))
+all_ = _reduction("all", lambda x, axes: _truth("min", x, axes))
+logsumexp = _reduction("logsumexp", reduction.log_sum_exp)
+
+
+def _along(x: Node, axis: int | None) -> tuple[Node, int]:
+    """With no axis, the tensor is taken as flat."""
+    return (reshaped(x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.rank))
+
+
+def _position(name: str, combiner: Combiner) -> Callable[..., Expr]:
+    def build(x: Node, axis: int | None = None, keepdims: bool = False) -> Node:
+        rows, place = _along(_counted(x), axis)
+        result = reduction.position_of_extreme(rows, combiner, place)
+        if keepdims:
+            return reshaped(result, (1,) * x.rank) if axis is None else result
+        return reshaped(result, (*rows.shape[:place], *rows.shape[place + 1 :]))
+
+    return operator(build, name)
+
+
+def _running(name: str, combiner: Combiner) -> Callable[..., Expr]:
+    def build(x: Node, axis: int | None = None) -> Node:
+        x, place = _along(_counted(x), axis)
+        return moved(ordering.scan(moved(x, place, x.rank - 1), combiner=combiner), x.rank - 1, place)
+
+    return operator(build, name)
+
+
+argmax, argmin = _position("argmax", "max"), _position("argmin", "min")
+cumsum, cumprod = _running("cumsum", "sum"), _running("cumprod", "prod")

@@ -1,0 +1,154 @@
+"""A program that is ready to run, and the Python callables that stand for its functions."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self, TypeAlias
+
+import numpy as np
+
+from tensmith.base.errors import ClosedError, InputError, UnsupportedError
+from tensmith.ir.graph.control import result_of
+from tensmith.ir.graph.types import FunctionType, TensorType, TupleType, Type, alike
+from tensmith.lang.expressions import Const, Expr
+from tensmith.lang.lowering import Lowered
+from tensmith.runtime.conversion import convert
+from tensmith.runtime.tensor import Tensor
+from tensmith.runtime.values import Closure, Value
+
+Entry: TypeAlias = Callable[..., Value]
+
+
+class Prepared:
+    """`open_` gives the entry of a closure; `release` frees the code."""
+
+    def __init__(
+        self, lowered: Lowered, open_: Callable[[Closure], Entry], release: Callable[[], None]
+    ) -> None:
+        self.labels = lowered.labels
+        self.parameters: dict[str, list[tuple[str, Type]]] = {}
+        self.types: dict[str, FunctionType] = {}
+        for name, each in lowered.module.functions.items():
+            inputs = each.graph.inputs[: -each.captures or None]
+            self.parameters[name] = [(node.name or "", node.type) for node in inputs]
+            self.types[name] = FunctionType(tuple(node.type for node in inputs), result_of(each.graph).type)
+        self.open: Callable[[Closure], Entry] | None = open_
+        self.users: weakref.WeakSet[PreparedFunction] = weakref.WeakSet()
+        self._release = release
+
+    def close(self) -> None:
+        self._release()
+        self.open = None
+        for user in list(self.users):
+            user._detach()
+
+
+class PreparedFunction:
+    """A function of a prepared program. Calling it prepares nothing more; any number of threads may."""
+
+    def __init__(self, owner: object, program: Prepared, closure: Closure) -> None:
+        if program.open is None:
+            _closed()
+        self._owner: object = owner  # the executor, which closes its programs when it is dropped
+        self._program, self._closure, self._entry = program, closure, program.open(closure)
+        self._parameters = program.parameters[closure.function]
+        # Arrays of these dtypes need no conversion. A bool array may hold any byte.
+        self._dtypes = [
+            each.dtype.numpy if isinstance(each, TensorType) and each.dtype.kind != "bool" else None
+            for _, each in self._parameters
+        ]
+        program.users.add(self)
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Takes arrays, numbers, tuples, and this program's functions. Gives `Tensor`s in the same way."""
+        if len(arguments) != len(self._dtypes):
+            raise self._wrong_count(len(arguments))
+        for argument, dtype in zip(arguments, self._dtypes):
+            if type(argument) is not np.ndarray or argument.dtype is not dtype:
+                arguments = tuple(map(self._argument, arguments, self._parameters))
+                break
+        result = self._entry(*arguments)
+        return Tensor(result) if type(result) is np.ndarray else self._result(result)
+
+    def close(self) -> None:
+        """The program's code and constants are freed with the last of its functions."""
+        program = self._program
+        if set(program.users) == {self}:
+            program.close()
+        self._detach()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a prepared function cannot be pickled or copied")
+
+    def __repr__(self) -> str:
+        parameters = ", ".join(f"{name}: {type_}" for name, type_ in self._parameters)
+        return f"<{'closed ' * (self._owner is None)}function {self._label}({parameters})>"
+
+    @property
+    def _label(self) -> str:
+        return self._program.labels[self._closure.function]
+
+    def _detach(self) -> None:
+        self._program.users.discard(self)
+        self._entry, self._closure = _closed, Closure(self._closure.function)
+        self._owner = None
+
+    def _argument(self, value: Any, parameter: tuple[str, Type]) -> Any:
+        name, type_ = parameter
+        if isinstance(type_, TensorType):
+            return _array(name, value, type_)
+        if isinstance(type_, TupleType):
+            if not isinstance(value, tuple | list) or len(value) != len(type_.fields):
+                raise _wrong_type(name, type_, value)
+            fields = [(f"{name}[{place}]", field) for place, field in enumerate(type_.fields)]
+            return tuple(map(self._argument, value, fields))
+        if not isinstance(value, PreparedFunction) or value._program is not self._program:
+            raise InputError(
+                f"input '{name}' must be a function of the same prepared program; "
+                f"to pass any other, make the call in the language, or give a lang.function in binds"
+            )
+        if value._owner is None:
+            _closed()
+        if not alike(type_, found := self._program.types[value._closure.function]):
+            raise InputError(f"input '{name}' must be {type_}, but is {found}")
+        return value._closure
+
+    def _result(self, value: Value) -> Any:
+        if isinstance(value, Closure):
+            return PreparedFunction(self._owner, self._program, value)
+        return tuple(map(self._result, value)) if isinstance(value, tuple) else Tensor(value)
+
+    def _wrong_count(self, given: int) -> InputError:
+        names = [name for name, _ in self._parameters]
+        wanted = f"{len(names)} argument{'s' * (len(names) != 1)} ({', '.join(names)})"
+        return InputError(f"'{self._label}' takes {wanted}, but was given {given}")
+
+
+def _closed(*_: object) -> NoReturn:
+    raise ClosedError("the function, or its executor, is closed")
+
+
+def _array(name: str, value: Any, type_: TensorType) -> Any:
+    """What has a dtype must have the right one, as in the language itself. Python's numbers are converted."""
+    if isinstance(value, Const):
+        value = value.node.data if value.number is None else value.number
+    elif isinstance(value, Expr):
+        raise InputError(f"input '{name}' must be an array or a constant, but is an expression")
+    value = value.numpy() if isinstance(value, Tensor) else value
+    if (dtype := getattr(value, "dtype", None)) is not None:
+        found = getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
+        if found != type_.dtype.name:
+            raise InputError(f"input '{name}' must be {type_}, but has the dtype {found}")
+    return convert(name, value, type_.dtype)
+
+
+def _wrong_type(name: str, type_: Type, value: object) -> InputError:
+    length = f" of {len(value)}" if isinstance(value, Sequence) else ""
+    return InputError(f"input '{name}' must be {type_}, but is a {type(value).__name__}{length}")
