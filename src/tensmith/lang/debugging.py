@@ -49,11 +49,13 @@ def debug(expr: Any, debug_func: Callable[[DebugState], object] | None = None) -
         return Debug(as_expression(expr), debug_func)
 
 
-def report(site: Debug, labels: Mapping[str, str], value: Value, stack: Iterable[StackFrame]) -> None:
+def report(
+    site: Debug, labels: Mapping[str, str], value: Value, stack: Callable[[], Iterable[StackFrame]]
+) -> None:
     """What an executor calls on reaching `site`. `labels` has the user's name for each function."""
 
     def frames() -> list[Frame]:
-        return [Frame(labels[name], {key: _shown(x) for key, x in held.items()}) for name, held in stack]
+        return [Frame(labels[name], {key: _shown(x) for key, x in held.items()}) for name, held in stack()]
 
     state = DebugState(_shown(value), site.operands[0], frames)
     kept = weakref.ref(state)

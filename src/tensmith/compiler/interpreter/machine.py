@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -163,7 +164,7 @@ class Program:
             captured = tuple(value_of(lift(atom), sizes) for atom in attributes["sizes"])
             return Closure(attributes["function"], tuple(operands), captured)
         if op is control.DEBUG:
-            attributes["callback"](_copied(operands[0]), _stack(frame))
+            attributes["callback"](_copied(operands[0]), partial(_stack, frame))
             return operands[0]
         if op is control.HOST:
             return _call_host(node, operands, sizes)
@@ -212,7 +213,9 @@ def _settle(node: Node, value: Value, what: str, sizes: Sizes) -> None:
 def _plan(graph: Graph) -> list[_Step]:
     last = {used: place for place, node in enumerate(graph.nodes) for used in (node, *node.inputs)}
     kept = set(graph.outputs.values())
-    bound_at: dict[Atom, int] = {atom: place for place, node in enumerate(graph.nodes, 1) for atom in node.binds}
+    bound_at: dict[Atom, int] = {
+        atom: place for place, node in enumerate(graph.nodes, 1) for atom in node.binds
+    }
     owned = {check.margin for node in graph.nodes for check in node.checks}
     checks: dict[int, list[Check]] = {}
     for check in graph.checks:
@@ -231,13 +234,12 @@ def _dense(data: Array | None) -> Array:
     return np.require(data, requirements=["C_CONTIGUOUS", "ALIGNED"])
 
 
-def _stack(frame: _Frame | None) -> Iterator[StackFrame]:
-    """Copied only if the callback asks."""
+def _stack(frame: _Frame | None) -> list[StackFrame]:
     frames = []
     while frame is not None:
         frames.append((frame.function, {name: _copied(value) for name, value in frame.variables.items()}))
         frame = frame.caller
-    yield from reversed(frames)
+    return frames[::-1]
 
 
 def _copied(value: Value) -> Value:

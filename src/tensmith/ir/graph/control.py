@@ -185,7 +185,7 @@ def while_(
 
 
 def debug(value: Node, callback: Callable[..., object], variables: Mapping[str, Node] | None = None) -> Node:
-    """Give `value` back, after `callback(value, frames)`. The frames can be read once, during that call."""
+    """Give `value` back, after `callback(value, stack)`. During that call, `stack()` gives the frames."""
     shown = variables or {}
     return _node(DEBUG, [value, *shown.values()], value.type, callback=callback, variables=tuple(shown))
 
