@@ -102,12 +102,12 @@ def _slice(x: Node, axis: int, item: slice) -> Node:
     extent, step = x.shape[axis], 1 if item.step is None else integer(item.step, "a slice's step")
     require(step != 0, "a slice's step cannot be 0")
     step = max(-(1 << 40), min(step, 1 << 40))
+    # Each end is clamped on its own side only, which gives x[1:] and x[:-1] the same size by algebra.
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
-    start, stop = (
-        default if bound is None else minimum(maximum(_from_start(_bound(bound), extent), low), high)
-        for bound, default in zip((item.start, item.stop), (low, high) if step > 0 else (high, low))
-    )
-    count = ceil_div(maximum(stop - start if step > 0 else start - stop, 0), abs(step))
+    lower, upper = (item.start, item.stop) if step > 0 else (item.stop, item.start)
+    first = low if lower is None else maximum(_from_start(_bound(lower), extent), low)
+    last = high if upper is None else minimum(_from_start(_bound(upper), extent), high)
+    start, count = first if step > 0 else last, ceil_div(maximum(last - first, 0), abs(step))
     if (start, count, step) == (0, extent, 1):
         return x
     return movement.slice_(x, axis=axis, start=0 if count == 0 else start, count=count, step=step)
