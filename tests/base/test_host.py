@@ -115,3 +115,11 @@ def test_the_environment_overrides_the_core_count(machine, monkeypatch):
     monkeypatch.setenv("TENSMITH_NUM_THREADS", "0")
     with pytest.raises(InputError, match="TENSMITH_NUM_THREADS must be a positive integer, not '0'"):
         host.default_threads()
+
+
+def test_spare_memory_leaves_out_what_is_in_use_and_a_margin(machine, monkeypatch):
+    monkeypatch.setattr(host, "usable_memory", lambda: 1000 << 10)
+    machine({"proc/meminfo": "MemFree: 1 kB\nMemAvailable:  900 kB", "proc/self/status": "RssAnon:\t 300 kB"})
+    assert host.spare_memory() == 600 << 10
+    machine({"proc/meminfo": "MemAvailable:  250 kB"})
+    assert host.spare_memory() == 150 << 10

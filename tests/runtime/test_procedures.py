@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tensmith.base.errors import ClosedError, InputError
+from tensmith.runtime import run_state
 from tensmith.runtime.abi import Register
 from tensmith.runtime.marshalling import Marshaller
 from tensmith.runtime.values import MAX_CALL_DEPTH, Closure
@@ -77,13 +78,20 @@ def test_only_the_result_is_left_when_a_procedure_returns(call, heap_at_the_end)
     assert heap_at_the_end[:3] == heap_at_the_end[3:6] and max(heap_at_the_end) < 200
 
 
-def test_tail_calls_and_loops_run_in_constant_memory(program, call):
-    call("triangle", 0)
-    (state,) = program._states.all
-    state._registers[Register.HEAP_LIMIT] = 4096
+def test_the_heap_grows_while_memory_is_spare(call, monkeypatch):
+    asked = []
+    monkeypatch.setattr(run_state, "_FIRST_HEAP_BYTES", 0)
+    monkeypatch.setattr(run_state, "spare_memory", lambda: asked.append(1) or 100)
+    assert call("triangle", 1000) == 500500 and len(asked) > 1000
+    assert call("twice", call("chain", 20, Closure("successor")), 0) == 42
+
+
+def test_tail_calls_and_loops_run_in_constant_memory(call, monkeypatch):
+    monkeypatch.setattr(run_state, "_FIRST_HEAP_BYTES", 4096)
+    monkeypatch.setattr(run_state, "spare_memory", lambda: 0)
     assert call("double_down", 50_000, 0 * X).tolist() == [0, 0, 0]
     assert call("main", 200_000, X[:0]).size == 0
-    with pytest.raises(InputError, match=r"out of memory|too large to allocate"):
+    with pytest.raises(InputError, match=r"only 0.0 MiB more is spare, at a recursion depth of \d+"):
         call("triangle", 1000)
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -142,6 +143,17 @@ def usable_memory() -> int:
         if limit.isdecimal():
             limits.append(int(limit))
     return min(limits)
+
+
+def spare_memory() -> int:
+    """The bytes that this process can take beyond what it has, and still leave the machine some."""
+    usable = usable_memory()
+    figures = _read(_ROOT / "proc/meminfo") + _read(_ROOT / "proc/self/status")
+    kilobytes = dict(re.findall(r"(MemAvailable|RssAnon):\s*(\d+) kB", figures))
+    spare = usable - 1024 * int(kilobytes.get("RssAnon", 0))
+    if "MemAvailable" in kilobytes:
+        spare = min(spare, 1024 * int(kilobytes["MemAvailable"]))
+    return max(spare - min(usable // 10, 1 << 30), 0)
 
 
 def _read(path: Path) -> str:

@@ -93,6 +93,7 @@ class Status(IntEnum):
     HOST_FUNCTION_FAILED = 11  # DETAIL is the site, and the `Failure` record's CODE is what it returned
     TOO_DEEP = 12  # DETAIL is the position of the procedure that was called
     OUT_OF_MEMORY = 13  # DETAIL is the register that holds the tensor's bytes, or 0 if it is no tensor
+    NEEDS_HEAP = 14  # DETAIL is as above: raise HEAP_LIMIT and resume, or give up
 
 
 class Kind(IntEnum):

@@ -25,8 +25,14 @@ def explain(status: int, manifest: Entry, registers: Sequence[int], failure: Seq
         functions = manifest["functions"].items()
         return too_deep(next(name for name, entry in functions if entry["procedure"]["position"] == detail))
     assert status == Status.OUT_OF_MEMORY, f"the VM returned the unknown status {status}"
-    held, most = amount(registers[Register.HEAP_BYTES]), amount(registers[Register.HEAP_LIMIT])
-    reason = f"the run already holds {held}, and this process may use {most}"
+    return out_of_memory(manifest, registers, "the system refused more")
+
+
+def out_of_memory(manifest: Entry, registers: Sequence[int], cause: str) -> InputError:
+    detail, held = registers[Register.DETAIL], amount(registers[Register.HEAP_BYTES])
+    reason = f"the run holds {held}, and {cause}"
+    if (depth := registers[Register.DEPTH]) > 1:
+        reason += f", at a recursion depth of {depth:,}"
     outputs = (entry for region in manifest["regions"] for entry in region["outputs"])
     if tensors := [entry for entry in outputs if entry["bytes_register"] == detail]:
         return too_large(tensors, registers, reason)

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.base.host import usable_memory
+from tensmith.base.errors import InputError
+from tensmith.base.host import spare_memory, usable_memory
 from tensmith.runtime import abi
 from tensmith.runtime.abi import SWEEP_POSITION, Failure, Register, Status
 from tensmith.runtime.artifact import Artifact
-from tensmith.runtime.failures import amount, explain, shape_of, tensors_of, too_large
+from tensmith.runtime.failures import amount, explain, out_of_memory, shape_of, tensors_of, too_large
 from tensmith.runtime.libc import function_address
 from tensmith.runtime.loader import LoadedCode
 from tensmith.runtime.marshalling import Marshaller, Packed, Procedure
@@ -27,6 +28,9 @@ _CODE, _RESULT = int(Failure.CODE), int(abi.Value.ITEMS)
 _FRAME, _HOST_FUNCTIONS, _ARENA_PEAK = map(
     int, (Register.FRAME, Register.HOST_FUNCTIONS, Register.ARENA_PEAK)
 )
+_HEAP_LIMIT = int(Register.HEAP_LIMIT)
+
+_FIRST_HEAP_BYTES = 64 << 20  # that a run may take before the host asks how much is spare
 
 
 class RunState:
@@ -44,9 +48,7 @@ class RunState:
         registers[Register.ARGUMENTS] = address_of(self._arguments)
         registers[Register.ERROR] = address_of(np.asarray(self._failure))
         registers[Register.CLOCK] = function_address("clock_gettime")
-        if any("procedure" in function for function in self._manifest["functions"].values()):
-            registers[Register.MALLOC], registers[Register.FREE] = map(function_address, ("malloc", "free"))
-            registers[Register.HEAP_LIMIT] = usable_memory()
+        registers[Register.MALLOC], registers[Register.FREE] = map(function_address, ("malloc", "free"))
         self._workspace = Workspace(registers)
         self._recorder: Recorder | None = None
         self._packed: Packed | None = None
@@ -117,11 +119,14 @@ class RunState:
             workspace.supply(0, 0, threads)
         words = packed.words
         registers[_FRAME], registers[_HOST_FUNCTIONS] = words.buffer_info()[0], host.address
-        self._failure[_CODE] = 0
+        registers[_HEAP_LIMIT], self._failure[_CODE] = _FIRST_HEAP_BYTES, 0
         try:
             if status := self._vm(self._address, procedure.entry):
                 self._serve(status, host)
-            return marshaller.unpack(words[_RESULT], self._adopted)
+            try:
+                return marshaller.unpack(words[_RESULT], self._adopted)
+            except (MemoryError, ValueError) as error:
+                raise InputError(f"the result of '{procedure.name}' is too large: {error}") from None
         finally:
             if (peak := registers[_ARENA_PEAK]) != workspace.last_use or workspace.is_large:
                 workspace.settle(peak)
@@ -173,6 +178,13 @@ class RunState:
             reason = f"the system refused the run's {amount(total)}"
             raise too_large(tensors_of(region), registers, reason) from None
 
+    def _grow_heap(self, wanted: int) -> None:
+        """Grant half of what is spare at a time, since other runs and processes are taking memory too."""
+        registers, spare = self._registers, spare_memory()
+        if wanted >= spare or spare < _FIRST_HEAP_BYTES:
+            raise out_of_memory(self._manifest, registers, f"only {amount(spare)} more is spare")
+        registers[Register.HEAP_LIMIT] = registers[Register.HEAP_BYTES] + max(wanted, spare // 2)
+
     def _serve(self, status: int, host: HostFunctions | None) -> None:
         """Serve the VM until it is done or has failed. Python handles signals on the way."""
         registers, workspace = self._registers, self._workspace
@@ -185,6 +197,8 @@ class RunState:
             elif status == Status.NEEDS_MEMORY:
                 held = registers[Register.ARENA_PEAK], registers[Register.SCRATCH_BYTES]
                 self._supply(self._manifest["regions"][detail], *held, workspace.threads)
+            elif status == Status.NEEDS_HEAP:
+                self._grow_heap(registers[detail] if detail else 0)
             elif host and status == Status.REQUEST:
                 host.serve(detail, self._arguments.tolist(), registers[Register.FRAME], callers)
             elif host and status == Status.HOST_FUNCTION_FAILED:

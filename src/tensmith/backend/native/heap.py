@@ -26,14 +26,17 @@ class Heap:
         self._dead = machine.b.cell(expr(0), "dead")
 
     def allocate(self, kind: Operand, tag: Operand, count: Expr, bytes_register: Expr | None = None) -> Array:
-        """A value with one reference and `count` items to fill, and for a tensor, room for its elements."""
+        """A value with one reference and `count` items to fill, and for a tensor, room for its elements.
+
+        This may return to the host and repeat the instruction, which must have changed nothing yet.
+        """
         machine, b, registers = self._machine, self._b, self._registers
         header = (count + (Block.VALUE + Value.ITEMS)) * SLOT_BYTES
         elements, detail = expr(0), expr(0)
         if bytes_register is not None:
             elements, detail = registers[bytes_register], bytes_register
-        with b.if_(elements > registers[Register.HEAP_LIMIT] - registers[Register.HEAP_BYTES] - header):
-            machine.leave(Status.OUT_OF_MEMORY, detail)
+        with b.if_(elements > registers[Register.HEAP_LIMIT] - registers[Register.HEAP_BYTES]):
+            machine.leave(Status.NEEDS_HEAP, detail)
         size = header if bytes_register is None else header + elements + ALIGNMENT
         block = b.array(b.call(machine.record(Register.MALLOC).base, (size,), pointer), int64)
         with b.if_(equal(address(block), 0)):

@@ -135,9 +135,9 @@ class Procedures:
         depth = registers[Register.DEPTH]
         with b.if_(depth >= MAX_CALL_DEPTH):
             machine.leave(Status.TOO_DEEP, start)
-        registers[Register.DEPTH] = depth + 1
         size, caller = machine.program[start], self._frame()
         frame = self.heap.allocate(Kind.FRAME, start, size)
+        registers[Register.DEPTH] = depth + 1
         with b.loop(b.index(size)) as i:
             frame[i + Value.ITEMS] = 0
         with b.loop(b.index(count)) as i:
