@@ -92,12 +92,12 @@ class Executor:
 
     def _build(self, lowered: Lowered) -> Prepared:
         if self._interpreter is not None:
-            return Prepared(lowered, Program(self._interpreter, lowered.module).prepare, lambda: None)
+            return Prepared(lowered, Program(self._interpreter, lowered.module).prepare, None)
         with scratch_file() as file:
             host_functions = compile_module(lowered.module, self._target, file)
             file.flush()
             executable = Executable(file, host_functions=host_functions)
-        return Prepared(lowered, executable.prepare, executable.close)
+        return Prepared(lowered, executable.prepare, executable)
 
 
 def create_executor(

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 
+from tensmith.api.timing import Timing, measure
 from tensmith.base.errors import ClosedError, InputError, UnsupportedError
 from tensmith.ir.graph.control import result_of
 from tensmith.ir.graph.types import FunctionType, TensorType, TupleType, Type, alike
 from tensmith.lang.expressions import Const, Expr
 from tensmith.lang.lowering import Lowered
+from tensmith.profiling import MetricCollector, Report
+from tensmith.profiling.profiler import profile
 from tensmith.runtime.conversion import convert
+from tensmith.runtime.executable import Executable
 from tensmith.runtime.tensor import Tensor
 from tensmith.runtime.values import Closure, Value
 
@@ -21,10 +26,10 @@ Entry: TypeAlias = Callable[..., Value]
 
 
 class Prepared:
-    """`open_` gives the entry of a closure; `release` frees the code."""
+    """`open_` gives the entry of a closure. `executable` holds the code, unless it is interpreted."""
 
     def __init__(
-        self, lowered: Lowered, open_: Callable[[Closure], Entry], release: Callable[[], None]
+        self, lowered: Lowered, open_: Callable[[Closure], Entry], executable: Executable | None
     ) -> None:
         self.labels = lowered.labels
         self.parameters: dict[str, list[tuple[str, Type]]] = {}
@@ -35,10 +40,11 @@ class Prepared:
             self.types[name] = FunctionType(tuple(node.type for node in inputs), result_of(each.graph).type)
         self.open: Callable[[Closure], Entry] | None = open_
         self.users: weakref.WeakSet[PreparedFunction] = weakref.WeakSet()
-        self._release = release
+        self.executable = executable
 
     def close(self) -> None:
-        self._release()
+        if self.executable is not None:
+            self.executable.close()
         self.open = None
         for user in list(self.users):
             user._detach()
@@ -71,6 +77,28 @@ class PreparedFunction:
         result = self._entry(*arguments)
         return Tensor(result) if type(result) is np.ndarray else self._result(result)
 
+    def profile(
+        self,
+        *arguments: Any,
+        collectors: Iterable[MetricCollector] = (),
+        runs: int | None = None,
+        warmup: int | None = None,
+    ) -> Report:
+        """As `Model.profile`, for a call with these arguments."""
+        executable = self._compiled("profile")
+        if len(arguments) != len(self._parameters):
+            raise self._wrong_count(len(arguments))
+        values = tuple(map(self._argument, arguments, self._parameters))
+        trace = partial(executable.trace_call, self._closure, values)
+        return profile(self._label, trace, executable.thread_ids, collectors, runs, warmup)
+
+    def benchmark(
+        self, *arguments: Any, seconds: float = 1.0, flush_cache: bool = False, **options: Any
+    ) -> Timing:
+        """As `Model.benchmark`, and with its options, for a call with these arguments."""
+        threads = self._compiled("flush_cache").threads if flush_cache else 0
+        return measure(partial(self, *arguments), seconds=seconds, flush_threads=threads, **options)
+
     def close(self) -> None:
         """The program's code and constants are freed with the last of its functions."""
         program = self._program
@@ -94,6 +122,13 @@ class PreparedFunction:
     @property
     def _label(self) -> str:
         return self._program.labels[self._closure.function]
+
+    def _compiled(self, feature: str) -> Executable:
+        if self._owner is None:
+            _closed()
+        if self._program.executable is None:
+            raise UnsupportedError(f'{feature} needs compiled code: use create_executor("vm")')
+        return self._program.executable
 
     def _detach(self) -> None:
         self._program.users.discard(self)
