@@ -2,6 +2,7 @@
 
 from tensmith.base.dtypes import DType
 from tensmith.compiler.ops.broadcasting import broadcast_index, broadcast_shapes
+from tensmith.compiler.ops.indexing import at_index
 from tensmith.compiler.ops.movement import reshaped
 from tensmith.compiler.ops.windows import Window, over_window
 from tensmith.ir.expr.dots import Dot
@@ -48,6 +49,23 @@ def any_matmul(a: Node, b: Node) -> Node:
     result = matmul(left, right)
     kept = [size for size, operand in zip(result.shape[-2:], (a, b)) if operand.rank > 1]
     return reshaped(result, (*result.shape[:-2], *kept))
+
+
+@op
+def chosen_matmul(x: Tensor, w: Tensor, choices: Tensor) -> Formula:
+    """Each row of `[m, k]` by each matrix of `[groups, k, n]` that its row of `[m, s]` chooses."""
+    require(x.dtype is w.dtype, "the operands' types differ")
+    require((x.rank, w.rank, choices.rank) == (2, 3, 2), "it needs rows, matrices and a matrix of choices")
+    require_equal(x.shape[1], w.shape[1], "the inner sizes of a matrix product")
+    require_equal(x.shape[0], choices.shape[0], "the counts of rows and of their choices")
+
+    def element(i: Size, s: Size, j: Size) -> Expr:
+        def product_with(group: Size) -> Expr:
+            return sum_over((x.shape[1],), lambda k: x[i, k] * w[group, k, j])
+
+        return at_index(choices[i, s], w.shape[0], product_with, from_end=False)
+
+    return compute(x.dtype, (*choices.shape, w.shape[2]), element)
 
 
 @op

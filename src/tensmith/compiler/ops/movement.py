@@ -1,6 +1,6 @@
 """Operators that rearrange elements without changing them. Axes are never negative here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from tensmith.compiler.ops.broadcasting import broadcast_index, broadcast_shapes
@@ -104,6 +104,39 @@ def extend(
 
     shape = replaced(x.shape, axis, before + extent + after)
     return compute(x.dtype, shape, lambda *i: x[replaced(i, axis, source(i[axis] - before))])
+
+
+@op
+def repeat(x: Tensor, *, axis: int, times: int) -> Formula:
+    """Each element `times` over, side by side along `axis`."""
+    shape = replaced(x.shape, axis, x.shape[axis] * times)
+    return compute(x.dtype, shape, lambda *i: x[replaced(i, axis, i[axis] // times)])
+
+
+@op
+def retype(x: Tensor, *, shape: Shape) -> Formula:
+    """`x`, which must have this shape. Unlike a reshape, it holds each size to that."""
+    require(x.rank == len(shape), f"it must have the shape {list(shape)}")
+    for own, wanted in zip(x.shape, shape):
+        require_equal(own, wanted, "an operand's size and what the other operands imply")
+    return compute(x.dtype, shape, lambda *i: x[i])
+
+
+def same_shape(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else retype(x, shape=shape)
+
+
+def flip(x: Node, axes: Iterable[int]) -> Node:
+    for axis in axes:
+        x = slice_(x, axis=axis, start=x.shape[axis] - 1, count=x.shape[axis], step=-1)
+    return x
+
+
+def moved(x: Node, source: int, destination: int) -> Node:
+    """With one axis moved to another place."""
+    order = [axis for axis in range(x.rank) if axis != source]
+    order.insert(destination, source)
+    return x if source == destination else transpose(x, order=tuple(order))
 
 
 def tile(x: Node, repeats: Shape) -> Node:

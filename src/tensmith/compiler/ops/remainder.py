@@ -1,7 +1,8 @@
 """Remainders: `truncated` has the dividend's sign, as in C, and `floored` the divisor's, as in Python."""
 
+import math
+
 from tensmith.base.dtypes import float64
-from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.elementwise import (
     FLOATS,
@@ -15,10 +16,15 @@ from tensmith.compiler.ops.elementwise import (
     sub,
     where,
 )
+from tensmith.compiler.ops.movement import expand
 from tensmith.compiler.ops.precision import convert, rounds_once
+from tensmith.compiler.ops.routine import Loops, routine
 from tensmith.ir.expr.formula import Fail, when
+from tensmith.ir.expr.index import unflatten
 from tensmith.ir.expr.scalar import Expr, equal, not_equal, primitive, select
 from tensmith.ir.graph.node import Node
+from tensmith.ir.graph.types import TensorType
+from tensmith.ir.schedule.lanes import SCALAR
 
 _DIGIT_BITS = 24  # a quotient this long, times a float32, is exact in float64
 _DIGITS = 12  # enough for the largest float32 over the smallest
@@ -44,16 +50,36 @@ _take_multiple = elementwise(
 )
 
 
+@routine(lambda a, b: TensorType(a.dtype, a.shape))
+def binary_remainder(kernel: Loops, node: Node) -> None:
+    """Of operands of one shape that are not negative, a bit at a time. Every subtraction is exact."""
+    b = kernel.b
+    with kernel.task_loop(node.size) as task:
+        a, divisor = (kernel.read(x, unflatten(task, node.shape), SCALAR) for x in node.inputs)
+        rest, step = b.cell(select((a < math.inf) & (divisor > 0), a, math.nan)), b.cell(divisor)
+        with b.forever():
+            with b.if_(~(step.value * 2 <= rest.value)):
+                b.break_()
+            step.value *= 2
+        with b.forever():
+            with b.if_(~(rest.value >= divisor)):
+                b.break_()
+            rest.value -= select(rest.value >= step.value, step.value, 0)
+            step.value /= 2
+        kernel.output[task] = rest.value
+
+
 @rounds_once
 def truncated(a: Node, b: Node) -> Node:
     """For floats this is long division, since one rounded quotient is wrong when `a` dwarfs `b`."""
     if a.dtype.is_integer:
         return sub(a, mul(div(a, b), b))
     if a.dtype is float64:
-        raise UnsupportedError("the remainder of float64 is not supported")
-    rest, divisor = (absolute(convert(x, float64)) for x in (a, b))
-    for digit in reversed(range(_DIGITS)):
-        rest = _take_multiple(rest, mul(divisor, scalar(2.0 ** (_DIGIT_BITS * digit), float64)))
+        rest = binary_remainder(*(expand(absolute(x), shape=other.shape) for x, other in ((a, b), (b, a))))
+    else:
+        rest, divisor = (absolute(convert(x, float64)) for x in (a, b))
+        for digit in reversed(range(_DIGITS)):
+            rest = _take_multiple(rest, mul(divisor, scalar(2.0 ** (_DIGIT_BITS * digit), float64)))
     rest = convert(rest, a.dtype)
     return where(less(a, scalar(0, a.dtype)), neg(rest), rest)
 

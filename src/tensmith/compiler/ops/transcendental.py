@@ -1,9 +1,9 @@
-"""Functions built from exp, log and tanh, in forms that neither cancel near 0 nor overflow early."""
+"""Functions built from the basic ones, in forms that neither cancel near 0 nor overflow early."""
 
 import math
 
 from tensmith.compiler.ops.elementwise import FLOATS, elementwise
-from tensmith.ir.expr.scalar import Expr, equal, larger, primitive, select, smaller
+from tensmith.ir.expr.scalar import Expr, equal, expr, larger, primitive, select, smaller
 
 _HUGE = 2.0**28  # beyond this, x * x + 1 is x * x even in float64
 
@@ -40,6 +40,23 @@ def _softplus(x: Expr) -> Expr:
     return larger(x, 0) + _log1p(primitive("exp_of_nonpositive", smaller(x, -x)))
 
 
+def _atan(x: Expr) -> Expr:
+    """Taylor's series, once a reciprocal and two halvings of the angle bring its argument below 0.2."""
+    size = abs(x)
+    t = smaller(size, 1 / size)
+    for _ in range(2):
+        t /= primitive("sqrt", t * t + 1) + 1
+    series = expr(0, x.dtype)
+    for order in reversed(range(1, 6 if x.dtype.bits == 32 else 12)):
+        series = (1 / (2 * order + 1) - series) * (t * t)
+    angle = (t - t * series) * 4
+    angle = select(size > 1, math.pi / 2 - angle, angle)
+    return select(size < 1 / _HUGE, x, select(x < 0, -angle, angle))
+
+
+atan = elementwise("atan", FLOATS, _atan)
+asin = elementwise("asin", FLOATS, lambda x: _atan(x / primitive("sqrt", (1 - x) * (1 + x))))
+acos = elementwise("acos", FLOATS, lambda x: _atan(primitive("sqrt", (1 - x) / (1 + x))) * 2)
 expm1 = elementwise("expm1", FLOATS, _expm1)
 log1p = elementwise("log1p", FLOATS, _log1p)
 cosh = elementwise("cosh", FLOATS, _cosh)

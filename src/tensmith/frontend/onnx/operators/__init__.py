@@ -13,6 +13,9 @@ from tensmith.frontend.onnx.operators import (
     pooling,
     quantization,
     reduction,
+    sampling,
+    scatter,
+    signal,
 )
 
 __all__ = [
@@ -28,4 +31,7 @@ __all__ = [
     "pooling",
     "quantization",
     "reduction",
+    "sampling",
+    "scatter",
+    "signal",
 ]

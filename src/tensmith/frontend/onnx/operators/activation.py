@@ -114,6 +114,12 @@ def swish(call: Call, x: Node) -> Node:
     return ops.mul(x, ops.sigmoid(_times(x, call["alpha"])))
 
 
+@converts("SwiGLU")
+@rounds_once
+def swiglu(call: Call, gate: Node, x: Node) -> Node:
+    return ops.mul(swish(call, gate), x)
+
+
 @converts("Softplus")
 def softplus_(call: Call, x: Node) -> Node:
     return softplus(x)

@@ -2,13 +2,26 @@
 
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops import contraction as ops
+from tensmith.compiler.ops import convolution
 from tensmith.compiler.ops.creation import scalar
+from tensmith.compiler.ops.determinant import determinant
+from tensmith.compiler.ops.einsum import einsum
 from tensmith.compiler.ops.elementwise import add, mul
-from tensmith.compiler.ops.movement import channels_first, channels_last, reshaped, transpose
+from tensmith.compiler.ops.indexing import gather
+from tensmith.compiler.ops.movement import (
+    along,
+    channels_first,
+    channels_last,
+    expand,
+    reshaped,
+    same_shape,
+    transpose,
+)
 from tensmith.compiler.ops.precision import rounds_once
 from tensmith.frontend.onnx.call import Call, require_fits
-from tensmith.frontend.onnx.operators.windows import read_windows
+from tensmith.frontend.onnx.operators.windows import read_spread, read_windows
 from tensmith.frontend.onnx.registry import converts
+from tensmith.ir.expr.size import maximum, product
 from tensmith.ir.graph.node import Node, require
 
 
@@ -46,7 +59,57 @@ def conv(call: Call, x: Node, w: Node, bias: Node | None = None) -> Node:
     windows, _ = read_windows(call, x, call.get("kernel_shape") or w.shape[2:])
     weights = transpose(w, order=(*range(2, w.rank), 1, 0))
     result = ops.conv(channels_last(x), weights, windows=windows, groups=call["group"])
-    if bias is not None:
-        require(bias.rank == 1, f"its bias must be a vector, but is {bias}")
-        result = add(result, reshaped(bias, result.shape[-1:]))
-    return channels_first(result)
+    return channels_first(_biased(result, bias, result.rank - 1))
+
+
+def _biased(x: Node, bias: Node | None, axis: int) -> Node:
+    return x if bias is None else add(x, along(same_shape(bias, shape=(x.shape[axis],)), axis, x.rank))
+
+
+@converts("ConvTranspose")
+@rounds_once
+def conv_transpose(call: Call, x: Node, w: Node, bias: Node | None = None) -> Node:
+    windows, space = read_spread(call, x, w.shape[2:])
+    result = convolution.conv_transpose(channels_last(x), w, windows, space, call["group"])
+    return channels_first(_biased(result, bias, result.rank - 1))
+
+
+@converts("DeformConv")
+@rounds_once
+def deform_conv(
+    call: Call, x: Node, w: Node, offsets: Node, bias: Node | None = None, mask: Node | None = None
+) -> Node:
+    windows, _ = read_windows(call, x, w.shape[2:])
+    result = convolution.deform_conv(x, w, offsets, mask, windows, call["group"], call["offset_group"])
+    return _biased(result, bias, 1)
+
+
+@converts("Col2Im", fixed=("image_shape", "block_shape"))
+def columns_to_image(call: Call, x: Node, image: Node, block: Node) -> Node:
+    require(x.rank == 3, f"its input must have three axes, but is {x}")
+    space, taps = call.sizes(image, "image_shape"), call.sizes(block, "block_shape")
+    batch, channels = x.shape[0], x.shape[1] // maximum(product(taps), 1)
+    windows, _ = read_windows(call, expand(scalar(0, x.dtype), shape=(batch, channels, *space)), taps)
+    steps = [window.count for window in windows]
+    patches = transpose(reshaped(x, (batch, channels, product(taps), product(steps))), order=(0, 3, 2, 1))
+    patches = reshaped(patches, (batch, *steps, *taps, channels))
+    return channels_first(convolution.overlap_add(patches, windows=windows, space=space))
+
+
+@converts("Einsum")
+def einsum_(call: Call, *operands: Node) -> Node:
+    return einsum(call["equation"], *operands)
+
+
+@converts("GroupedMatMul")
+@rounds_once
+def grouped_matmul(call: Call, x: Node, w: Node, choices: Node, bias: Node | None = None) -> Node:
+    result = ops.chosen_matmul(x, transpose(w, order=(0, 2, 1)) if call["transB"] else w, choices)
+    if bias is None:
+        return result
+    return add(result, gather(same_shape(bias, shape=(w.shape[0], result.shape[2])), choices, axis=0))
+
+
+@converts("Det")
+def det(call: Call, x: Node) -> Node:
+    return determinant(x)

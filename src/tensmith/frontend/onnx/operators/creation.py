@@ -4,12 +4,13 @@ import math
 
 from tensmith.base.dtypes import float32, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops.creation import iota, scalar, size_vector
-from tensmith.compiler.ops.elementwise import add, mul
-from tensmith.compiler.ops.movement import expand, reshaped
-from tensmith.compiler.ops.precision import rounds_once
-from tensmith.frontend.onnx.call import Call
+from tensmith.compiler.ops.creation import iota, scalar, settle, size_vector
+from tensmith.compiler.ops.elementwise import add, equal, logical_or, mul, sub, where
+from tensmith.compiler.ops.movement import along, expand, reshaped, sliced
+from tensmith.compiler.ops.precision import convert, rounds_once
+from tensmith.frontend.onnx.call import Call, axis_of
 from tensmith.frontend.onnx.registry import converts
+from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.expr.size import Size, ceil_div, maximum
 from tensmith.ir.graph.node import Node, constant, require
 
@@ -57,3 +58,24 @@ def range_(call: Call, start: Node, limit: Node, delta: Node) -> Node:
         count = ceil_div(distance if step > 0 else -distance, abs(step))
     positions = iota(count=maximum(count, 0), dtype=start.dtype)
     return add(positions if step == 1 else mul(positions, delta), start)
+
+
+@converts("EyeLike")
+def eye_like(call: Call, x: Node) -> Node:
+    require(x.rank == 2, f"it needs a matrix, but has {x}")
+    rows, columns = (iota(count=count, dtype=int64) for count in x.shape)
+    found = equal(sub(columns, along(rows, 0, 2)), scalar(call["k"], int64))
+    return convert(found, dtype_of(call["dtype"]) if call.get("dtype") else x.dtype)
+
+
+@converts("OneHot", fixed=("depth",))
+def one_hot(call: Call, indices: Node, depth: Node, values: Node) -> Node:
+    rank, (count,) = indices.rank + 1, call.sizes(convert(reshaped(depth, ()), int64), "depth")
+    axis = axis_of(call["axis"], rank)
+    places = reshaped(convert(indices, int64), (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    classes = along(iota(count=count, dtype=int64), axis, rank)
+    hot = equal(places, classes)
+    if call.version >= 11:
+        hot = logical_or(hot, equal(places, sub(classes, scalar(count, int64))))
+    off, on = (settle(sliced(reshaped(values, (2,)), 0, j, 1)) for j in range(2))
+    return where(hot, on, off)

@@ -7,8 +7,8 @@ import numpy as np
 
 from tensmith.base.dtypes import DType, boolean, float64, int64
 from tensmith.base.errors import UnsupportedError
+from tensmith.compiler.ops import bits, remainder, transcendental
 from tensmith.compiler.ops import elementwise as ops
-from tensmith.compiler.ops import remainder, transcendental
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.movement import expand
 from tensmith.compiler.ops.normalization import reciprocal
@@ -21,10 +21,13 @@ from tensmith.ir.graph.node import Node
 
 _DIRECT: dict[str, Callable[..., Node]] = {
     "Abs": ops.absolute,
+    "Acos": transcendental.acos,
     "Acosh": transcendental.acosh,
     "Add": ops.add,
     "And": ops.logical_and,
+    "Asin": transcendental.asin,
     "Asinh": transcendental.asinh,
+    "Atan": transcendental.atan,
     "Atanh": transcendental.atanh,
     "BitwiseAnd": ops.bitwise_and,
     "BitwiseNot": ops.bitwise_not,
@@ -74,6 +77,16 @@ for _name, _apply in _DIRECT.items():
     _register(_name, _apply)
 
 
+@converts("BitCast")
+def bit_cast(call: Call, x: Node) -> Node:
+    return bits.reinterpret(x, dtype_of(call["to"]))
+
+
+@converts("BitShift")
+def bit_shift(call: Call, x: Node, distance: Node) -> Node:
+    return bits.shift(x, distance, left=call.choice("direction", "LEFT", "RIGHT") == "LEFT")
+
+
 @converts("Cast")
 def cast(call: Call, x: Node) -> Node:
     return convert(x, dtype_of(call["to"]))
@@ -106,7 +119,7 @@ def mean(call: Call, *operands: Node) -> Node:
     return ops.div(total, scalar(len(operands), total.dtype))
 
 
-@converts("Mod", refuses="float64")
+@converts("Mod")
 def mod(call: Call, a: Node, b: Node) -> Node:
     return remainder.truncated(a, b) if call.flag("fmod") else remainder.floored(a, b)
 

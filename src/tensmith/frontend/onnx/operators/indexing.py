@@ -3,8 +3,8 @@
 from tensmith.base.dtypes import int64
 from tensmith.compiler.ops import indexing as ops
 from tensmith.compiler.ops.creation import iota, scalar, settle
-from tensmith.compiler.ops.elementwise import less_equal, sub, where
-from tensmith.compiler.ops.movement import reshaped, slice_
+from tensmith.compiler.ops.elementwise import less, less_equal, sub, where
+from tensmith.compiler.ops.movement import along, expand, reshaped, slice_
 from tensmith.frontend.onnx.call import Call, axes_of, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.index import Shape
@@ -35,6 +35,19 @@ def gather_elements(call: Call, x: Node, indices: Node) -> Node:
 @converts("GatherND", refuses="indices whose last size is symbolic")
 def gather_nd(call: Call, x: Node, indices: Node) -> Node:
     return ops.gather_nd(x, indices, batch_axes=call.get("batch_dims", 0))
+
+
+@converts("ReverseSequence")
+def reverse_sequence(call: Call, x: Node, lengths: Node) -> Node:
+    time, batch = call.choice("time_axis", 0, 1), call.choice("batch_axis", 1, 0)
+    require(time != batch and x.rank >= 2, f"{x} needs one axis for time and another for the batch")
+    lengths = ops.checked(reshaped(lengths, (x.shape[batch],)), extent=x.shape[time] + 1, from_end=False)
+    lengths, steps = (
+        along(lengths, batch, x.rank),
+        along(iota(count=x.shape[time], dtype=int64), time, x.rank),
+    )
+    sources = where(less(steps, lengths), sub(sub(lengths, scalar(1, int64)), steps), steps)
+    return ops.gather_elements(x, expand(sources, shape=x.shape), axis=time)
 
 
 @converts("Trilu")

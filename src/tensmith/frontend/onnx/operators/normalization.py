@@ -8,7 +8,7 @@ from tensmith.compiler.ops import normalization as ops
 from tensmith.compiler.ops.creation import iota, scalar
 from tensmith.compiler.ops.elementwise import absolute, add, div, equal, mul, power, sqrt, sub, where
 from tensmith.compiler.ops.movement import along, expand, reshaped
-from tensmith.compiler.ops.precision import convert, rounds_once
+from tensmith.compiler.ops.precision import convert, rounds_once, widen
 from tensmith.compiler.ops.reduction import mean, position_of_extreme, total
 from tensmith.compiler.ops.windows import Window, pool
 from tensmith.frontend.onnx.call import Call, axes_of, axis_of, require_fits
@@ -65,15 +65,30 @@ def _per_channel(x: Node, *vectors: Node) -> list[Node]:
     return [reshaped(vector, x.shape[1:2]) for vector in vectors]
 
 
-@converts("BatchNormalization", refuses="training mode")
-def batch_normalization(call: Call, x: Node, *parameters: Node) -> Node:
-    if call.get("training_mode") or any(call.outputs[1:]):
-        raise UnsupportedError("training mode is not supported")
+@converts("BatchNormalization", refuses="training mode before opset 14")
+def batch_normalization(call: Call, x: Node, *parameters: Node) -> list[Node]:
+    if call.version < 14 and any(call.outputs[1:]):
+        raise UnsupportedError("training mode is not supported before opset 14")
     image = x
     if x.rank == 1 or not call.get("spatial", 1):  # each element of a sample is a channel
         image = reshaped(x, (*x.shape[:1], product(x.shape[1:])))
     scale, bias, centre, variance = _per_channel(image, *parameters)
-    return reshaped(ops.batch_norm(image, scale, bias, centre, variance, call["epsilon"]), x.shape)
+    running = []
+    if call.get("training_mode"):
+        wide, axes = widen(image), (0, *range(2, image.rank))
+        centred = sub(wide, own_centre := mean(wide, axes))
+        own = _per_channel(image, own_centre, mean(mul(centred, centred), axes))
+        running = [_blended(old, new, call["momentum"]) for old, new in zip((centre, variance), own)]
+        centre, variance = own
+    return [
+        reshaped(ops.batch_norm(image, scale, bias, centre, variance, call["epsilon"]), x.shape),
+        *running,
+    ]
+
+
+@rounds_once
+def _blended(old: Node, new: Node, share: float) -> Node:
+    return add(mul(old, scalar(share, old.dtype)), mul(convert(new, old.dtype), scalar(1 - share, old.dtype)))
 
 
 @converts("InstanceNormalization")

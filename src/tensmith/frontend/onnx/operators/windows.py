@@ -1,5 +1,7 @@
 """The attributes that convolution and pooling share."""
 
+from dataclasses import replace
+
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops.windows import Window
 from tensmith.frontend.onnx.call import Call
@@ -7,6 +9,7 @@ from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum
 from tensmith.ir.graph.node import Node, require
 
+_MODES = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 _LARGEST = 1 << 31  # keeps the products in an address within 64 bits
 
 
@@ -20,7 +23,7 @@ def read_windows(call: Call, x: Node, kernel: Shape) -> tuple[tuple[Window, ...]
     )
     strides, dilations = (_per_axis(call, name, rank, least=1) for name in ("strides", "dilations"))
     pads = _per_axis(call, "pads", 2 * rank, least=0)
-    mode = call.choice("auto_pad", "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+    mode = call.choice("auto_pad", *_MODES)
     windows, trailing = [], []
     for axis, (extent, size, stride, dilation) in enumerate(zip(x.shape[2:], kernel, strides, dilations)):
         span = (size - 1) * dilation + 1
@@ -40,6 +43,26 @@ def read_windows(call: Call, x: Node, kernel: Shape) -> tuple[tuple[Window, ...]
         windows.append(Window(size, count, stride, dilation, before))
         trailing.append(after)
     return tuple(windows), tuple(trailing)
+
+
+def read_spread(call: Call, x: Node, kernel: Shape) -> tuple[tuple[Window, ...], Shape]:
+    """The reverse of `read_windows`: those that take a step for each pixel of `x`, and the image's sizes."""
+    windows, trailing = read_windows(replace(call, attributes={**call.attributes, "auto_pad": ""}), x, kernel)
+    rank, mode = len(windows), call.choice("auto_pad", *_MODES)
+    extras, wanted = _per_axis(call, "output_padding", rank, least=0), call.get("output_shape")
+    require(not wanted or len(wanted) in (rank, rank + 2), f"its output_shape {wanted} does not fit {x}")
+    spread, space = [], []
+    for axis, (window, extent, after, extra) in enumerate(zip(windows, x.shape[2:], trailing, extras)):
+        whole = (extent - 1) * window.stride + (window.size - 1) * window.dilation + 1 + extra
+        before, after = (0, 0) if mode == "VALID" else (window.before, after)
+        size = whole - before - after
+        if wanted or mode.startswith("SAME"):
+            size = wanted[axis - rank] if wanted else extent * window.stride
+            padding = maximum(whole - size, 0)
+            before = padding // 2 if mode == "SAME_UPPER" else padding - padding // 2
+        spread.append(replace(window, count=extent, before=before))
+        space.append(size)
+    return tuple(spread), tuple(space)
 
 
 def _per_axis(call: Call, name: str, count: int, least: int) -> tuple[int, ...]:

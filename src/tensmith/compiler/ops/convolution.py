@@ -1,0 +1,90 @@
+"""Transposed and deformable convolution, built on the plain products."""
+
+from tensmith.compiler.ops.contraction import conv, matmul
+from tensmith.compiler.ops.creation import iota, scalar
+from tensmith.compiler.ops.elementwise import add, mul
+from tensmith.compiler.ops.interpolation import sample, taps_around
+from tensmith.compiler.ops.movement import along, flip, reshaped, sliced, transpose
+from tensmith.compiler.ops.windows import Window
+from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, sum_over, when
+from tensmith.ir.expr.index import Shape
+from tensmith.ir.expr.scalar import Expr, equal, in_range, less
+from tensmith.ir.expr.size import Size, ceil_div, product
+from tensmith.ir.graph.node import Node, op, require
+
+
+@op
+def overlap_add(patches: Tensor, *, windows: tuple[Window, ...], space: Shape) -> Formula:
+    """Sum `[batch, *steps, *taps, channels]` into the image of `space` that the windows move over."""
+
+    def element(*i: Size) -> Expr:
+        def term(*r: Size) -> Expr:
+            steps, taps, conditions = [], [], []
+            for window, position, turn in zip(windows, i[1:], r):
+                padded, stride = position + window.before, window.stride
+                if window.dilation == 1:  # only every stride'th tap lands here
+                    tap, step = padded % stride + turn * stride, padded // stride - turn
+                    conditions.append(less(tap, window.size))
+                else:
+                    tap, start = turn, padded - turn * window.dilation
+                    step = start // stride
+                    conditions.append(equal(start % stride, 0))
+                conditions.append(in_range(step, window.count))
+                steps.append(step)
+                taps.append(tap)
+            return when(all_of(conditions), patches[i[0], *steps, *taps, i[-1]], 0)
+
+        return sum_over([ceil_div(w.size, w.stride) if w.dilation == 1 else w.size for w in windows], term)
+
+    return compute(patches.dtype, (patches.shape[0], *space, patches.shape[-1]), element)
+
+
+def conv_transpose(x: Node, w: Node, windows: tuple[Window, ...], space: Shape, groups: int) -> Node:
+    """Spread `[batch, *steps, channels]` over `space`, by `w` of `[channels, filters / groups, *window]`."""
+    require(groups > 0 and x.rank == w.rank, f"{x} and the weights {w} cannot be in {groups} groups")
+    rank, depth, (_, filters, *taps) = len(windows), x.shape[-1] // groups, w.shape
+    w = reshaped(reshaped(w, (x.shape[-1], filters, *taps)), (groups, depth, filters, *taps))
+    if all(window.stride == 1 for window in windows):
+        mirrored = flip(transpose(w, order=(*range(3, rank + 3), 1, 0, 2)), range(rank))
+        reaches = ((each.size - 1) * each.dilation - each.before for each in windows)
+        plain = (Window(v.size, n, 1, v.dilation, reach) for v, n, reach in zip(windows, space, reaches))
+        return conv(
+            x, reshaped(mirrored, (*taps, depth, groups * filters)), windows=tuple(plain), groups=groups
+        )
+    # One product gives every pixel's patch, with none of the zeros that a stride would put between pixels.
+    columns = transpose(w, order=(1, 0, *range(3, rank + 3), 2))
+    columns = reshaped(columns, (*(1,) * rank, depth, groups * product(taps) * filters))
+    patches = conv(x, columns, windows=tuple(Window(1, extent) for extent in x.shape[1:-1]), groups=groups)
+    if groups > 1:
+        patches = reshaped(patches, (product(x.shape[:-1]), groups, product(taps), filters))
+        patches = transpose(patches, order=(0, 2, 1, 3))
+    return overlap_add(
+        reshaped(patches, (*x.shape[:-1], *taps, groups * filters)), windows=windows, space=space
+    )
+
+
+def deform_conv(
+    x: Node, w: Node, offsets: Node, mask: Node | None, windows: tuple[Window, ...], groups: int, fields: int
+) -> Node:
+    """Channels-first. Each of `fields` groups of channels has its own offset and mask for each tap."""
+    require(groups > 0 and fields > 0, "its groups must be positive")
+    (batch, channels, *space), rank, dtype = x.shape, len(windows), x.dtype
+    taps, steps = [window.size for window in windows], [window.count for window in windows]
+    points = product(taps) * product(steps)
+    offsets = reshaped(offsets, (batch, fields * product(taps) * rank, *steps))
+    offsets, around = reshaped(offsets, (batch * fields, *taps, rank, *steps)), []
+    for axis, window in enumerate(windows):
+        position = reshaped(sliced(offsets, rank + 1, axis, 1), (batch * fields, *taps, *steps))
+        tap = mul(iota(count=window.size, dtype=dtype), scalar(window.dilation, dtype))
+        step = add(
+            mul(iota(count=window.count, dtype=dtype), scalar(window.stride, dtype)),
+            scalar(-window.before, dtype),
+        )
+        regular = add(along(tap, axis, 2 * rank), along(step, axis, rank))
+        around.append(taps_around(reshaped(add(position, regular), (batch * fields, points)), None))
+    patches = sample(reshaped(x, (batch * fields, channels // fields, *space)), around)
+    if mask is not None:
+        patches = mul(patches, reshaped(mask, (batch * fields, 1, points)))
+    patches = reshaped(patches, (batch, groups, channels // groups * product(taps), product(steps)))
+    filters = reshaped(w, (groups, w.shape[0] // groups, patches.shape[2]))
+    return reshaped(matmul(filters, patches), (batch, w.shape[0], *steps))
