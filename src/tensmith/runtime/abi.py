@@ -23,6 +23,9 @@ class Context(IntEnum):
     REGISTERS = 2  # address of the VM's registers
     BUSY_FROM = 3  # when this thread first and last worked on the current call; 0 if it has not
     BUSY_UNTIL = 4
+    # Random operators use the calling thread's, which the host keeps from run to run.
+    DRAWS = 5  # how many keys have been drawn
+    ENTROPY = 6  # the seed of those that have none
 
 
 CONTEXT_SLOTS = 16  # keeps what two threads write a pair of cache lines apart

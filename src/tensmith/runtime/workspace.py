@@ -1,5 +1,7 @@
 """A run's arena, with each thread's scratch and context."""
 
+import os
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +12,7 @@ from tensmith.runtime.memory import Mapping, address_of
 LARGE_ARENA_BYTES = 32 << 20
 _ONE_OFF_RATIO = 4
 _LINE_PAIR_BYTES = 128  # what two threads write stays this far apart, since CPUs fetch lines in pairs
+_RANDOM = slice(Context.DRAWS, Context.ENTROPY + 1)
 
 
 class Workspace:
@@ -41,6 +44,7 @@ class Workspace:
         records[:, Context.SCRATCH] = start + scratch * np.arange(threads)
         records[:, Context.ERROR] = registers[Register.ERROR]
         records[:, Context.REGISTERS] = address_of(np.asarray(registers))
+        records[0, _RANDOM] = self._contexts[0][0, _RANDOM] if self._contexts else (0, _entropy())
         addresses = address_of(records) + records.strides[0] * np.arange(threads)
         self._contexts, registers[Register.CONTEXTS] = (records, addresses), address_of(addresses)
         registers[Register.ARENA] = start + threads * scratch
@@ -66,6 +70,10 @@ def isolated_slots(count: int) -> NDArray[np.int64]:
     """Slots that start a cache line, and share none with other data."""
     slots = np.zeros(count + 2 * _LINE_PAIR_BYTES // SLOT_BYTES, np.int64)
     return slots[-address_of(slots) % _LINE_PAIR_BYTES // SLOT_BYTES :][:count]
+
+
+def _entropy() -> int:
+    return int.from_bytes(os.urandom(8), signed=True)
 
 
 def _whole_line_pairs(size: int) -> int:

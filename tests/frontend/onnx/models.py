@@ -42,10 +42,12 @@ def with_constants(model: ModelProto, feeds: Feeds) -> ModelProto:
     return result
 
 
-def folded(model: ModelProto, feeds: Feeds) -> list[np.ndarray]:
-    """The outputs as constant folding computes them, with no generated code."""
-    outputs = imported(with_constants(model, feeds)).outputs
-    return [evaluate(outputs[value.name]) for value in model.graph.output]
+def folded(model: ModelProto, feeds: Feeds) -> list[np.ndarray] | None:
+    """The outputs as constant folding computes them. None if some node always needs generated code."""
+    graph = imported(with_constants(model, feeds))
+    if any(node.is_routine or node.is_control for node in graph.nodes):
+        return None
+    return [evaluate(graph.outputs[value.name]) for value in model.graph.output]
 
 
 def compiled(model: ModelProto, feeds: Feeds) -> list[np.ndarray]:

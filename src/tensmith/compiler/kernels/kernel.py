@@ -72,6 +72,11 @@ class KernelBuilder:
         """The memory of the group's result."""
         return self._output
 
+    @property
+    def context(self) -> Array:
+        """This thread's `Context` record, for the slots that a kernel may change."""
+        return replace(self._context, invariant=False)
+
     def lanes_of(self, dtype: DType) -> int:
         """How many elements one vector register holds. Narrow types are usually computed beside floats."""
         return self.target.vector_bytes // max(dtype.itemsize, 4)

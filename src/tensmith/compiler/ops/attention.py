@@ -37,9 +37,9 @@ class Attended:
     stages: tuple[Node, ...]  # the scores once scaled, once capped, once masked, and as probabilities
 
 
-def split_heads(x: Node, heads: int) -> Node:
+def split_heads(x: Node, heads: Size) -> Node:
     """From `[batch, tokens, heads * width]`."""
-    require(x.rank == 3 and heads > 0, f"{x} cannot be split into {heads} heads")
+    require(x.rank == 3 and size.at_most(1, heads), f"{x} cannot be split into {heads} heads")
     return transpose(reshaped(x, (*x.shape[:2], heads, x.shape[2] // heads)), order=(0, 2, 1, 3))
 
 

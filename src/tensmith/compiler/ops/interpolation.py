@@ -57,7 +57,7 @@ _if_inside = elementwise("if_inside", FLOATS, lambda w, place, extent: select(in
 
 def taps_around(position: Node, cubic: float | None, reach: Size = 0, shrink: Node | None = None) -> Taps:
     """For a linear filter, or a cubic with this coefficient. `shrink` widens it to `reach` pixels a side."""
-    reach = reach or (1 if cubic is None else 2)
+    reach = (1 if cubic is None else 2) if reach == 0 else reach
     position, dtype = reshaped(position, (*position.shape, 1)), position.dtype
     places = add(floor(position), settle(add(iota(count=2 * reach, dtype=dtype), scalar(1 - reach, dtype))))
     distance = sub(places, position)

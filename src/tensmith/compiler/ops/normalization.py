@@ -1,11 +1,10 @@
 """Softmax and the normalisations, as compositions of reductions and elementwise operators."""
 
 from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.elementwise import add, div, equal, exp_of_nonpositive, mul, sqrt, sub, where
+from tensmith.compiler.ops.elementwise import add, cast, div, exp_of_nonpositive, mul, sqrt, sub, where
 from tensmith.compiler.ops.movement import along, reshaped
 from tensmith.compiler.ops.precision import convert, rounds_once, widen
-from tensmith.compiler.ops.reduction import mean, reduce, total
-from tensmith.compiler.ops.transcendental import log1p
+from tensmith.compiler.ops.reduction import log_of_powers, mean, reduce, total
 from tensmith.ir.expr.size import Size, maximum, product
 from tensmith.ir.graph.node import Node
 
@@ -24,14 +23,24 @@ def softmax(x: Node, axis: int) -> Node:
     return mul(powers, reciprocal(total(powers, (axis,))))
 
 
+def unrounded(x: Node) -> Node | None:
+    """A 16-bit softmax's result, perhaps masked, as it was before its rounding. None for anything else."""
+    if x.op is where and (inner := _before_rounding(x.inputs[2])):
+        return where(x.inputs[0], widen(x.inputs[1]), inner)
+    return _before_rounding(x)
+
+
+def _before_rounding(x: Node) -> Node | None:
+    """A cast that the model asks for comes from another of its nodes, and is respected."""
+    if not (x.dtype.is_half and x.op is cast and x.sources == (wide := x.inputs[0]).sources):
+        return None
+    return wide if wide.op is mul and wide.inputs[0].op is exp_of_nonpositive else None
+
+
 @rounds_once
 def log_softmax(x: Node, axis: int) -> Node:
-    """The maximum's term of 1 is summed apart from the rest, which it would otherwise round away."""
-    shifted, zero = _below_maximum(x, axis), scalar(0, x.dtype)
-    at_peak = equal(shifted, zero)
-    ties = sub(total(convert(at_peak, x.dtype), (axis,)), scalar(1, x.dtype))
-    rest = total(where(at_peak, zero, exp_of_nonpositive(shifted)), (axis,))
-    return sub(shifted, log1p(add(ties, rest)))
+    shifted = _below_maximum(x, axis)
+    return sub(shifted, log_of_powers(shifted, (axis,)))
 
 
 def _rows(x: Node, axis: int) -> Node:
@@ -66,6 +75,12 @@ def layer_norm(x: Node, scale: Node, bias: Node | None, axis: int, epsilon: floa
     """The result, then the statistics that `standardize` gives."""
     standard, centre, factor = standardize(x, axis, epsilon)
     return convert(scale_and_shift(standard, scale, bias), x.dtype), centre, factor
+
+
+def rms_factor(x: Node, axis: int, epsilon: float) -> Node:
+    """What `rms_norm` multiplies by, before its scale."""
+    factor = _inverse_root_mean_square(_rows(x, axis), epsilon)
+    return reshaped(factor, (*x.shape[:axis], *(1,) * (x.rank - axis)))
 
 
 def rms_norm(x: Node, scale: Node, axis: int, epsilon: float) -> Node:

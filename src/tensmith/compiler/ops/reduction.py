@@ -11,13 +11,13 @@ from tensmith.compiler.ops.elementwise import (
     equal,
     exp,
     is_nan,
-    log,
     logical_or,
     sub,
     where,
 )
 from tensmith.compiler.ops.movement import replaced
-from tensmith.compiler.ops.precision import rounds_once
+from tensmith.compiler.ops.precision import convert, rounds_once
+from tensmith.compiler.ops.transcendental import log1p
 from tensmith.ir.expr.formula import Combiner, Formula, Tensor, compute, reduce_over
 from tensmith.ir.expr.scalar import Expr, expr, less, select
 from tensmith.ir.expr.size import Size, minimum, product
@@ -62,11 +62,19 @@ def mean(x: Node, axes: tuple[int, ...]) -> Node:
     return div(total(x, axes), scalar(product(x.shape[axis] for axis in axes), x.dtype))
 
 
+def log_of_powers(shifted: Node, axes: tuple[int, ...]) -> Node:
+    """`log(sum(exp(shifted)))`. The terms of 1 are summed apart from the rest, lest it round away."""
+    zero = scalar(0, shifted.dtype)
+    at_peak = equal(shifted, zero)
+    ties = sub(total(convert(at_peak, shifted.dtype), axes), scalar(1, shifted.dtype))
+    return log1p(add(ties, total(where(at_peak, zero, exp(shifted)), axes)))
+
+
 @rounds_once
 def log_sum_exp(x: Node, axes: tuple[int, ...]) -> Node:
     peak = reduce(x, combiner="fmax", axes=axes)
     shift = where(equal(absolute(peak), scalar(math.inf, x.dtype)), scalar(0, x.dtype), peak)
-    return add(log(total(exp(sub(x, shift)), axes)), shift)
+    return add(log_of_powers(sub(x, shift), axes), shift)
 
 
 @op

@@ -12,6 +12,7 @@ from tensmith.frontend.onnx import operators  # noqa: F401  (fills the registry)
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.files import ModelFile
 from tensmith.frontend.onnx.functions import inline_functions, standard_body
+from tensmith.frontend.onnx.idioms import recognise_idioms
 from tensmith.frontend.onnx.inputs import Pins, import_inputs
 from tensmith.frontend.onnx.ordering import execution_order, node_name
 from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS
@@ -33,7 +34,7 @@ def import_model(model: ModelFile, shapes: Pins | None = None) -> Graph:
 
 def import_values(model: ModelFile, shapes: Pins | None = None) -> tuple[Graph, Mapping[str, Node]]:
     """The model's graph, and the node behind each of its named values, whether or not an output needs it."""
-    model = inline_functions(model)
+    model = recognise_idioms(inline_functions(model))
     graph = model.outline.graph
     schemas = find_schemas(model.outline)
     tensors = TensorReader(model)

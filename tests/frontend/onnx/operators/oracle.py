@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnxruntime
-from onnx import ModelProto, helper
+from onnx import ModelProto, helper, numpy_helper
 
 import tensmith
 from tests.frontend.onnx.models import assert_same, folded, parse
@@ -16,6 +16,7 @@ def model_of(opset: int, inputs: str, body: str, constants: str = "") -> ModelPr
     model = parse(f"({inputs}) => () {f'<{constants}>' if constants else ''} {{ {body} }}", opset)
     names = [name for node in model.graph.node for name in node.output if name.startswith("y")]
     model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     return model
 
 
@@ -37,16 +38,28 @@ def random_feeds(model: ModelProto, sizes: dict[str, int]) -> dict[str, np.ndarr
     return feeds
 
 
-def check(opset: int, inputs: str, body: str, constants: str = "", sizes=SIZES) -> None:
+def check(
+    opset: int, inputs: str, body: str, constants: str = "", sizes=SIZES, given=None, atol=1e-5
+) -> None:
+    """`given` makes, from the sizes, the inputs that cannot be random, and any further constants."""
     model = model_of(opset, inputs, body, constants)
+    names = {value.name for value in model.graph.input}
+    chosen = [given(**values) if given else {} for values in sizes]
+    model.graph.initializer.extend(
+        numpy_helper.from_array(x, name) for name, x in chosen[0].items() if name not in names
+    )
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     oracle = onnxruntime.InferenceSession(model.SerializeToString(), options)
     symbolic = any(size.dim_param for value in model.graph.input for size in value.type.tensor_type.shape.dim)
-    trials = [random_feeds(model, values) for values in (sizes if symbolic else sizes[:1])]
-    for feeds in trials:
-        assert_same(folded(model, feeds), oracle.run(None, feeds))
+    trials = [
+        random_feeds(model, values) | {name: x for name, x in own.items() if name in names}
+        for values, own in zip(sizes if symbolic else sizes[:1], chosen)
+    ]
     with tensmith.compile(model) as program:
         for feeds in trials:
-            assert_same(program.run(feeds), oracle.run(None, feeds))
+            expected = oracle.run(None, feeds)
+            assert_same(program.run(feeds), expected, atol=atol)
+            if (constants := folded(model, feeds)) is not None:
+                assert_same(constants, expected, atol=atol)

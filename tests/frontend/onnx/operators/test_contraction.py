@@ -47,3 +47,30 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_matches_onnx_runtime(name):
     check(*CASES[name])
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "strides=[2,3], pads=[1,0,0,1], output_padding=[1,2]",
+        "strides=[2,4], dilations=[2,3], group=2",
+        "pads=[3,0,0,1], dilations=[2,1], group=2",
+        'strides=[2,2], auto_pad="SAME_LOWER"',
+    ],
+)
+def test_transposed_convolution(attributes):
+    bias = "" if "group" in attributes else ", b"
+    check(
+        18, "float[N,4,M,K] x, float[4,3,3,2] w, float[3] b", f"y = ConvTranspose<{attributes}>(x, w{bias})"
+    )
+
+
+def test_einsum():
+    check(
+        18,
+        "float[N,M,K] a, float[N,K,K] b, float[K] c, float[1,M,1] d",
+        """y1 = Einsum<equation="bik, bkj -> jbi">(a, b)  y2 = Einsum<equation="...ii">(b)
+        y3 = Einsum<equation="...ik,...kj,j->...">(a, b, c)  y4 = Einsum<equation="bik,a">(a, c)
+        y5 = Einsum<equation="bik,bik->bk">(a, d)""",
+        atol=1e-4,
+    )

@@ -85,3 +85,21 @@ def test_composed_functions_are_accurate_from_tiny_to_huge(run):
     with np.errstate(all="ignore"):
         expected = [np.float32(function(np.float64(x))) for function in functions.values()]
     assert_same(run(model, {"x": x}), expected, rtol=1e-6, atol=1e-37)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("double", np.float64)])
+def test_inverse_trigonometry_is_within_six_ulp(name, dtype):
+    sizes = np.concatenate([np.geomspace(1e-38, 1e38, 5000), np.linspace(0, 1, 5000), [np.inf, np.nan]])
+    x = np.concatenate([sizes, -sizes]).astype(dtype)
+    results = compiled(model_of(22, f"{name}[N] x", "y1 = Atan(x)  y2 = Asin(x)  y3 = Acos(x)"), {"x": x})
+    with np.errstate(invalid="ignore"):
+        expected = [function(x.astype(float)).astype(dtype) for function in (np.arctan, np.arcsin, np.arccos)]
+    assert_same(results, expected, rtol=6 * np.finfo(dtype).eps, atol=0)
+
+
+def test_the_remainder_of_float64_is_exact():
+    values = np.array([1e308, -7.5, 3.0, 5e-324, 1e-310, 0, np.inf, np.nan])
+    model = model_of(13, "double[N,1] a, double[N] b", "y = Mod<fmod=1>(a, b)")
+    with np.errstate(invalid="ignore"):
+        expected = np.fmod(values[:, None], values)
+    assert_same(compiled(model, {"a": values[:, None], "b": values}), [expected], rtol=0, atol=0)

@@ -2,9 +2,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
+from tensmith.compiler.ops.block_formats import FORMATS
 from tensmith.compiler.passes.fold_constants import find_weights
-from tests.frontend.onnx.models import assert_same, compiled, imported
+from tests.frontend.onnx.models import assert_same, compiled, folded, imported
 from tests.frontend.onnx.operators.oracle import check, model_of
 
 
@@ -55,3 +57,12 @@ def test_a_large_narrow_weight_is_unpacked_at_compile_time():
     weights, zeros = (np.zeros(shape, ml_dtypes.int4) for shape in ((2048, 2048), (2048, 64)))
     graph = imported(narrow_model(weights, np.ones((2048, 64), np.float32), zeros, 32))
     assert graph.outputs["y1"] in find_weights(graph)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_packed_blocks_decode_as_in_onnx(name):
+    form = FORMATS[name]
+    body = f'y = DequantizePacked<format="gguf:{name}", shape=[3,{form.elements}]>(x)'
+    model = model_of(29, f"uint8[{3 * form.size}] x", body)
+    feeds = {"x": np.random.default_rng(0).integers(256, size=3 * form.size, dtype=np.uint8)}
+    assert_same(folded(model, feeds), ReferenceEvaluator(model).run(None, feeds), atol=0)

@@ -17,7 +17,8 @@ from tensmith.compiler.ops.movement import (
     same_shape,
     transpose,
 )
-from tensmith.compiler.ops.precision import rounds_once
+from tensmith.compiler.ops.normalization import unrounded
+from tensmith.compiler.ops.precision import convert, rounds_once, widen
 from tensmith.frontend.onnx.call import Call, require_fits
 from tensmith.frontend.onnx.operators.windows import read_spread, read_windows
 from tensmith.frontend.onnx.registry import converts
@@ -27,6 +28,8 @@ from tensmith.ir.graph.node import Node, require
 
 @converts("MatMul")
 def matmul(call: Call, a: Node, b: Node) -> Node:
+    if probabilities := unrounded(a):
+        return convert(ops.any_matmul(probabilities, widen(b)), a.dtype)
     return ops.any_matmul(a, b)
 
 
@@ -38,14 +41,14 @@ def gemm(call: Call, a: Node, b: Node, c: Node | None = None) -> Node:
         a = transpose(a, order=(*range(a.rank - 2), a.rank - 1, a.rank - 2))
     if call["transB"]:
         b = transpose(b, order=(1, 0))
-    result = _scaled(matmul(call, a, b), call["alpha"])
+    result = scaled(matmul(call, a, b), call["alpha"])
     if c is None or call["beta"] == 0:
         return result
     require_fits(c, result.shape, "input C")
-    return add(result, _scaled(c, call["beta"]))
+    return add(result, scaled(c, call["beta"]))
 
 
-def _scaled(x: Node, factor: float) -> Node:
+def scaled(x: Node, factor: float) -> Node:
     lowest, highest = x.dtype.limits
     if x.dtype.is_integer and not (factor.is_integer() and lowest <= factor <= highest):
         raise UnsupportedError(f"scaling {x.dtype} by {factor} is not supported")

@@ -1,10 +1,13 @@
 """Quantised tensors, and products of them."""
 
+import math
 from collections.abc import Callable
 
 from tensmith.base.dtypes import float32, float64, uint8
+from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops import contraction
 from tensmith.compiler.ops import quantization as ops
+from tensmith.compiler.ops.block_formats import FORMATS
 from tensmith.compiler.ops.creation import scalar, settle
 from tensmith.compiler.ops.elementwise import add, cast, div, mul
 from tensmith.compiler.ops.movement import (
@@ -84,6 +87,19 @@ def dequantize_linear(call: Call, x: Node, scale: Node, zero: Node | None = None
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize_linear(call: Call, x: Node) -> tuple[Node, Node, Node]:
     return ops.quantize_dynamically(x)
+
+
+@converts("DequantizePacked", refuses=f"formats other than {', '.join(FORMATS)}")
+def dequantize_packed(call: Call, x: Node) -> Node:
+    form, shape = FORMATS.get(call["format"].removeprefix("gguf:")), call["shape"]
+    if form is None:
+        raise UnsupportedError(f"the format {call['format']!r} is not supported")
+    require(
+        len(shape) > 0 and shape[-1] % form.elements == 0,
+        f"{list(shape)} is not in blocks of {form.elements}",
+    )
+    blocks = reshaped(x, (math.prod(shape) // form.elements, form.size))
+    return convert(reshaped(form.decode(blocks), shape), dtype_of(call["output_dtype"]))
 
 
 def _per_row(parameter: Node) -> Node:

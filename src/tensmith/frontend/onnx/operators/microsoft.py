@@ -1,0 +1,182 @@
+"""ONNX Runtime's fused activations, normalisations and products, which its optimisers write into files."""
+
+from dataclasses import replace
+
+from tensmith.base.dtypes import float32, int32, int64, uint8
+from tensmith.base.errors import UnsupportedError
+from tensmith.compiler.ops import elementwise, normalization
+from tensmith.compiler.ops.creation import iota, scalar
+from tensmith.compiler.ops.elementwise import add, cast, equal, mul, sub
+from tensmith.compiler.ops.indexing import gather
+from tensmith.compiler.ops.movement import expand, moved, reshaped, sliced, transpose
+from tensmith.compiler.ops.precision import convert, rounds_once, widen
+from tensmith.compiler.ops.quantization import dequantize, quantize_dynamically, unpacked
+from tensmith.compiler.ops.reduction import total
+from tensmith.frontend.onnx.call import Call, axis_of
+from tensmith.frontend.onnx.operators.activation import gelu, swish
+from tensmith.frontend.onnx.operators.contraction import matmul, scaled
+from tensmith.frontend.onnx.operators.quantization import matmul_integer
+from tensmith.frontend.onnx.registry import extension
+from tensmith.ir.graph.node import Node, require
+
+
+def plus(x: Node, term: Node | None) -> Node:
+    return x if term is None else add(x, convert(term, x.dtype))
+
+
+@extension("com.microsoft.Gelu")
+def exact_gelu(call: Call, x: Node) -> Node:
+    return elementwise.gelu(x)
+
+
+@extension("com.microsoft.BiasGelu")
+@rounds_once
+def bias_gelu(call: Call, x: Node, bias: Node) -> Node:
+    return elementwise.gelu(plus(x, bias))
+
+
+@extension("com.microsoft.FastGelu")
+@rounds_once
+def fast_gelu(call: Call, x: Node, bias: Node | None = None) -> Node:
+    return gelu(replace(call, attributes={"approximate": "tanh"}), plus(x, bias))
+
+
+@extension("com.microsoft.QuickGelu", alpha=1.702)
+def quick_gelu(call: Call, x: Node) -> Node:
+    return swish(call, x)
+
+
+@extension("SimplifiedLayerNormalization", outputs=2, axis=-1, epsilon=1e-5, stash_type=1)
+def simplified_layer_normalization(call: Call, x: Node, scale: Node) -> list[Node]:
+    axis = axis_of(call["axis"], x.rank)
+    factor = normalization.rms_factor(x, axis, call["epsilon"])
+    return [normalization.rms_norm(x, scale, axis, call["epsilon"]), convert(factor, float32)]
+
+
+@extension("com.microsoft.SkipLayerNormalization", outputs=4, epsilon=1e-12)
+def skip_layer_normalization(
+    call: Call, x: Node, skip: Node, scale: Node, shift: Node | None = None, bias: Node | None = None
+) -> list[Node]:
+    summed = plus(plus(widen(x), bias), skip)
+    result, centre, factor = normalization.layer_norm(summed, scale, shift, x.rank - 1, call["epsilon"])
+    return [
+        convert(result, x.dtype),
+        convert(centre, float32),
+        convert(factor, float32),
+        convert(summed, x.dtype),
+    ]
+
+
+@extension("com.microsoft.SkipSimplifiedLayerNormalization", outputs=4, epsilon=1e-12)
+def skip_simplified_layer_normalization(
+    call: Call, x: Node, skip: Node, scale: Node, bias: Node | None = None
+) -> list[Node]:
+    summed = plus(plus(widen(x), bias), skip)
+    result = normalization.rms_norm(summed, scale, x.rank - 1, call["epsilon"])
+    factor = convert(normalization.rms_factor(summed, x.rank - 1, call["epsilon"]), float32)
+    return [result, expand(scalar(0, float32), shape=factor.shape), factor, convert(summed, x.dtype)]
+
+
+@extension("com.microsoft.EmbedLayerNormalization", outputs=3, epsilon=1e-12, mask_index_type=int)
+def embed_layer_normalization(
+    call: Call,
+    ids: Node,
+    segments: Node | None,
+    word_table: Node,
+    position_table: Node,
+    segment_table: Node | None,
+    scale: Node,
+    shift: Node,
+    mask: Node | None = None,
+    positions: Node | None = None,
+) -> list[Node]:
+    require(ids.rank == 2, f"its ids must be a matrix, but are {ids}")
+    places = positions or iota(count=ids.shape[1], dtype=int64)
+    summed = plus(widen(gather(word_table, ids, axis=0)), gather(position_table, places, axis=0))
+    summed = plus(summed, segments and segment_table and gather(segment_table, segments, axis=0))
+    result = normalization.layer_norm(summed, scale, shift, 2, call["epsilon"])[0]
+    lengths = expand(scalar(0, int32), shape=ids.shape[:1])
+    if mask is not None:
+        lengths = reshaped(total(convert(equal(mask, scalar(1, mask.dtype)), int32), (1,)), ids.shape[:1])
+    return [convert(result, scale.dtype), lengths, convert(summed, scale.dtype)]
+
+
+@extension("com.microsoft.FusedMatMul", alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0)
+@rounds_once
+def fused_matmul(call: Call, a: Node, b: Node) -> Node:
+    def arranged(x: Node, side: str) -> Node:
+        if call[f"transBatch{side}"] and x.rank > 2:
+            x = moved(x, 0, x.rank - 2)
+        return moved(x, x.rank - 2, x.rank - 1) if call[f"trans{side}"] and x.rank > 1 else x
+
+    return scaled(matmul(call, arranged(a, "A"), arranged(b, "B")), call["alpha"])
+
+
+@extension("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    call: Call,
+    a: Node,
+    b: Node,
+    a_scale: Node,
+    b_scale: Node,
+    a_zero: Node | None = None,
+    b_zero: Node | None = None,
+    bias: Node | None = None,
+) -> Node:
+    sums = cast(matmul_integer(call, a, b, a_zero, b_zero), dtype=float32)
+    factor = mul(convert(a_scale, float32), convert(b_scale, float32))
+    return convert(plus(mul(sums, factor), bias), a_scale.dtype)
+
+
+@extension("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    call: Call, a: Node, b: Node, b_scale: Node, b_zero: Node | None = None, bias: Node | None = None
+) -> Node:
+    codes, scale, zero = quantize_dynamically(a)
+    return matmul_integer_to_float(call, codes, b, scale, b_scale, zero, b_zero, bias)
+
+
+@extension(
+    "com.microsoft.MatMulNBits",
+    fixed=("weights", "zeros"),
+    refuses="`g_idx`, and weights that are prepacked for a GPU",
+    K=int,
+    N=int,
+    bits=4,
+    block_size=int,
+    accuracy_level=0,
+    weight_prepacked=0,
+)
+@rounds_once
+def matmul_n_bits(
+    call: Call,
+    a: Node,
+    weights: Node,
+    scales: Node,
+    zeros: Node | None = None,
+    order: Node | None = None,
+    bias: Node | None = None,
+) -> Node:
+    if order is not None or call["weight_prepacked"]:
+        raise UnsupportedError("g_idx and prepacked weights are not supported")
+    depth, width, block, bits = call["K"], call["N"], call["block_size"], call.choice("bits", 4, 2, 8)
+    require(min(depth, width, block) > 0 and block % 8 == 0, "its K, N or block_size is not valid")
+    count = -(-depth // block)
+
+    def rows(packed: Node, length: int, what: str) -> Node:
+        """Each row starts a new byte."""
+        size = -(-length * bits // 8)
+        require(packed.dtype is uint8 and packed.size == width * size, f"its {what} cannot be {packed}")
+        return sliced(
+            unpacked(call.array(packed, what), bits, uint8, (width, size * 8 // bits)), 1, 0, length
+        )
+
+    codes = reshaped(rows(weights, count * block, "weights"), (width, count, block))
+    scales = reshaped(scales, (width, count, 1))
+    if zeros is not None and zeros.dtype.is_float:
+        values = mul(sub(convert(codes, scales.dtype), reshaped(zeros, scales.shape)), scales)
+    else:
+        zero = reshaped(rows(zeros, count, "zeros"), scales.shape) if zeros else scalar(1 << bits - 1, uint8)
+        values = dequantize(codes, scales, zero)
+    matrix = transpose(sliced(reshaped(values, (width, count * block)), 1, 0, depth), order=(1, 0))
+    return plus(matmul(call, a, matrix), bias)

@@ -1,0 +1,61 @@
+"""Random tensors."""
+
+import struct
+
+from tensmith.base.dtypes import DType, float64, int64
+from tensmith.compiler.ops import random as ops
+from tensmith.compiler.ops.elementwise import less, less_equal, mul
+from tensmith.compiler.ops.movement import reshaped, sliced
+from tensmith.compiler.ops.normalization import softmax
+from tensmith.compiler.ops.ordering import scan
+from tensmith.compiler.ops.precision import convert
+from tensmith.compiler.ops.reduction import total
+from tensmith.frontend.onnx.call import Call
+from tensmith.frontend.onnx.registry import converts
+from tensmith.frontend.onnx.tensors import dtype_of
+from tensmith.ir.expr.index import Shape
+from tensmith.ir.graph.node import Node, require
+
+
+def _key(call: Call) -> Node:
+    seed = call.get("seed")
+    bits = None if seed is None else int.from_bytes(struct.pack("<f", seed), "little")
+    return ops.draw(seed=bits, stream=call.outputs[0])
+
+
+def _dtype(call: Call, like: Node | None) -> DType:
+    return like.dtype if like and not call.get("dtype") else dtype_of(call["dtype"])
+
+
+def _floats(call: Call, like: Node | None) -> tuple[Shape, DType]:
+    dtype = _dtype(call, like)
+    require(dtype.is_float, f"it cannot give {dtype}")
+    return like.shape if like else call["shape"], dtype
+
+
+@converts("RandomUniform")
+@converts("RandomUniformLike")
+def random_uniform(call: Call, like: Node | None = None) -> Node:
+    return ops.uniform(_key(call), *_floats(call, like), call["low"], call["high"])
+
+
+@converts("RandomNormal")
+@converts("RandomNormalLike")
+def random_normal(call: Call, like: Node | None = None) -> Node:
+    return ops.normal(_key(call), *_floats(call, like), call["mean"], call["scale"])
+
+
+@converts("Bernoulli")
+def bernoulli(call: Call, chances: Node) -> Node:
+    chosen = less(ops.uniform(_key(call), chances.shape, float64), convert(chances, float64))
+    return convert(chosen, _dtype(call, chances))
+
+
+@converts("Multinomial")
+def multinomial(call: Call, logits: Node) -> Node:
+    require(logits.rank == 2, f"it needs a matrix, but has {logits}")
+    (batch, classes), count = logits.shape, call["sample_size"]
+    bounds = reshaped(scan(softmax(convert(logits, float64), 1), combiner="sum"), (batch, 1, classes))
+    points = mul(ops.uniform(_key(call), (batch, count, 1), float64), sliced(bounds, 2, classes - 1, 1))
+    passed = total(convert(less_equal(bounds, points), int64), (2,))
+    return convert(reshaped(passed, (batch, count)), _dtype(call, None))

@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+
+from tensmith.base.errors import UnsupportedError
+from tests.frontend.onnx.models import imported
+from tests.frontend.onnx.operators.oracle import check, model_of
+
+MS = "com.microsoft"
+TWO = ({"N": 2, "M": 5, "K": 3}, {"N": 1, "M": 1, "K": 6})
+
+
+def test_activations_and_normalisations():
+    check(
+        17,
+        "float[N,M,8] x, float[N,M,8] skip, float[8] g, float[8] b",
+        f"""y1 = {MS}.Gelu(x)  y2 = {MS}.BiasGelu(x, b)  y3 = {MS}.FastGelu(x, b)  y4 = {MS}.QuickGelu(x)
+        y5 = SimplifiedLayerNormalization<epsilon=0.1>(x, g)
+        y6, m, v, y7 = {MS}.SkipLayerNormalization(x, skip, g, b, g)
+        y8, n, w, y9 = {MS}.SkipSimplifiedLayerNormalization(x, skip, g, b)""",
+        sizes=TWO,
+    )
+
+
+def test_embeddings():
+    check(
+        17,
+        "int32[N,M] ids, int32[N,M] kinds, int32[N,M] mask, float[9,4] w, float[7,4] p, float[4] g",
+        f"y1, y2, y3 = {MS}.EmbedLayerNormalization(ids, kinds, w, p, w, g, g, mask)",
+        sizes=TWO,
+        given=lambda N, M, K: {
+            "ids": np.arange(N * M, dtype=np.int32).reshape(N, M) % 9,
+            "kinds": np.eye(N, M, dtype=np.int32),
+            "mask": np.tri(N, M, 2, dtype=np.int32),
+        },
+    )
+
+
+def test_products():
+    check(
+        17,
+        "float[N,2,M] a, float[2,M,K] b, int8[M,3] q, uint8[N,M] u, float[3] ps",
+        f"""y1 = {MS}.FusedMatMul<alpha=0.5, transBatchA=1>(a, b)  y2 = {MS}.FusedMatMul<transA=1>(b, b)
+        y3 = {MS}.DynamicQuantizeMatMul(a, q, ps, , ps)
+        y4 = {MS}.MatMulIntegerToFloat(u, q, s, ps, z, , ps)""",
+        "float s = {0.3}, uint8 z = {3}",
+        sizes=TWO,
+    )
+
+
+@pytest.mark.parametrize(("bits", "zeros"), [(4, ""), (4, "packed"), (4, "real"), (8, "packed"), (2, "")])
+def test_products_with_narrow_weights(bits, zeros):
+    random = np.random.default_rng(0)
+    constants = {
+        "w": random.integers(256, size=(5, 3, 2 * bits), dtype=np.uint8),
+        "packed": random.integers(256, size=(5, -(-3 * bits // 8)), dtype=np.uint8),
+        "real": random.uniform(0, 15, (5, 3)).astype(np.float32),
+        "s": random.uniform(0, 0.1, (5, 3)).astype(np.float32),
+    }
+    body = f"y = {MS}.MatMulNBits<K=41, N=5, block_size=16, bits={bits}>(a, w, s, {zeros}, , b)"
+    check(17, "float[N,M,41] a, float[5] b", body, sizes=TWO, given=lambda **_: constants, atol=1e-4)
+
+
+def test_attention_with_its_projection():
+    check(
+        17,
+        "float[N,M,4] x, float[4,12] w, float[12] b, int32[N] ends, int32[N,M] mask, float[2,N,2,K,2] past,"
+        "float[1,2,M,M] extra",
+        f"""y1 = {MS}.Attention<num_heads=2>(x, w, b, ends)
+        y2 = {MS}.Attention<num_heads=2, scale=0.3, qkv_hidden_sizes=[2,2,8]>(x, w, b, mask, , extra)
+        y3, y4 = {MS}.Attention<num_heads=2, unidirectional=1>(x, w, b, , past)""",
+        sizes=TWO,
+        given=lambda N, M, K: {"ends": np.int32([M, 2][:N]), "mask": np.tri(N, M, 1, dtype=np.int32)},
+    )
+
+
+def test_multi_head_attention():
+    check(
+        17,
+        "float[N,M,8] q, float[N,M,8] k, float[N,K,8] far, float[24] b, int32[N,K] mask, float[N,2,K,4] past",
+        f"""y1 = {MS}.MultiHeadAttention<num_heads=2>(q, far, far, b, mask)
+        y2 = {MS}.MultiHeadAttention<num_heads=2>(q, past, past)
+        y3, y4, y5 = {MS}.MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, q, b, , , past, past)""",
+        sizes=TWO,
+        given=lambda N, M, K: {"mask": np.tri(N, K, 1, dtype=np.int32)},
+    )
+
+
+def test_rotary_embedding():
+    check(
+        17,
+        "float[N,M,16] x, float[N,2,M,8] heads, int64[N,M] places, float[12,4] c, float[12,4] s,"
+        "float[12,2] t",
+        f"""y1 = {MS}.RotaryEmbedding(x, places, c, s)
+        y2 = {MS}.RotaryEmbedding<interleaved=1>(heads, at, c, s)
+        y3 = {MS}.RotaryEmbedding<num_heads=2, rotary_embedding_dim=4>(x, places, t, t)""",
+        "int64[1] at = {3}",
+        sizes=TWO,
+        given=lambda N, M, K: {"places": np.arange(N * M).reshape(N, M)[::-1].copy()},
+    )
+
+
+@pytest.mark.parametrize(
+    "options", ["do_rotary=1", "local_window_size=3, softcap=2.0, smooth_softmax=1, scale=0.2"]
+)
+def test_group_query_attention_on_a_prompt_a_continuation_and_uneven_sequences(options):
+    check(
+        17,
+        "float[N,M,64] q, float[N,M,32] k, float[N,M,32] v, float[N,2,K,16] old_k, float[N,2,K,16] old_v,"
+        "int32[N] last, float[16,8] c, float[16,8] s",
+        f"""a = Shape<start=1, end=2>(q)  b = Shape<start=2, end=3>(old_k)
+        n = Add(a, b)  total = Cast<to=6>(n)
+        y1, y2, y3 = {MS}.GroupQueryAttention<num_heads=4, kv_num_heads=2, {options}>
+            (q, k, v, old_k, old_v, last, total{", c, s" * ("rotary" in options)})""",
+        sizes=({"N": 2, "M": 5, "K": 0}, {"N": 1, "M": 3, "K": 4}, {"N": 2, "M": 1, "K": 6}),
+        given=lambda N, M, K: {"last": np.int32([M + K - 1, max(M + K - 3, M - 1)][:N])},
+    )
+
+
+def test_a_form_that_is_not_supported_is_named():
+    model = model_of(
+        17, "float[1,2,4] x, float[4,12] w", f"y = {MS}.Attention<num_heads=2, do_rotary=1>(x, w)"
+    )
+    with pytest.raises(UnsupportedError, match="do_rotary is not supported"):
+        imported(model)
