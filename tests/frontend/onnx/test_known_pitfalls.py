@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.frontend.onnx.models import assert_same, compiled, folded
+from tests.frontend.onnx.models import assert_same, compiled, folded, with_constants
 
 LINES = Path(__file__).with_name("known_pitfalls.jsonl").read_text().splitlines()
 CASES = {case["name"]: case for case in map(json.loads, LINES)}
@@ -18,7 +18,11 @@ def array(tensor):
     return np.array(values, tensor["dtype"]).reshape(tensor["shape"])
 
 
-@pytest.mark.parametrize("run", [compiled, folded])
+def as_constants(model, feeds):
+    return folded(model, feeds) or compiled(with_constants(model, feeds), feeds)
+
+
+@pytest.mark.parametrize("run", [compiled, as_constants])
 @pytest.mark.parametrize("name", CASES)
 def test_the_rule_holds(name, run):
     case = CASES[name]

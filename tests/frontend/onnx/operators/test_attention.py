@@ -1,3 +1,4 @@
+from tensmith.base.host import host_target
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.passes.fuse import fuse
