@@ -16,14 +16,19 @@ from tensmith.base.errors import (
 from tensmith.base.resources import live_resources
 from tensmith.base.target import Target
 from tensmith.runtime.tensor import Tensor
+from tensmith.tools.comparing import compare
+from tensmith.tools.report import Comparison
+from tensmith.tools.watching import NonFiniteError, watch
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ClosedError",
+    "Comparison",
     "InputError",
     "Model",
     "ModelError",
+    "NonFiniteError",
     "RemoteError",
     "Target",
     "TensmithError",
@@ -31,8 +36,10 @@ __all__ = [
     "Timing",
     "UnsupportedError",
     "WorkerError",
+    "compare",
     "compile",
     "live_resources",
     "load",
     "threads",
+    "watch",
 ]

@@ -16,7 +16,7 @@ def build(model: ModelFile, options: Options, file: BinaryIO, observer: Observer
     observer = observer or Observer()
     try:
         observer.progress("importing", 0, 1)
-        graph = import_model(model, _widen_lone_sizes(model, options.shapes))
+        graph = import_model(model, widen_lone_sizes(model, options.shapes))
         compile_graph(graph, options.target, file, observer)
     except MemoryError as error:
         raise TensmithError(f"there is not enough memory to compile the model: {error}") from None
@@ -27,11 +27,11 @@ def digest_definitions(model: ModelFile, options: Options) -> str | None:
     domains = {each.domain for each in (*model.outline.opset_import, *model.outline.graph.node)}
     if not any(domain in domains for domain, _ in CUSTOM_OPERATORS):
         return None
-    graph = import_model(model, _widen_lone_sizes(model, options.shapes))
+    graph = import_model(model, widen_lone_sizes(model, options.shapes))
     return digest_nodes((*graph.inputs, *graph.nodes, *graph.outputs.values()), graph.checks)
 
 
-def _widen_lone_sizes(model: ModelFile, shapes: Shapes) -> Shapes:
+def widen_lone_sizes(model: ModelFile, shapes: Shapes) -> Shapes:
     """An input's shape may be given as `5` for `(5,)`, as in NumPy. The command line has no other way."""
     inputs = model.proto.graph.input
     sizes = {dimension.dim_param for value in inputs for dimension in value.type.tensor_type.shape.dim}

@@ -7,6 +7,7 @@ import click
 from tensmith.base.errors import TensmithError
 from tensmith.base.text import printable
 from tensmith.cli.bench import bench
+from tensmith.cli.compare import compare
 from tensmith.cli.compile import compile_command
 from tensmith.cli.doctor import doctor
 from tensmith.cli.inspect import inspect
@@ -34,7 +35,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, compile_command, bench, profile, tune, inspect, server, tracker, doctor],
+    commands=[run, compile_command, bench, profile, compare, tune, inspect, server, tracker, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="tensmith", message="tensmith %(version)s")

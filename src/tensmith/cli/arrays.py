@@ -1,7 +1,6 @@
 """Reads inputs from files, and writes outputs to one."""
 
 import json
-import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from tensmith.base.errors import InputError
 from tensmith.base.files import atomic_write
+from tensmith.base.npz import write_arrays
 
 
 def _read_npy(path: Path) -> Any:
@@ -58,9 +58,5 @@ def read_feeds(archive: Path | None, singles: Mapping[str, Path]) -> dict[str, A
 
 
 def write_npz(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    # Not np.savez, which mistakes an output named "file" for its own argument.
-    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            storable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, storable, allow_pickle=False)
+    with atomic_write(path) as file:
+        write_arrays(file, arrays)

@@ -1,0 +1,86 @@
+"""`tensmith compare`."""
+
+from pathlib import Path
+
+import click
+
+from tensmith.api.compiling import Compilation
+from tensmith.api.options import Shapes, checked_options
+from tensmith.base.errors import InputError
+from tensmith.base.text import printable
+from tensmith.cli import options
+from tensmith.cli.arrays import read_feeds
+from tensmith.cli.made_up import complete_feeds
+from tensmith.tools import comparing
+
+DIVERGES = 3  # the exit status; 1 and 2 mean that no comparison was made
+
+
+@click.command()
+@options.model_argument
+@options.inputs_option
+@options.input_option
+@click.option(
+    "--against",
+    default="interpreter",
+    metavar="REFERENCE",
+    help="interpreter (the default), onnxruntime, or an .npz file of saved tensors.",
+)
+@click.option("--rtol", type=float, help="Relative tolerance. Default: by type; 1e-4 for float32.")
+@click.option(
+    "--atol", type=float, help="Absolute tolerance. Default: rtol times each tensor's typical size."
+)
+@click.option(
+    "--save-case",
+    "case",
+    type=click.Path(path_type=Path, file_okay=False),
+    metavar="FOLDER",
+    help="Write the node that diverges, with its inputs, as a small model.",
+)
+@options.shape_option
+@options.target_option
+@click.option("--precision", default="exact", metavar="NAME", help="exact (the default) or bf16.")
+@options.threads_option
+@options.json_option
+def compare(
+    source: str,
+    archive: Path | None,
+    singles: dict[str, Path],
+    against: str,
+    rtol: float | None,
+    atol: float | None,
+    case: Path | None,
+    shapes: Shapes,
+    target: str,
+    precision: str,
+    threads: int | None,
+    as_json: bool,
+) -> None:
+    """Check MODEL against a reference, and name the first node that diverges.
+
+    If you give no inputs they are made up, and a symbolic size that --shape does not set is 1. The exit
+    status is 3 if anything differs.
+    """
+    if options.is_compiled(source):
+        raise InputError(f"'{source}' is already compiled, and has no nodes to compare: give the ONNX model")
+    feeds = read_feeds(archive, singles)
+    if not feeds and against in ("interpreter", "onnxruntime"):
+        with Compilation(source, checked_options(shapes, target, precision), threads).model() as model:
+            feeds = complete_feeds({}, model.inputs, {})
+    report = comparing.compare(
+        source,
+        feeds,
+        against=against,
+        rtol=rtol,
+        atol=atol,
+        shapes=shapes,
+        target=target,
+        precision=precision,
+        threads=threads,
+    )
+    click.echo(report.json() if as_json else "\n".join(map(printable, str(report).split("\n"))))
+    if case and report.divergence:
+        report.save_case(case)
+        click.echo(printable(f"Wrote model.onnx, inputs.npz and expected.npz to '{case}'."), err=True)
+    if not report.ok:
+        raise SystemExit(DIVERGES)

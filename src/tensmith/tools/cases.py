@@ -1,0 +1,80 @@
+"""Cuts the nodes that diverge out of their model, as a small one for a bug report."""
+
+import io
+from collections.abc import Collection, Mapping
+
+import numpy as np
+from onnx import ModelProto, TensorProto, ValueInfoProto, external_data_helper, helper, numpy_helper
+
+from tensmith.base.npz import write_arrays
+from tensmith.ir.graph.node import Node
+from tensmith.tools.dissection import Array, Dissection
+from tensmith.tools.excerpts import Finding, in_order
+
+
+def case_files(
+    model: Dissection, reference: Mapping[str, Array], varying: Collection[Node], finding: Finding
+) -> dict[str, bytes]:
+    """The model, its inputs and the reference's output. Weights stay constants, and sizes stay symbolic."""
+    known, steps, needed = {**reference, **model.feeds}, set(finding.steps), {}
+    pending = list(steps)
+    while pending:
+        for name in filter(None, pending.pop().proto.input):
+            step = model.producers.get(name)
+            if step is None or (step not in steps and name in known):
+                needed[name] = None
+            elif step not in steps:
+                steps.add(step)
+                pending.append(step)
+    operands = sorted(name for name in needed if model.producers.get(name) not in steps)
+    inputs = {name: known[name] for name in operands if name in known and model.values[name] in varying}
+    weights = [_weight(model, name, known.get(name)) for name in operands if name not in inputs]
+    output, outline = finding.difference.tensor, model.file.outline
+    nodes = [step.proto for step in in_order(steps)]
+    graph = helper.make_graph(
+        nodes, "case", [_declared(model, x) for x in inputs], [_declared(model, output)], weights
+    )
+    for node, step in zip(graph.node, in_order(steps)):
+        node.name = step.name
+        node.input[:], node.output[:] = (list(map(_plain, names)) for names in (node.input, node.output))
+    proto = ModelProto(ir_version=max(outline.ir_version, 4), opset_import=outline.opset_import, graph=graph)
+    return {
+        "model.onnx": proto.SerializeToString(),
+        "inputs.npz": _npz(inputs),
+        "expected.npz": _npz({output: reference[output]}),
+    }
+
+
+def _plain(name: str) -> str:
+    """The names of values inside functions hold a NUL, which other tools cannot take."""
+    return name.replace("\0", "#")
+
+
+def _declared(model: Dissection, name: str) -> ValueInfoProto:
+    node = model.values[name]
+    shape = [size if isinstance(size, int) else str(size) for size in node.shape]
+    return helper.make_tensor_value_info(
+        _plain(name), helper.np_dtype_to_tensor_dtype(node.dtype.numpy), shape
+    )
+
+
+def _weight(model: Dissection, name: str, array: Array | None) -> TensorProto:
+    file = model.file
+    for place, stored in enumerate(file.outline.graph.initializer):
+        if stored.name == name:  # as it was stored, which may be in fewer bits than any array has
+            tensor = TensorProto()
+            tensor.CopyFrom(stored)
+            if file.weights and (raw := file.weights[place]) is not None:
+                tensor.raw_data = bytes(raw)
+            if external_data_helper.uses_external_data(tensor):
+                external_data_helper.load_external_data_for_tensor(tensor, str(file.folder))
+            return tensor
+    return numpy_helper.from_array(
+        np.asarray(model.values[name].data if array is None else array), _plain(name)
+    )
+
+
+def _npz(arrays: Mapping[str, Array]) -> bytes:
+    file = io.BytesIO()
+    write_arrays(file, {_plain(name): array for name, array in arrays.items()})
+    return file.getvalue()
