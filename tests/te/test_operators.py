@@ -5,7 +5,7 @@ import onnx.parser
 import pytest
 
 import tensmith
-from tensmith import te
+from tensmith import lang, te
 
 X = np.random.default_rng(0).standard_normal((5, 8)).astype(np.float32)
 
@@ -69,3 +69,20 @@ def test_a_node_that_does_not_fit_is_refused(register):
         tensmith.compile(model("y = my.Leaky<alpha = 1.0>(x)"))
     with pytest.raises(tensmith.InputError, match="ONNX's own"):
         te.operator(leaky).register("", "Relu")
+
+
+@pytest.mark.parametrize("kind", ["debug", "vm"])
+def test_it_runs_in_a_program_on_sizes_known_only_at_run_time(kind):
+    @te.operator
+    def tiled(x, *, count):
+        return te.compute((count,), lambda i: x[i % x.shape[0]] / x.shape[0])
+
+    x = lang.var("x", ("n", 8))
+    rows, mean = te.operator(centred)(te.operator(leaky)(x, slope=0.25))
+    result = tiled(lang.unique(lang.floor(mean * 4)), count=x.shape[0] * 2), rows
+    with lang.create_executor(kind) as executor:
+        first, second = executor.evaluate(lang.function([x], lang.tuple_(*result)))(X)
+    y = np.maximum(X, X / 4)
+    levels = np.unique(np.floor(y.mean(0) * 4))
+    np.testing.assert_allclose(first, np.resize(levels, 10) / len(levels), rtol=1e-6)
+    np.testing.assert_allclose(second, y - y.mean(0), atol=1e-6)

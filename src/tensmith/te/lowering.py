@@ -11,7 +11,7 @@ from tensmith.compiler.vm.program import Buffer, Call, Program
 from tensmith.ir.expr.index import Index, Shape
 from tensmith.ir.expr.scalar import Expr
 from tensmith.ir.expr.size import Check, Size, at_most, minimum
-from tensmith.ir.graph.node import Node, escape
+from tensmith.ir.graph.node import Node, Op, escape, origin
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule import stage as ir
 from tensmith.ir.schedule.emitter import Emitter
@@ -37,10 +37,9 @@ def lower(
 ) -> Program:
     nodes: dict[Stage | Node, Node] = {node: node for node in inputs}
     for stage, plan in plans.items():
-        formula, operands = plan.formula, tuple(nodes[operand] for operand in plan.inputs)
-        nodes[stage] = Node(
-            None, operands, {}, formula.body.dtype, formula.shape, formula, sources=(stage.name,)
-        )
+        with origin([stage.name]):
+            op = Op("stage", lambda *_, formula=plan.formula: formula)
+            nodes[stage] = op(*(nodes[operand] for operand in plan.inputs))
     buffers = {node: Buffer("input", str(node.name), node.dtype, node.shape) for node in inputs}
     names = {stage: name for name, stage in outputs.items()}
     calls: list[Call] = []

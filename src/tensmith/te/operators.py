@@ -7,9 +7,12 @@ from functools import update_wrapper
 from typing import Any
 
 from tensmith.base.errors import InputError, ModelError
+from tensmith.ir.expr.size import Poly
 from tensmith.ir.graph.digest import digest_nodes
 from tensmith.ir.graph.graph import ancestors
 from tensmith.ir.graph.node import Node, Op, placeholder
+from tensmith.lang.operation import apply
+from tensmith.te.scalars import public_size
 from tensmith.te.tensors import Tensor
 
 # Equal definitions become one operator, which is what lets repeated layers share a kernel.
@@ -28,9 +31,7 @@ class Operator:
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
         if all(isinstance(operand, Tensor) for operand in operands):
             return self._define(*operands, **attributes)
-        from tensmith import lang
-
-        return lang.apply(_named(self._apply, self.name), *operands, **attributes)
+        return apply(_named(self._apply, self.name), *operands, **attributes)
 
     def register(self, domain: str, op_type: str) -> None:
         """Use it for ONNX nodes of this domain and type, in place of any operator registered before."""
@@ -61,6 +62,7 @@ class Operator:
         # The function sees placeholders, so that what it builds can be told from the graph around it.
         stand_ins = [x and placeholder(name, x.dtype, x.shape) for name, x in zip(names, operands)]
         real = {stand_in: x for stand_in, x in zip(stand_ins, operands) if stand_in and x}
+        attributes = {key: public_size(x) if isinstance(x, Poly) else x for key, x in attributes.items()}
         result = self._define(*(x and Tensor(str(x.name), x) for x in stand_ins), **attributes)
         listed = result if isinstance(result, tuple | list) else [result]
         results = [each for each in listed if isinstance(each, Tensor)]

@@ -16,13 +16,14 @@ def case_files(
     model: Dissection, reference: Mapping[str, Array], varying: Collection[Node], finding: Finding
 ) -> dict[str, bytes]:
     """The model, its inputs and the reference's output. Weights stay constants, and sizes stay symbolic."""
-    known, steps, needed = {**reference, **model.feeds}, set(finding.steps), {}
+    known, steps = {**reference, **model.feeds}, set(finding.steps)
+    needed: set[str] = set()
     pending = list(steps)
     while pending:
         for name in filter(None, pending.pop().proto.input):
             step = model.producers.get(name)
             if step is None or (step not in steps and name in known):
-                needed[name] = None
+                needed.add(name)
             elif step not in steps:
                 steps.add(step)
                 pending.append(step)

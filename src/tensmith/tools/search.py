@@ -9,7 +9,7 @@ Group = frozenset[Step]
 
 
 def kernel_groups(model: Dissection, kernels: Iterable[Sequence[str]]) -> list[Group]:
-    """The nodes behind each kernel, with those before it that no kernel computes because a pass removed them."""
+    """The nodes behind each kernel, with those before it that a pass removed, and so no kernel computes."""
     by_name: dict[str, set[Step]] = {}
     for step in model.steps:
         by_name.setdefault(step.name, set()).add(step)
@@ -44,7 +44,7 @@ def divergence_across_kernels(
 
 
 def _first_in_groups(excerpts: Excerpts, groups: Sequence[Group]) -> Finding | None:
-    """The first group that diverges, cut down at its end and then at its start for as long as it still does."""
+    """The first group that diverges, cut down at its end and then at its start while it still does."""
     findings = excerpts.check(groups)
     if not findings:
         return None
