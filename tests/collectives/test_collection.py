@@ -86,6 +86,7 @@ def test_the_selector_decides_then_the_fallback_then_the_default(builder):
         for count in (1, 2, 3, 100_000, 1):
             c.allreduce(values := np.ones(count), values)
             assert (values == 2).all()
+            c.barrier()
             ran.append(c.last_algorithm)
         return ran
 

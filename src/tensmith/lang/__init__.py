@@ -7,6 +7,20 @@ from tensmith.lang.executors import Executor, create_executor
 from tensmith.lang.expressions import Expr
 from tensmith.lang.module import Module
 from tensmith.lang.operation import apply
+from tensmith.lang.operators.collectives import (
+    all_to_all,
+    allgather,
+    allreduce,
+    barrier,
+    broadcast,
+    gather_to,
+    receive,
+    reduce_scatter,
+    scatter_from,
+    send,
+    worker_count,
+    worker_rank,
+)
 from tensmith.lang.operators.elementwise import abs_ as abs
 from tensmith.lang.operators.elementwise import (
     add,
@@ -137,6 +151,9 @@ __all__ = [
     "abs",
     "add",
     "all",
+    "all_to_all",
+    "allgather",
+    "allreduce",
     "any",
     "apply",
     "arange",
@@ -150,10 +167,12 @@ __all__ = [
     "astype",
     "attention",
     "average_pool",
+    "barrier",
     "batch_norm",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
+    "broadcast",
     "broadcast_to",
     "ceil",
     "check_shape",
@@ -182,6 +201,7 @@ __all__ = [
     "full",
     "function",
     "function_type",
+    "gather_to",
     "gelu",
     "greater",
     "greater_equal",
@@ -220,6 +240,8 @@ __all__ = [
     "power",
     "prod",
     "quantize",
+    "receive",
+    "reduce_scatter",
     "relu",
     "remainder",
     "repeat",
@@ -228,6 +250,8 @@ __all__ = [
     "rotary_embedding",
     "round",
     "rsqrt",
+    "scatter_from",
+    "send",
     "sigmoid",
     "sign",
     "silu",
@@ -259,6 +283,8 @@ __all__ = [
     "variance",
     "where",
     "while_loop",
+    "worker_count",
+    "worker_rank",
     "zeros",
     "zeros_like",
 ]

@@ -117,7 +117,8 @@ def _run() -> Function:
     with b.if_(_overlap_harms(call, bitcast(send, int64), bitcast(receive, int64))):
         b.return_(Status.UNFIT)
     with exclusively(view) as status:
-        state[State.ALGORITHM] = call[Call.ALGORITHM]
+        with b.if_(not_equal(call[Call.ALGORITHM], 0)):  # a barrier has none
+            state[State.ALGORITHM] = call[Call.ALGORITHM]
         state[State.INPUT] = _place(view, send, call[Call.SHARES_INPUT])
         state[State.OUTPUT] = _place(view, receive, call[Call.SHARES_OUTPUT])
         done = b.cell(expr(0), "done")
