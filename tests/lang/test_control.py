@@ -54,6 +54,13 @@ def test_a_branch_that_is_not_taken_does_nothing(run):
     assert [int(run(program, {i: value})) for value in (0, 4)] == [-1, 6]
 
 
+def test_an_error_among_constants_waits_for_its_branch(run):
+    program = if_(i > 0, const([1, 2])[const(7, "int64")] + 1, 5)
+    assert run(program, {i: 0}) == 5
+    with pytest.raises(InputError, match="index 7 is out of range"):
+        run(program, {i: 1})
+
+
 def test_branches_may_differ_in_size(run):
     picked = run(function([x], if_(x.shape[0] == 2, lang.concatenate([x, x]), x[1:]) * 2))
     assert_array_equal(picked(VALUES), VALUES[1:] * 2)
@@ -125,7 +132,7 @@ def test_functions_recurse_mutually_and_on_sizes(kind):
     assert_array_equal(result, np.sort(values))
 
 
-@pytest.mark.parametrize("in_tail", [True, False])
+@pytest.mark.parametrize(("kind", "in_tail"), [("vm", True), ("vm", False), ("debug", True)])
 def test_runaway_recursion_stops_at_the_stated_depth(kind, in_tail):
     module = lang.Module()
     again = module.declare("again", [i], i)

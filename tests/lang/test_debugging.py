@@ -81,14 +81,14 @@ def test_with_no_function_it_opens_the_debugger(run, monkeypatch, capsys):
 def test_an_exception_reaches_the_caller_and_leaks_nothing(kind):
     def refuse(state):
         if int(state.value) == 3:
-            raise KeyError("three")
+            raise StopIteration("three")  # the one exception that a generator would change
 
     before = tensmith.live_resources()
     gc.disable()
     try:
         with create_executor(kind) as executor:
             count = executor.evaluate(function([x], for_loop(x, lambda i, n: n + debug(i, refuse), x)))
-            with pytest.raises(KeyError, match="three"):
+            with pytest.raises(StopIteration, match="three"):
                 count(5)
             assert count(3) == 6
         assert tensmith.live_resources() == before

@@ -13,7 +13,7 @@ identity = function([x], x, name="identity")
 
 def test_types_follow_from_symbolic_sizes():
     n = x.shape[0]
-    assert (x[1:].T @ x[:-1]).shape == (3, 3)
+    assert x[1:].type == x[:-1].type and (x.T @ x * np.sqrt(2)).shape == (3, 3)
     assert lang.pad(x, 1).reshape(-1).shape == (5 * n + 10,) == ("5*n + 10",)
     assert (n - n, (x / n).dtype, (k + n).dtype, (n / 2).dtype) == (0, "float32", "int32", "float64")
     assert str(if_(k > 0, (1, 2.5), (k, 1)).type) == "(int32[], float32[])"

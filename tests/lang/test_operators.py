@@ -83,7 +83,7 @@ FAMILIES = {
         "m.argmax(a, 1) + m.argmin(v)",
         "m.cumsum(a, 1) + m.cumprod(a, -1)",
         "m.cumsum(v > 0)",
-        "a[0].T @ a[1] @ a[2, 0]",
+        "a.transpose(0, 2, 1)[0] @ a[1] @ a[2, 0]",
     ],
 }
 

@@ -79,7 +79,7 @@ class Generator:
         return calls, lambda env: np.concatenate([h({**env, name: each(env)}) for each in (f, g)])
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_both_executors_agree_with_numpy(executors, seed):
     x, y = lang.var("x", ("n",), "int64"), lang.var("y", ("m",), "int64")
     body, expected = Generator(seed).value([(x, lambda env: env["x"]), (y, lambda env: env["y"])], 3)

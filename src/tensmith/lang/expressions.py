@@ -102,7 +102,10 @@ class Expr(Arithmetic):
     def reshape(self, *shape: Any) -> Expr:
         return _method("reshape")(self, shape[0] if len(shape) == 1 else shape)
 
-    astype, transpose = _method("astype"), _method("transpose")
+    def transpose(self, *axes: Any) -> Expr:
+        return _method("transpose")(self, *(axes if len(axes) < 2 else [axes]))
+
+    astype = _method("astype")
     sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")
 
     def __eq__(self, other: object) -> Any:

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from tensmith.base.errors import InputError
+from tensmith.base.errors import InputError, ModelError
+from tensmith.ir.expr.formula import Fail
 from tensmith.ir.expr.size import Atom, Size, Symbol, leaves, lift
 from tensmith.ir.graph import control
-from tensmith.ir.graph.evaluate import is_foldable
+from tensmith.ir.graph.evaluate import evaluate, is_foldable
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, origin
 from tensmith.ir.graph.types import (
@@ -166,7 +167,11 @@ class _Lowering:
         shown = {name: self._use(held, scope) for name, held in statement.variables.items()}
         match each := statement.expression:
             case Operation():
-                return each.node(operands)
+                node = each.node(operands)
+                # Folding would raise its error now, though it may be in a branch that is never taken.
+                return (
+                    each.node(list(map(control.conceal, operands))) if self._fails(node, operands) else node
+                )
             case ast.Const():
                 return each.node
             case ast.Tuple():
@@ -267,6 +272,22 @@ class _Lowering:
                 found = found and operand.structure is None and (yield self._is_recipe(operand))
             self._recipes[node] = found
         return self._recipes[node]
+
+    def _fails(self, node: Node, operands: Sequence[Node]) -> bool:
+        """Whether an operator on constants gives an error."""
+        if not finish(self._is_recipe(node)):
+            return False
+        pending, own = [node], set()
+        while pending:
+            if (each := pending.pop()) not in own and each not in operands and each.formula is not None:
+                own.add(each)
+                pending += each.inputs
+        if any(isinstance(part, Fail) for each in own for part in each.definition.parts):
+            try:
+                evaluate(node)
+            except ModelError:
+                return True
+        return False
 
     def _outer_sizes(self, statement: Statement) -> dict[Atom, Size]:
         """What the names in a declared type mean, where variables from outside have already fixed that."""

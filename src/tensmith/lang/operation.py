@@ -9,8 +9,10 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any
+
+import numpy as np
 
 from tensmith.base.dtypes import DType, boolean
 from tensmith.base.errors import ModelError
@@ -37,6 +39,8 @@ class Operation(Expr):
         def collect(value: Any) -> Any:
             if isinstance(value, Const) and value.number is not None:
                 return value.number
+            if type(value) in (np.float64, np.int64):  # such as np.sqrt(2), which is meant as a plain number
+                return value.item()
             if hasattr(value, "__array__") and not isinstance(value, type | Arithmetic):
                 value = const(value)
             if isinstance(value, Size):
@@ -119,8 +123,14 @@ def tensor(value: Any, dtype: DType | None = None) -> Node:
         dtype = dtype or default_dtype(value)
         fits = dtype.is_float or isinstance(value, bool) or (isinstance(value, int) and dtype.is_integer)
         require(fits, f"{value!r} cannot be used as {dtype}; convert the tensor with astype")
-    else:
-        require(isinstance(value, tuple), f"it needs a tensor, but was given {value!r}")
+        return _number(value, repr(value), dtype)
+    require(isinstance(value, tuple), f"it needs a tensor, but was given {value!r}")
+    return constant_node(value, dtype)
+
+
+@lru_cache(maxsize=256)
+def _number(value: float, text: str, dtype: DType) -> Node:
+    """`text` tells -0.0 from 0.0."""
     return constant_node(value, dtype)
 
 

@@ -72,7 +72,7 @@ class PreparedFunction:
             raise self._wrong_count(len(arguments))
         for argument, dtype in zip(arguments, self._dtypes):
             if type(argument) is not np.ndarray or argument.dtype is not dtype:
-                arguments = tuple(map(self._argument, arguments, self._parameters))
+                arguments = tuple(map(self._argument, arguments, self._parameters, self._dtypes))
                 break
         result = self._entry(*arguments)
         return Tensor(result) if type(result) is np.ndarray else self._result(result)
@@ -135,7 +135,10 @@ class PreparedFunction:
         self._entry, self._closure = _closed, Closure(self._closure.function)
         self._owner = None
 
-    def _argument(self, value: Any, parameter: tuple[str, Type]) -> Any:
+    def _argument(self, value: Any, parameter: tuple[str, Type], ready: object = None) -> Any:
+        array = value.numpy() if type(value) is Tensor else value
+        if type(array) is np.ndarray and array.dtype is ready:
+            return array
         name, type_ = parameter
         if isinstance(type_, TensorType):
             return _array(name, value, type_)

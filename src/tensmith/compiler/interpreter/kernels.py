@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ from tensmith.compiler.interpreter.sizes import Sizes, enforce, value_of
 from tensmith.compiler.kernels.build import KernelLibrary
 from tensmith.compiler.kernels.group import Group
 from tensmith.compiler.kernels.kernel import Kernel
+from tensmith.ir.expr.formula import Formula
 from tensmith.ir.expr.size import Atom, Poly, Size, atom_of, leaves, lift, substitute, symbol
 from tensmith.ir.graph.node import Node, placeholder
 from tensmith.ir.graph.types import FRESH_PREFIX, map_sizes
@@ -34,7 +36,6 @@ _LARGE_BYTES = 32 << 20
 class Launch:
     """A kernel, with its sizes in terms of one node's symbols."""
 
-    node: Node
     kernel: Kernel
     entry: Callable[..., None]
     tasks: Size
@@ -48,6 +49,7 @@ class KernelCache:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._kernels: dict[Hashable, tuple[Kernel, Callable[..., None]]] = {}
+        self._launches: WeakKeyDictionary[Formula, Launch] = WeakKeyDictionary()
         self._code: list[Mapping] = []
         self._lock = threading.RLock()  # keeps code mapped while it runs, and guards the records below
         self._failure, self._context = np.zeros(len(Failure), np.int64), np.zeros(len(Context), np.int64)
@@ -64,9 +66,16 @@ class KernelCache:
     def close(self) -> None:
         with self._lock:
             self._kernels.clear()
+            self._launches.clear()
             self._resource.close()
 
     def prepare(self, node: Node) -> Launch:
+        # Nodes that apply one operator to the same types mostly share a formula, and so a launch.
+        if (launch := self._launches.get(node.definition)) is None:
+            launch = self._launches[node.definition] = self._launch(node)
+        return launch
+
+    def _launch(self, node: Node) -> Launch:
         names: dict[Atom, Size] = {}
 
         def anonymous(size: Poly) -> Size:
@@ -87,10 +96,9 @@ class KernelCache:
         tasks, scratch, *sizes = (
             substitute(s, own) for s in (kernel.tasks, kernel.scratch_bytes, *kernel.sizes)
         )
-        return Launch(node, kernel, entry, tasks, scratch, tuple(sizes))
+        return Launch(kernel, entry, tasks, scratch, tuple(sizes))
 
-    def run(self, launch: Launch, operands: Sequence[NDArray[Any]], sizes: Sizes) -> NDArray[Any]:
-        node = launch.node
+    def run(self, node: Node, launch: Launch, operands: Sequence[NDArray[Any]], sizes: Sizes) -> NDArray[Any]:
         if node.checks:
             enforce(node.checks, sizes)
         result = _allocate(node, [value_of(size, sizes) for size in node.shape], node.dtype.numpy)

@@ -41,7 +41,7 @@ class Interpreter:
 
     def run_node(self, node: Node, arrays: Sequence[Array], sizes: Sizes) -> Array:
         """Apply one operator to dense arrays of its operands' types."""
-        return self.kernels.run(self.kernels.prepare(node), arrays, sizes)
+        return self.kernels.run(node, self.kernels.prepare(node), arrays, sizes)
 
     def steps(self, graph: Graph, arrays: Sequence[Array | None]) -> Iterator[tuple[Node, Any]]:
         """Each node with its value, in order. The arrays are dense; None stands for an input's default."""
@@ -103,7 +103,12 @@ class Program:
         """Arrays have the parameters' dtypes, and are dense if in a tuple. The caller owns the result."""
         self._kernels.require_open()
         dense = [_dense(each) if isinstance(each, np.ndarray) else each for each in arguments]
-        return _copied(finish(self._enter(function, dense, None)))
+        try:
+            return _copied(finish(self._enter(function, dense, None)))
+        except RuntimeError as error:  # which is what a generator makes of a callback's StopIteration
+            if isinstance(error.__cause__, StopIteration) and str(error).startswith("generator raised"):
+                raise error.__cause__ from None
+            raise
 
     def prepare(self, function: Closure) -> Callable[..., Value]:
         return lambda *arguments: self.call(function, arguments)
@@ -130,7 +135,7 @@ class Program:
             else:
                 if not isinstance(step.prepared, Launch):
                     step.prepared = kernels.prepare(node)
-                values[node] = kernels.run(step.prepared, operands, sizes)
+                values[node] = kernels.run(node, step.prepared, operands, sizes)
             for dead in step.dead:
                 del values[dead]
 

@@ -199,6 +199,11 @@ def host_call(
     return _node(HOST, operands, result, function=function, settings=dict(settings or {}))
 
 
+def conceal(value: Node) -> Node:
+    """`value`, as something that no pass can see into."""
+    return _node(MATCH, [value], value.type, what="the value")
+
+
 def size_from(value: Node) -> Poly:
     """A new symbol for the value of an int64 scalar, which fails if that is negative."""
     require(value.type == TensorType(int64, ()), f"a size must be int64[], but is {value}")
