@@ -61,6 +61,7 @@ def test_half_floats_are_summed_in_float32_whatever_the_loop_order():
         (lambda i: te.sum(X[i], i), "axes from te.reduce_axis"),
         (lambda i: te.sum(X[0], te.reduce_axis(i)), "a size must be"),
         (lambda i, j: X[i], "a function of 1 indices"),
+        (lambda i: X[te.minimum(i * 2**62, 7)], "overflows 64 bits"),
         (lambda i: i // 0, "division by zero"),
     ],
 )

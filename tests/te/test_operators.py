@@ -43,7 +43,7 @@ def test_it_fuses_into_a_product_and_past_a_transpose(register):
     body = "p = MatMul(x, w) t = Transpose(p) l = my.Leaky<slope = 0.25>(t) u = Transpose(l) y = Neg(u)"
     with tensmith.compile(model(body, "float[n, 8] x, float[8, 5] w")) as compiled:
         (y,) = compiled.run({"x": X, "w": X.T})
-        assert [call["name"] for call in compiled._executable.manifest["calls"]] == ["matmul_leaky_neg"]
+        assert [call["name"] for call in compiled._executable.manifest["calls"]] == ["matmul_te_leaky_neg"]
     np.testing.assert_allclose(y, -np.maximum(X @ X.T, X @ X.T / 4), rtol=1e-5, atol=1e-5)
 
 
@@ -51,6 +51,17 @@ def test_it_may_have_several_stages_and_outputs(register):
     register(centred, "Centred")
     with tensmith.compile(model("c, m = my.Centred(x) y = Mul(c, m)")) as compiled:
         np.testing.assert_allclose(compiled.run({"x": X})[0], (X - X.mean(0)) * X.mean(0), atol=1e-6)
+
+
+def test_on_constants_it_is_folded_by_its_formula_and_not_by_its_name(register):
+    def mirrored(x):
+        assert x.shape == x.shape[:1]
+        return te.compute(x.shape, lambda i: x[x.shape[0] - 1 - i], "reshape")
+
+    register(mirrored, "Mirror")
+    body = "c = Constant<value_floats = [1.0, 2.0]>() m = my.Mirror(c) z = my.Mirror(x) y = Add(m, z)"
+    with tensmith.compile(model(body, "float[n] x")) as compiled:
+        assert compiled.run({"x": [10, 20]})[0].tolist() == [22, 11]
 
 
 def test_the_compile_cache_tells_definitions_apart(register, empty_cache):

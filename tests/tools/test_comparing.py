@@ -97,6 +97,12 @@ def test_saved_tensors_narrow_a_fault_that_the_interpreter_shares(monkeypatch):
     assert tensmith.compare(layer(), FEEDS, against=some).divergence.nodes == ("scale", "squash")
 
 
+def test_a_saved_tensor_is_used_under_any_of_its_names(monkeypatch):
+    saved = tensmith.watch(layer(), FEEDS, ["same", "y"])
+    plant_in_importer(monkeypatch, "Softmax")
+    assert tensmith.compare(layer(), FEEDS, against=saved).divergence.nodes == ("normalise",)
+
+
 def test_drift_is_not_blamed_on_a_node(monkeypatch):
     steps = " ".join(f"x{n + 1} = Abs(x{n})" for n in range(8))
     model = parsed(f"g(float[4] x0) => (float[4] x8) {{ {steps} }}")

@@ -23,17 +23,24 @@ from tensmith.ir.expr.size import (
     Check,
     Operation,
     Size,
+    Variable,
     at_most,
     atom_of,
     factors,
     leaves,
+    lift,
     linear_in,
     maximum,
     minimum,
+    product,
     substitute,
+    terms,
 )
 from tensmith.ir.graph.node import Node, escape
 from tensmith.ir.schedule.bounds import interval, is_variable
+
+_LARGEST = 1 << 62
+_SMALL_FACTOR = 1 << 16  # no tensor that fits in memory has an index that overflows when scaled by this
 
 
 class Element(Expr):
@@ -74,9 +81,19 @@ class Resolver:
         if loose := sorted(atom for atom in leaves(size) if is_variable(atom) and atom not in context.axes):
             raise ModelError(f"the index {loose[0]} is used outside the reduction or compute that it is for")
         self.symbols.update(atom for atom in leaves(size) if not is_variable(atom))
-        for divisor in _divisors(size):
-            self._require(substitute(divisor, context.axes) - 1, context, "a size that divides is zero")
-        return substitute(size, context.axes)
+        for operation in _operations(size):
+            if operation.operator in ("//", "%"):
+                divisor = substitute(operation.right, context.axes)
+                self._require(divisor - 1, context, "a size that divides is zero")
+        result = substitute(size, context.axes)
+        for part in (result, *(side for each in _operations(result) for side in (each.left, each.right))):
+            if any(len(monomial) > 1 or abs(factor) > _SMALL_FACTOR for monomial, factor in terms(part)):
+                self._require_no_overflow(part, context)
+        return result
+
+    def _require_no_overflow(self, size: Size, context: Context) -> None:
+        """Proofs are about whole numbers, and would not hold for 64-bit ones that had wrapped."""
+        self._require(_LARGEST - _magnitude(size), context, "an index overflows 64 bits")
 
     def _value(self, part: Expr, context: Context) -> Expr:
         match part:
@@ -168,12 +185,22 @@ def _in(context: Context) -> ChainMap[Expr, Expr]:
     return context.done.new_child()
 
 
-def _divisors(size: Size) -> Iterator[Size]:
+def _operations(size: Size) -> Iterator[Operation]:
     for atom in factors(size):
         if isinstance(atom, Operation):
-            if atom.operator in ("//", "%"):
-                yield atom.right
-            yield from (*_divisors(atom.left), *_divisors(atom.right))
+            yield from (atom, *_operations(atom.left), *_operations(atom.right))
+
+
+def _magnitude(size: Size) -> Size:
+    """A bound on its absolute value, in terms of symbols alone."""
+
+    def largest(atom: Atom) -> Size:
+        if isinstance(atom, Operation):
+            sides = {"//": [atom.left], "%": [atom.right]}.get(atom.operator, [atom.left, atom.right])
+            return sum(map(_magnitude, sides))
+        return _magnitude(atom.high) if isinstance(atom, Variable) and atom.high is not None else lift(atom)
+
+    return sum(abs(factor) * product(map(largest, monomial)) for monomial, factor in terms(size))
 
 
 def _facts(condition: Expr, holds: bool) -> Iterator[Size]:

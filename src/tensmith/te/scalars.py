@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import numbers
 import operator
+import sys
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -72,6 +73,8 @@ class Scalar:
     __rpow__ = _operator("**", ("float",), lambda a, b: primitive("pow", a, b))[1]
 
     def __eq__(self, other: ScalarLike) -> Scalar:  # type: ignore[override]
+        if self._size is not None and self._size == size_in(other):
+            return Scalar(Const(True, boolean))
         return Scalar(equal(*unify("==", (*NUMBERS, "bool"), self, other)))
 
     def __ne__(self, other: ScalarLike) -> Scalar:  # type: ignore[override]
@@ -103,7 +106,9 @@ class Scalar:
     def __invert__(self) -> Scalar:
         return Scalar(~unify("~", _BITS, self)[0])
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
+        if isinstance(self._expr, Const):  # so that shapes can be compared
+            return bool(self._expr.value)
         raise ModelError(
             "a tensor expression has no truth value until it runs: use te.where in place of `if`, "
             "& and | in place of `and` and `or`, and te.maximum in place of max"
@@ -162,7 +167,9 @@ def unify(what: str, kinds: tuple[str, ...], *values: object, default: DType | N
 def _number(value: Any, dtype: DType) -> Const:
     lowest, highest = dtype.limits
     whole = isinstance(value, numbers.Integral | np.bool_)
-    if not dtype.is_float and not (whole and lowest <= int(value) <= highest):
+    if dtype.is_float:
+        lowest, highest = -sys.float_info.max, sys.float_info.max
+    if not (lowest <= int(value) <= highest if whole else dtype.is_float):
         raise ModelError(f"{dtype} cannot hold the number {value!r}: use astype")
     return Const(value, dtype)
 

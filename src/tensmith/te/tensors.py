@@ -169,7 +169,8 @@ def _apply(name: str, shape: Shape, axes: Index, body: Expr, dtype: DType) -> gr
 
     reduction = main_reduction(formula)
     loops = (*map(str, axes), *(() if reduction is None else first.axis_names[reduction]))
-    identifier = name if name.isascii() and name.isidentifier() else "compute"  # it becomes a symbol's name
+    # It becomes part of a kernel's symbol, and must not be taken for a built-in operator's name.
+    identifier = f"te_{name}" if name.isascii() and name.isidentifier() else "te_compute"
     op = Computation(identifier, define, elementwise, label=name, loop_names=loops)
     return op(*slots, sizes=tuple(map(lift, symbols))) if symbols else op(*slots)
 

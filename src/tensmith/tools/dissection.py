@@ -20,6 +20,7 @@ from tensmith.frontend.onnx.importer import import_values
 from tensmith.frontend.onnx.ordering import execution_order, node_name
 from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import Node
+from tensmith.lang import Expr, Module
 from tensmith.runtime.conversion import convert
 
 Array: TypeAlias = NDArray[Any]
@@ -40,6 +41,8 @@ class Step:
 
 class Dissection:
     def __init__(self, source: SourceLike, feeds: Mapping[str, object], shapes: Shapes) -> None:
+        if isinstance(source, Expr | Module):
+            raise InputError("this takes an ONNX model; to look inside a lang program, use lang.debug")
         self.original = Source(source).read()
         self.file = inline_functions(self.original)
         self.graph, values = import_values(self.file, widen_lone_sizes(self.file, shapes))

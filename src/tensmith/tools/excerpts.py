@@ -63,7 +63,7 @@ class Excerpts:
         for steps in map(set, excerpts):
             copies: dict[Node, Node] = {}
             for name in self._results(steps):
-                needed, cuts = self._walk(self._model.values[name], steps)
+                needed, cuts = self._walk(name, steps)
                 for node in sorted(needed - copies.keys(), key=lambda node: node.serial):
                     if node in cuts:
                         copies[node] = self._fed(node, self._reference[cuts[node]], inputs, feeds)
@@ -95,22 +95,29 @@ class Excerpts:
                 if name in self._reference and self._readers[name].isdisjoint(steps):
                     yield name
 
-    def _walk(self, result: Node, steps: set[Step]) -> tuple[set[Node], dict[Node, str]]:
+    def _walk(self, result: str, steps: set[Step]) -> tuple[set[Node], dict[Node, str]]:
         """The nodes that `result` needs, and those of them for which the reference has a tensor to use."""
-        needed, pending, cuts = {result}, [result], {}
+        pending, cuts = [self._model.values[result]], {}
+        needed = set(pending)
         while pending:
             node = pending.pop()
-            names = self._names.get(node, []) if node in self.varying and not node.is_input else []
-            if names and self._model.producers[names[0]] not in steps:
-                # Several names share a node where an operator changes nothing. Only the first is its own.
-                name = names[0]
-                if name in self._reference and self._reference[name].shape == self._model.shape_of(name):
-                    cuts[node] = name
-                    continue
-            unseen = {operand for operand in node.inputs if operand in self.varying} - needed
-            needed |= unseen
-            pending += unseen
+            if (name := self._given(node, steps, self._model.producers[result])) is not None:
+                cuts[node] = name
+            else:
+                unseen = {operand for operand in node.inputs if operand in self.varying} - needed
+                needed |= unseen
+                pending += unseen
         return needed, cuts
+
+    def _given(self, node: Node, steps: set[Step], last: Step) -> str | None:
+        """The reference's tensor for `node`. It has several names where an operator changes nothing."""
+        for name in self._names.get(node, []) if node in self.varying and not node.is_input else []:
+            step = self._model.producers[name]
+            if step in steps or step.number > last.number:
+                break
+            if name in self._reference and self._reference[name].shape == self._model.shape_of(name):
+                return name
+        return None
 
     def _fed(self, node: Node, array: Array, inputs: list[Node], feeds: dict[str, Array]) -> Node:
         name = f"\0{len(inputs)}"  # unlike any name in a model

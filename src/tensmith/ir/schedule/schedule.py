@@ -56,11 +56,14 @@ class Schedule:
     def split(self, place: int, factor: int, tail: Tail = "cut") -> Schedule:
         """`for i < n` becomes `for o < ceil(n / factor): for j < factor`."""
         loop, result = self.loops[place], self
+        if tail != "exact" and isinstance(loop.extent, int):
+            factor = min(factor, max(loop.extent, 1))
         outer = Loop.over(ceil_div(loop.extent, factor), f"{loop.name}.outer", loop.reduces)
         inner = Loop.over(factor, f"{loop.name}.inner", loop.reduces)
         start, left_over = outer.index * factor, loop.extent % factor
         if left_over != 0 and tail == "exact":
-            message = f"tail='exact' needs a multiple of {factor}, but loop {loop.name} has {{}} iterations"
+            name = loop.name.replace("{", "{{").replace("}", "}}")
+            message = f"tail='exact' needs a multiple of {factor}, but loop {name} has {{}} iterations"
             if isinstance(left_over, int):
                 raise ScheduleError(message.format(loop.extent) + "; use tail='cut', or a factor of that")
             result = replace(self, checks=(*self.checks, Check(-left_over, message, (loop.extent,))))
