@@ -79,7 +79,7 @@ def _chain(k, first):
 
 
 @cache
-def library_artifact():
+def library_artifact(target=None):
     scale_type = FunctionType((VECTOR,), VECTOR)
     functions = {
         "square": function(lambda x: mul(x, x), x=VECTOR),
@@ -116,7 +116,7 @@ def library_artifact():
         ),
     }
     file = io.BytesIO()
-    compile_module(c.Module(functions), host_target(), file)
+    compile_module(c.Module(functions), target or host_target(), file)
     return file.getvalue()
 
 

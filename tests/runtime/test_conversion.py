@@ -3,6 +3,7 @@ import pytest
 
 from tensmith.base.dtypes import TENSOR_DTYPES, bfloat16, boolean, float16, float32, int8, int64, uint64
 from tensmith.base.errors import InputError
+from tensmith.runtime.conversion import convert
 from tests.runtime.programs import M, N, identity_program, load
 
 VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -83,3 +84,22 @@ def test_kernels_see_only_zero_and_one_in_a_boolean():
 def test_what_would_lose_information_is_refused(dtype, value, message):
     with pytest.raises(InputError, match=f"input 'x' .*{message}"):
         through(dtype, value)
+
+
+@pytest.mark.parametrize("dtype", TENSOR_DTYPES.values(), ids=str)
+def test_a_lone_number_converts_as_an_array_of_it_does(dtype):
+    def outcome(value):
+        try:
+            array = convert("x", value, dtype)
+        except InputError:
+            return None
+        return array.dtype, array.shape, array.tobytes()
+
+    edges = [
+        sign * (2**bits + step)
+        for bits in (0, 7, 8, 24, 31, 32, 63)
+        for step in (-1, 0, 1)
+        for sign in (1, -1)
+    ]
+    for number in (*edges, True, 0.1, -0.0, 2.9e38, 4e38, 1e-50, float("nan"), dtype.numpy.type(1)):
+        assert outcome(number) == outcome(np.asarray(number)), number

@@ -1,13 +1,16 @@
 import ctypes
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tensmith.base.errors import ClosedError, InputError
+from tensmith.base.host import host_level
 from tensmith.runtime import run_state
 from tensmith.runtime.abi import Register
+from tensmith.runtime.executable import Executable
 from tensmith.runtime.marshalling import Marshaller
 from tensmith.runtime.values import MAX_CALL_DEPTH, Closure
 from tests.runtime.modules import load_library
@@ -196,3 +199,12 @@ def test_a_trace_follows_sizes_through_a_loop(program):
     np.testing.assert_array_equal(trace.outputs, grown(500, X))
     growing = [call for call in trace.calls if "concat" in call.name]
     assert [call.shapes[-1] for call in growing] == [(3 * times,) for times in range(2, 502)]
+
+
+def test_saved_samples_of_every_format_still_run():
+    paths = list(Path(__file__).with_name("samples").glob(f"*-{host_level().architecture}-procedures.tsm"))
+    assert paths
+    for path in paths:
+        with Executable(path) as program:
+            np.testing.assert_array_equal(program.run({"k": 3, "x": X}), [grown(3, X)])
+            assert program.call(program.call(Closure("scaler"), [X]), [X]).tolist() == [1, 4, 9]

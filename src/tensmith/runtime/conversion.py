@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from tensmith.base.dtypes import DType, bfloat16, boolean
 from tensmith.base.errors import InputError
 
+_EXACT_INTEGERS, _FINITE_FLOATS = 1 << 24, 3e38  # in float32
+
 
 class Converter:
     """For one input, with a quick way through for an array that is right as it is."""
@@ -28,15 +30,29 @@ def _is_one_truth(array: NDArray[Any]) -> bool:
     return array.size == 1 and array.tobytes() <= b"\x01"
 
 
+def _is_safe_number(value: Any, dtype: DType) -> bool:
+    """Whether `value` is a lone number that plainly fits, and so needs none of the slow checks."""
+    kind = type(value)
+    if kind is int:
+        low, high = dtype.limits if dtype.is_integer else (-_EXACT_INTEGERS, _EXACT_INTEGERS)
+        return (dtype.is_integer or dtype.itemsize >= 4) and bool(low <= value <= high)
+    if kind is float:
+        return dtype.is_float and dtype.itemsize >= 4 and bool(abs(value) < _FINITE_FLOATS)
+    return kind is bool if dtype is boolean else dtype is not bfloat16 and kind is dtype.numpy.type
+
+
 def convert(name: str, value: object, dtype: DType) -> NDArray[Any]:
     """`value` as an aligned row-major array of `dtype`. Floats may be rounded, but nothing else is lost."""
+    if _is_safe_number(value, dtype):
+        return np.array(value, dtype.name)
     try:
         array = as_array(name, value)
         if array.dtype != dtype.numpy and array.size:  # an empty list has no type of its own
             return _cast(name, array, dtype)
         if dtype is boolean and array.size and array.view(np.uint8).max() > 1:
             array = array.view(np.uint8) != 0  # NumPy takes any such byte as true, but kernels need 0 or 1
-        return np.require(array, dtype.numpy, ["C_CONTIGUOUS", "ALIGNED"])
+        array = np.asarray(array, dtype.numpy, order="C")
+        return array if array.flags.aligned else array.copy()
     except MemoryError as error:
         raise InputError(f"input '{name}' is too large to copy into a dense array: {error}") from None
 
