@@ -5,12 +5,13 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN := $(VENV)/bin
 
-.PHONY: help demo test lint bench verify
+.PHONY: help demo test conformance lint bench verify
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
 	@echo "make demo     rank sentences by meaning with MiniLM"
 	@echo "make test     run the tests"
+	@echo "make conformance  compile and run all of ONNX's node tests"
 	@echo "make lint     run ruff, mypy and import-linter"
 	@echo "make verify   check seven real models against ONNX Runtime"
 	@echo "make bench    race ONNX Runtime and OpenVINO on those models"
@@ -20,6 +21,10 @@ demo: $(VENV)/.installed-demo
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+
+conformance: $(VENV)/.installed-test
+	TENSMITH_CONFORMANCE=all $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal \
+		--quiet tests/frontend/onnx/test_conformance.py $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ def _model(nodes, inputs, outputs, initializers):
     graph = helper.make_graph(
         nodes, "random", inputs, [helper.make_empty_tensor_value_info(y) for y in outputs], initializers
     )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)
 
 
 def _run(model, cases):
@@ -86,9 +86,10 @@ class RandomGraph:
             return self.input(shape)
         return self.constant(self.rng.standard_normal(shape) * scale, np.float32)
 
-    def node(self, kind, *inputs, **attributes):
+    def node(self, kind, *inputs, outputs=1, **attributes):
+        """The name of its first output."""
         name = f"v{len(self.values)}"
-        node = helper.make_node(kind, inputs, [name], **attributes)
+        node = helper.make_node(kind, inputs, [name + "'" * n for n in range(outputs)], **attributes)
         fed = [x for x in dict.fromkeys(inputs) if x in self.values]
         types = (helper.np_dtype_to_tensor_dtype(self.values[x][0].dtype) for x in fed)
         infos = [helper.make_tensor_value_info(x, dtype, None) for x, dtype in zip(fed, types)]
@@ -110,7 +111,10 @@ class RandomGraph:
 
 def unary(g, x):
     return g.node(
-        g.pick(["Relu", "Tanh", "Sigmoid", "Erf", "Neg", "Abs", "Gelu", "Identity", "HardSwish"]), x
+        g.pick(
+            ["Relu", "Tanh", "Sigmoid", "Erf", "Neg", "Abs", "Gelu", "Identity", "HardSwish", "Atan", "Mish"]
+        ),
+        x,
     )
 
 
@@ -222,5 +226,91 @@ def pool(g, x):
     return g.node(g.pick(["MaxPool", "AveragePool"]), x, kernel_shape=taps, **attributes)
 
 
+def conv_transpose(g, x):
+    taps, attributes = _window(g, x)
+    channels = g.shape(x)[1]
+    groups, attributes["pads"] = g.pick([1, 1, channels]), [amount // 2 for amount in attributes["pads"]]
+    weights = g.weight([channels, g.pick(AWKWARD[:6]), *taps], 0.2)
+    return g.node(
+        "ConvTranspose", x, weights, group=groups, dilations=[g.pick([1, 1, 2]) for _ in taps], **attributes
+    )
+
+
+def resize(g, x):
+    rank, mode = len(g.shape(x)), g.pick(["nearest", "linear", "cubic"])
+    scales = g.constant(
+        [1] * (rank - 2) + [g.pick([0.5, 1.5, 2, 3]) for _ in range(min(rank, 2))], np.float32
+    )
+    mapping = g.pick(["half_pixel", "asymmetric", "align_corners"])
+    if mode == "nearest":  # a tie between two pixels would hang on ONNX Runtime's float32 rounding
+        return g.node(
+            "Resize", x, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+        )
+    return g.node("Resize", x, "", scales, mode=mode, coordinate_transformation_mode=mapping)
+
+
+def warp(g, x):
+    grid = g.weight([g.shape(x)[0], g.pick(AWKWARD), 3, 2], 0.8)
+    return g.node("GridSample", x, grid, padding_mode=g.pick(["zeros", "border", "reflection"]))
+
+
+def einsum(g, x):
+    other = g.pick([x, g.pick(g.live)])
+    left, right = ("".join(g.rng.permutation(list("abcde"[: len(g.shape(y))]))) for y in (x, other))
+    right = g.pick([right, left[: len(right) - 1] + "z", left[: len(right) - 1] + "z"])
+    labels = sorted(set(left + right))
+    result = "".join(g.rng.permutation(labels)[: g.rng.integers(1, len(labels) + 1)])
+    return g.node("Einsum", g.node("Tanh", x), other, equation=f"{left},{right}->{result}")
+
+
+def accumulate(g, x):
+    return g.node("CumSum", x, g.constant(g.axis(x)), exclusive=g.pick([0, 1]), reverse=g.pick([0, 1]))
+
+
+def top(g, x):
+    return g.node("TopK", x, g.constant([g.pick([1, 3])]), outputs=2, axis=g.axis(x), largest=g.pick([0, 1]))
+
+
+def scatter(g, x):
+    axis, shape = g.axis(x), [g.pick([1, size or 1]) for size in g.shape(x)]
+    size, shape[axis] = g.shape(x)[axis] or 1, 5
+    indices = g.constant(g.rng.integers(-size, size, shape))
+    return g.node("ScatterElements", x, indices, g.weight(shape), axis=axis, reduction=g.pick(["add", "max"]))
+
+
+def triangle(g, x):
+    return g.node("Trilu", x, g.constant(g.pick([-1, 0, 2])), upper=g.pick([0, 1]))
+
+
+def fused_attention(g, x):
+    if len(g.shape(x)) != 4:
+        raise RejectedError
+    return g.node("Attention", g.node("Tanh", x), g.node("Sin", x), x, is_causal=g.pick([0, 1]))
+
+
+def quantised(g, x):
+    # Only an input is quantised, since rounding could carry a computed value to another level.
+    scale, zero = g.constant(0.03, np.float32), g.constant(g.pick([0, 131]), np.uint8)
+    codes = g.node("QuantizeLinear", g.live[0], scale, zero)
+    if g.rng.random() < 0.5:
+        return g.node("Add", x, g.node("DequantizeLinear", codes, scale, zero))
+    weights = g.constant(g.rng.integers(-5, 6, (g.shape(codes)[-1] or 1, g.pick(AWKWARD))), np.int8)
+    return g.node(
+        "Mul", g.node("Cast", g.node("MatMulInteger", codes, weights, zero), to=TensorProto.FLOAT), scale
+    )
+
+
 STEPS = [unary, unary, binary, binary, binary, select, transpose, transpose, reshape, slice_, concat, pad]
 STEPS += [gather, reduce, normalise, matmul, matmul, attention, conv, conv, pool]
+STEPS += [
+    conv_transpose,
+    resize,
+    warp,
+    einsum,
+    accumulate,
+    top,
+    scatter,
+    triangle,
+    fused_attention,
+    quantised,
+]

@@ -19,7 +19,7 @@ from tensmith.compiler.vm.modules import compile_regions, debug_functions
 from tensmith.compiler.vm.program import Program
 from tensmith.compiler.vm.writer import write_artifact
 from tensmith.ir.expr.size import Atom
-from tensmith.ir.graph.control import Module
+from tensmith.ir.graph.control import Function, Module
 from tensmith.ir.graph.graph import Graph, verify
 from tensmith.ir.graph.regions import Region
 from tensmith.runtime.requests import HostCallable
@@ -57,6 +57,9 @@ def optimise(graph: Graph, target: Target, observer: Observer, symbols: Iterable
 
 def compile_graph(graph: Graph, target: Target, file: BinaryIO, observer: Observer | None = None) -> None:
     """Write `graph` to `file` as an artifact for `target`."""
+    if any(node.is_control for node in graph.nodes):
+        compile_module(Module({"main": Function(graph)}), target, file, observer)
+        return
     observer = observer or Observer()
     program = lower(optimise(graph, target, observer), target, observer)
     write_artifact(program, target, file, observer)

@@ -2,15 +2,16 @@
 
 from tensmith.base.dtypes import boolean, float64, int64, uint64
 from tensmith.compiler.ops.creation import iota, scalar, settle
-from tensmith.compiler.ops.elementwise import add, div, elementwise, equal, logical_not, mul
+from tensmith.compiler.ops.elementwise import add, div, elementwise, equal, logical_not, mul, sub
 from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.movement import reshaped
-from tensmith.compiler.ops.ordering import argsort
+from tensmith.compiler.ops.movement import expand, reshaped
+from tensmith.compiler.ops.ordering import argsort_rows, scan
 from tensmith.compiler.ops.precision import convert
 from tensmith.compiler.ops.reduction import total
 from tensmith.compiler.ops.remainder import modulo
 from tensmith.compiler.ops.routine import Loops, routine
-from tensmith.ir.expr.formula import Fail, Formula, Tensor, compute, when
+from tensmith.compiler.ops.scatter import scatter_rows
+from tensmith.ir.expr.formula import Fail, Formula, Tensor, compute, sum_over, when
 from tensmith.ir.expr.scalar import Expr, cast, expr, larger, less, not_equal, primitive, select
 from tensmith.ir.expr.size import Size, maximum, product
 from tensmith.ir.graph.control import size_from
@@ -63,21 +64,33 @@ def nonzero(x: Node) -> list[Node]:
 
 @op
 def starts_run(x: Tensor) -> Formula:
-    """Whether each element of a vector differs from the one before it. NaNs count as equal."""
+    """1 for each row of a matrix that differs from the one before it. NaNs count as equal."""
 
     def element(i: Size) -> Expr:
-        this, previous = x[i], x[maximum(i - 1, 0)]
-        both_nan = not_equal(this, this) & not_equal(previous, previous)
-        return less(i, 1) | (not_equal(this, previous) & ~both_nan)
+        def differs(j: Size) -> Expr:
+            this, previous = x[i, j], x[maximum(i - 1, 0), j]
+            both_nan = not_equal(this, this) & not_equal(previous, previous)
+            return cast(not_equal(this, previous) & ~both_nan, int64)
 
-    return compute(boolean, x.shape, element)
+        return less(i, 1) | (sum_over(x.shape[1:], differs) > 0)
+
+    return compute(int64, x.shape[:1], element)
+
+
+def distinct_rows(x: Node) -> tuple[Node, Node, Node]:
+    """The first position of each distinct row, in sorted order; each row's place in that; and counts."""
+    order, one = argsort_rows(x), scalar(1, int64)
+    starts = starts_run(gather(x, order, axis=0))
+    firsts, numbers = gather(order, flat_nonzero(starts), axis=0), sub(scan(starts, combiner="sum"), one)
+    counts = scatter_rows(
+        expand(scalar(0, int64), shape=firsts.shape), 1, numbers, expand(one, shape=order.shape), "sum"
+    )
+    return firsts, scatter_rows(numbers, 1, order, numbers, None), counts
 
 
 def unique(x: Node) -> Node:
     """The distinct elements, in rising order."""
-    flat = reshaped(x, (x.size,))
-    ordered = gather(flat, argsort(flat, descending=False), axis=0)
-    return gather(ordered, flat_nonzero(starts_run(ordered)), axis=0)
+    return gather(reshaped(x, (x.size,)), distinct_rows(reshaped(x, (x.size, 1)))[0], axis=0)
 
 
 def _steps(start: Expr, stop: Expr, step: Expr) -> Expr:

@@ -19,7 +19,7 @@ from tensmith.compiler.ops.movement import replaced
 from tensmith.compiler.ops.precision import convert, rounds_once
 from tensmith.compiler.ops.transcendental import log1p
 from tensmith.ir.expr.formula import Combiner, Formula, Tensor, compute, reduce_over
-from tensmith.ir.expr.scalar import Expr, expr, less, select
+from tensmith.ir.expr.scalar import Expr, expr, select
 from tensmith.ir.expr.size import Size, minimum, product
 from tensmith.ir.graph.node import Node, op, require, require_at_most
 
@@ -37,20 +37,6 @@ def reduce(x: Tensor, *, combiner: Combiner, axes: tuple[int, ...]) -> Formula:
         return reduce_over(combiner, [x.shape[axis] for axis in axes], term)
 
     return compute(x.dtype, [1 if axis in axes else extent for axis, extent in enumerate(x.shape)], element)
-
-
-@op
-def running_sum(x: Tensor, *, axis: int, exclusive: bool, reverse: bool) -> Formula:
-    """Each element sums its own prefix, so the work grows with the square of the axis."""
-
-    def element(*i: Size) -> Expr:
-        def term(r: Size) -> Expr:
-            first, second = (i[axis], r) if reverse else (r, i[axis])
-            return select(less(first, second + (not exclusive)), x[replaced(i, axis, r)], 0)
-
-        return reduce_over("sum", [x.shape[axis]], term)
-
-    return compute(x.dtype, x.shape, element)
 
 
 def total(x: Node, axes: tuple[int, ...]) -> Node:

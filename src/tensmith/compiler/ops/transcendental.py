@@ -40,6 +40,12 @@ def _softplus(x: Expr) -> Expr:
     return larger(x, 0) + _log1p(primitive("exp_of_nonpositive", smaller(x, -x)))
 
 
+def log_add_exp(a: Expr, b: Expr) -> Expr:
+    """Equal infinities have no difference, so they are taken apart."""
+    gap = select(equal(a, b), 0, -abs(a - b))
+    return larger(a, b) + _log1p(primitive("exp", gap))
+
+
 def _atan(x: Expr) -> Expr:
     """Taylor's series, once a reciprocal and two halvings of the angle bring its argument below 0.2."""
     size = abs(x)

@@ -19,6 +19,7 @@ from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS
 from tensmith.frontend.onnx.schemas import check_operands, find_schemas, read_attributes
 from tensmith.frontend.onnx.tensors import TensorReader, dtype_of
 from tensmith.ir.expr.size import Check
+from tensmith.ir.graph.control import recording
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, constant, origin, require
 
@@ -51,10 +52,11 @@ def import_values(model: ModelFile, shapes: Pins | None = None) -> tuple[Graph, 
     scope = _Scope(tensors)
     scope.values |= {name: constant(array) for name, array in arrays.items()} | narrow
     scope.values |= {value.name: node for value, node in zip(declared, inputs)}
-    for position in order:
-        scope.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
+    with recording() as kept:
+        for position in order:
+            scope.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
     outputs = {value.name: scope.output(value) for value in graph.output}
-    return trace(inputs, outputs, scope.checks), scope.values
+    return trace(inputs, outputs, scope.checks, kept), scope.values
 
 
 def _needed_at_compile_time(steps: Sequence[tuple[NodeProto, OpSchema | None]]) -> set[str]:

@@ -9,7 +9,7 @@ from tensmith.compiler.ops import elementwise as ops
 from tensmith.compiler.ops.broadcasting import broadcast_shapes
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.indexing import gather, gather_elements, gather_nd
-from tensmith.compiler.ops.movement import reshaped
+from tensmith.compiler.ops.movement import moved, reshaped
 from tensmith.compiler.ops.precision import convert
 from tensmith.ir.expr.size import Poly, Size, at_most, ceil_div, maximum, minimum
 from tensmith.ir.graph import control
@@ -18,7 +18,6 @@ from tensmith.ir.graph.types import TensorType, TupleType
 from tensmith.lang.expressions import Expr
 from tensmith.lang.operation import Operation, operator, tensor
 from tensmith.lang.operators.arguments import axis_of, integer, size_of
-from tensmith.lang.operators.shapes import moved
 
 _FARTHEST = 1 << 61  # a slice's bound is clamped to this, so that sums of bounds cannot overflow
 

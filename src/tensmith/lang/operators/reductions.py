@@ -14,7 +14,6 @@ from tensmith.ir.graph.node import Node, op, require_at_most
 from tensmith.lang.expressions import Expr
 from tensmith.lang.operation import operator
 from tensmith.lang.operators.arguments import axes_of, axis_of
-from tensmith.lang.operators.shapes import moved
 
 Axes = tuple[int, ...]
 
@@ -94,7 +93,7 @@ def _position(name: str, combiner: Combiner) -> Callable[..., Expr]:
 def _running(name: str, combiner: Combiner) -> Callable[..., Expr]:
     def build(x: Node, axis: int | None = None) -> Node:
         x, place = _along(_counted(x), axis)
-        return moved(ordering.scan(moved(x, place, x.rank - 1), combiner=combiner), x.rank - 1, place)
+        return ordering.cumulative(x, place, combiner)
 
     return operator(build, name)
 

@@ -7,7 +7,7 @@ from tensmith.base.errors import ModelError
 from tensmith.compiler.ops import data_sizes, movement
 from tensmith.compiler.ops import elementwise as ops
 from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.movement import replaced, reshaped
+from tensmith.compiler.ops.movement import moved, replaced, reshaped
 from tensmith.compiler.ops.precision import convert
 from tensmith.ir.expr.size import Poly, Size, at_most, ceil_div, maximum, product
 from tensmith.ir.graph import control
@@ -89,12 +89,6 @@ def check_shape(x: Node, shape: Any) -> Node:
 @operator
 def transpose(x: Node, axes: Any = None) -> Node:
     return movement.transpose(x, order=axes_of(axes, x.rank)[:: -1 if axes is None else 1])
-
-
-def moved(x: Node, source: int, destination: int) -> Node:
-    order = [axis for axis in range(x.rank) if axis != source]
-    order.insert(destination, source)
-    return x if source == destination else movement.transpose(x, order=tuple(order))
 
 
 @operator

@@ -18,6 +18,7 @@ from tensmith.frontend.onnx.operators import (
     reduction,
     sampling,
     scatter,
+    selection,
     signal,
     text,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "reduction",
     "sampling",
     "scatter",
+    "selection",
     "signal",
     "text",
 ]

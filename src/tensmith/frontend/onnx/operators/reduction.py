@@ -6,8 +6,9 @@ from typing import TypeAlias
 from tensmith.base.dtypes import boolean, float64, uint8
 from tensmith.compiler.ops.elementwise import absolute, log, mul, sqrt
 from tensmith.compiler.ops.movement import reshaped
+from tensmith.compiler.ops.ordering import cumulative
 from tensmith.compiler.ops.precision import convert, rounds_once
-from tensmith.compiler.ops.reduction import log_sum_exp, mean, position_of_extreme, reduce, running_sum, total
+from tensmith.compiler.ops.reduction import log_sum_exp, mean, position_of_extreme, reduce, total
 from tensmith.frontend.onnx.call import Call, axes_of, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.formula import Combiner
@@ -72,10 +73,22 @@ def arg_min(call: Call, x: Node) -> Node:
     return _position(call, x, "min")
 
 
-@converts("CumSum", fixed=("axis",))
-def cumulative_sum(call: Call, x: Node, axis: Node) -> Node:
+def _cumulative(call: Call, x: Node, axis: Node, combiner: Combiner) -> Node:
     chosen = call.integers(axis, "axis") or ()
     require(len(chosen) == 1, f"it needs one axis, but has {len(chosen)}")
-    return running_sum(
-        x, axis=axis_of(chosen[0], x.rank), exclusive=call.flag("exclusive"), reverse=call.flag("reverse")
-    )
+    return cumulative(x, axis_of(chosen[0], x.rank), combiner, call.flag("exclusive"), call.flag("reverse"))
+
+
+@converts("CumSum", fixed=("axis",))
+def cumulative_sum(call: Call, x: Node, axis: Node) -> Node:
+    return _cumulative(call, x, axis, "sum")
+
+
+@converts("CumProd", fixed=("axis",))
+def cumulative_product(call: Call, x: Node, axis: Node) -> Node:
+    return _cumulative(call, x, axis, "prod")
+
+
+@converts("LogCumSumExp")
+def cumulative_log_sum_exp(call: Call, x: Node) -> Node:
+    return cumulative(x, axis_of(call["axis"], x.rank), "log_sum_exp")
