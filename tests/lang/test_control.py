@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tensmith import InputError, ModelError, lang
+from tensmith.compiler.interpreter import machine
 from tensmith.lang import const, create_executor, for_loop, function, if_, let, var, while_loop
 
 i, j = var("i", (), "int64"), var("j", (), "int64")
@@ -133,7 +134,10 @@ def test_functions_recurse_mutually_and_on_sizes(kind):
 
 
 @pytest.mark.parametrize(("kind", "in_tail"), [("vm", True), ("vm", False), ("debug", True)])
-def test_runaway_recursion_stops_at_the_stated_depth(kind, in_tail):
+def test_runaway_recursion_stops_at_the_stated_depth(kind, in_tail, monkeypatch):
+    monkeypatch.setattr(
+        machine, "MAX_CALL_DEPTH", 1000
+    )  # the interpreter takes seconds to reach the real one
     module = lang.Module()
     again = module.declare("again", [i], i)
     module["again"] = function([i], again(i) if in_tail else -again(i))

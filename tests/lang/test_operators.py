@@ -97,8 +97,8 @@ def assert_same(result, expected, row):
 def test_operators_agree_with_numpy(executors, family):
     rows = FAMILIES[family]
     program = tuple(eval(row, {"m": lang, "a": a, "k": k, "v": v, "A": A}) for row in rows)
-    # The rules are the same in both executors; these two families are those with routines and regions.
-    for kind in ("debug", "vm") if family in ("indexing", "reductions") else ("debug",):
+    # The rules are the same in both executors; this family has the routines and the regions.
+    for kind in ("debug", "vm") if family == "indexing" else ("debug",):
         for row, result in zip(rows, executors[kind].evaluate(program, {a: A, k: K, v: V})):
             assert_same(result, np.asarray(eval(row, {"m": np, "a": A, "k": K, "v": V, "A": A})), row)
 

@@ -199,13 +199,14 @@ class Program:
 
 
 def _call_host(node: Node, operands: Sequence[Value], sizes: Sizes) -> Value:
-    name, fields = node.attributes["function"], getattr(node.type, "fields", (node.type,))
+    name = node.attributes["function"]
+    fields: Sequence[Any] = getattr(node.type, "fields", (node.type,))
     serve = python_side(
         provided(name), name, f"in {node.sources[0]}" if node.sources else "in the interpreter"
     )
     shapes = ([value_of(size, sizes) for size in field.shape] for field in fields)
     results = tuple(np.zeros(shape, field.dtype.numpy) for shape, field in zip(shapes, fields))
-    serve(Request(-1, node.attributes["settings"], tuple(map(_copied, operands)), results, []))
+    serve(Request(-1, node.attributes["settings"], tuple(map(_copied, operands)), results, list))
     return results if node.structure else results[0]
 
 

@@ -31,7 +31,7 @@ def _erf(x: Array) -> Array:
 
 
 def _gelu(x: Array) -> Array:
-    return x * np.asarray(np.frompyfunc(math.erfc, 1, 1)(x / -math.sqrt(2)), x.dtype) / 2
+    return np.asarray(x * np.asarray(np.frompyfunc(math.erfc, 1, 1)(x / -math.sqrt(2)), x.dtype) / 2)
 
 
 _PRIMITIVES: dict[str, Callable[..., Any]] = {
@@ -198,7 +198,8 @@ class _Grid:
                     strides[place] += coefficient * source.strides[axis]
                 else:
                     start[axis] = coefficient
-        corner = source[(*(slice(first, None) for first in start), ...)]
+        rest: tuple[Any, ...] = (*(slice(first, None) for first in start), ...)
+        corner = source[rest]
         raw = corner.view(f"u{source.itemsize}")  # as_strided cannot carry bfloat16
         return np.lib.stride_tricks.as_strided(raw, shape, strides, writeable=False).view(source.dtype)
 

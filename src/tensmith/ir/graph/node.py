@@ -133,7 +133,7 @@ def op(define: Callable[..., Formula]) -> Op:
 @lru_cache(maxsize=1024)
 def _define(
     operator: Op, operands: tuple[Tensor, ...], attributes: Attributes
-) -> tuple[Formula, list[Check]]:
+) -> tuple[Formula, tuple[Check, ...]]:
     checks: list[Check] = []
     token = _checks.set(checks)
     try:
@@ -143,11 +143,11 @@ def _define(
                 require_at_most(0, extent, "the result would have the negative size {}", extent)
     finally:
         _checks.reset(token)
-    return formula, checks
+    return formula, tuple(checks)
 
 
 def require_at_most(a: Size, b: Size, message: str, *values: Size) -> None:
-    """Inside an operator's definition, insist that `a <= b`: now if that can be decided, else at each call."""
+    """Inside an operator's definition, insist that `a <= b`: now if that is decidable, else at each call."""
     if at_most(b + 1, a):
         raise ModelError(message.format(*values))
     if not at_most(a, b):
