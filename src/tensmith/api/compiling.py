@@ -42,9 +42,9 @@ def compile(
             module, which is not cached.
         shapes: `{input name: shape}` or `{size name: value}`. Sizes left symbolic are bound at each call.
         target: The CPU to compile for. Code that this CPU cannot run can still be saved.
-        precision: Must be "exact", which computes in the model's own types.
+        precision: "exact" computes in the model's own types; "bf16" lets products round their operands.
         threads: The most threads that a run uses.
-        tuning: Must be None.
+        tuning: A file of records that `tensmith tune` wrote.
     """
     options = checked_options(shapes, target, precision, tuning)
     if isinstance(source, Program):

@@ -1,10 +1,12 @@
 """Checks the options of `compile`, and puts them in the one form that the cache hashes."""
 
 import operator
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+from tensmith.api.tuning_records import best_records, read_records
 from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.base.host import require_supported_host, resolve_target
 from tensmith.base.target import Target
@@ -18,22 +20,23 @@ class Options:
 
     shapes: dict[str, int | tuple[int, ...]]
     target: Target
+    tuning: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # see `compiler.kernels.choices`
 
 
 def checked_options(
-    shapes: Shapes | None, target: str | Target, precision: str = "exact", tuning: object = None
+    shapes: Shapes | None, target: str | Target, precision: str = "exact", tuning: str | os.PathLike[str] | None = None
 ) -> Options:
     require_supported_host()
     if precision not in ("exact", "bf16"):
         raise UnsupportedError(f"precision {precision!r} is not supported; choose 'exact' or 'bf16'")
-    if tuning is not None:
-        raise UnsupportedError("tuning records are not supported; leave `tuning` as None")
     if shapes is None:
         shapes = {}
     if not isinstance(shapes, Mapping) or not all(isinstance(name, str) for name in shapes):
         raise InputError(f"shapes must map input names to shapes, or size names to values, but is {shapes!r}")
     chosen = replace(resolve_target(target), bf16_products=precision == "bf16")
-    return Options({name: _pin(name, shapes[name]) for name in sorted(shapes)}, chosen)
+    best = {} if tuning is None else best_records(read_records(tuning, chosen)[0])
+    pins = {name: _pin(name, shapes[name]) for name in sorted(shapes)}
+    return Options(pins, chosen, {key: record.choices for key, record in best.items()})
 
 
 def _pin(name: str, pin: Any) -> int | tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.build import KernelLibrary, describe
+from tensmith.compiler.kernels.choices import Tuning
 from tensmith.compiler.kernels.kernel import Packing
 from tensmith.compiler.kernels.traffic import unread_bytes
 from tensmith.compiler.observer import Observer
@@ -18,10 +19,10 @@ from tensmith.ir.graph.node import Node, escape, origin
 class Shared:
     """The kernels and weights of one artifact, which all of its programs draw on."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, tuning: Tuning | None = None) -> None:
         self.weights = Weights()
         self.foldable: set[Node] = set()
-        self.kernels = KernelLibrary(target, self.foldable.__contains__)
+        self.kernels = KernelLibrary(target, self.foldable.__contains__, tuning or {})
 
 
 def lower(graph: Graph, target: Target, observer: Observer, shared: Shared | None = None) -> Program:
@@ -47,7 +48,7 @@ def lower(graph: Graph, target: Target, observer: Observer, shared: Shared | Non
     library, calls = shared.kernels, []
     groups = fuse(graph, weights)
     for group in groups:
-        kernel, nodes = library.kernel_for(group)
+        kernel, nodes = library.kernel_for(group, observer)
         used = (*(buffer(nodes[place], packing) for place, packing in kernel.operands), buffer(group.root))
         calls.append(
             Call(

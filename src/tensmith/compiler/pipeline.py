@@ -5,6 +5,7 @@ from functools import partial
 from typing import BinaryIO
 
 from tensmith.base.target import Target
+from tensmith.compiler.kernels.choices import Tuning
 from tensmith.compiler.lower import Shared, lower
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.passes.common_subexpressions import merge_common_subexpressions
@@ -55,21 +56,21 @@ def optimise(graph: Graph, target: Target, observer: Observer, symbols: Iterable
     return graph
 
 
-def compile_graph(graph: Graph, target: Target, file: BinaryIO, observer: Observer | None = None) -> None:
+def compile_graph(graph: Graph, target: Target, file: BinaryIO, observer: Observer | None = None, tuning: Tuning | None = None) -> None:
     """Write `graph` to `file` as an artifact for `target`."""
     if any(node.is_control for node in graph.nodes):
         compile_module(Module({"main": Function(graph)}), target, file, observer)
         return
     observer = observer or Observer()
-    program = lower(optimise(graph, target, observer), target, observer)
+    program = lower(optimise(graph, target, observer), target, observer, Shared(target, tuning))
     write_artifact(program, target, file, observer)
 
 
 def compile_module(
-    module: Module, target: Target, file: BinaryIO, observer: Observer | None = None
+    module: Module, target: Target, file: BinaryIO, observer: Observer | None = None, tuning: Tuning | None = None
 ) -> dict[str, HostCallable]:
     """Write `module` to `file` as an artifact, and give the host functions that its `debug`s need."""
-    observer, shared = observer or Observer(), Shared(target)
+    observer, shared = observer or Observer(), Shared(target, tuning)
 
     def compile_region(region: Region) -> Program:
         return lower(optimise(region.graph, target, observer, region.symbols), target, observer, shared)

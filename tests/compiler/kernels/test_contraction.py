@@ -8,7 +8,7 @@ from tensmith.backend.codegen.llvm_text import llvm_text
 from tensmith.backend.codegen.machine import assembly, object_code
 from tensmith.base.dtypes import float32
 from tensmith.base.target import LEVELS
-from tensmith.compiler.kernels.tile import choose_tile
+from tensmith.compiler.kernels.tile import ranked_tiles
 from tensmith.compiler.ops.contraction import matmul
 from tensmith.compiler.ops.elementwise import add, maximum
 from tensmith.compiler.ops.movement import reshape, slice_, transpose
@@ -83,9 +83,9 @@ def test_flushing_subnormals_does_not_outlast_a_product():
 @pytest.mark.parametrize("target", LEVELS.values(), ids=lambda target: target.name)
 @pytest.mark.parametrize("columns", [1, 24, 64, 768, 1000])
 def test_tiles_fit_in_the_registers(target, columns):
-    tile = choose_tile(target, float32, 100, columns)
-    assert tile.lanes * 4 == target.vector_bytes
-    assert tile.rows * tile.vectors + tile.vectors + 1 <= target.vector_registers
+    for tile in ranked_tiles(target, float32, 100, columns):
+        assert tile.lanes * 4 == target.vector_bytes
+        assert tile.rows * tile.vectors + tile.vectors + 1 <= target.vector_registers
 
 
 @pytest.mark.parametrize(

@@ -36,14 +36,14 @@ class _Attention:
         self.first = MatrixProduct(kernel, group.scores, merge_rows=False)
         self.second = MatrixProduct(kernel, group.product, merge_rows=False)
         dtype = group.scores.dtype
-        self.tile = tile = choose_tile(kernel.target, dtype, self.second.rows, self.second.columns)
+        self.tile = tile = choose_tile(kernel, dtype, self.second.rows, self.second.columns)
         self.tiles = split_evenly(self.first.rows, tile.rows)
         self.passes = RowPasses(kernel)
         # The passes touch whole vectors; the extra line keeps rows from sharing a cache set.
         self.pitch = round_up(self.first.columns, 2 * tile.width) + CACHE_LINE // dtype.itemsize
         self.query_pitch = round_up(self.first.depth, tile.lanes)
         fitting = kernel.target.l2_bytes // STRIP_SHARE // (self.pitch * tile.rows * dtype.itemsize)
-        self.strip = minimum(maximum(fitting, 2), MOST_STRIP_TILES)
+        self.strip = minimum(maximum(fitting, 2), kernel.choices.number("strip tiles", MOST_STRIP_TILES, 4, 2, 16))
         self.keys, self.values = (
             kernel.scratch(dtype, round_up(problem.columns, tile.width) * problem.depth)
             for problem in (self.first, self.second)

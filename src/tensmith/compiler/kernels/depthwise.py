@@ -33,7 +33,7 @@ def depthwise_kernel(kernel: KernelBuilder) -> None:
     b, node = kernel.b, kernel.group.product
     assert node is not None
     window: Window = node.attributes["windows"][-1]
-    pixels = _run_length(window.count)
+    pixels = kernel.choices.number("pixels", *_run_lengths(window.count))
     runs = ceil_div(window.count, pixels)
     step, reach = pixels * window.stride, window.position(pixels - 1, window.size - 1)
     inside_from = minimum(ceil_div(maximum(window.before, 0), step), runs)
@@ -63,11 +63,10 @@ def depthwise_kernel(kernel: KernelBuilder) -> None:
                     emit(run * pixels, inside)
 
 
-def _run_length(count: Size) -> int:
-    """The longest that wastes least at the end of a line."""
-    if not isinstance(count, int):
-        return MOST_PIXELS
-    return min(range(MOST_PIXELS, 0, -1), key=lambda length: -(-count // length) * (length + 2))
+def _run_lengths(count: Size) -> list[int]:
+    """From the longest that wastes least at the end of a line."""
+    line = estimate(count)
+    return sorted(range(MOST_PIXELS, 0, -1), key=lambda length: -(-line // length) * (length + 2))[:3]
 
 
 def _run(

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensmith.base.dtypes import DType, float32, int64, pointer, uint8
 from tensmith.base.target import Target
+from tensmith.compiler.kernels.choices import Choices
 from tensmith.compiler.kernels.group import Group, forward_index, is_view, read_index
 from tensmith.ir.expr.index import Index, flatten
 from tensmith.ir.expr.scalar import Const, Expr, Temp, equal
@@ -54,6 +55,7 @@ class KernelBuilder:
         self.group, self.target, self.is_weight = group, target, is_weight
         self.b = Builder(name)
         self.reduction_width = 1
+        self.choices = Choices()
         self._offsets: list[Size] = []
         self._context = self.b.array(self.b.parameter("context", pointer), pointer, invariant=True)
         self._arguments = self.b.parameter("arguments", pointer)

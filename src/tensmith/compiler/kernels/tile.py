@@ -5,12 +5,12 @@ operand, and broadcasts one element from each row of the left operand, which is 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensmith.backend.codegen.dot_instructions import dot_instruction
 from tensmith.base.dtypes import DType
 from tensmith.base.target import Target
-from tensmith.compiler.kernels.kernel import CACHE_LINE
+from tensmith.compiler.kernels.kernel import CACHE_LINE, KernelBuilder
 from tensmith.ir.expr.dots import Dot
 from tensmith.ir.expr.scalar import Const, Expr, equal, fma, shuffle
 from tensmith.ir.expr.size import Size, ceil_div, estimate, maximum, minimum, round_up
@@ -18,6 +18,7 @@ from tensmith.ir.loop.builder import Array, Builder
 
 MOST_ROWS = 8  # each row needs a general register for its address
 MOST_VECTORS = 4
+MOST_OFFERED = 4
 SUMS_IN_FLIGHT = 8  # two FMA units, with a latency of four cycles
 
 
@@ -46,8 +47,13 @@ class Tile:
         return self.lanes * (2 if self.vectors % 2 == 0 else 1)
 
 
-def choose_tile(target: Target, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None) -> Tile:
-    """The tile that fits in the registers and keeps the FMA units busiest on useful columns."""
+def choose_tile(kernel: KernelBuilder, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None) -> Tile:
+    tiles = ranked_tiles(kernel.target, dtype, rows, columns, dot)
+    return kernel.choices.among("tile", {f"{tile.rows}x{tile.width}": tile for tile in tiles})
+
+
+def ranked_tiles(target: Target, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None) -> list[Tile]:
+    """The tiles that fit in the registers, from the one that keeps the FMA units busiest on useful columns."""
     lanes = target.vector_bytes // max(dtype.itemsize, 4)
     by_lane = target.architecture == "aarch64" and dtype.itemsize == 4
     if dot is not None:
@@ -66,7 +72,9 @@ def choose_tile(target: Target, dtype: DType, rows: Size, columns: Size, dot: Do
         busy = sums / max(sums, 1.25 * (tile.rows + tile.vectors), 1.25 * SUMS_IN_FLIGHT)
         return round(busy * wanted / estimate(round_up(wanted, tile.width)), 2), sums, tile.rows
 
-    return max(map(tallest, range(1, MOST_VECTORS + 1)), key=speed)
+    tiles = list(map(tallest, range(1, MOST_VECTORS + 1)))
+    tiles += [replace(tile, rows=tile.rows - 1) for tile in tiles if tile.rows > 1]
+    return sorted(tiles, key=speed, reverse=True)[:MOST_OFFERED]
 
 
 @dataclass(frozen=True)

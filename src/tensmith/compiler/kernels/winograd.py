@@ -37,18 +37,22 @@ WORTHWHILE = 0.8
 
 
 def choose_transforms(node: Node, target: Target) -> Transforms | None:
-    """The cheapest form for a convolution with constant weights, if any clearly beats the direct one."""
+    """The cheapest form for a product with constant weights, if any clearly beats the direct one."""
+    return next(iter(ranked_forms(node, target).values()))
+
+
+def ranked_forms(node: Node, target: Target) -> dict[str, Transforms | None]:
     if (
         node.op is not conv
         or node.rank != 4
         or node.inputs[0].dtype is not float32
         or node.attributes["groups"] != 1
     ):
-        return None
+        return {"direct": None}
     *taps, channels, filters = static_shape(node.inputs[1].shape)
     plain = all(window.stride == window.dilation == 1 for window in node.attributes["windows"])
     if not plain or taps != [TAPS, TAPS] or min(channels, filters) < FEWEST_CHANNELS:
-        return None
+        return {"direct": None}
     batch, height, width = estimate(node.shape[0], 1), *(estimate(extent, 256) for extent in node.shape[1:3])
     fetch = WEIGHT_COST_PER_LANE * target.vector_bytes / float32.itemsize
 
@@ -59,7 +63,8 @@ def choose_transforms(node: Node, target: Target) -> Transforms | None:
         products = channels * filters * max(patches, fetch)
         return form.inputs**2 * (products + patches * (channels + filters) * TRANSFORM_COST / 2)
 
-    return min((None, TWO_BY_TWO, FOUR_BY_FOUR), key=cost)
+    forms = {"direct": None, "winograd 2x2": TWO_BY_TWO, "winograd 4x4": FOUR_BY_FOUR}
+    return dict(sorted(forms.items(), key=lambda item: cost(item[1])))
 
 
 @dataclass(frozen=True)
@@ -88,11 +93,11 @@ class _Winograd:
         self.channels, self.filters = static_shape(self.node.inputs[1].shape[2:])
         self.grid = (self.node.shape[0], *(ceil_div(extent, form.outputs) for extent in self.node.shape[1:3]))
         self.positions = form.inputs**2
-        self.tile = tile = choose_tile(kernel.target, float32, product(self.grid), self.filters)
+        self.tile = tile = choose_tile(kernel, float32, product(self.grid), self.filters)
         self.tiles = split_evenly(product(self.grid), tile.rows)
         self.pitch = -(-self.channels // tile.lanes) * tile.lanes
         fitting = kernel.target.l2_bytes // 2 // (self.positions * tile.rows * self.pitch * float32.itemsize)
-        block_tiles = min(max(fitting, BLOCK_TILES[0]), BLOCK_TILES[1])
+        block_tiles = kernel.choices.number("block tiles", min(max(fitting, BLOCK_TILES[0]), BLOCK_TILES[1]), 2, 6, 1, 9)
         self.blocks = split_evenly(self.tiles.count, block_tiles)
         # An odd line between planes keeps one patch's positions out of each other's cache sets.
         line = CACHE_LINE // float32.itemsize

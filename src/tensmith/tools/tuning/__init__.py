@@ -1,0 +1,1 @@
+"""Searches the templates' choices by measuring them inside the whole model."""
