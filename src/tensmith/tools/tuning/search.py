@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from tensmith.api.tuning_records import Record, best_records, cpu_of
+from tensmith.base.target import Target
 from tensmith.compiler.kernels.choices import Tuning
 from tensmith.compiler.observer import Observer
 from tensmith.tools.tuning.trials import WHOLE, Trials
@@ -46,13 +47,14 @@ class Search:
     def __init__(
         self,
         build: Callable[[Tuning, BinaryIO, Observer], None],
+        target: Target,
         trials: Trials,
         records: list[Record],
         save: Callable[[Sequence[Record]], None],
     ) -> None:
         """`records` are those of earlier searches. `save` is given them all after each trial."""
         self._build, self._trials, self._records, self._save = build, trials, records, save
-        self._offers = _Offers()
+        self._cpu, self._offers = cpu_of(target), _Offers()
 
     def run(self, seconds: float, progress: Callable[[float, int], None]) -> Outcome:
         """`progress` is told the seconds spent and how many kernels have improved."""
@@ -106,7 +108,7 @@ class Search:
             name = self._offers.names[key]
             own = None if ratios is None else ratios[name]
             ratio, kept = (None, False) if own is None else (round(own.median, 4), own.beats_noise)
-            self._records.append(Record(cpu_of(self._trials.target), key, name, choices, ratio, kept))
+            self._records.append(Record(self._cpu, key, name, choices, ratio, kept))
         self._save(self._records)
         return []
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tensmith.base.errors import RemoteError
 from tensmith.remote import Server, Session, connect
 from tensmith.remote.model import RemoteModel
+from tensmith.runtime.signature import TensorInfo
 
 ROUNDS = 9
 BURST_SECONDS = 0.04
@@ -49,9 +50,9 @@ def local_device(threads: int | None) -> Iterator[Callable[[], Session]]:
 
 class Trials:
     def __init__(
-        self, open_session: Callable[[], Session], feeds: Mapping[str, object], threads: int | None
+        self, open_session: Callable[[], Session], make_feeds: Callable[[list[TensorInfo]], Mapping[str, object]], threads: int | None
     ) -> None:
-        self._open_session, self._feeds, self._threads = open_session, feeds, threads
+        self._open_session, self._make_feeds, self._threads = open_session, make_feeds, threads
         self._session = open_session()
         self.target = self._session.target
 
@@ -62,6 +63,7 @@ class Trials:
         """Load the default, and give the microseconds of each of its kernels."""
         self._default_path = default
         self._default = self._session.load(default, threads=self._threads)
+        self._feeds = self._make_feeds(self._default.inputs)
         self._expected = self._default.run(self._feeds)
         times = self._times(self._default, 3)
         self._runs = max(int(1e6 * BURST_SECONDS / times[WHOLE]), 1)

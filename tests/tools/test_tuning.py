@@ -1,0 +1,131 @@
+import json
+import os
+import signal
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from onnx import numpy_helper, parser, save
+
+import tensmith
+from tensmith.api.building import build
+from tensmith.api.options import checked_options
+from tensmith.api.tuning_records import best_records, cpu_of, read_records
+from tensmith.base.host import host_target
+from tensmith.base.target import LEVELS
+from tensmith.cli import main
+from tensmith.compiler.observer import Observer
+from tensmith.frontend.onnx import read_model
+from tensmith.tools.tuning.search import Search
+from tensmith.tools.tuning.trials import WHOLE, Ratios, Trials, local_device
+from tests.compiler.harness import assert_close, normal
+
+SAMPLE = Path(__file__).parent / "samples" / "records-1.jsonl"
+FEEDS = {"x": normal(24, 40)}
+
+
+def two_layers(scale=1):
+    model = parser.parse_model("""<ir_version: 9, opset_import: ["": 20]>
+        g (float[24, 40] x) => (float[24, 32] y) { h = MatMul(x, a)  y = MatMul(h, b) }""")
+    weights = {"a": normal(40, 48) * scale, "b": normal(48, 32)}
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
+    return model
+
+
+class Loops(Observer):
+    """Collects each kernel's loops."""
+
+    def __init__(self):
+        self.texts = []
+
+    def wants(self, kind):
+        return kind == "loops"
+
+    def show(self, kind, title, text):
+        self.texts.append(text)
+
+
+def loops(tmp_path, **options):
+    with open(tmp_path / "model.tsm", "wb") as file:
+        build(read_model(two_layers()), checked_options(None, **options), file, observer := Loops())
+    return observer.texts
+
+
+def test_records_of_format_1_still_change_their_kernel_and_no_other(tmp_path):
+    default, tuned = (loops(tmp_path, target="x86-64", tuning=tuning) for tuning in (None, SAMPLE))
+    assert [a == b for a, b in zip(default, tuned, strict=True)] == [False, True]
+
+
+def test_damaged_newer_and_foreign_lines_are_skipped_with_a_warning(tmp_path):
+    good = SAMPLE.read_text().splitlines()[0]
+    lines = ["\ufeff" + good, good[:30], "", good.replace('"format": 1', '"format": 2'), good.replace("x86", "z80"), "[]"]
+    (path := tmp_path / "records.jsonl").write_text("\r\n".join(lines))
+    with pytest.warns(UserWarning, match="skipped line") as caught:
+        records, skipped = read_records(path, LEVELS["x86-64"])
+    assert (len(records), len(skipped)) == (1, 4)
+    for warning, words in zip(caught, ("2: it is damaged", "format is 2", "another CPU", "not a tuning"), strict=True):
+        assert words in str(warning.message)
+
+
+class ScriptedTrials:
+    """The first kernel gains from a band share of 2, and the second crashes with it."""
+
+    def __init__(self):
+        self.tuning, self.keys = {}, []
+
+    def build(self, tuning, file, observer):
+        self.tuning = tuning
+        for key in ("first", "second"):
+            observer.offered(key, key, {"band share": ["4", "2", "8"], "tile": ["6x16", "4x24"]})
+
+    def start(self, path):
+        return {WHOLE: 2.0, "first": 1.0, "second": 1.0}
+
+    def race(self, path):
+        shares = {key: choices.get("band share") for key, choices in self.tuning.items()}
+        if shares.get("second") == "2":
+            return None
+        first = 0.8 if shares.get("first") == "2" else 1.0
+        noisy = Ratios([0.9] * 5 + [1.1] * 4)
+        return {WHOLE: Ratios([(first + 1) / 2] * 9), "first": Ratios([first] * 9), "second": noisy}
+
+
+def test_a_search_keeps_clear_wins_finds_a_crash_and_resumes():
+    trials, saved = ScriptedTrials(), []
+
+    def search(seconds):
+        return Search(trials.build, host_target(), trials, list(saved), lambda new: saved.__setitem__(slice(None), new)).run(seconds, lambda *_: None)
+
+    outcome = search(1000)
+    assert outcome.exhausted and outcome.speed_up == pytest.approx(1 / 0.9)
+    assert {key: record.choices for key, record in best_records(saved).items()} == {"first": {"band share": "2"}}
+    assert [(each.kernel, each.choices) for each in saved if each.ratio is None] == [("second", {"band share": "2"})]
+    assert search(1000).trials == 0
+
+
+def test_trials_reject_a_wrong_answer_and_outlive_a_crash(tmp_path):
+    for name, scale in (("right", 1), ("wrong", 1.01)):
+        with tensmith.compile(two_layers(scale)) as model:
+            model.save(tmp_path / name)
+    with local_device(1) as open_session, closing(Trials(open_session, lambda _: FEEDS, 1)) as trials:
+        times = trials.start(tmp_path / "right")
+        assert trials.race(tmp_path / "wrong") is None
+        os.kill(trials._session.pid, signal.SIGSEGV)
+        assert trials.race(tmp_path / "right") is None
+        assert trials.race(tmp_path / "right").keys() == times.keys()
+
+
+def test_the_command_writes_records_that_compile_takes(tmp_path):
+    save(two_layers(), path := tmp_path / "model.onnx")
+    records = tmp_path / "records.jsonl"
+    result = CliRunner().invoke(main, ["tune", str(path), "--budget", "1", "-o", str(records), "--json"])
+    assert json.loads(result.stdout)["trials"] >= 1
+    assert {json.loads(line)["cpu"] for line in records.read_text().splitlines()} == {cpu_of(host_target())}
+    records.write_text(records.read_text().replace('"kept": false', '"kept": true'))
+    with tensmith.compile(path, tuning=records) as model:
+        assert_close(model.run(FEEDS)[0], FEEDS["x"] @ normal(40, 48) @ normal(48, 32))
+    refused = CliRunner().invoke(main, ["tune", str(path), "-o", str(path)])
+    assert refused.exit_code != 0 and "something other than tuning records" in refused.stderr
