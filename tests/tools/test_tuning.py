@@ -2,10 +2,8 @@ import json
 import os
 import signal
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 from onnx import numpy_helper, parser, save
@@ -61,12 +59,21 @@ def test_records_of_format_1_still_change_their_kernel_and_no_other(tmp_path):
 
 def test_damaged_newer_and_foreign_lines_are_skipped_with_a_warning(tmp_path):
     good = SAMPLE.read_text().splitlines()[0]
-    lines = ["\ufeff" + good, good[:30], "", good.replace('"format": 1', '"format": 2'), good.replace("x86", "z80"), "[]"]
+    lines = [
+        "\ufeff" + good,
+        good[:30],
+        "",
+        good.replace('"format": 1', '"format": 2'),
+        good.replace("x86", "z80"),
+        "[]",
+    ]
     (path := tmp_path / "records.jsonl").write_text("\r\n".join(lines))
     with pytest.warns(UserWarning, match="skipped line") as caught:
         records, skipped = read_records(path, LEVELS["x86-64"])
     assert (len(records), len(skipped)) == (1, 4)
-    for warning, words in zip(caught, ("2: it is damaged", "format is 2", "another CPU", "not a tuning"), strict=True):
+    for warning, words in zip(
+        caught, ("2: it is damaged", "format is 2", "another CPU", "not a tuning"), strict=True
+    ):
         assert words in str(warning.message)
 
 
@@ -97,12 +104,18 @@ def test_a_search_keeps_clear_wins_finds_a_crash_and_resumes():
     trials, saved = ScriptedTrials(), []
 
     def search(seconds):
-        return Search(trials.build, host_target(), trials, list(saved), lambda new: saved.__setitem__(slice(None), new)).run(seconds, lambda *_: None)
+        return Search(
+            trials.build, host_target(), trials, list(saved), lambda new: saved.__setitem__(slice(None), new)
+        ).run(seconds, lambda *_: None)
 
     outcome = search(1000)
     assert outcome.exhausted and outcome.speed_up == pytest.approx(1 / 0.9)
-    assert {key: record.choices for key, record in best_records(saved).items()} == {"first": {"band share": "2"}}
-    assert [(each.kernel, each.choices) for each in saved if each.ratio is None] == [("second", {"band share": "2"})]
+    assert {key: record.choices for key, record in best_records(saved).items()} == {
+        "first": {"band share": "2"}
+    }
+    assert [(each.kernel, each.choices) for each in saved if each.ratio is None] == [
+        ("second", {"band share": "2"})
+    ]
     assert search(1000).trials == 0
 
 

@@ -24,7 +24,10 @@ class Options:
 
 
 def checked_options(
-    shapes: Shapes | None, target: str | Target, precision: str = "exact", tuning: str | os.PathLike[str] | None = None
+    shapes: Shapes | None,
+    target: str | Target,
+    precision: str = "exact",
+    tuning: str | os.PathLike[str] | None = None,
 ) -> Options:
     require_supported_host()
     if precision not in ("exact", "bf16"):

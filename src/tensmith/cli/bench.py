@@ -7,7 +7,6 @@ import click
 import numpy as np
 
 from tensmith.api.model import Model
-from tensmith.api.options import Shapes
 from tensmith.cli import options
 from tensmith.cli.arrays import read_feeds
 from tensmith.cli.display import print_json, print_table, shape_text
@@ -22,8 +21,7 @@ FIGURES = ("median", "iqr", "mean", "stdev", "best", "p90", "p99", "worst")
 @options.model_argument
 @options.inputs_option
 @options.input_option
-@options.shape_option
-@options.target_option
+@options.recipe_options
 @options.threads_option
 @click.option("--seconds", type=click.FloatRange(min=0), default=2.0, help="How long to measure. Default: 2.")
 @click.option("--repeats", type=click.IntRange(min=1), help="Take this many measurements, however long.")
@@ -41,8 +39,7 @@ def bench(
     source: str,
     archive: Path | None,
     singles: dict[str, Path],
-    shapes: Shapes,
-    target: str,
+    recipe: options.Recipe,
     threads: int | None,
     seconds: float,
     repeats: int | None,
@@ -58,9 +55,9 @@ def bench(
     file, --shape sizes the made-up inputs.
     """
     given = read_feeds(archive, singles)
-    pins, wishes = ({}, shapes) if options.is_compiled(source) else (shapes, {})
+    recipe, wishes = recipe.for_made_up_inputs(source)
     start = time.perf_counter()
-    with open_model(source, pins, target, threads, remote) as model:
+    with open_model(source, recipe, threads, remote) as model:
         ready_seconds = time.perf_counter() - start
         feeds = complete_feeds(given, model.inputs, wishes)
         timing = model.benchmark(

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import click
 
-from tensmith.api.options import Shapes
 from tensmith.base.errors import InputError
 from tensmith.base.text import printable
 from tensmith.cli import options
@@ -22,10 +21,9 @@ from tensmith.cli.display import print_json
     metavar="FILE",
     help="The artifact to write. Default: the model's name with .tsm, in the current folder.",
 )
-@options.shape_option
-@options.target_option
+@options.recipe_options
 @options.json_option
-def compile_command(source: str, output: Path | None, shapes: Shapes, target: str, as_json: bool) -> None:
+def compile_command(source: str, output: Path | None, recipe: options.Recipe, as_json: bool) -> None:
     """Compile MODEL into one .tsm file."""
     output = output or Path(f"{Path(source).stem}.tsm")
     if options.is_compiled(source) and os.path.exists(source):
@@ -33,7 +31,7 @@ def compile_command(source: str, output: Path | None, shapes: Shapes, target: st
     if os.path.exists(source) and output.exists() and output.samefile(source):
         raise InputError(f"--output '{output}' would overwrite the model")
     start = time.perf_counter()
-    with options.open_model(source, shapes, target, None) as model:
+    with options.open_model(source, recipe, None) as model:
         model.save(output)
     seconds, size = time.perf_counter() - start, output.stat().st_size
     if as_json:

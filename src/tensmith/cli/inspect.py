@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from tensmith.api.foreign import open_for_any_cpu
-from tensmith.api.options import Shapes, checked_options
 from tensmith.api.sources import Source
 from tensmith.base.errors import InputError
 from tensmith.cli import options
@@ -27,26 +26,25 @@ KINDS = ("graph", "loops", "llvm", "assembly")
     type=click.Choice(KINDS),
     help="Compile, and print the graph after each pass, or each kernel in this form. Repeatable.",
 )
-@options.shape_option
-@options.target_option
+@options.recipe_options
 @options.json_option
-def inspect(source: str, kinds: tuple[str, ...], shapes: Shapes, target: str, as_json: bool) -> None:
+def inspect(source: str, kinds: tuple[str, ...], recipe: options.Recipe, as_json: bool) -> None:
     """Describe MODEL, or show what it compiles to."""
     if options.is_compiled(source):
-        options.refuse_compile_options(source, shapes, target)
+        options.refuse_compile_options(source, recipe)
         if kinds:
             raise InputError(f"'{source}' is already compiled, so --show cannot apply: give the ONNX model")
         facts = _describe_artifact(Path(source))
     else:
         from tensmith.cli.onnx_views import describe, print_programs
 
-        checked = checked_options(shapes, target)
+        checked = recipe.checked()
         model = Source(source).read()
         if kinds:
             print_programs(model, checked, kinds, as_json)
             return
-        if shapes or target != "host":
-            raise click.UsageError("--shape and --target apply only with --show")
+        if option := recipe.first_set():
+            raise click.UsageError(f"{option} applies only with --show")
         facts = describe(model)
     if as_json:
         print_json(facts)

@@ -1,16 +1,19 @@
 """The options that commands share, and the model that they describe."""
 
+import functools
 import re
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tensmith.api.compiling import Compilation
 from tensmith.api.model import Model, load
-from tensmith.api.options import Shapes, checked_options
+from tensmith.api.options import Options, Shapes, checked_options
 from tensmith.base.errors import InputError
 from tensmith.base.target import Target
 from tensmith.runtime.artifact import is_artifact
@@ -55,6 +58,15 @@ target_option = click.option(
     metavar="CPU",
     help="host (the default), x86-64, x86-64-v3, aarch64 and so on.",
 )
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["exact", "bf16"]),
+    default="exact",
+    help="bf16 lets products round their operands. Default: exact.",
+)
+_tuning_option = click.option(
+    "--tuning", type=click.Path(path_type=Path), metavar="FILE", help="Records that `tensmith tune` wrote."
+)
 threads_option = click.option("--threads", type=click.IntRange(min=1), help="The most threads to use.")
 inputs_option = click.option(
     "--inputs",
@@ -80,9 +92,50 @@ def is_compiled(source: str) -> bool:
     return is_artifact(source) or source.endswith(".tsm")
 
 
-def refuse_compile_options(source: str, shapes: Shapes, target: str) -> None:
-    if shapes or target != "host":
-        option = "--shape" if shapes else "--target"
+@dataclass(frozen=True)
+class Recipe:
+    """The options that decide what a model compiles to."""
+
+    shapes: Shapes
+    target: str | Target
+    precision: str
+    tuning: Path | None
+
+    def first_set(self) -> str | None:
+        """The first option that is not at its default."""
+        changed = {
+            "--shape": self.shapes,
+            "--target": self.target != "host",
+            "--precision": self.precision != "exact",
+            "--tuning": self.tuning,
+        }
+        return next((option for option, value in changed.items() if value), None)
+
+    def checked(self) -> Options:
+        return checked_options(self.shapes, self.target, self.precision, self.tuning)
+
+    def on(self, device: Target) -> "Recipe":
+        """For a device, the target "host" means the device's own."""
+        return replace(self, target=device) if self.target == "host" else self
+
+    def for_made_up_inputs(self, source: str) -> tuple["Recipe", Shapes]:
+        """An artifact's sizes cannot be pinned, so with one `--shape` sizes the inputs instead."""
+        return (replace(self, shapes={}), self.shapes) if is_compiled(source) else (self, {})
+
+
+def recipe_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives the command one argument for them all: `recipe`."""
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> Any:
+        recipe = Recipe(**{each.name: arguments.pop(each.name) for each in fields(Recipe)})
+        return command(recipe=recipe, **arguments)
+
+    return shape_option(target_option(precision_option(_tuning_option(wrapper))))
+
+
+def refuse_compile_options(source: str, recipe: Recipe) -> None:
+    if option := recipe.first_set():
         raise InputError(f"'{source}' is already compiled, so {option} cannot apply: give the ONNX model")
 
 
@@ -94,12 +147,12 @@ def _watch() -> "AbstractContextManager[Observer | None]":
     return progress_bar()
 
 
-def open_model(source: str, shapes: Shapes, target: str, threads: int | None) -> Model:
+def open_model(source: str, recipe: Recipe, threads: int | None) -> Model:
     if is_compiled(source):
-        refuse_compile_options(source, shapes, target)
+        refuse_compile_options(source, recipe)
         return load(source, threads=threads)
-    return compile_model(source, shapes, target, threads)
+    return compile_model(source, recipe, threads)
 
 
-def compile_model(source: str, shapes: Shapes, target: str | Target, threads: int | None = None) -> Model:
-    return Compilation(source, checked_options(shapes, target), threads, _watch).model()
+def compile_model(source: str, recipe: Recipe, threads: int | None = None) -> Model:
+    return Compilation(source, recipe.checked(), threads, _watch).model()

@@ -6,7 +6,6 @@ from pathlib import Path
 import click
 
 from tensmith.api.model import Model
-from tensmith.api.options import Shapes
 from tensmith.base.errors import InputError, TensmithError
 from tensmith.base.files import atomic_write
 from tensmith.cli import options
@@ -30,8 +29,7 @@ def _check_outputs(_: click.Context, __: click.Parameter, paths: tuple[Path, ...
 @options.model_argument
 @options.inputs_option
 @options.input_option
-@options.shape_option
-@options.target_option
+@options.recipe_options
 @options.threads_option
 @click.option("--runs", type=click.IntRange(min=1), help="How many runs to time. Default: half a second's.")
 @options.warmup_option
@@ -61,8 +59,7 @@ def profile(
     source: str,
     archive: Path | None,
     singles: dict[str, Path],
-    shapes: Shapes,
-    target: str,
+    recipe: options.Recipe,
     threads: int | None,
     runs: int | None,
     warmup: int | None,
@@ -84,7 +81,7 @@ def profile(
         raise click.UsageError("--compare prints a table of its own, so --json and --group cannot apply")
     baseline = compare and _read_report(compare)
     if source.endswith(".json"):
-        running = archive, singles, shapes, target != "host", threads, runs, warmup is not None, perf, papi
+        running = archive, singles, recipe.first_set(), threads, runs, warmup is not None, perf, papi
         if any(running) or remote:
             raise click.UsageError("a saved report is not run again, so options about running cannot apply")
         report = _read_report(Path(source))
@@ -94,8 +91,8 @@ def profile(
             collectors += [PerfCollector(events.split(",")) for events in perf]
             collectors += [PapiCollector(events.split(",")) for events in papi]
         given = read_feeds(archive, singles)
-        pins, wishes = ({}, shapes) if options.is_compiled(source) else (shapes, {})
-        with open_model(source, pins, target, threads, remote) as model:
+        recipe, wishes = recipe.for_made_up_inputs(source)
+        with open_model(source, recipe, threads, remote) as model:
             feeds = complete_feeds(given, model.inputs, wishes)
             if isinstance(model, Model):
                 report = model.profile(feeds, collectors, runs=runs, warmup=warmup)

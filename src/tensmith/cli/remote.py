@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tensmith.api.model import Model
-from tensmith.api.options import Shapes
 from tensmith.cli import options
 
 if TYPE_CHECKING:
@@ -116,21 +115,19 @@ def _with_options(command: Command, decorators: tuple[Callable[[Command], Comman
 
 @contextmanager
 def open_model(
-    source: str, shapes: Shapes, target: str, threads: int | None, remote: Remote | None
+    source: str, recipe: options.Recipe, threads: int | None, remote: Remote | None
 ) -> Iterator["Model | RemoteModel"]:
-    """The model, here or on a device. For a device, the target "host" means the device's own."""
+    """The model, here or on a device."""
     if remote is None:
-        with options.open_model(source, shapes, target, threads) as model:
+        with options.open_model(source, recipe, threads) as model:
             yield model
     elif options.is_compiled(source):
-        options.refuse_compile_options(source, shapes, target)
+        options.refuse_compile_options(source, recipe)
         with remote.open() as session:
             yield session.load(source, threads=threads)
     else:
         with remote.open() as session:
-            with options.compile_model(
-                source, shapes, session.target if target == "host" else target
-            ) as model:
+            with options.compile_model(source, recipe.on(session.target)) as model:
                 loaded = session.load(model, threads=threads)
             yield loaded
 

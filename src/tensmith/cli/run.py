@@ -7,7 +7,6 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.api.options import Shapes
 from tensmith.cli import options
 from tensmith.cli.arrays import read_feeds, write_npz
 from tensmith.cli.display import print_json, print_table, shape_text
@@ -23,8 +22,7 @@ PREVIEW_VALUES = 6
 @click.option(
     "--output", "-o", type=click.Path(path_type=Path), metavar="FILE", help="Write the outputs as .npz."
 )
-@options.shape_option
-@options.target_option
+@options.recipe_options
 @options.threads_option
 @options.json_option
 @remote_options
@@ -33,15 +31,14 @@ def run(
     archive: Path | None,
     singles: dict[str, Path],
     output: Path | None,
-    shapes: Shapes,
-    target: str,
+    recipe: options.Recipe,
     threads: int | None,
     as_json: bool,
     remote: Remote | None,
 ) -> None:
     """Run MODEL once on inputs from files."""
     feeds = read_feeds(archive, singles)
-    with open_model(source, shapes, target, threads, remote) as model:
+    with open_model(source, recipe, threads, remote) as model:
         results = dict(zip((info.name for info in model.outputs), model.run(feeds)))
     if output:
         write_npz(output, results)

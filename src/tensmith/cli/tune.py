@@ -1,16 +1,35 @@
 """`tensmith tune`."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 from tensmith.base.host import usable_cores
 from tensmith.cli import options
-from tensmith.cli.display import print_json, print_table
+from tensmith.cli.arrays import read_feeds
+from tensmith.cli.remote import Remote, remote_options
+from tensmith.cli.tune_collectives import tune_collectives
 
 
 @click.command()
+@click.argument("source", metavar="[MODEL]", required=False)
+@click.option(
+    "--budget",
+    type=click.FloatRange(min=0),
+    default=60.0,
+    metavar="SECONDS",
+    help="How long to search. Default: 60.",
+)
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Where to save. Default: the model's name with .jsonl, or collectives.json.",
+)
+@options.inputs_option
+@options.input_option
+@options.recipe_options
+@options.threads_option
 @click.option("--collectives", is_flag=True, help="Find the sizes at which each allreduce becomes fastest.")
 @click.option(
     "--workers",
@@ -25,50 +44,35 @@ from tensmith.cli.display import print_json, print_table
     default=16 << 20,
     help="The largest message to measure. Default: 16 MiB.",
 )
-@click.option(
-    "--output",
-    "-o",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default="collectives.json",
-    help="Where to save the selector. Default: collectives.json.",
-)
 @options.json_option
-def tune(collectives: bool, counts: tuple[int, ...], max_bytes: int, output: Path, as_json: bool) -> None:
-    """Measure choices on this machine, and save the best."""
-    if not collectives:
-        raise click.UsageError("say what to tune: --collectives")
-    _tune_collectives(sorted(set(counts)) or [max(usable_cores(), 2)], max_bytes, output, as_json)
-
-
-def _tune_collectives(counts: list[int], max_bytes: int, output: Path, as_json: bool) -> None:
-    from tensmith.base.files import atomic_write
-    from tensmith.collectives import TunedSelector, tuning
-    from tensmith.distributed import ProcessSession
-
-    sizes = [tuning.SMALLEST_BYTES << i for i in range((max_bytes // tuning.SMALLEST_BYTES).bit_length())]
-    times: dict[int, dict[int, dict[str, float]]] = {}
-    with atomic_write(output) as file:  # first, so that a bad path wastes no time
-        for count in counts:
-            click.echo(f"Measuring allreduce on {count} workers", err=True)
-            with ProcessSession(count) as session:
-                times[count] = {size: session.call(_measure, size).value() for size in sizes}
-        rows = tuple(row for count in counts for row in tuning.crossovers(count, times[count]))
-        file.write(TunedSelector(rows).to_json().encode())
-    if as_json:
-        print_json({"output": str(output), "crossovers": list(map(asdict, rows)), "microseconds": times})
+@remote_options
+def tune(
+    source: str | None,
+    budget: float,
+    output: Path | None,
+    archive: Path | None,
+    singles: dict[str, Path],
+    recipe: options.Recipe,
+    threads: int | None,
+    collectives: bool,
+    counts: tuple[int, ...],
+    max_bytes: int,
+    as_json: bool,
+    remote: Remote | None,
+) -> None:
+    """Measure the choices for MODEL's kernels, or for collectives, and save the best."""
+    if collectives == (source is not None):
+        raise click.UsageError("say what to tune: either a MODEL or --collectives")
+    if recipe.tuning is not None:
+        raise click.UsageError("to carry on from earlier records, name their file with --output")
+    if source is None:
+        if remote or archive or singles or threads or recipe.first_set():
+            raise click.UsageError("options about a model cannot apply to --collectives")
+        workers = sorted(set(counts)) or [max(usable_cores(), 2)]
+        tune_collectives(workers, max_bytes, output or Path("collectives.json"), as_json)
         return
-    for count, by_size in times.items():
-        table = [[size, *(f"{time:.1f}" for time in row.values())] for size, row in by_size.items()]
-        print_table([["bytes", *by_size[sizes[0]]], *table], f"Microseconds on {count} workers")
-    choices = ((f"{row.workers} workers", f"from {row.bytes} bytes", row.algorithm) for row in rows)
-    print_table(choices, f"Saved in {output}")
+    from tensmith.cli.tune_model import print_outcome, tune_model  # imports the compiler
 
-
-def _measure(size: int) -> dict[str, float]:
-    from tensmith.collectives.communicator import Communicator
-    from tensmith.collectives.tuning import measure
-    from tensmith.distributed import current_worker
-
-    communicator = current_worker().communicator
-    assert isinstance(communicator, Communicator)
-    return measure(communicator, size)
+    output = output or Path(f"{Path(source).stem}.jsonl")
+    outcome = tune_model(source, recipe, read_feeds(archive, singles), threads, remote, budget, output)
+    print_outcome(outcome, output, as_json)

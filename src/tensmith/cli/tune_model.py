@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tensmith.api.building import build
-from tensmith.api.options import checked_options
 from tensmith.api.sources import Source
 from tensmith.api.tuning_records import Record, read_records, write_records
 from tensmith.base.errors import InputError
+from tensmith.base.target import Target
 from tensmith.base.text import printable
 from tensmith.cli.display import print_json, print_table
 from tensmith.cli.made_up import complete_feeds
@@ -42,17 +42,16 @@ def tune_model(
         trials = stack.enter_context(
             closing(Trials(open_session, lambda inputs: complete_feeds(given, inputs, {}), threads))
         )
-        target = trials.target if recipe.target == "host" else recipe.target
-        options = checked_options(recipe.shapes, target, recipe.precision)
-        records, others = read_records(output, options.target) if output.exists() else (list[Record](), [])
-        if others and not records and not any(b'"format"' in line for line in others):
-            raise InputError(f"--output '{output}' holds something other than tuning records")
+        options = recipe.on(trials.target).checked()
+        records, others = _earlier_records(output, options.target)
         write_records(output, records, others)  # now, so that a bad path wastes no time
 
         def compile_with(tuning: Tuning, file: BinaryIO, observer: Observer) -> None:
             build(model, replace(options, tuning=tuning), file, observer)
 
-        search = Search(compile_with, options.target, trials, records, lambda new: write_records(output, new, others))
+        search = Search(
+            compile_with, options.target, trials, records, lambda new: write_records(output, new, others)
+        )
         try:
             return search.run(budget, stack.enter_context(_progress(budget)))
         except KeyboardInterrupt:
@@ -60,10 +59,21 @@ def tune_model(
             raise
 
 
+def _earlier_records(path: Path, target: Target) -> tuple[list[Record], list[bytes]]:
+    if not path.exists() or not path.stat().st_size:
+        return [], []
+    with suppress(OSError), open(path, "rb") as file:  # `read_records` explains any error
+        if b'"format"' not in file.read(4096):
+            raise InputError(f"--output '{path}' holds something other than tuning records")
+    return read_records(path, target)
+
+
 @contextmanager
 def _progress(budget: float) -> Iterator[Callable[[float, int], None]]:
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
         task = bar.add_task("Measuring the defaults", total=budget)
         yield lambda spent, count: bar.update(task, completed=spent, description=f"{count} kernels improved")
 

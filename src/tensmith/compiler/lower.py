@@ -22,7 +22,7 @@ class Shared:
     def __init__(self, target: Target, tuning: Tuning | None = None) -> None:
         self.weights = Weights()
         self.foldable: set[Node] = set()
-        self.kernels = KernelLibrary(target, self.foldable.__contains__, tuning or {})
+        self.kernels = KernelLibrary(target, self.foldable.__contains__, tuning)
 
 
 def lower(graph: Graph, target: Target, observer: Observer, shared: Shared | None = None) -> Program:

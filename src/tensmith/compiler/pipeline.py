@@ -56,7 +56,13 @@ def optimise(graph: Graph, target: Target, observer: Observer, symbols: Iterable
     return graph
 
 
-def compile_graph(graph: Graph, target: Target, file: BinaryIO, observer: Observer | None = None, tuning: Tuning | None = None) -> None:
+def compile_graph(
+    graph: Graph,
+    target: Target,
+    file: BinaryIO,
+    observer: Observer | None = None,
+    tuning: Tuning | None = None,
+) -> None:
     """Write `graph` to `file` as an artifact for `target`."""
     if any(node.is_control for node in graph.nodes):
         compile_module(Module({"main": Function(graph)}), target, file, observer)
@@ -67,7 +73,11 @@ def compile_graph(graph: Graph, target: Target, file: BinaryIO, observer: Observ
 
 
 def compile_module(
-    module: Module, target: Target, file: BinaryIO, observer: Observer | None = None, tuning: Tuning | None = None
+    module: Module,
+    target: Target,
+    file: BinaryIO,
+    observer: Observer | None = None,
+    tuning: Tuning | None = None,
 ) -> dict[str, HostCallable]:
     """Write `module` to `file` as an artifact, and give the host functions that its `debug`s need."""
     observer, shared = observer or Observer(), Shared(target, tuning)

@@ -43,7 +43,9 @@ class _Attention:
         self.pitch = round_up(self.first.columns, 2 * tile.width) + CACHE_LINE // dtype.itemsize
         self.query_pitch = round_up(self.first.depth, tile.lanes)
         fitting = kernel.target.l2_bytes // STRIP_SHARE // (self.pitch * tile.rows * dtype.itemsize)
-        self.strip = minimum(maximum(fitting, 2), kernel.choices.number("strip tiles", MOST_STRIP_TILES, 4, 2, 16))
+        self.strip = minimum(
+            maximum(fitting, 2), kernel.choices.number("strip tiles", MOST_STRIP_TILES, 4, 2, 16)
+        )
         self.keys, self.values = (
             kernel.scratch(dtype, round_up(problem.columns, tile.width) * problem.depth)
             for problem in (self.first, self.second)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.attention import attention_kernel
+from tensmith.compiler.kernels.choices import Choices, Tuning
 from tensmith.compiler.kernels.contraction import contraction_kernel
 from tensmith.compiler.kernels.default import default_kernel
 from tensmith.compiler.kernels.depthwise import depthwise_kernel, is_depthwise
@@ -12,7 +13,6 @@ from tensmith.compiler.kernels.group import Group, is_view
 from tensmith.compiler.kernels.kernel import Kernel, KernelBuilder, immediate
 from tensmith.compiler.kernels.rows import rows_kernel
 from tensmith.compiler.kernels.winograd import ranked_forms, winograd_kernel
-from tensmith.compiler.kernels.choices import Choices, Tuning
 from tensmith.compiler.observer import Observer
 from tensmith.ir.graph.node import Node
 
@@ -20,11 +20,13 @@ MOST_NAME_PARTS = 4
 
 
 class KernelLibrary:
-    def __init__(self, target: Target, is_weight: Callable[[Node], bool], tuning: Tuning) -> None:
-        self._target, self._is_weight, self._tuning = target, is_weight, tuning
+    def __init__(
+        self, target: Target, is_weight: Callable[[Node], bool], tuning: Tuning | None = None
+    ) -> None:
+        self._target, self._is_weight, self._tuning = target, is_weight, tuning or {}
         self._kernels: dict[Hashable, Kernel] = {}
 
-    def kernel_for(self, group: Group, observer: Observer) -> tuple[Kernel, list[Node]]:
+    def kernel_for(self, group: Group, observer: Observer | None = None) -> tuple[Kernel, list[Node]]:
         """The kernel, and the list of nodes that its operands and failures point into."""
         members = group.nodes
         nodes = list(dict.fromkeys(used for node in members for used in (*node.inputs, node)))
@@ -37,13 +39,18 @@ class KernelLibrary:
             stable_key = hashlib.sha256(ascii((key, group.root.shape)).encode()).hexdigest()[:16]
             builder.choices = Choices(self._tuning.get(stable_key))
             _emit(builder)
-            observer.offered(name, stable_key, builder.choices.offered)
+            if observer is not None:
+                observer.offered(name, stable_key, builder.choices.offered)
             self._kernels[key] = builder.finish(places)
         return self._kernels[key], nodes
 
     def _signature(self, node: Node, group: Group, places: dict[Node, int]) -> Hashable:
         if node in group.members:
-            return node.op, tuple(places[operand] for operand in node.inputs), tuple(sorted(node.attributes.items()))
+            return (
+                node.op,
+                tuple(places[operand] for operand in node.inputs),
+                tuple(sorted(node.attributes.items())),
+            )
         value = node.data.tobytes() if node.data is not None and immediate(node) else None
         return node.dtype, node.shape, self._is_weight(node), value
 
@@ -65,7 +72,9 @@ def _emit(kernel: KernelBuilder) -> None:
         (rows_kernel if group.rows else default_kernel)(kernel)
     elif is_depthwise(product):
         depthwise_kernel(kernel)
-    elif kernel.is_weight(product.inputs[1]) and (form := kernel.choices.among("algorithm", ranked_forms(product, kernel.target))):
+    elif kernel.is_weight(product.inputs[1]) and (
+        form := kernel.choices.among("algorithm", ranked_forms(product, kernel.target))
+    ):
         winograd_kernel(kernel, form)
     else:
         contraction_kernel(kernel)

@@ -46,8 +46,7 @@ def contraction_kernel(kernel: KernelBuilder) -> None:
 class _Contraction:
     def __init__(self, kernel: KernelBuilder, problem: Product) -> None:
         self.kernel, self.b, self.problem = kernel, kernel.b, problem
-        self.tile = tile = choose_tile(kernel, problem.node.dtype, problem.rows, problem.columns, problem.dot
-        )
+        self.tile = tile = choose_tile(kernel, problem.node.dtype, problem.rows, problem.columns, problem.dot)
         self.tiles = split_evenly(problem.rows, tile.rows)
         self.l2_size = kernel.target.l2_bytes // tile.dtype.itemsize  # sizes are in elements
         self.band_size = self.l2_size // kernel.choices.number("band share", BAND_SHARE, 2, 8, 1, 16)

@@ -47,13 +47,17 @@ class Tile:
         return self.lanes * (2 if self.vectors % 2 == 0 else 1)
 
 
-def choose_tile(kernel: KernelBuilder, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None) -> Tile:
+def choose_tile(
+    kernel: KernelBuilder, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None
+) -> Tile:
     tiles = ranked_tiles(kernel.target, dtype, rows, columns, dot)
     return kernel.choices.among("tile", {f"{tile.rows}x{tile.width}": tile for tile in tiles})
 
 
-def ranked_tiles(target: Target, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None) -> list[Tile]:
-    """The tiles that fit in the registers, from the one that keeps the FMA units busiest on useful columns."""
+def ranked_tiles(
+    target: Target, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None
+) -> list[Tile]:
+    """Tiles that fit in the registers, from the one that keeps the FMA units busiest on useful columns."""
     lanes = target.vector_bytes // max(dtype.itemsize, 4)
     by_lane = target.architecture == "aarch64" and dtype.itemsize == 4
     if dot is not None:

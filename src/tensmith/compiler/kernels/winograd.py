@@ -97,7 +97,9 @@ class _Winograd:
         self.tiles = split_evenly(product(self.grid), tile.rows)
         self.pitch = -(-self.channels // tile.lanes) * tile.lanes
         fitting = kernel.target.l2_bytes // 2 // (self.positions * tile.rows * self.pitch * float32.itemsize)
-        block_tiles = kernel.choices.number("block tiles", min(max(fitting, BLOCK_TILES[0]), BLOCK_TILES[1]), 2, 6, 1, 9)
+        block_tiles = kernel.choices.number(
+            "block tiles", min(max(fitting, BLOCK_TILES[0]), BLOCK_TILES[1]), 2, 6, 1, 9
+        )
         self.blocks = split_evenly(self.tiles.count, block_tiles)
         # An odd line between planes keeps one patch's positions out of each other's cache sets.
         line = CACHE_LINE // float32.itemsize

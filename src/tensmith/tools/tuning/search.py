@@ -1,8 +1,8 @@
 """The search.
 
-A kernel alone in a loop would find its weights in cache, which it never does in a real run. So each trial is the
-whole model, with one candidate for every kernel at once, and the profile tells the kernels apart. Candidates
-change one choice of a kernel's best so far, in the order that its template ranks them.
+A kernel alone in a loop would find its weights in cache, which it never does in a real run. So each trial is
+the whole model, with one candidate for every kernel at once, and the profile tells the kernels apart.
+Candidates change one choice of a kernel's best so far, in the order that its template ranks them.
 """
 
 import tempfile
@@ -20,6 +20,7 @@ from tensmith.compiler.observer import Observer
 from tensmith.tools.tuning.trials import WHOLE, Trials
 
 LEAST_SHARE = 0.005  # of the run; a smaller kernel is not worth a trial's compile time
+LEAST_FURTHER_GAIN = 0.01
 
 Batch: TypeAlias = dict[str, dict[str, str]]  # one candidate for each of some kernels, by key
 
@@ -61,7 +62,9 @@ class Search:
         start, count, longest = time.monotonic(), 0, 0.0
         with tempfile.TemporaryDirectory(prefix="tensmith-tune-") as folder:
             times = self._trials.start(self._compile({}, Path(folder, "default.tsm")))
-            keys = [key for key, name in self._offers.names.items() if times[name] >= LEAST_SHARE * times[WHOLE]]
+            keys = [
+                key for key, name in self._offers.names.items() if times[name] >= LEAST_SHARE * times[WHOLE]
+            ]
             candidate, suspects = Path(folder, "candidate.tsm"), deque[Batch]()
             # Time is kept for one more trial, and for the last race.
             while time.monotonic() - start + 2 * longest < seconds or not count:
@@ -81,7 +84,9 @@ class Search:
         return path
 
     def _best(self) -> dict[str, Record]:
-        return {key: record for key, record in best_records(self._records).items() if key in self._offers.names}
+        return {
+            key: record for key, record in best_records(self._records).items() if key in self._offers.names
+        }
 
     def _next_batch(self, keys: Sequence[str]) -> Batch:
         best, batch = self._best(), {}
@@ -104,10 +109,13 @@ class Search:
         if ratios is None and len(batch) > 1:
             items = list(batch.items())
             return [dict(items[::2]), dict(items[1::2])]
+        best = self._best()
         for key, choices in batch.items():
             name = self._offers.names[key]
             own = None if ratios is None else ratios[name]
             ratio, kept = (None, False) if own is None else (round(own.median, 4), own.beats_noise)
+            if ratio is not None and key in best:
+                kept &= ratio <= (best[key].ratio or 1) - LEAST_FURTHER_GAIN
             self._records.append(Record(self._cpu, key, name, choices, ratio, kept))
         self._save(self._records)
         return []

@@ -2,7 +2,7 @@
 
 import secrets
 import statistics
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -50,7 +50,10 @@ def local_device(threads: int | None) -> Iterator[Callable[[], Session]]:
 
 class Trials:
     def __init__(
-        self, open_session: Callable[[], Session], make_feeds: Callable[[list[TensorInfo]], Mapping[str, object]], threads: int | None
+        self,
+        open_session: Callable[[], Session],
+        make_feeds: Callable[[list[TensorInfo]], Mapping[str, object]],
+        threads: int | None,
     ) -> None:
         self._open_session, self._make_feeds, self._threads = open_session, make_feeds, threads
         self._session = open_session()
@@ -89,11 +92,11 @@ class Trials:
         default, tried = times[id(self._default)], times[id(candidate)]
         return {name: tried[name] / time for name, time in default.items() if time > 0}
 
-    def _times(self, model: RemoteModel, runs: int) -> Counter[str]:
+    def _times(self, model: RemoteModel, runs: int) -> dict[str, float]:
         report = model.profile(self._feeds, runs=runs, warmup=1)
-        times: Counter[Any] = Counter({WHOLE: report.total_us})
+        times = defaultdict(float, {WHOLE: report.total_us})
         for call in report.calls:
-            times.update({call.kernel: call.duration_us})
+            times[call.kernel] += call.duration_us
         return times
 
 
