@@ -103,6 +103,14 @@ def test_a_saved_tensor_is_used_under_any_of_its_names(monkeypatch):
     assert tensmith.compare(layer(), FEEDS, against=saved).divergence.nodes == ("normalise",)
 
 
+@pytest.mark.parametrize(("count", "error", "node"), [(2, 1, None), (3, 1, "round"), (1, 2, "round")])
+def test_a_quantiser_may_round_a_few_values_the_other_way(count, error, node):
+    model = parsed("g(float[n] x) => (uint8[n] y) { [round] y = QuantizeLinear(x, s) }", s=np.float32(1))
+    saved = np.full(2000, 7, np.uint8)
+    saved[:count] += error
+    assert tensmith.compare(model, {"x": np.full(2000, 7.0)}, against=[saved]).node == node
+
+
 def test_drift_is_not_blamed_on_a_node(monkeypatch):
     steps = " ".join(f"x{n + 1} = Abs(x{n})" for n in range(8))
     model = parsed(f"g(float[4] x0) => (float[4] x8) {{ {steps} }}")

@@ -4,6 +4,7 @@ All the excerpts of one round are compiled as one graph, so that repeated layers
 """
 
 import io
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from tensmith.ir.graph.node import Node, op, placeholder
 from tensmith.runtime.executable import Executable
 from tensmith.tools.differences import Difference, Tolerance
 from tensmith.tools.dissection import Array, Dissection, Step
+
+BOUNDARY_SHARE = 1e-3  # of a quantised tensor; float32's rounding moves about one value in 100,000
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Excerpts:
             Finding(self._model.producers[name], in_order(steps), difference)
             for (name, steps), result in zip(meanings, results)
             if not (difference := self._tolerance.measure(name, result, self._reference[name])).ok
+            and not _is_rounding(difference, result, steps)
         ]
         return sorted(findings, key=lambda finding: (finding.step.number, len(finding.steps)))
 
@@ -125,6 +129,15 @@ class Excerpts:
         inputs.append(placeholder(name, node.dtype, node.shape if plain else (symbol(name),)))
         feeds[name] = array if plain else array.ravel()
         return inputs[-1] if plain else shaped(inputs[-1], shape=node.shape)
+
+
+def _is_rounding(difference: Difference, result: Array, steps: Collection[Step]) -> bool:
+    """Whether only the few values differ that a quantiser finds on a boundary, and may round either way."""
+    types = [step.proto.op_type for step in steps]
+    if not any(name.endswith("QuantizeLinear") or name.startswith("QLinear") for name in types):
+        return False
+    most_error = 1 if result.dtype.kind in "iu" else sys.float_info.max
+    return difference.wrong <= result.size * BOUNDARY_SHARE and difference.max_error <= most_error
 
 
 def in_order(steps: Collection[Step]) -> tuple[Step, ...]:
