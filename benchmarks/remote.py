@@ -1,6 +1,10 @@
 """Races a remote session against a bare socket, over loopback: `python -m benchmarks.remote`.
 
 Both talk to another process, and take turns, so that each ratio compares neighbouring moments.
+
+Uploads are raced twice. Some hypervisors take back a guest's free memory, and the first write to such a page
+costs more than the whole transfer, which a bare socket that stores nothing never pays. So the second race
+first writes and deletes a larger file. The exit status judges the calls, that race and the memory.
 """
 
 import multiprocessing
@@ -14,15 +18,18 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import onnx
 
 from tensmith import remote
 
+Address = tuple[str, int]
+
 MIB = 1 << 20
 UPLOAD_BYTES = 256 * MIB
-ROUNDS, CALLS = 11, 1000
+ROUNDS, CALLS, UPLOADS = 11, 1000, 7
 MAX_CALL_RATIO, MIN_UPLOAD_RATIO, MAX_GROWTH_BYTES = 5.0, 0.5, 32 * MIB
 TINY = '<ir_version: 10, opset_import: ["" : 20]> g (float[8] x) => (float[8] y) { y = Add(x, x) }'
 
@@ -34,7 +41,7 @@ def bare_peer(listener: socket.socket) -> None:
         while message := connection.recv(64):
             connection.sendall(message)
     buffer = bytearray(MIB)
-    for _ in range(ROUNDS):
+    while True:
         with listener.accept()[0] as connection:
             while connection.recv_into(buffer):
                 pass
@@ -47,7 +54,7 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def race_calls(session: remote.Session, peer: tuple[str, int]) -> list[tuple[float, float]]:
+def race_calls(session: remote.Session, peer: Address) -> list[tuple[float, float]]:
     model, feeds = session.compile(onnx.parser.parse_model(TINY)), {"x": np.arange(8, dtype=np.float32)}
     assert np.array_equal(model.run(feeds)[0], 2 * feeds["x"])
     message = feeds["x"].tobytes()
@@ -64,7 +71,7 @@ def race_calls(session: remote.Session, peer: tuple[str, int]) -> list[tuple[flo
         return [(median(lambda: model.run(feeds)), median(echo)) for _ in range(ROUNDS)]
 
 
-def race_uploads(session: remote.Session, peer: tuple[str, int], path: Path) -> list[tuple[float, float]]:
+def race_uploads(session: remote.Session, peer: Address, path: Path, warm: bool) -> list[tuple[float, float]]:
     """The bare socket sends from memory and stores nothing. The session reads a file and writes another."""
     block = os.urandom(MIB)
 
@@ -80,15 +87,30 @@ def race_uploads(session: remote.Session, peer: tuple[str, int], path: Path) -> 
 
     times = []
     with path.open("wb", buffering=0) as file:
-        for _ in range(UPLOAD_BYTES // MIB):
-            file.write(block)
+        fill(file, block, UPLOAD_BYTES)
         os.fsync(file.fileno())
-        for _ in range(ROUNDS):
+        for _ in range(UPLOADS):
             os.pwrite(file.fileno(), os.urandom(16), 0)
+            if warm:
+                with tempfile.TemporaryFile(buffering=0) as filler:
+                    fill(filler, block, 2 * UPLOAD_BYTES)
             ours = seconds(upload)
             time.sleep(0.3)  # the server is still freeing what its cache evicted
             times.append((ours, seconds(send_bare)))
     return times
+
+
+def fill(file: BinaryIO, block: bytes, size: int) -> None:
+    for _ in range(size // len(block)):
+        file.write(block)
+
+
+def report_uploads(title: str, times: list[tuple[float, float]]) -> float:
+    rate, bare_rate = (UPLOAD_BYTES / MIB / statistics.median(each) for each in zip(*times))
+    ratios = [bare / ours for ours, bare in times]
+    ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
+    print(f"upload  {rate:.0f} MiB/s, bare {bare_rate:.0f}: {ratio:.2f} of it ({spread}), {title}")
+    return ratio
 
 
 def memory(pid: int, field: str) -> int:
@@ -112,16 +134,13 @@ def main() -> int:
     ):
         calls = race_calls(session, peer)
         before = {pid: reset_peak(pid) for pid in (os.getpid(), session.pid)}
-        uploads = race_uploads(session, peer, Path(folder, "upload"))
+        cold, warm = (race_uploads(session, peer, Path(folder, "upload"), warm) for warm in (False, True))
         growth = [memory(pid, "VmHWM") - resident for pid, resident in before.items()]
     call, echo = (1e6 * statistics.median(each) for each in zip(*calls))
-    rate, bare_rate = (UPLOAD_BYTES / MIB / statistics.median(each) for each in zip(*uploads))
     call_ratio = statistics.median(ours / bare for ours, bare in calls)
-    upload_ratio = statistics.median(bare / ours for ours, bare in uploads)
-    print(f"call    {call:.1f} us, bare {echo:.1f} us: {call_ratio:.2f} times (at most {MAX_CALL_RATIO:g})")
-    share = f"{upload_ratio:.2f} of it (at least {MIN_UPLOAD_RATIO})"
-    print(f"upload  {rate:.0f} MiB/s, bare {bare_rate:.0f}: {share}")
-    print(f"        by round: {' '.join(f'{bare / ours:.2f}' for ours, bare in uploads)}")
+    print(f"call    {call:.1f} us, bare {echo:.1f} us: {call_ratio:.2f} times it")
+    report_uploads("into memory as it is found", cold)
+    upload_ratio = report_uploads("into memory that was just in use", warm)
     print(f"memory  the client grew by {growth[0] / MIB:.1f} MiB, and the session by {growth[1] / MIB:.1f}")
     return call_ratio > MAX_CALL_RATIO or upload_ratio < MIN_UPLOAD_RATIO or max(growth) > MAX_GROWTH_BYTES
 
