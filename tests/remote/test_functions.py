@@ -9,9 +9,23 @@ from tensmith.compiler.ops.elementwise import add, mul
 from tensmith.ir.graph import control
 from tensmith.ir.graph.types import TupleType
 from tensmith.profiling import MetricCollector, PerfCollector
+from tests.remote.lab import TOKEN
 from tests.runtime.modules import COUNTING, INTEGER, compiled, function
 from tests.small_models import X
 from tests.system import require
+
+
+@pytest.fixture(scope="module")
+def session(server):
+    """One for all, since the first profile of each session has to measure the machine."""
+    with remote.connect(server.address, token=TOKEN) as made:
+        yield made
+
+
+@pytest.fixture
+def model(session, artifact):
+    with session.load(artifact) as loaded:
+        yield loaded
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +69,7 @@ def test_functions_are_values_of_their_own_model(session, module):
         session.load(module).get_function("apply")(add_five, 2)
 
 
-def test_a_profile_is_taken_on_the_device(session, artifact):
-    model = session.load(artifact)
+def test_a_profile_is_taken_on_the_device(session, model, artifact):
     report = model.profile({"x": session.tensor(X)}, runs=3, warmup=0)
     with tensmith.load(artifact) as local:
         assert [call.name for call in report.calls] == [
@@ -73,8 +86,8 @@ def test_a_profile_is_taken_on_the_device(session, artifact):
         model.profile({"x": X}, perf=["nonsense"])
 
 
-def test_counters_are_read_on_the_device(session, artifact):
+def test_counters_are_read_on_the_device(model):
     require("task-clock" in PerfCollector.available_events(), "perf events are forbidden here")
-    model, clock = session.load(artifact), PerfCollector(["task-clock"])
+    clock = PerfCollector(["task-clock"])
     report = model.profile({"x": X}, [clock], perf=["page-faults"], runs=2, warmup=0)
     assert all(call.metrics["task-clock"] > 0 and "page-faults" in call.metrics for call in report.calls)

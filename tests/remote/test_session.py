@@ -107,7 +107,7 @@ def test_every_type_of_tensor_comes_back_as_it_went(session, shape):
 def test_the_scratchpad_refuses_overflow_until_room_is_freed(session, artifact):
     assert session.scratchpad_bytes == 4096
     x, filler = session.tensor(X, scratchpad=True), session.tensor(np.ones(3968, np.uint8), scratchpad=True)
-    with pytest.raises(InputError, match="1 bytes overflows the scratchpad: it holds 4,096 bytes"):
+    with pytest.raises(InputError, match="needs 1 bytes, which overflows the scratchpad: it holds 4,096"):
         session.tensor(np.uint8(1), scratchpad=True)
     assert_array_equal(session.load(artifact).run({"x": x})[0], 2 * X)
     assert filler.numpy().all()

@@ -48,6 +48,8 @@ class Link:
 
     def wait(self, seconds: float | None = None) -> Fields:
         """The next message, which must come within `seconds`."""
+        if threading.current_thread() is self._thread:  # a finaliser would wait for itself
+            raise Disconnected("it was collected as garbage")
         deadline = None if seconds is None else time.monotonic() + seconds
         while (message := self.receive(deadline and deadline - time.monotonic())) is None:
             if deadline and time.monotonic() >= deadline:

@@ -68,8 +68,11 @@ class LocalDevice(Device):
     def load(self, path: Path, threads: int | None) -> Program:
         with ExitStack() as stack:
             executable = stack.enter_context(Executable(path, threads))
-            if size := executable.manifest.get("scratchpad_bytes"):
-                stack.callback(self._scratchpad.free, self._scratchpad.reserve(size, "the model's buffer"))
+            if share := executable.manifest.get("scratchpad_bytes"):
+                what = f"the model, with a tile for each of {executable.threads} threads,"
+                offset = self._scratchpad.reserve(share * executable.threads, what)
+                stack.callback(self._scratchpad.free, offset)
+                executable.use_scratchpad(self._mapping.address + offset)
             executable.thread_ids()  # starts the workers, whose code comes with an artifact
             return LocalProgram(self, executable, stack.pop_all().close)
 

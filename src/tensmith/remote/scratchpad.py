@@ -1,8 +1,7 @@
 """The books of a device's small fixed memory. The memory itself belongs to the device."""
 
 from tensmith.base.errors import InputError
-
-ALIGNMENT = 128  # the widest vector of any target
+from tensmith.runtime.abi import SCRATCHPAD_ALIGNMENT as ALIGNMENT
 
 
 class Scratchpad:
@@ -21,7 +20,7 @@ class Scratchpad:
             largest = max(largest, start - offset)
             offset = end + -end % ALIGNMENT
         raise InputError(
-            f"{what} of {size:,} bytes overflows the scratchpad: it holds {self.size:,} bytes, "
+            f"{what} needs {size:,} bytes, which overflows the scratchpad: it holds {self.size:,}, "
             f"and its largest free block is {largest:,}"
         )
 

@@ -11,6 +11,7 @@ scheduling are not part of the contract: their code travels in the artifact.
 from enum import IntEnum
 
 ALIGNMENT = 64  # of weights, temporaries and scratch; inputs and outputs are aligned to one element
+SCRATCHPAD_ALIGNMENT = 128  # the widest vector of any target
 SLOT_BYTES = 8
 
 
@@ -19,13 +20,15 @@ class Context(IntEnum):
 
     SCRATCH = 0  # address of this thread's scratch, of at least the call's `scratch_bytes`
     ERROR = 1  # address of the run's `Failure` record, which all threads share
-    # The rest is used only in a traced run.
+    # These three are used only in a traced run.
     REGISTERS = 2  # address of the VM's registers
     BUSY_FROM = 3  # when this thread first and last worked on the current call; 0 if it has not
     BUSY_UNTIL = 4
     # Random operators use the calling thread's, which the host keeps from run to run.
     DRAWS = 5  # how many keys have been drawn
     ENTROPY = 6  # the seed of those that have none
+    # The address of this thread's `scratchpad_bytes` of a device's scratchpad, or 0.
+    SCRATCHPAD = 7
 
 
 CONTEXT_SLOTS = 16  # keeps what two threads write a pair of cache lines apart

@@ -108,6 +108,10 @@ class Executable:
         """Supply a function that the program calls by name."""
         self._host.bind(name, function)
 
+    def use_scratchpad(self, address: int) -> None:
+        """Lend the manifest's `scratchpad_bytes` for each thread, before any run. Runs must not overlap."""
+        self._code.scratchpad = address, self.manifest["scratchpad_bytes"]
+
     def trace(
         self, feeds: Mapping[str, object], *, before: CallHook | None = None, after: CallHook | None = None
     ) -> Trace:

@@ -25,6 +25,7 @@ class LoadedCode:
         image = map_code(artifact.section("image"))
         stack.callback(image.close)
         self.address = image.address
+        self.scratchpad = 0, 0  # its address and each thread's share, on a device that lends one
         self.vm: Callable[[int, int], int] = _VM_TYPE(image.address + manifest["vm_entry"])
         self.brief_vm: Callable[[int, int], int] = _BRIEF_VM_TYPE(image.address + manifest["vm_entry"])
 

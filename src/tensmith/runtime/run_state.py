@@ -49,7 +49,7 @@ class RunState:
         registers[Register.ERROR] = address_of(np.asarray(self._failure))
         registers[Register.CLOCK] = function_address("clock_gettime")
         registers[Register.MALLOC], registers[Register.FREE] = map(function_address, ("malloc", "free"))
-        self._workspace = Workspace(registers)
+        self._workspace = Workspace(registers, code.scratchpad)
         self._recorder: Recorder | None = None
         self._packed: Packed | None = None
         self._adopted: list[NDArray[Any]] = []

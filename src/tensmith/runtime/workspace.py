@@ -18,8 +18,8 @@ _RANDOM = slice(Context.DRAWS, Context.ENTROPY + 1)
 class Workspace:
     """Keeps the registers that describe it up to date. They are valid only while `threads` is not 0."""
 
-    def __init__(self, registers: memoryview) -> None:
-        self._registers = registers
+    def __init__(self, registers: memoryview, scratchpad: tuple[int, int]) -> None:
+        self._registers, self._scratchpad = registers, scratchpad
         self._arena: Mapping | None = None
         self._contexts: tuple[NDArray[np.int64], ...] = ()
         self.last_use: int | None = None  # the temporaries of the last run
@@ -42,6 +42,8 @@ class Workspace:
         start = self._arena.address if self._arena else 0
         records = isolated_slots(threads * CONTEXT_SLOTS).reshape(threads, CONTEXT_SLOTS)
         records[:, Context.SCRATCH] = start + scratch * np.arange(threads)
+        address, share = self._scratchpad
+        records[:, Context.SCRATCHPAD] = address + share * np.arange(threads)
         records[:, Context.ERROR] = registers[Register.ERROR]
         records[:, Context.REGISTERS] = address_of(np.asarray(registers))
         records[0, _RANDOM] = self._contexts[0][0, _RANDOM] if self._contexts else (0, _entropy())

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from tensmith.base.dtypes import DType
+from tensmith.base.dtypes import DType, int64, uint8
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.group import Group
 from tensmith.compiler.kernels.kernel import KernelBuilder
 from tensmith.compiler.vm.program import Buffer, Call, Program
 from tensmith.ir.expr.index import Index, Shape
-from tensmith.ir.expr.scalar import Expr
+from tensmith.ir.expr.scalar import Expr, equal, select
 from tensmith.ir.expr.size import Check, Size, at_most, minimum
 from tensmith.ir.graph.node import Node, Op, escape, origin
 from tensmith.ir.loop.builder import Array
@@ -17,6 +17,7 @@ from tensmith.ir.schedule import stage as ir
 from tensmith.ir.schedule.emitter import Emitter
 from tensmith.ir.schedule.lanes import Lanes
 from tensmith.ir.schedule.schedule import Loop, Schedule, ScheduleError
+from tensmith.runtime.abi import SCRATCHPAD_ALIGNMENT, Context
 from tensmith.te.scheduling import Plan, Stage
 
 MOST_UNROLLED_VECTORS = 8  # a vectorised loop this short is unrolled, so that its totals stay in registers
@@ -97,10 +98,15 @@ class _StagedKernel(KernelBuilder):
         members = [nodes[stage] for stage in plans]
         super().__init__(name, Group(members[-1], members=set(members)), target, lambda _: False)
         self.checks: list[Check] = []
-        self._stack_bytes = 0
+        self._stack_bytes = self._scratchpad_bytes = 0
         made: dict[Stage | Node, ir.Stage | ir.Source] = {}
         stages: dict[Stage, ir.Stage] = {}
         for stage, plan in plans.items():
+            if plan.scope == "scratchpad" and plan.home is None:
+                raise ScheduleError(
+                    f"stage {stage.name!r} is in the scratchpad, which holds only tiles: "
+                    f"place it with `compute_at`"
+                )
             for operand in plan.inputs:
                 made.setdefault(
                     operand, ir.Source(str(operand.name), nodes[operand].dtype, nodes[operand].shape)
@@ -133,6 +139,7 @@ class _StagedKernel(KernelBuilder):
             sizes=kernel.sizes,
             tasks=kernel.tasks * minimum(self.group.root.size, 1),
             scratch_bytes=kernel.scratch_bytes,
+            scratchpad_bytes=self._scratchpad_bytes,
             flops=sum(stage.formula.flops for stage in self._stages),
             bytes=sum(node.size * node.dtype.itemsize for node in used),
             nodes=tuple(stage.name for stage in self._stages),
@@ -146,11 +153,27 @@ class _StagedKernel(KernelBuilder):
         self.write(index, value, lanes)
 
     def allocate(self, dtype: DType, count: Size, scope: ir.Scope = "local") -> Array:
+        if scope == "scratchpad":
+            return self._in_scratchpad(dtype, count)
         room = min(MOST_STACK_BYTES, STACK_BUDGET - self._stack_bytes)
         if not (isinstance(count, int) and at_most(count * dtype.itemsize, room)):
             return self.scratch(dtype, count)
         self._stack_bytes += count * dtype.itemsize
         return self.b.allocate(dtype, max(count, 1), "tile")
+
+    def _in_scratchpad(self, dtype: DType, count: Size) -> Array:
+        """Where there is no scratchpad, the thread's scratch stands in for it."""
+        if not isinstance(count, int):
+            raise ScheduleError(
+                f"a tile in the scratchpad must have a fixed size, but one has {count} elements; "
+                f"split the loops, and compute the stage at an outer one"
+            )
+        start = self._context[Context.SCRATCHPAD]
+        there = self.b.array(start, uint8).address(self._scratchpad_bytes)
+        size = count * dtype.itemsize
+        self._scratchpad_bytes += size + -size % SCRATCHPAD_ALIGNMENT
+        absent = equal(self._context.view(int64)[Context.SCRATCHPAD], 0)
+        return self.b.array(self.b.let(select(absent, self.scratch(dtype, count).base, there), "tile"), dtype)
 
     def fail(self, stage: ir.Stage, message: str, value: Expr, limit: Expr) -> None:
         self._fail(self._nodes[stage], message, value, limit)

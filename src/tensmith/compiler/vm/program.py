@@ -41,6 +41,7 @@ class Call:
     bytes: Size
     nodes: tuple[str, ...]  # the source model's names for what this call computes
     failures: tuple[str, ...]  # the message for each error code from 1, with `{value}` and `{limit}` in it
+    scratchpad_bytes: int = 0  # for each thread
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,9 @@ def write_artifact(code: Program | Contents, target: Target, file: BinaryIO, obs
         extents = [
             (writer.append([data]), len(data)) for data in (*objects, *pool_objects(target.architecture))
         ]
+    calls = (call for program in contents.programs for call in program.calls)
+    if scratchpad_bytes := max((call.scratchpad_bytes for call in calls), default=0):
+        manifest = {**manifest, "scratchpad_bytes": scratchpad_bytes}
     forget_results()
     writer.finish(
         {

@@ -16,7 +16,8 @@ from tensmith.ir.schedule.lowering import bind_axes
 from tensmith.ir.schedule.nest import Nest, indices_of
 from tensmith.ir.schedule.schedule import Schedule
 
-Scope: TypeAlias = Literal["local"]  # the kind of memory that holds a tile: "local" is one thread's own
+# The kind of memory that holds a tile. Either is one thread's own.
+Scope: TypeAlias = Literal["local", "scratchpad"]
 
 
 @dataclass(frozen=True, eq=False)
