@@ -242,3 +242,10 @@ def test_a_holders_bad_message_ends_its_session(session, nonsense, message):
     with pytest.raises(RemoteError, match=message):
         session._connection.exchange([nonsense])
     assert session.closed
+
+
+def test_a_slow_start_is_no_part_of_the_time_limit():
+    with remote.Server(port=0, token=TOKEN, time_limit=0.1) as fresh:  # its launcher is still importing
+        session = remote.connect(fresh.address, token=TOKEN)
+        with session, pytest.raises(RemoteError, match=r"time limit of 0\.1 s"):
+            eventually(lambda: session.tensor(X).close())

@@ -147,7 +147,7 @@ CROWD = """
 def footprint():
     children = [path.read_text() for path in Path("/proc/self/task").glob("*/children")]
     threads = sum(each.name.startswith("tensmith") for each in threading.enumerate())
-    return len(os.listdir("/proc/self/fd")), threads, sorted("".join(children).split())
+    return len(os.listdir("/proc/self/fd")), threads, set(" ".join(children).split())
 
 
 def test_twenty_clients_share_two_devices_while_some_are_killed(artifact, tmp_path, start):
@@ -172,4 +172,4 @@ def test_twenty_clients_share_two_devices_while_some_are_killed(artifact, tmp_pa
         assert times and times == sorted(times)
         assert log == ["+power", "-power"] * (len(log) // 2)
     assert not os.listdir(tmp_path) and tensmith.live_resources() == resources
-    eventually(lambda: footprint() <= before)
+    eventually(lambda: all(now <= then for now, then in zip(footprint(), before)))

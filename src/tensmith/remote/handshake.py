@@ -32,8 +32,11 @@ def dial(address: str, role: str, credentials: Credentials) -> tuple[Channel, fl
         try:
             _greet_listener(channel, host, role, credentials)
             return channel, _prove_to_listener(channel, role, credentials)
-        except ssl.SSLError as error:
-            raise RemoteError(f"TLS failed: {getattr(error, 'verify_message', error)}") from None
+        except ssl.SSLCertVerificationError as error:
+            advice = (
+                "" if credentials.tls.authority else "; to trust it, give --tls-authority or Tls(authority=)"
+            )
+            raise RemoteError(f"TLS failed: {error.verify_message}{advice}") from None
         except OSError as error:
             raise Disconnected(error.strerror or str(error)) from None
     except BaseException as error:

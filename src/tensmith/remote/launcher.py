@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from tensmith.remote.wire import Fields, hang_up
 
 MESSAGE_BYTES = 1 << 16
 LAST_OUTPUT_BYTES = 4096
+READY = b"ready\n"
 _MAIN = "tensmith.remote.launcher_main"
 
 
@@ -30,7 +32,7 @@ class Launcher:
         }
         self._start()
 
-    def launch(self, orders: Fields, connection: socket.socket, on_exit: Callable[[], object]) -> "Child":
+    def launch(self, orders: Fields, connection: socket.socket, notify: Callable[[], object]) -> "Child":
         if self._process.poll() is not None:
             self.close()
             self._start()
@@ -39,7 +41,7 @@ class Launcher:
             socket.send_fds(
                 self._socket, [json.dumps(orders).encode()], [connection.fileno(), output[1], report[1]]
             )
-            child = Child(self._process, self._socket, output[0], report[0], on_exit)
+            child = Child(self._process, self._socket, output[0], report[0], notify)
             ours.pop_all()
             return child
 
@@ -75,7 +77,7 @@ def _pipe(readers: ExitStack, writers: ExitStack) -> tuple[int, int]:
 
 
 class Child:
-    """A session's process. `reason` is set once it has ended, and `failures` and `output` are then final."""
+    """A session's process. It calls `notify` as `ready_at` is set, and when it has ended, with a `reason`."""
 
     def __init__(
         self,
@@ -83,13 +85,14 @@ class Child:
         orders: socket.socket,
         output: int,
         report: int,
-        on_exit: Callable[[], object],
+        notify: Callable[[], object],
     ) -> None:
+        self.ready_at: float | None = None
         self.reason: str | None = None
         self.failures: list[str] = []
-        self._launcher, self._orders, self._on_exit = launcher, orders, on_exit
+        self._launcher, self._orders, self._notify = launcher, orders, notify
         self._output, self._report = output, report
-        self._tail = b""
+        self._tail = self._reported = b""
         self._thread = threading.Thread(target=self._watch, name="tensmith-session", daemon=True)
         self._thread.start()
 
@@ -104,24 +107,33 @@ class Child:
         self._thread.join()
 
     def _watch(self) -> None:
-        poll = select.poll()
-        for source in (self._orders.fileno(), self._output):
+        poll, readers = select.poll(), {self._output: self._read_output, self._report: self._read_report}
+        for source in (self._orders.fileno(), *readers):
             poll.register(source, select.POLLIN)
-        while self._orders.fileno() not in dict(poll.poll()):
-            if not self._read_output():
-                poll.unregister(self._output)
-        self._read_output()
+        while self._orders.fileno() not in (ready := dict(poll.poll())):
+            for source in ready:
+                if not readers[source]():
+                    poll.unregister(source)
+        for read in readers.values():
+            read()
         try:
             self.reason = self._read_outcome()
         finally:
             os.close(self._output)
             os.close(self._report)
-            self._on_exit()
+            self._notify()
 
     def _read_output(self) -> bool:
         """False at its end. One read empties a pipe."""
         piece = _read(self._output)
         self._tail = (self._tail + piece)[-LAST_OUTPUT_BYTES:]
+        return bool(piece)
+
+    def _read_report(self) -> bool:
+        self._reported += (piece := _read(self._report))
+        if self.ready_at is None and self._reported.startswith(READY):
+            self.ready_at = time.monotonic()
+            self._notify()
         return bool(piece)
 
     def _read_outcome(self) -> str:
@@ -130,7 +142,7 @@ class Child:
         except (OSError, ValueError):
             return f"the server's launcher {fate(self._launcher.wait())}"
         try:
-            report = json.loads(_read(self._report))
+            report = json.loads(self._reported.removeprefix(READY))
         except ValueError:
             return f"the session's process {fate(status)}"
         self.failures = report["failures"]

@@ -19,6 +19,8 @@ from tensmith.remote.link import Link
 from tensmith.remote.listener import log
 from tensmith.remote.wire import Fields, hang_up
 
+START_SECONDS = 300
+
 
 class Lease:
     def __init__(self, link: Link, client: str, time_limit: float) -> None:
@@ -86,9 +88,15 @@ class Lease:
         return self._connection
 
     def _supervise(self, child: Child) -> None:
-        deadline = time.monotonic() + self._time_limit
+        deadline, overdue = (
+            time.monotonic() + START_SECONDS,
+            f"the device took over {START_SECONDS} s to start",
+        )
         while child.reason is None:
-            if self._client_closes(deadline, f"it reached its time limit of {self._time_limit:g} s"):
+            if child.ready_at is not None:  # a slow start is no part of the client's time
+                deadline = child.ready_at + self._time_limit
+                overdue = f"it reached its time limit of {self._time_limit:g} s"
+            if self._client_closes(deadline, overdue):
                 return
         raise RemoteError(child.reason)
 

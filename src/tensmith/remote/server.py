@@ -71,7 +71,9 @@ class Server:
         cache_bytes = arguments.checked_integer("cache_bytes", cache_bytes, 0)
         if tracker is not None:
             arguments.split_address(tracker)
-            key = arguments.checked_label("the key to register under", key)
+            if key is None:
+                raise InputError("a server with a tracker needs a key to register under")
+            arguments.checked_label("key", key)
         if advertise is not None:
             arguments.split_address(arguments.checked_label("advertise", advertise))
         self._resources: dict[str, Acquire] = {}

@@ -15,11 +15,12 @@ from tensmith.remote.devices import make_device
 from tensmith.remote.errors import explain
 from tensmith.remote.folder import Folder
 from tensmith.remote.holdings import Holdings
+from tensmith.remote.launcher import READY
 from tensmith.remote.records import target_from
 from tensmith.remote.service import Service
 from tensmith.remote.wire import DATA_LIMITS, Channel, Fields
 
-_MAX_REPORTED = 2000  # characters of each sentence, so that the whole report fits in its pipe
+_MAX_REPORTED = 2000  # characters of each sentence, so that the report fits in a message to the client
 
 
 class _Stopped(BaseException):
@@ -32,13 +33,13 @@ def _stop(*_: object) -> None:
 
 
 def run_session(orders: Fields, connection: socket.socket, report: int) -> None:
-    """Writes to the descriptor `report` why the session ended, and what could not be released."""
+    """Writes to the descriptor `report` when it is ready, then why it ended and what was not released."""
     faulthandler.enable()
     holdings, reason = Holdings(), None
     try:
         try:
             signal.signal(signal.SIGTERM, _stop)
-            _serve(orders, connection, holdings)
+            _serve(orders, connection, holdings, report)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # nothing may interrupt the releases
     except _Stopped:
@@ -50,7 +51,7 @@ def run_session(orders: Fields, connection: socket.socket, report: int) -> None:
     os.write(report, json.dumps({"reason": reason, "failures": failures}).encode())
 
 
-def _serve(orders: Fields, connection: socket.socket, holdings: Holdings) -> None:
+def _serve(orders: Fields, connection: socket.socket, holdings: Holdings, report: int) -> None:
     os.chdir(orders["folder"])
     channel = Channel(connection, DATA_LIMITS)
     channel.limit_pauses(orders["stall_seconds"])
@@ -61,5 +62,6 @@ def _serve(orders: Fields, connection: socket.socket, holdings: Holdings) -> Non
     cache = ContentCache(Path(orders["cache"]), orders["cache_bytes"])
     service = Service(device, Folder(Path(orders["folder"]), cache))
     holdings.hold("the models and tensors", service.close)
+    os.write(report, READY)
     channel.send(op="ready", pid=os.getpid(), **asdict(device.describe()))
     service.serve(channel)
