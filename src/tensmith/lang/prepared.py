@@ -180,7 +180,7 @@ def _array(name: str, value: Any, type_: TensorType) -> Any:
     elif isinstance(value, Expr):
         raise InputError(f"input '{name}' must be an array or a constant, but is an expression")
     value = value.numpy() if isinstance(value, Tensor) else value
-    if (dtype := getattr(value, "dtype", None)) is not None:
+    if (dtype := getattr(value, "dtype", None)) is not None and dtype is not type_.dtype.numpy:
         found = getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
         if found != type_.dtype.name:
             raise InputError(f"input '{name}' must be {type_}, but has the dtype {found}")
