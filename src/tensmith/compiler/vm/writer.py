@@ -20,6 +20,7 @@ from tensmith.compiler.observer import Observer
 from tensmith.compiler.vm.lowering import lower
 from tensmith.compiler.vm.program import Buffer, Contents, Program
 from tensmith.ir.expr.size import forget_results
+from tensmith.ir.graph.node import forget_formulas
 from tensmith.ir.loop.nodes import Function
 from tensmith.runtime.artifact import ArtifactWriter
 
@@ -61,6 +62,7 @@ def write_artifact(code: Program | Contents, target: Target, file: BinaryIO, obs
     if scratchpad_bytes := max((call.scratchpad_bytes for call in calls), default=0):
         manifest = {**manifest, "scratchpad_bytes": scratchpad_bytes}
     forget_results()
+    forget_formulas()
     writer.finish(
         {
             "target": asdict(target),

@@ -146,6 +146,11 @@ def _define(
     return formula, tuple(checks)
 
 
+def forget_formulas() -> None:
+    """Empty the cache, whose scattered entries would keep a finished compilation's memory from the system."""
+    _define.cache_clear()
+
+
 def require_at_most(a: Size, b: Size, message: str, *values: Size) -> None:
     """Inside an operator's definition, insist that `a <= b`: now if that is decidable, else at each call."""
     if at_most(b + 1, a):
