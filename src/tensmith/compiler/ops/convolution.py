@@ -44,13 +44,8 @@ def conv_transpose(x: Node, w: Node, windows: tuple[Window, ...], space: Shape, 
     require(groups > 0 and x.rank == w.rank, f"{x} and the weights {w} cannot be in {groups} groups")
     rank, depth, (_, filters, *taps) = len(windows), x.shape[-1] // groups, w.shape
     w = reshaped(reshaped(w, (x.shape[-1], filters, *taps)), (groups, depth, filters, *taps))
-    if all(window.stride == 1 for window in windows):
-        mirrored = flip(transpose(w, order=(*range(3, rank + 3), 1, 0, 2)), range(rank))
-        reaches = ((each.size - 1) * each.dilation - each.before for each in windows)
-        plain = (Window(v.size, n, 1, v.dilation, reach) for v, n, reach in zip(windows, space, reaches))
-        return conv(
-            x, reshaped(mirrored, (*taps, depth, groups * filters)), windows=tuple(plain), groups=groups
-        )
+    if all(v.stride == 1 or (v.dilation == 1 and v.size % v.stride == 0) for v in windows):
+        return _by_phases(x, w, windows, space)
     # One product gives every pixel's patch, with none of the zeros that a stride would put between pixels.
     columns = transpose(w, order=(1, 0, *range(3, rank + 3), 2))
     columns = reshaped(columns, (*(1,) * rank, depth, groups * product(taps) * filters))
@@ -61,6 +56,31 @@ def conv_transpose(x: Node, w: Node, windows: tuple[Window, ...], space: Shape, 
     return overlap_add(
         reshaped(patches, (*x.shape[:-1], *taps, groups * filters)), windows=windows, space=space
     )
+
+
+def _by_phases(x: Node, w: Node, windows: tuple[Window, ...], space: Shape) -> Node:
+    """Each position within a stride has its own taps, so one convolution gives them all as extra filters."""
+    rank, (groups, depth, filters) = len(windows), w.shape[:3]
+    assert isinstance(groups, int)
+    plain, strides = [], [window.stride for window in windows]
+    for v, extent in zip(windows, space):
+        taps, count = v.size // v.stride, ceil_div(v.before % v.stride + extent, v.stride)
+        plain.append(Window(taps, count, 1, v.dilation, (taps - 1) * v.dilation - v.before // v.stride))
+    w = reshaped(w, (groups, depth, filters, *(n for v, s in zip(plain, strides) for n in (v.size, s))))
+    w = flip(transpose(w, order=(*range(3, w.rank, 2), 1, 0, *range(4, w.rank, 2), 2)), range(rank))
+    y = conv(
+        x,
+        reshaped(w, (*w.shape[: rank + 1], product(w.shape[rank + 1 :]))),
+        windows=tuple(plain),
+        groups=groups,
+    )
+    y = reshaped(y, (*y.shape[:-1], groups, *strides, filters))
+    pairs = (axis for step in range(1, rank + 1) for axis in (step, step + rank + 1))
+    y = transpose(y, order=(0, *pairs, rank + 1, y.rank - 1))
+    y = reshaped(y, (x.shape[0], *(v.count * s for v, s in zip(plain, strides)), groups * filters))
+    for axis, (v, extent) in enumerate(zip(windows, space), 1):
+        y = sliced(y, axis, v.before % v.stride, extent)
+    return y
 
 
 def deform_conv(

@@ -6,19 +6,17 @@ from typing import Literal
 from tensmith.base.dtypes import boolean, float64, int64
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.indexing import gather_elements
-from tensmith.compiler.ops.movement import flip, moved, pad_axis, sliced
+from tensmith.compiler.ops.movement import flip, moved, pad_axis
 from tensmith.compiler.ops.routine import Loops, routine
 from tensmith.compiler.ops.transcendental import log_add_exp
 from tensmith.ir.expr.formula import Combiner, Tensor, combine, identity
 from tensmith.ir.expr.index import unflatten
 from tensmith.ir.expr.scalar import Expr, cast, equal, expr, not_equal, select, smaller
-from tensmith.ir.expr.size import Size, product
+from tensmith.ir.expr.size import Size, minimum, product
 from tensmith.ir.graph.node import Node, require, require_at_most
 from tensmith.ir.graph.types import TensorType
 from tensmith.ir.loop.builder import Array, Builder
 from tensmith.ir.schedule.lanes import SCALAR
-
-_MOST_INSERTED = 128  # up to here, keeping a sorted list of the best is faster than sorting everything
 
 
 def _precedes(a: Expr, b: Expr, descending: bool = False) -> Expr:
@@ -54,15 +52,6 @@ def merge_sort(b: Builder, order: Array, count: Size, precedes: Callable[[Expr, 
     return order.shifted(source.value)
 
 
-def _write_order(kernel: Loops, count: Size, row: Size, precedes: Callable[[Expr, Expr], Expr]) -> None:
-    order = kernel.scratch(int64, 2 * count)
-    with kernel.b.loop(count) as i:
-        order[i] = i
-    ordered = merge_sort(kernel.b, order, count, precedes)
-    with kernel.b.loop(count) as i:
-        kernel.output[row * count + i] = ordered[i]
-
-
 def _positions_type(x: Tensor, *, descending: bool, count: "Size | None" = None) -> TensorType:
     require(x.rank > 0, "a scalar has no axis to sort")
     count = x.shape[-1] if count is None else count
@@ -72,16 +61,30 @@ def _positions_type(x: Tensor, *, descending: bool, count: "Size | None" = None)
 
 @routine(_positions_type)
 def argsort(kernel: Loops, node: Node) -> None:
-    """Along the last axis. Equal elements keep their order."""
-    (x,), (*outer, count) = node.inputs, node.shape
+    """Along the last axis, or only the first `count` of that. Equal elements keep their order.
+
+    Whenever twice `count` candidates have gathered, the worse half goes, and sets the bar for the rest.
+    """
+    b, (x,), (*outer, count) = kernel.b, node.inputs, node.shape
+    extent, descending = x.shape[-1], node.attributes["descending"]
+    order = kernel.scratch(int64, 2 * minimum(2 * count, extent))
     with kernel.task_loop(product(outer)) as row:
-        place = unflatten(row, outer)
 
-        def precedes(first: Expr, second: Expr) -> Expr:
-            keys = (_key(kernel, x, *place, kernel.b.index(at, "at", count)) for at in (first, second))
-            return _precedes(next(keys), next(keys), node.attributes["descending"])
+        def key(at: Expr) -> Expr:
+            return _key(kernel, x, *unflatten(row, outer), b.index(at, "at", extent))
 
-        _write_order(kernel, count, row, precedes)
+        held, bar, barred = b.cell(expr(0)), b.cell(key(expr(0))), b.cell(expr(False, boolean))
+        with b.loop(extent) as i:
+            with b.if_(~barred.value | _precedes(key(expr(i)), bar.value, descending)):
+                order[held.value] = i
+                held.value += 1
+            with b.if_(equal(held.value, 2 * count) | equal(i, extent - 1)):
+                best = merge_sort(
+                    b, order, b.index(held.value), lambda p, q: _precedes(key(p), key(q), descending)
+                )
+                with b.loop(count, "j") as j:
+                    kernel.output[row * count + j] = order[j] = best[j]
+                held.value, bar.value, barred.value = count, key(order[count - 1]), True
 
 
 @routine(lambda x: TensorType(int64, x.shape[:1]))
@@ -98,41 +101,19 @@ def argsort_rows(kernel: Loops, node: Node) -> None:
                 b.break_()
         return result.value
 
+    order = kernel.scratch(int64, 2 * node.size)
     with kernel.task_loop(1):
-        _write_order(kernel, x.shape[0], 0, precedes)
-
-
-@routine(_positions_type)
-def select_first(kernel: Loops, node: Node) -> None:
-    """The first `count` positions that `argsort` would give. Most elements need one comparison."""
-    b, (x,), (*outer, count) = kernel.b, node.inputs, node.shape
-    with kernel.task_loop(product(outer)) as row:
-        place, best, slot = unflatten(row, outer), kernel.output.shifted(row * count), b.cell(expr(0))
-        with b.loop(x.shape[-1]) as i:
-            key, slot.value = _key(kernel, x, *place, i), smaller(i, count)
-            with b.forever():
-                with b.if_(equal(slot.value, 0)):
-                    b.break_()
-                other = best[slot.value - 1]
-                rival = _key(kernel, x, *place, b.index(other, "at", x.shape[-1]))
-                with b.if_(~_precedes(key, rival, node.attributes["descending"])):
-                    b.break_()
-                with b.if_(slot.value < count):
-                    best[slot.value] = other
-                slot.value -= 1
-            with b.if_(slot.value < count):
-                best[slot.value] = i
+        with b.loop(node.size) as i:
+            order[i] = i
+        ordered = merge_sort(b, order, node.size, precedes)
+        with b.loop(node.size) as i:
+            kernel.output[i] = ordered[i]
 
 
 def top(x: Node, count: Size, axis: int, largest: bool) -> tuple[Node, Node]:
     """The most extreme values along `axis` in order, and their positions. Of equals, the earlier wins."""
     last = x.rank - 1
-    rows = moved(x, axis, last)
-    if isinstance(count, int) and count <= _MOST_INSERTED:
-        order = select_first(rows, descending=largest, count=count)
-    else:
-        order = sliced(argsort(rows, descending=largest), last, 0, count)
-    positions = moved(order, last, axis)
+    positions = moved(argsort(moved(x, axis, last), descending=largest, count=count), last, axis)
     return gather_elements(x, positions, axis=axis), positions
 
 

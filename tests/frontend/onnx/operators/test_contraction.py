@@ -55,6 +55,7 @@ def test_matches_onnx_runtime(name):
         "strides=[2,3], pads=[1,0,0,1], output_padding=[1,2]",
         "strides=[2,4], dilations=[2,3], group=2",
         "pads=[3,0,0,1], dilations=[2,1], group=2",
+        "strides=[3,2], pads=[4,1,1,1], output_padding=[2,1], group=2",
         'strides=[2,2], auto_pad="SAME_LOWER"',
     ],
 )
