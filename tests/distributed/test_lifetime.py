@@ -19,7 +19,6 @@ import tensmith
 from tensmith import ClosedError, WorkerError
 from tensmith.distributed import current_worker
 from tests.distributed.kinds import (
-    MPI_ENVIRONMENTS,
     PROCESS_KINDS,
     constructor,
     descendants,
@@ -213,8 +212,15 @@ def test_functions_and_classes_of_a_notebook_reach_the_workers() -> None:
     assert run_python(PRELUDE + textwrap.dedent(code)).split() == ["6", "10", "True"]
 
 
-@pytest.mark.parametrize("launcher", PROCESS_KINDS[:2])
-def test_a_tiny_dev_shm_works_or_is_named(launcher: str) -> None:
+@pytest.mark.parametrize(
+    ("launcher", "size", "expected"),
+    [
+        ("process", "4k", "2.0"),
+        pytest.param("mpi", "3m", "2.0", marks=pytest.mark.distributed),
+        pytest.param("mpi", "64k", "/dev/shm has only 64 KiB free", marks=pytest.mark.distributed),
+    ],
+)
+def test_a_tiny_dev_shm_works_or_is_named(launcher: str, size: str, expected: str) -> None:
     code = f"""
         try:
             with {constructor(launcher, 2)} as session:
@@ -225,10 +231,9 @@ def test_a_tiny_dev_shm_works_or_is_named(launcher: str) -> None:
             print(error)
         print(os.listdir("/dev/shm"))
     """
-    small = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64k none /dev/shm && exec "$@"', "-"]
+    small = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o size={size} none /dev/shm && exec "$@"', "-"]
     if subprocess.run([*small, "true"], capture_output=True).returncode:
         pytest.skip("this system does not allow a private /dev/shm")
     command = [*small, sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
     output = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    assert output == "2.0\n[]\n" or (launcher in MPI_ENVIRONMENTS and "/dev/shm has only" in output)
-    assert output.endswith("[]\n")
+    assert expected in output and output.endswith("[]\n")

@@ -28,10 +28,10 @@ from tensmith.distributed.process_crew import await_exit, describe_exit, kill_gr
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 1.5  # for mpiexec to notice that its ranks are dead, and again after it is told to stop
-_LAST_WORDS_BYTES = 2000
-_MPI_SHM_BYTES = 16 << 20  # what MPI's own transport may take for each rank
-# With every rank on this machine MPI carries no data of ours, so keep its transports off the network.
-_ONE_HOST = {"FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo", "UCX_NET_DEVICES": "lo"}
+_LAST_WORDS_BYTES = 4000
+# What each rank takes of /dev/shm, with some to spare: the least, and with UCX's transport there too.
+_MPICH_SHM_BYTES, _UCX_SHM_BYTES = 1200 << 10, 8 << 20
+_ENLARGE = "enlarge it (in Docker, with --shm-size)"
 
 
 class MpiCrew(Crew):
@@ -69,7 +69,7 @@ class MpiCrew(Crew):
             address, port = listener.getsockname()[:2]
             environment = worker_environment(count, self._threads) | self._env
             if ipaddress.ip_address(address).is_loopback:
-                environment = _ONE_HOST | environment
+                environment = _one_host_environment(count) | environment
             hosts = ["-host", ",".join(self._hosts)] if self._hosts else []
             program = python_command("tensmith.distributed.mpi_rank", count)
             self._process = process = subprocess.Popen(
@@ -103,7 +103,8 @@ class MpiCrew(Crew):
 
     def _end_mpiexec(self) -> None:
         if (process := self._process) is not None:
-            if not await_exit(process, time.monotonic() + (_EXIT_SECONDS if self.links else 0)):
+            # Ranks that are still starting exit when they find no controller. Killed, they could leave files.
+            if not await_exit(process, time.monotonic() + _EXIT_SECONDS):
                 process.terminate()  # which it passes on to the ranks
                 await_exit(process, time.monotonic() + _EXIT_SECONDS)
             kill_group(process)
@@ -119,11 +120,9 @@ class MpiCrew(Crew):
             selector.register(listener, selectors.EVENT_READ)
             while len(admitted) < count * Links.COUNT:
                 if await_exit(self._process, 0) or self._process.returncode is not None:
-                    raise self._failed_start(f"mpiexec {describe_exit(self._process)}", count)
+                    raise self._failed_start(f"mpiexec {describe_exit(self._process)}")
                 if time.monotonic() > deadline:
-                    raise self._failed_start(
-                        f"they did not connect in {self._start_timeout:g} seconds", count
-                    )
+                    raise self._failed_start(f"they did not connect in {self._start_timeout:g} seconds")
                 for key, _ in selector.select(_POLL_SECONDS):
                     if key.fileobj is listener:
                         connection = accepted.enter_context(listener.accept()[0])
@@ -142,21 +141,15 @@ class MpiCrew(Crew):
                 for end in ends:
                     tune_connection(end)
 
-    def _failed_start(self, reason: str, count: int) -> WorkerError:
-        evidence = self._evidence()
-        with suppress(OSError):
-            if (free := shutil.disk_usage("/dev/shm").free) < count * _MPI_SHM_BYTES:
-                reason += (
-                    f". The likely cause is that /dev/shm has only {free >> 10} KiB free, where MPI may need "
-                    f"{count * _MPI_SHM_BYTES >> 20} MiB: enlarge it (in Docker, with --shm-size)"
-                )
-        return WorkerError(f"cannot start the MPI workers: {reason}{evidence}")
+    def _failed_start(self, reason: str) -> WorkerError:
+        return WorkerError(f"cannot start the MPI workers: {reason}{self._evidence()}")
 
     def _evidence(self) -> str:
         if self._relay is not None:
             self._relay.join(_EXIT_SECONDS / 3)
         text = self._last_words.decode(errors="replace").strip()
-        return f"\nThe job's last error output:\n{text}" if text else ""
+        hint = f". A bus error often means that a host's /dev/shm is full: {_ENLARGE}" * ("Bus error" in text)
+        return f"{hint}\nThe job's last error output:\n{text}" if text else ""
 
     def _pass_on(self, errors: IO[bytes]) -> None:
         """Copy the job's standard error to ours, and keep the end of it for messages."""
@@ -165,6 +158,21 @@ class MpiCrew(Crew):
                 self._last_words = (self._last_words + data)[-_LAST_WORDS_BYTES:]
                 with suppress(OSError):
                     os.write(2, data)
+
+
+def _one_host_environment(count: int) -> dict[str, str]:
+    """Defaults for a job that is all on this machine, where MPI carries none of the session's data."""
+    environment = {"FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo", "UCX_NET_DEVICES": "lo"}
+    with suppress(OSError):
+        free = shutil.disk_usage("/dev/shm").free
+        if free < count * _MPICH_SHM_BYTES:  # MPICH would die of SIGBUS, and leave its file there
+            raise WorkerError(
+                f"cannot start the MPI workers: /dev/shm has only {free >> 10} KiB free, and MPI needs "
+                f"{count * _MPICH_SHM_BYTES >> 10} KiB: {_ENLARGE}, or use ProcessSession, which needs none"
+            )
+        if free < count * _UCX_SHM_BYTES:
+            environment["UCX_TLS"] = "^posix"
+    return environment
 
 
 def _read_greeting(connection: socket.socket, so_far: bytearray) -> bool:
