@@ -100,6 +100,7 @@ def test_shutdown_ends_a_stuck_worker_and_names_it(kind: str) -> None:
 
     with nothing_left():
         session = open_session(kind, 3, shutdown_timeout=0.3)
+        session.sync()
         session.call(loop_on_worker_1)
         started = time.monotonic()
         with pytest.raises(WorkerError, match=r"ended worker 1, stuck in a command for 0\.3 seconds"):

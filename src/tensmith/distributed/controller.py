@@ -1,9 +1,7 @@
 """The controller's side of a session: queues commands, waits for answers, and turns faults into errors."""
 
 import atexit
-import io
 import itertools
-import marshal
 import os
 import pickle
 import threading
@@ -13,10 +11,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from types import CodeType
 from typing import Any, NamedTuple
 
-import cloudpickle
 from numpy.typing import NDArray
 
 from tensmith.base.errors import ClosedError, InputError, TensmithError, WorkerError
@@ -26,13 +22,14 @@ from tensmith.distributed import tasks
 from tensmith.distributed.crew import Crew, Settings
 from tensmith.distributed.dref import DRef
 from tensmith.distributed.messages import Alarm, Kind, Message
+from tensmith.distributed.payloads import LARGE_BYTES, Body, pack, unpack
 from tensmith.distributed.switchboard import Epoch, Switchboard, Ticket
 
 _MAX_BACKLOG_BYTES = 256 << 20
-_LARGE_COMMAND_BYTES = 1 << 16
 _ABORT_SECONDS = 0.5  # for workers to leave their collectives, which shows who is really stuck
-_NOTHING = pickle.dumps((tasks.nothing, (), {}))
-_FENCE = pickle.dumps((tasks.fence, (), {}))
+_EXIT_SECONDS = 2
+_NOTHING = pack((tasks.nothing, (), {}))
+_FENCE = pack((tasks.fence, (), {}))
 
 
 class Team(NamedTuple):
@@ -82,7 +79,7 @@ class Controller:
 
     def encode(
         self, team: Team, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any] | None = None
-    ) -> bytes:
+    ) -> Body:
         """A call, with a copy of its arguments as they are now."""
         return self._pickle(team, (function, arguments, keywords or {}), "the function or its arguments")
 
@@ -97,8 +94,8 @@ class Controller:
         body = self.encode(team, function, arguments, keywords)
         return self.queue(team, dict.fromkeys(range(len(team.ranks)), body), kind)
 
-    def queue(self, team: Team, bodies: Mapping[int, bytes], kind: Kind = Kind.CALL) -> DRef:
-        if self._board.backlog > _MAX_BACKLOG_BYTES and max(map(len, bodies.values())) > _LARGE_COMMAND_BYTES:
+    def queue(self, team: Team, bodies: Mapping[int, Body], kind: Kind = Kind.CALL) -> DRef:
+        if self._board.backlog > _MAX_BACKLOG_BYTES and max(map(len, bodies.values())) > LARGE_BYTES:
             self.ask(self.world)  # or a loop of copies could fill the controller's memory
         result = DRef(self, team, number := next(self.numbers))
         self._require_open()
@@ -106,7 +103,7 @@ class Controller:
             self._post(team, kind, number, bodies)
         return result
 
-    def ask(self, team: Team, bodies: Mapping[int, bytes] | None = None) -> list[Any]:
+    def ask(self, team: Team, bodies: Mapping[int, Body] | None = None) -> list[Any]:
         """Wait for the team to finish its queue, and get each member's answer: None without a body."""
         return self._exchange(
             team, Kind.ASK, dict.fromkeys(range(len(team.ranks)), _NOTHING) | dict(bodies or {})
@@ -143,13 +140,14 @@ class Controller:
         with self._ending:
             self._resource.close()
 
-    def _pickle(self, team: Team, value: object, what: str) -> bytes:
-        file = io.BytesIO()
+    def _pickle(self, team: Team, value: object, what: str) -> Body:
+        def reduce_dref(item: object) -> Any:
+            return item.reduce_for(self, team) if isinstance(item, DRef) else NotImplemented
+
         try:
-            _Pickler(file, self, team).dump(value)
+            return pack(value, reduce_dref)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
             raise InputError(f"cannot send {what} to the workers: {error}") from error
-        return file.getvalue()
 
     def _require_open(self) -> None:
         if os.getpid() != self._pid:
@@ -166,13 +164,13 @@ class Controller:
                 self._resource.close()
         return WorkerError(str(self._death), rank)
 
-    def _post(self, team: Team, kind: Kind, number: int, bodies: Mapping[int, bytes]) -> None:
+    def _post(self, team: Team, kind: Kind, number: int, bodies: Mapping[int, Body]) -> None:
         """Needs the switchboard's lock."""
         if self._closed or self._board.dead is not None:
             return  # since the caller checked. The next call says so
         if self.dropped:
             numbers = [self.dropped.popleft() for _ in range(len(self.dropped))]
-            body = pickle.dumps((tasks.forget, (numbers,), {}))
+            body = pack((tasks.forget, (numbers,), {}))
             self._board.post(dict.fromkeys(self.world.ranks, Message(Kind.STORE, body=body)))
         if kind != Kind.STORE:
             # A worker that moved on to another group would never meet one left waiting in this group.
@@ -185,14 +183,14 @@ class Controller:
             {team.ranks[i]: Message(kind, team.number, number, body) for i, body in bodies.items()}
         )
 
-    def _exchange(self, team: Team, kind: Kind, bodies: Mapping[int, bytes]) -> list[Any]:
+    def _exchange(self, team: Team, kind: Kind, bodies: Mapping[int, Body]) -> list[Any]:
         self._require_open()
-        board, ticket, number = self._board, Ticket(), next(self.numbers)
+        board, ticket, number = self._board, Ticket(len(bodies)), next(self.numbers)
 
         def settled() -> bool:
             blamed = epoch.failure is not None and not epoch.failure[1].is_victim
             superseded = epoch is not board.epoch
-            return blamed or superseded or len(ticket.answers) == len(bodies) or not board.connected
+            return blamed or superseded or ticket.complete or not board.connected
 
         with board.changed:
             epoch = board.epoch
@@ -207,11 +205,11 @@ class Controller:
                     board.post(dict.fromkeys(self.world.ranks, Message(Kind.RECOVER)))
                     board.epoch = Epoch(epoch.number + 1)
                 raise _worker_error(epoch)
-        if len(ticket.answers) < len(bodies):
+        if not ticket.complete:
             self._require_open()
             raise TensmithError("the session has lost its connections to the workers")
         try:
-            return [pickle.loads(ticket.answers[rank] or b"") for rank in team.ranks]
+            return [unpack(ticket.answers[rank] or b"") for rank in team.ranks]
         except Exception as error:
             raise TensmithError(f"cannot unpickle a worker's value: {error!r}") from error
 
@@ -229,9 +227,9 @@ class Controller:
             if stuck:
                 board.sound(Alarm.ABORT)
                 board.changed.wait_for(lambda: board.arrived == everyone, _ABORT_SECONDS)
-                stuck = sorted(everyone - board.arrived) or stuck
+                stuck = sorted(everyone - board.arrived) or (stuck if board.epoch.failure else [])
         if not stuck and board.dead is None:
-            self._crew.join(board.last_heard + timeout)
+            self._crew.join(board.last_heard + max(timeout, _EXIT_SECONDS))
         if board.epoch.failure is not None and not (stuck and board.epoch.failure[1].is_victim):
             raise _worker_error(board.epoch)
         if stuck:
@@ -239,21 +237,6 @@ class Controller:
             raise WorkerError(f"shutdown ended {who}, stuck in a command for {timeout:g} seconds", stuck[0])
         if board.dead is not None:
             raise self._bury(board.dead)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends functions of scripts and notebooks by value, and a `DRef` as its number."""
-
-    def __init__(self, file: io.BytesIO, controller: Controller, team: Team) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._destination = controller, team
-
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, DRef):
-            return value.reduce_for(*self._destination)
-        if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which tracebacks need
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
 
 
 def _worker_error(epoch: Epoch) -> WorkerError:

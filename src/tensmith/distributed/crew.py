@@ -10,7 +10,10 @@ from tensmith.collectives import AlgorithmCollection
 from tensmith.distributed.links import Links
 
 # Not `multiprocessing`, which would import the user's script again.
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from {} import main; main({})"
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "sys.stdout and sys.stdout.reconfigure(line_buffering=True); from {} import main; main({})"
+)
 
 
 class Settings(NamedTuple):
@@ -44,7 +47,9 @@ class Crew(ABC):
 
 
 def search_path() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+    """`sys.path`, for any current folder. An entry that is no file may be an import hook's, and stays."""
+    entries = [entry for entry in sys.path if isinstance(entry, str)]
+    return [os.path.abspath(entry) if os.path.exists(entry or ".") else entry for entry in entries]
 
 
 def python_command(module: str, *arguments: int) -> list[str]:
@@ -52,4 +57,4 @@ def python_command(module: str, *arguments: int) -> list[str]:
     if not sys.executable:
         raise UnsupportedError("cannot start workers, as sys.executable does not name an interpreter")
     code = _BOOTSTRAP.format(module, ", ".join(map(str, arguments)))
-    return [sys.executable, "-P", "-u", "-X", "faulthandler", "-c", code, *search_path()]
+    return [sys.executable, "-P", "-X", "faulthandler", "-c", code, *search_path()]

@@ -3,6 +3,7 @@
 import io
 import operator
 import os
+import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, overload
 
@@ -17,6 +18,7 @@ from tensmith.distributed.controller import Controller, Team
 from tensmith.distributed.crew import search_path
 from tensmith.distributed.dref import DRef
 from tensmith.distributed.messages import Kind
+from tensmith.distributed.payloads import Body
 
 _Path = str | os.PathLike[str]
 
@@ -123,8 +125,8 @@ class Group:
         artifact = io.BytesIO()
         with compile_model(source, **options) as model:
             model._executable.write_to(artifact)
-        hosts = self.worker_hosts
-        first, others = (self._encode(tasks.receive_model, data) for data in (artifact.getvalue(), None))
+        hosts, whole = self.worker_hosts, pickle.PickleBuffer(artifact.getbuffer())
+        first, others = (self._encode(tasks.receive_model, data) for data in (whole, None))
         bodies = {rank: first if hosts.index(host) == rank else others for rank, host in enumerate(hosts)}
         return self._controller.queue(self._team, bodies)
 
@@ -212,7 +214,7 @@ class Group:
             f"<{'closed ' if self._controller.closed else ''}{type(self).__name__} of workers {self.ranks}>"
         )
 
-    def _encode(self, function: Callable[..., Any], *arguments: Any) -> bytes:
+    def _encode(self, function: Callable[..., Any], *arguments: Any) -> Body:
         return self._controller.encode(self._team, function, arguments)
 
     def _only(self, worker: int, what: str, function: Callable[..., Any], *arguments: Any) -> None:

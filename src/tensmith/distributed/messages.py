@@ -2,13 +2,16 @@
 
 import struct
 from enum import IntEnum, auto
-from typing import BinaryIO, NamedTuple
+from io import BufferedReader
+from typing import NamedTuple
+
+from tensmith.distributed.payloads import LARGE_BYTES, Body, blank
 
 HEADER = struct.Struct("<BIQQ")  # kind, group, number, the body's length
 
 
 class Kind(IntEnum):
-    # Commands, which a worker takes in order. The body is a pickled `(function, arguments, keywords)`.
+    # Commands, which a worker takes in order. The body is a packed `(function, arguments, keywords)`.
     START = auto()  # the body is the worker's settings instead; answered like ASK
     CALL = auto()  # keep the result as value `number`, unless that is 0. Skipped after a failure
     STORE = auto()  # the same, but never skipped, so it must not involve other workers
@@ -18,7 +21,7 @@ class Kind(IntEnum):
     # Replies.
     ANSWER = auto()
     SKIPPED = auto()  # in place of an answer
-    FAILED = auto()  # `number` counts the recoveries so far, and the body is a pickled `Failure`
+    FAILED = auto()  # `number` counts the recoveries so far, and the body is a packed `Failure`
     ARRIVED = auto()  # at a meeting of all workers, which `Alarm.GO` ends
     PROGRESS = auto()
 
@@ -35,7 +38,7 @@ class Message(NamedTuple):
     kind: Kind
     group: int = 0
     number: int = 0
-    body: bytes = b""
+    body: Body = b""
 
     def header(self) -> bytes:
         return HEADER.pack(self.kind, self.group, self.number, len(self.body))
@@ -47,13 +50,10 @@ class Failure(NamedTuple):
     is_victim: bool  # of another worker's failure, which aborted its collective
 
 
-def read_message(stream: BinaryIO) -> Message:
-    kind, group, number, length = HEADER.unpack(_read_exactly(stream, HEADER.size))
-    return Message(Kind(kind), group, number, _read_exactly(stream, length))
-
-
-def _read_exactly(stream: BinaryIO, count: int) -> bytes:
-    data = stream.read(count)
-    if len(data) < count:
-        raise ConnectionResetError("the other end has hung up")
-    return data
+def read_message(stream: BufferedReader) -> Message:
+    if len(header := stream.read(HEADER.size)) == HEADER.size:
+        kind, group, number, length = HEADER.unpack(header)
+        body = memoryview(bytearray(length)) if length < LARGE_BYTES else blank(length)
+        if stream.readinto(body) == length:
+            return Message(Kind(kind), group, number, body)
+    raise ConnectionResetError("the other end has hung up")

@@ -54,6 +54,8 @@ class MpiCrew(Crew):
             raise InputError(f"env must map names to values, not be {env!r}")
         self._env = dict(env or {})
         _checked_words([*self._env, *self._env.values()], "the names and values in env")
+        if not isinstance(address, str | None):
+            raise InputError(f"address must be a host name or an IP address, not {address!r}")
         self._mpiexec = _find_mpiexec(mpiexec)
         self._address, self._start_timeout, self._threads = address, start_timeout, threads
         self._process: subprocess.Popen[bytes] | None = None

@@ -1,7 +1,6 @@
 """The loop that every kind of worker runs: it takes commands in order, and survives their failures."""
 
 import os
-import pickle
 import queue
 import socket
 import threading
@@ -10,8 +9,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from tensmith.base.resources import close_all
 from tensmith.collectives.errors import AbortedError
 from tensmith.collectives.memory import SharedMemory
@@ -19,10 +16,9 @@ from tensmith.distributed.cluster import ClusterCommunicator
 from tensmith.distributed.crew import Settings
 from tensmith.distributed.links import Links
 from tensmith.distributed.messages import Alarm, Failure, Kind, Message, read_message
+from tensmith.distributed.payloads import LARGE_BYTES, Body, pack, unpack
 from tensmith.distributed.tasks import HOLDINGS
 from tensmith.distributed.worker import AnyCommunicator, Worker, enter
-
-_JOINED_BYTES = 1 << 16  # a smaller body is copied behind its header, to wake the controller only once
 
 
 class Seat(NamedTuple):
@@ -38,9 +34,9 @@ def serve(links: Links, take_seat: Callable[[Settings], Seat]) -> bool:
     with links.commands.makefile("rb") as commands, suppress(ConnectionError):
         start = read_message(commands)
         try:
-            seat = take_seat(pickle.loads(start.body))
+            seat = take_seat(unpack(start.body))
         except Exception as error:
-            _reply(links, Message(Kind.FAILED, body=pickle.dumps(_failure(error))))
+            _reply(links, Message(Kind.FAILED, body=pack(_failure(error))))
             while commands.read1():  # hanging up first would be reported as a death
                 pass
             return False
@@ -59,7 +55,7 @@ def serve(links: Links, take_seat: Callable[[Settings], Seat]) -> bool:
 class _Server:
     def __init__(self, links: Links, seat: Seat) -> None:
         self._links, self._seat = links, seat
-        self._failed = self._reporting = False
+        self._failed = self._reporting = self._orphaned = False
         self._recoveries = 0
         self._go: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._group: int | None = None
@@ -70,9 +66,11 @@ class _Server:
     def introduce(self, ticket: int) -> None:
         communicator = self._seat.communicator
         host = communicator.host if isinstance(communicator, ClusterCommunicator) else 0
-        _reply(self._links, Message(Kind.ANSWER, number=ticket, body=pickle.dumps((os.getpid(), host))))
+        _reply(self._links, Message(Kind.ANSWER, number=ticket, body=pack((os.getpid(), host))))
 
     def obey(self, command: Message) -> None:
+        if self._orphaned:  # with commands still in the socket
+            raise ConnectionResetError("the controller has hung up")
         kind = command.kind
         if kind == Kind.RECOVER:
             self._recover()
@@ -101,17 +99,17 @@ class _Server:
         enter(None)
         close_all((HOLDINGS.close, self._seat.communicator.close, self._seat.memory.close))
 
-    def _execute(self, command: Message) -> bytes | None:
+    def _execute(self, command: Message) -> Body | None:
         worker = HOLDINGS.groups[command.group]
         if command.group != self._group:
             self._group = command.group
             enter(worker)
         if command.kind == Kind.ASK:
             worker.communicator.sync()
-        function, arguments, keywords = pickle.loads(command.body)
+        function, arguments, keywords = unpack(command.body)
         result: Any = function(*arguments, **keywords)
         if command.kind == Kind.ASK:
-            return pickle.dumps(None) if result is None else bytes(cloudpickle.dumps(result))
+            return pack(result)
         if command.number:
             HOLDINGS.values[command.number] = result
         return None
@@ -120,7 +118,7 @@ class _Server:
         """Tell the controller, whose alarm then frees the workers that wait for this one."""
         if not self._failed:
             self._failed = True
-            body = pickle.dumps(_failure(error))
+            body = pack(_failure(error))
             _reply(self._links, Message(Kind.FAILED, number=self._recoveries, body=body))
 
     def _recover(self) -> None:
@@ -145,13 +143,14 @@ class _Server:
                     self._go.put(True)
                 else:
                     self._reporting = True
+        self._orphaned = True
         self._seat.memory.abort()
         self._go.put(False)
 
 
 def _reply(links: Links, message: Message) -> None:
     header, body = message.header(), message.body
-    for part in (header + body,) if len(body) < _JOINED_BYTES else (header, body):
+    for part in (header + body,) if len(body) < LARGE_BYTES else (header, body):  # to wake it only once
         links.commands.sendall(part, socket.MSG_NOSIGNAL)
 
 

@@ -53,8 +53,10 @@ class Session(Group):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._controller.kill()
         try:
-            self._controller.shutdown(0 if isinstance(error, KeyboardInterrupt) else None)
+            self.shutdown()
         except WorkerError as later:
             if error is None:
                 raise

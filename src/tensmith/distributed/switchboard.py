@@ -5,7 +5,6 @@ and a failure frees the other workers even while the user's program is doing som
 """
 
 import os
-import pickle
 import select
 import socket
 import threading
@@ -18,8 +17,8 @@ from itertools import islice
 
 from tensmith.distributed.links import Links
 from tensmith.distributed.messages import HEADER, Alarm, Failure, Kind, Message
+from tensmith.distributed.payloads import Body, blank, unpack
 
-_READ_BYTES = 1 << 18
 _BUFFERS_PER_SEND = 256
 
 
@@ -33,14 +32,20 @@ class Epoch:
 
 @dataclass
 class Ticket:
-    answers: dict[int, bytes | None] = field(default_factory=dict)  # by rank; None from one that skipped it
+    expected: int
+    answers: dict[int, Body | None] = field(default_factory=dict)  # by rank; None from one that skipped it
+
+    @property
+    def complete(self) -> bool:
+        return len(self.answers) == self.expected
 
 
 class _Line:
     def __init__(self, rank: int, links: Links) -> None:
         self.rank, self.links = rank, links
         self.outbox: deque[memoryview] = deque()
-        self.inbox = bytearray()
+        self.header = self.unfilled = blank(HEADER.size)
+        self.body: memoryview | None = None
         self.blocked = False
 
 
@@ -129,26 +134,30 @@ class Switchboard:
             self._poll.modify(line.links.commands, select.EPOLLIN | (select.EPOLLOUT if outbox else 0))
 
     def _read(self, line: _Line) -> None:
-        try:
-            data = line.links.commands.recv(_READ_BYTES, socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        if not data:
-            self._disconnect(line)
-        inbox = line.inbox
-        inbox += data
-        while len(inbox) >= HEADER.size:
-            kind, _, number, length = HEADER.unpack_from(inbox)
-            if len(inbox) < (end := HEADER.size + length):
-                break
-            body = bytes(memoryview(inbox)[HEADER.size : end])
-            del inbox[:end]
+        """Take whatever has come, straight into the header or the body that it belongs to."""
+        while True:
+            if line.unfilled:
+                try:
+                    count = line.links.commands.recv_into(line.unfilled, 0, socket.MSG_DONTWAIT)
+                except BlockingIOError:
+                    return
+                except OSError:
+                    count = 0
+                if not count:
+                    self._disconnect(line)
+                    return
+                line.unfilled = line.unfilled[count:]
+                continue
+            kind, _, number, length = HEADER.unpack(line.header)
+            if line.body is None:
+                line.body = line.unfilled = blank(length)
+                continue
+            body, line.body, line.unfilled = line.body, None, line.header
             with self.changed:
-                self._deliver(line.rank, kind, number, body)
                 self.last_heard = time.monotonic()
-                self.changed.notify_all()
+                if self._deliver(line.rank, kind, number, body):
+                    self.changed.notify_all()
+            return
 
     def _disconnect(self, line: _Line) -> None:
         self._poll.unregister(line.links.commands)
@@ -158,11 +167,13 @@ class Switchboard:
                 self.dead = line.rank
             self.changed.notify_all()
 
-    def _deliver(self, rank: int, kind: int, number: int, body: bytes) -> None:
-        if kind in (Kind.ANSWER, Kind.SKIPPED) and number in self.tickets:  # else no one waits any more
-            self.tickets[number].answers[rank] = body if kind == Kind.ANSWER else None
-        elif kind == Kind.FAILED and number == self.epoch.number:
-            known, failure = self.epoch.failure, pickle.loads(body)
+    def _deliver(self, rank: int, kind: int, number: int, body: Body) -> bool:
+        """Whether it is worth waking those who wait."""
+        if kind in (Kind.ANSWER, Kind.SKIPPED) and (ticket := self.tickets.get(number)):  # or no one waits
+            ticket.answers[rank] = body if kind == Kind.ANSWER else None
+            return ticket.complete
+        if kind == Kind.FAILED and number == self.epoch.number:
+            known, failure = self.epoch.failure, unpack(body)
             if known is None:
                 self.sound(Alarm.ABORT)
             if known is None or (known[1].is_victim and not failure.is_victim):
@@ -175,3 +186,4 @@ class Switchboard:
                 else:
                     self.arrived.clear()
                 self.sound(Alarm.GO)
+        return True

@@ -123,7 +123,7 @@ def find_function(name: str, search_path: Sequence[str]) -> Callable[..., Any]:
 
 def _catch_up(search_path: Sequence[str]) -> None:
     """Find what the controller has put on its path, or written, since the workers started."""
-    known = {os.path.abspath(entry) for entry in sys.path}
+    known = {*sys.path, *map(os.path.abspath, sys.path)}
     sys.path[:0] = [entry for entry in search_path if entry not in known]
     importlib.invalidate_caches()
 
@@ -133,7 +133,7 @@ def load_model(paths: Sequence[str]) -> Model:
     return _keep_model(load(paths[worker.rank], threads=worker.threads))
 
 
-def receive_model(artifact: bytes | None) -> Model:
+def receive_model(artifact: memoryview | None) -> Model:
     """Open an artifact that only each host's first worker is given. The host keeps one copy of it."""
     worker = current_worker()
     local = worker.communicator
