@@ -5,13 +5,14 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN := $(VENV)/bin
 
-.PHONY: help demo test conformance lint bench verify
+.PHONY: help demo test test-distributed conformance lint bench verify
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
 	@echo "make demo     rank sentences by meaning with MiniLM"
 	@echo "make test     run the tests"
 	@echo "make conformance  compile and run all of ONNX's node tests"
+	@echo "make test-distributed   test every kind and size of session, MPI included"
 	@echo "make lint     run ruff, mypy and import-linter"
 	@echo "make verify   check seven real models against ONNX Runtime"
 	@echo "make bench    race ONNX Runtime and OpenVINO on those models"
@@ -25,6 +26,9 @@ test: $(VENV)/.installed-test
 conformance: $(VENV)/.installed-test
 	TENSMITH_CONFORMANCE=all $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal \
 		--quiet tests/frontend/onnx/test_conformance.py $(ARGS)
+
+test-distributed: $(VENV)/.installed-test $(VENV)/.installed-mpi
+	scripts/loopback_only.sh $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m distributed tests/distributed $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tensmith.collectives import AlgorithmCollectionBuilder
 from tensmith.distributed import Group, Session, current_worker
 from tests.distributed.kinds import open_session
 
@@ -175,3 +176,16 @@ def test_groups_have_their_own_ranks_and_collectives(kind: str) -> None:
         for group in (trio, pair):
             check_reductions(group, 37, np.dtype("float32"), "avg")
             check_movements(group, 37, np.dtype("float32"))
+
+
+def test_the_algorithms_built_on_the_controller_run_on_the_workers(kind: str) -> None:
+    builder = AlgorithmCollectionBuilder()
+    builder.set_algorithm_selector(lambda algorithms, request: "ring" if request.bytes == 28 else None)
+    try:
+        session = open_session(kind, 2)
+    finally:
+        AlgorithmCollectionBuilder.reset()
+    with session:
+        for size, name in [(7, "ring"), (8, "one_shot")]:
+            session.allreduce(tensor := session.broadcast(np.ones(size, np.float32)), tensor)
+            assert (session.last_algorithm, tensor.numpy(1).tolist()) == (name, [2] * size)
