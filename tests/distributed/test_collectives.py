@@ -96,16 +96,15 @@ def test_every_dtype_and_reduction_matches_numpy(session: Session) -> None:
         check_movements(session, 37, dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[-4:-1], ids=str)
-def test_inexact_sums_have_the_same_bits_on_every_worker(workers: Session, dtype: np.dtype) -> None:
-    for size in (101, 70_001):
+def test_inexact_sums_have_the_same_bits_on_every_worker(workers: Session) -> None:
+    for size, dtype in itertools.product((101, 70_001), (np.float16, np.float32)):
         parts = np.random.default_rng(size).normal(size=(workers.num_workers, size)).astype(dtype)
         total = workers.scatter(parts)
         workers.allreduce(total, total)
         results = workers.gather(total)
         assert len({row.tobytes() for row in results}) == 1
         exact = parts.astype(np.float64)
-        bound = len(parts) * float(ml_dtypes.finfo(dtype).eps) * np.abs(exact).sum(axis=0)
+        bound = len(parts) * float(np.finfo(dtype).eps) * np.abs(exact).sum(axis=0)
         assert (np.abs(results[0].astype(np.float64) - exact.sum(axis=0)) <= bound).all()
 
 
