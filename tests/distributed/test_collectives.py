@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tensmith import lang
 from tensmith.collectives import AlgorithmCollectionBuilder
 from tensmith.distributed import Group, Session, current_worker
 from tests.distributed.kinds import open_session
@@ -188,3 +189,13 @@ def test_the_algorithms_built_on_the_controller_run_on_the_workers(kind: str) ->
         for size, name in [(7, "ring"), (8, "one_shot")]:
             session.allreduce(tensor := session.broadcast(np.ones(size, np.float32)), tensor)
             assert (session.last_algorithm, tensor.numpy(1).tolist()) == (name, [2] * size)
+
+
+def test_a_compiled_program_reduces_over_the_group_that_runs_it(session: Session) -> None:
+    x = lang.var("x", ("n",))
+    model = session.compile(lang.function([x], lang.allreduce(2 * x) + 1))
+    parts = session.scatter(np.float32([[1, 2], [10, 20], [100, 200]]))
+    assert session.gather(model.run({"x": parts})[0]).tolist() == [[223, 445]] * 3
+    pair, _ = session.split([[0, 2], [1]])
+    outputs = pair.call(lambda model, x: model.run({"x": x})[0], model, parts)
+    assert pair.gather(outputs).tolist() == [[203, 405]] * 2

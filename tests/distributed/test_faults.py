@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -162,10 +163,10 @@ def test_ctrl_c_during_a_wait_leaves_the_session_usable(session: Session, tmp_pa
             time.sleep(0.005)
         return "finished"
 
-    def interrupt(*_: object) -> None:
-        raise KeyboardInterrupt
-
-    result, previous = session.call(slow, tmp_path / "go"), signal.signal(signal.SIGALRM, interrupt)
+    result, previous = (
+        session.call(slow, tmp_path / "go"),
+        signal.signal(signal.SIGALRM, signal.default_int_handler),
+    )
     try:
         with pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, 0.05)
@@ -174,6 +175,20 @@ def test_ctrl_c_during_a_wait_leaves_the_session_usable(session: Session, tmp_pa
         signal.signal(signal.SIGALRM, previous)
         (tmp_path / "go").touch()
     assert result.value(1) == "finished"
+
+
+def test_ctrl_c_at_any_moment_leaves_the_session_usable(session: Session) -> None:
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for delay in np.random.default_rng(0).uniform(1e-5, 5e-4, 500):
+            with suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    assert session.call(int, 7).value() == 7
+                time.sleep(0.01)  # for a signal that is on its way
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert_usable(session)
 
 
 @pytest.mark.parametrize("launcher", PROCESS_KINDS)

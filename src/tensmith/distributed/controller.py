@@ -47,7 +47,8 @@ class Controller:
 
     def __init__(self, crew: Crew, count: int, settings: Settings, shutdown_timeout: float) -> None:
         self.world = Team(0, tuple(range(count)))
-        self.dropped: deque[int] = deque()  # values whose last DRef is gone
+        self._values: dict[weakref.ref[DRef], int] = {}
+        self._dropped: deque[weakref.ref[DRef]] = deque()
         self.numbers = itertools.count(1)
         self._crew, self._timeout, self._pid = crew, shutdown_timeout, os.getpid()
         self._unfenced: set[Team] = set()
@@ -98,8 +99,10 @@ class Controller:
         if self._board.backlog > _MAX_BACKLOG_BYTES and max(map(len, bodies.values())) > LARGE_BYTES:
             self.ask(self.world)  # or a loop of copies could fill the controller's memory
         result = DRef(self, team, number := next(self.numbers))
+        # A callback that runs no Python can neither find a lock held nor swallow Ctrl-C, as `__del__` could.
+        self._values[weakref.ref(result, self._dropped.append)] = number
         self._require_open()
-        with self._board.changed:
+        with self._board.lock:
             self._post(team, kind, number, bodies)
         return result
 
@@ -135,7 +138,7 @@ class Controller:
 
     def kill(self) -> None:
         """End the workers now, whatever they are doing."""
-        with self._board.changed:
+        with self._board.lock:
             self._closed = True
         with self._ending:
             self._resource.close()
@@ -168,8 +171,8 @@ class Controller:
         """Needs the switchboard's lock."""
         if self._closed or self._board.dead is not None:
             return  # since the caller checked. The next call says so
-        if self.dropped:
-            numbers = [self.dropped.popleft() for _ in range(len(self.dropped))]
+        if self._dropped:
+            numbers = [self._values.pop(self._dropped.popleft()) for _ in range(len(self._dropped))]
             body = pack((tasks.forget, (numbers,), {}))
             self._board.post(dict.fromkeys(self.world.ranks, Message(Kind.STORE, body=body)))
         if kind != Kind.STORE:
@@ -192,17 +195,19 @@ class Controller:
             superseded = epoch is not board.epoch
             return blamed or superseded or ticket.complete or not board.connected
 
-        with board.changed:
-            epoch = board.epoch
-            try:
-                board.tickets[number] = ticket
+        try:
+            with board.lock:
+                epoch, board.tickets[number] = board.epoch, ticket
                 self._post(team, kind, number, bodies)
-                board.changed.wait_for(settled)
-            finally:
-                board.tickets.pop(number, None)
+            board.wait_for(settled)
+        finally:
+            board.tickets.pop(number, None)
+        with board.lock:
             if epoch.failure is not None:
                 if epoch is board.epoch and not self._closed and board.connected:
-                    board.post(dict.fromkeys(self.world.ranks, Message(Kind.RECOVER)))
+                    board.post(
+                        dict.fromkeys(self.world.ranks, Message(Kind.RECOVER, number=epoch.number + 1))
+                    )
                     board.epoch = Epoch(epoch.number + 1)
                 raise _worker_error(epoch)
         if not ticket.complete:
@@ -214,20 +219,19 @@ class Controller:
             raise TensmithError(f"cannot unpickle a worker's value: {error!r}") from error
 
     def _finish(self, timeout: float) -> None:
-        board, everyone = self._board, set(self.world.ranks)
-        with board.changed:
+        board = self._board
+        with board.lock:
             if self._unfenced:
                 self._post(self.world, Kind.CALL, 0, dict.fromkeys(self.world.ranks, _FENCE))
             board.sound(Alarm.REPORT_PROGRESS)
-            board.post(dict.fromkeys(everyone, Message(Kind.FINISH)))
+            board.post(dict.fromkeys(self.world.ranks, Message(Kind.FINISH)))
             self._closed, board.last_heard = True, time.monotonic()
-            while board.connected and (left := board.last_heard + timeout - time.monotonic()) > 0:
-                board.changed.wait(min(left, threading.TIMEOUT_MAX))
-            stuck = sorted(everyone - board.arrived) if board.connected else []
-            if stuck:
-                board.sound(Alarm.ABORT)
-                board.changed.wait_for(lambda: board.arrived == everyone, _ABORT_SECONDS)
-                stuck = sorted(everyone - board.arrived) or (stuck if board.epoch.failure else [])
+        board.wait_for(lambda: not board.connected, lambda: board.last_heard + timeout)
+        if stuck := board.stragglers():
+            board.sound(Alarm.ABORT)
+            deadline = time.monotonic() + _ABORT_SECONDS
+            board.wait_for(lambda: not board.stragglers(), lambda: deadline)
+            stuck = board.stragglers() or (stuck if board.epoch.failure else [])
         if not stuck and board.dead is None:
             self._crew.join(board.last_heard + max(timeout, _EXIT_SECONDS))
         if board.epoch.failure is not None and not (stuck and board.epoch.failure[1].is_victim):

@@ -63,9 +63,5 @@ class DRef:
     def __reduce__(self) -> NoReturn:
         raise InputError("a DRef cannot be pickled or copied, only passed to its session's commands")
 
-    def __del__(self) -> None:
-        if not self._freed:
-            self._controller.dropped.append(self._number)  # takes no lock, which this thread might hold
-
     def __repr__(self) -> str:
         return f"<{'freed ' if self._freed else ''}DRef {self._number} on workers {list(self._team.ranks)}>"

@@ -16,12 +16,12 @@ class Kind(IntEnum):
     CALL = auto()  # keep the result as value `number`, unless that is 0. Skipped after a failure
     STORE = auto()  # the same, but never skipped, so it must not involve other workers
     ASK = auto()  # wait for the rest of the group, then answer ticket `number` with the result
-    RECOVER = auto()  # leave a failure behind, together with all other workers
+    RECOVER = auto()  # leave a failure behind and enter epoch `number`, together with all other workers
     FINISH = auto()
     # Replies.
     ANSWER = auto()
     SKIPPED = auto()  # in place of an answer
-    FAILED = auto()  # `number` counts the recoveries so far, and the body is a packed `Failure`
+    FAILED = auto()  # in epoch `number`. The body is a packed `Failure`
     ARRIVED = auto()  # at a meeting of all workers, which `Alarm.GO` ends
     PROGRESS = auto()
 

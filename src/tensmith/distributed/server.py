@@ -56,7 +56,7 @@ class _Server:
     def __init__(self, links: Links, seat: Seat) -> None:
         self._links, self._seat = links, seat
         self._failed = self._reporting = self._orphaned = False
-        self._recoveries = 0
+        self._epoch = 0
         self._go: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._group: int | None = None
         HOLDINGS.groups[0] = Worker(seat.communicator, seat.communicator.rank, seat.threads)
@@ -73,7 +73,7 @@ class _Server:
             raise ConnectionResetError("the controller has hung up")
         kind = command.kind
         if kind == Kind.RECOVER:
-            self._recover()
+            self._recover(command.number)
             return
         answer = None
         if kind == Kind.STORE or not self._failed:
@@ -119,14 +119,14 @@ class _Server:
         if not self._failed:
             self._failed = True
             body = pack(_failure(error))
-            _reply(self._links, Message(Kind.FAILED, number=self._recoveries, body=body))
+            _reply(self._links, Message(Kind.FAILED, number=self._epoch, body=body))
 
-    def _recover(self) -> None:
+    def _recover(self, epoch: int) -> None:
         self._meet(Kind.RECOVER)  # no one is in a collective, and no alarm is on its way
         self._seat.communicator.reset()
         self._meet(Kind.RECOVER)
         self._failed = False
-        self._recoveries += 1
+        self._epoch = epoch
 
     def _meet(self, occasion: Kind) -> None:
         """Wait for all workers, by way of the controller."""

@@ -4,13 +4,15 @@ With all traffic on this thread, queueing never waits for a busy worker, Ctrl-C 
 and a failure frees the other workers even while the user's program is doing something else.
 """
 
+import math
 import os
+import queue
 import select
 import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -50,10 +52,12 @@ class _Line:
 
 
 class Switchboard:
-    """Its public attributes are guarded by `changed`, which is notified whenever they change."""
+    """Its public attributes are guarded by `lock`."""
 
     def __init__(self, links: Sequence[Links]) -> None:
-        self.changed = threading.Condition()
+        # Not a Condition, which is written in Python: Ctrl-C inside one can leave its lock held.
+        self.lock = threading.RLock()
+        self._waiters: list[queue.SimpleQueue[None]] = []
         self.epoch = Epoch()
         self.tickets: dict[int, Ticket] = {}
         self.dead: int | None = None  # the first worker to hang up unasked
@@ -75,6 +79,24 @@ class Switchboard:
         self._posted.append(messages)
         os.eventfd_write(self._bell, 1)
 
+    def wait_for(
+        self, condition: Callable[[], object], deadline: Callable[[], float] = lambda: math.inf
+    ) -> None:
+        """Wait until `condition` holds or `deadline` has passed. The caller must not hold the lock."""
+        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        while True:
+            with self.lock:
+                if condition() or (left := deadline() - time.monotonic()) <= 0:
+                    return
+                self._waiters.append(bell)
+            with suppress(queue.Empty):
+                bell.get(timeout=left if left < threading.TIMEOUT_MAX else None)
+
+    def stragglers(self) -> list[int]:
+        """The workers that others are waiting to meet."""
+        with self.lock:
+            return sorted(self.connected - self.arrived)
+
     def sound(self, alarm: Alarm) -> None:
         for line in self._lines:
             with suppress(OSError):  # its death is noticed by reading
@@ -88,6 +110,10 @@ class Switchboard:
         os.close(self._bell)
         self._posted.clear()
         self._lines = []
+
+    def _wake(self) -> None:
+        while self._waiters:
+            self._waiters.pop().put(None)
 
     def _run(self) -> None:
         lines = {line.links.commands.fileno(): line for line in self._lines}
@@ -105,9 +131,9 @@ class Switchboard:
         finally:
             for line in self._lines:
                 line.links.hang_up()  # a session cannot go on without one of its workers
-            with self.changed:
+            with self.lock:
                 self.connected.clear()
-                self.changed.notify_all()
+                self._wake()
 
     def _take_posted(self) -> None:
         os.eventfd_read(self._bell)
@@ -153,19 +179,19 @@ class Switchboard:
                 line.body = line.unfilled = blank(length)
                 continue
             body, line.body, line.unfilled = line.body, None, line.header
-            with self.changed:
+            with self.lock:
                 self.last_heard = time.monotonic()
                 if self._deliver(line.rank, kind, number, body):
-                    self.changed.notify_all()
+                    self._wake()
             return
 
     def _disconnect(self, line: _Line) -> None:
         self._poll.unregister(line.links.commands)
-        with self.changed:
+        with self.lock:
             self.connected.discard(line.rank)
             if self.dead is None and line.rank not in self._finishing:
                 self.dead = line.rank
-            self.changed.notify_all()
+            self._wake()
 
     def _deliver(self, rank: int, kind: int, number: int, body: Body) -> bool:
         """Whether it is worth waking those who wait."""
