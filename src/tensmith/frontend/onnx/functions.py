@@ -12,6 +12,7 @@ from tensmith.frontend.onnx.files import ModelFile
 from tensmith.frontend.onnx.ordering import node_name
 from tensmith.frontend.onnx.registry import NEWEST_OPSET
 from tensmith.frontend.onnx.schemas import same_in_opsets
+from tensmith.ir.expr.size import Poly
 from tensmith.ir.graph.node import Node, require
 
 DEEPEST_CALLS = 64
@@ -45,6 +46,8 @@ def standard_body(node: NodeProto, schema: OpSchema, operands: Sequence[Node | N
     version = max(each for each in versions if each <= NEWEST_OPSET)
     build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
     function = FunctionProto.FromString(build(version, call.SerializeToString(), types))
+    if not function.node and any(isinstance(size, Poly) for x in operands if x for size in x.shape):
+        raise UnsupportedError("ONNX cannot define it for these symbolic sizes: pin them in `shapes`")
     require(len(function.node) > 0, "ONNX defines no result for these operands and attributes")
     graph = GraphProto(node=_instantiate(function, call, node.name))
     return ModelProto(graph=graph, opset_import=function.opset_import)

@@ -2,7 +2,6 @@
 
 from tensmith.frontend.onnx.registry import by_function_body
 
-by_function_body("CausalConvWithState", "contraction")
 by_function_body("CenterCropPad", "movement", fixed=("shape",))
 by_function_body("GeGLU", "activation")
 by_function_body("LinearAttention", "attention")

@@ -6,19 +6,22 @@ from tensmith.compiler.ops import convolution
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.determinant import determinant
 from tensmith.compiler.ops.einsum import einsum
-from tensmith.compiler.ops.elementwise import add, mul
+from tensmith.compiler.ops.elementwise import add, mul, sigmoid
 from tensmith.compiler.ops.indexing import gather
 from tensmith.compiler.ops.movement import (
     along,
     channels_first,
     channels_last,
+    concat,
     expand,
     reshaped,
     same_shape,
+    sliced,
     transpose,
 )
 from tensmith.compiler.ops.normalization import unrounded
 from tensmith.compiler.ops.precision import convert, rounds_once, widen
+from tensmith.compiler.ops.windows import Window
 from tensmith.frontend.onnx.call import Call, require_fits
 from tensmith.frontend.onnx.operators.windows import read_spread, read_windows
 from tensmith.frontend.onnx.registry import converts
@@ -75,6 +78,25 @@ def conv_transpose(call: Call, x: Node, w: Node, bias: Node | None = None) -> No
     windows, space = read_spread(call, x, w.shape[2:])
     result = convolution.conv_transpose(channels_last(x), w, windows, space, call["group"])
     return channels_first(_biased(result, bias, result.rank - 1))
+
+
+@converts("CausalConvWithState", refuses="weights with a symbolic count of channels")
+def causal_conv(
+    call: Call, x: Node, w: Node, bias: Node | None = None, past: Node | None = None
+) -> list[Node]:
+    dilation = call.get("dilation", 1)
+    require(x.rank == w.rank == 3 and dilation > 0, "it needs three axes and a positive dilation")
+    (batch, channels, length), taps = x.shape, w.shape[2]
+    kept = (batch, channels, (taps - 1) * dilation)
+    whole = concat(same_shape(past, kept) if past else expand(scalar(0, x.dtype), shape=kept), x, axis=2)
+    if not isinstance(channels := w.shape[0], int):
+        raise UnsupportedError(f"its count of channels must be fixed, but is {channels}")
+    weights, windows = transpose(widen(w), order=(2, 1, 0)), (Window(taps, length, dilation=dilation),)
+    y = ops.conv(channels_last(widen(whole)), weights, windows=windows, groups=channels)
+    y = _biased(y, bias and widen(bias), 2)
+    if call.choice("activation", "none", "silu", "swish") != "none":
+        y = mul(y, sigmoid(y))
+    return [channels_first(convert(y, x.dtype)), sliced(whole, 2, length, kept[2])]
 
 
 @converts("DeformConv")

@@ -7,7 +7,7 @@ from tensmith.base.dtypes import float64
 from tensmith.compiler.ops import fourier
 from tensmith.compiler.ops.creation import iota, scalar
 from tensmith.compiler.ops.elementwise import FLOATS, add, cos, div, elementwise, mul
-from tensmith.compiler.ops.movement import inverse, reshaped, transpose
+from tensmith.compiler.ops.movement import concat, expand, inverse, reshaped, transpose
 from tensmith.compiler.ops.precision import convert
 from tensmith.frontend.onnx.call import Call, axis_of
 from tensmith.frontend.onnx.registry import converts
@@ -23,13 +23,19 @@ def _size(call: Call, operand: Node, what: str) -> Size:
     return size
 
 
-def _require_signal(x: Node) -> None:
-    require(x.rank >= 2 and x.shape[-1] in (1, 2), f"the last axis of {x} must hold 1 or 2 parts")
+def _signal(x: Node) -> Node:
+    """With a fixed count of parts. If that is symbolic, a real signal is given imaginary zeros."""
+    require(x.rank >= 2, f"{x} has no axis of real and imaginary parts")
+    *outer, parts = x.shape
+    if isinstance(parts, int):
+        require(parts in (1, 2), f"the last axis of {x} must hold 1 or 2 parts")
+        return x
+    return concat(x, expand(scalar(0, x.dtype), shape=(*outer, 2 - parts)), axis=len(outer))
 
 
 @converts("DFT", fixed=("dft_length", "axis"))
 def dft(call: Call, x: Node, length: Node | None = None, axis: Node | None = None) -> Node:
-    _require_signal(x)
+    x = _signal(x)
     (chosen,) = (axis and call.integers(reshaped(axis, ()), "axis")) or (call.get("axis", -2),)
     chosen, backward, onesided = axis_of(chosen, x.rank), call.flag("inverse"), call.flag("onesided")
     require(chosen < x.rank - 1, "it cannot transform the axis of real and imaginary parts")
@@ -44,8 +50,7 @@ def dft(call: Call, x: Node, length: Node | None = None, axis: Node | None = Non
 
 @converts("STFT", fixed=("frame_step", "frame_length"))
 def stft(call: Call, x: Node, step: Node, window: Node | None = None, length: Node | None = None) -> Node:
-    x = reshaped(x, (*x.shape, 1)) if x.rank == 2 else x  # as PyTorch exports it
-    _require_signal(x)
+    x = _signal(reshaped(x, (*x.shape, 1)) if x.rank == 2 else x)  # PyTorch exports it with two axes
     require(x.rank == 3, f"its signal must have three axes, but is {x}")
     count = _size(call, length, "frame_length") if length else window.size if window else x.shape[1]
     frames = fourier.frames(convert(x, float64), length=count, step=_size(call, step, "frame_step"))

@@ -47,6 +47,7 @@ def tf_idf_vectorizer(call: Call, x: Node) -> Node:
     tokens = reshaped(convert(x, int64), (x.shape[0] if x.rank == 2 else 1, x.shape[-1]))
     counts, done = expand(scalar(0, float32), shape=(max(columns) + 1, tokens.shape[0])), 0
     for length, (start, end) in enumerate(zip(starts, (*starts[1:], len(pool))), 1):
+        require(len(pool[start:end]) % length == 0, f"its pool does not hold whole {length}-grams")
         grams = pool[start:end].reshape(-1, length)
         if len(grams) and call["min_gram_length"] <= length <= call["max_gram_length"]:
             gaps = 1 if length == 1 else call["max_skip_count"] + 1
