@@ -4,10 +4,11 @@ import pytest
 from tensmith.base.dtypes import float32
 from tensmith.compiler.ops.contraction import matmul
 from tensmith.compiler.ops.elementwise import add, is_nan, mul, where
-from tensmith.compiler.ops.movement import reshape, transpose
+from tensmith.compiler.ops.movement import flip, reshape, transpose
 from tensmith.compiler.ops.normalization import layer_norm, softmax
+from tensmith.compiler.ops.reduction import total
 from tensmith.ir.graph.node import constant
-from tests.compiler.harness import check, normal, on_targets, tensor
+from tests.compiler.harness import TARGETS, check, normal, on_targets, tensor
 
 LENGTHS = (1, 2, 7, 8, 9, 15, 16, 17, 31, 33, 127)
 
@@ -75,3 +76,15 @@ def test_attention_is_one_kernel(target, queries, keys, depth, width):
         [(0, 3), (3, 0), (1, 1), (7, 17), (16, 16), (5, 65), (350, 131)] if keys == "k" else [(queries, keys)]
     )
     assert check(inputs, result, oracle, [case(*size) for size in sizes], target)[-1] == "attention"
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_view_that_one_pass_reads_at_two_places_gives_each_its_own_element(axis):
+    x = tensor("x", "n", "n")
+    view = flip(x, [0])
+    result = add(mul(view, total(view, (1,))), flip(view, [axis]))
+
+    def oracle(a):
+        return a[::-1] * a[::-1].sum(1, keepdims=True) + np.flip(a[::-1], axis)
+
+    assert len(check([x], result, oracle, [[normal(n, n)] for n in (1, 5, 37)], TARGETS[-1])) == 1

@@ -123,8 +123,12 @@ class KernelBuilder:
                 offset = flatten(index, node.shape)
                 self._offsets.append(offset)
                 value = lanes.load(self.array(node), offset)
-            self._memo[node, index, lanes] = self.b.scope, value
+            self.remember(node, index, lanes, value)
         return value
+
+    def remember(self, node: Node, index: Index, lanes: Lanes, value: Expr) -> None:
+        """For the rest of this block, reads of this one element give `value`."""
+        self._memo[node, index, lanes] = self.b.scope, value
 
     def offsets(self, build: Callable[["KernelBuilder"], object]) -> list[Size]:
         """Every offset and index that `build` uses, found by running it on a kernel that is thrown away."""
@@ -134,7 +138,7 @@ class KernelBuilder:
 
     @contextmanager
     def given(self, values: Mapping[Node, Expr]) -> Iterator[dict[Node, Expr]]:
-        """Inside, reads of these nodes give these values. More can be added to the mapping that it yields."""
+        """Inside, reads of these stages give these values, at any index. The mapping can be added to."""
         outer = self._given
         self._given = {**outer, **values}
         yield self._given

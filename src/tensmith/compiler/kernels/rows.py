@@ -91,11 +91,15 @@ class RowPasses:
                 for node in (*self._loaded[end], *self._computed[end]):
                     # Scratch is padded to whole vectors, so it needs no mask.
                     if node in self._loaded[end] or node in ready:
-                        values[node] = arrays[node].load(lanes.start, lanes.width)
-                        continue
-                    values[node] = kernel.read(node, index, lanes)
-                    if node in self._kept:
-                        lanes.unmasked().store(arrays[node], self._column, values[node])
+                        value = arrays[node].load(lanes.start, lanes.width)
+                    else:
+                        value = kernel.read(node, index, lanes)
+                        if node in self._kept:
+                            lanes.unmasked().store(arrays[node], self._column, value)
+                    if node in kernel.group.stages:
+                        values[node] = value
+                    else:  # a view may also be read at another index
+                        kernel.remember(node, index, lanes, value)
                 target = end.inputs[0] if end.op is reduce else end
                 sink(cast(kernel.read(target, index, lanes), target.dtype.arithmetic), lanes)
 
