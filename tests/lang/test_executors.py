@@ -1,9 +1,13 @@
 import _thread
 import gc
+import io
+import os
 import platform
+import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +15,9 @@ from numpy.testing import assert_array_equal
 
 import tensmith
 from tensmith import ClosedError, InputError, UnsupportedError, lang
+from tensmith.api.options import checked_options
 from tensmith.backend.codegen import machine
+from tensmith.compiler import pipeline
 from tensmith.lang import const, create_executor, function, var, while_loop
 
 i, x, y = var("i", (), "int32"), var("x", ("n",)), var("y", ("m",))
@@ -56,6 +62,8 @@ def test_results_are_the_callers_own_tensors(run):
     [
         (x + y, {x: floats(1)}, r"unbound variable 'y' \(float32\[m\]\)\n.*test_executors"),
         (i + 1, {i: const(1.0, "float32")}, r"'i' must be int32\[\], but has the dtype float32"),
+        (i + 1, {i: np.ones(())}, "'i' must be int32, but is float64"),
+        (i + 1, {i: np.int64(2**40)}, "cannot hold"),
         (i + 1, {i: 1.5}, "'i' must be int32"),
         (i + 1, {i: [1, 2]}, r"'i' has shape \(2,\)"),
         (i + 1, {i: "one"}, "'i' must be an array"),
@@ -158,3 +166,74 @@ def test_compile_takes_a_function_or_a_module(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             tensmith.compile(source, shapes=shapes)
+
+
+def test_arrays_are_converted_as_a_model_converts_them(run):
+    pair = var("pair", type=(x, i))
+    prepared = run(function([pair], pair[0] / 2 + lang.astype(pair[1], "float32")))
+    for given in (np.arange(3.0), np.arange(3), run(lang.arange(3)), np.arange(3, dtype=">f4")):
+        result = prepared((given, np.int64(1)))
+        assert (result.dtype, result.numpy().tolist()) == (np.float32, [1, 1.5, 2])
+
+
+def test_compile_applies_tuning_records_to_a_program(monkeypatch):
+    seen, shared = [], pipeline.Shared
+    monkeypatch.setattr(pipeline, "Shared", lambda cpu, tuning: seen.append(tuning) or shared(cpu, None))
+    options = replace(checked_options(None, "host"), tuning={"key": {"rows": "4"}})
+    function([x], x)._write_model(options, io.BytesIO())
+    assert seen == [options.tuning]
+
+
+def test_closing_from_a_callback_is_refused_and_closes_nothing(kind):
+    def close(_):
+        for owner in (executor, watched):
+            with pytest.raises(tensmith.TensmithError, match="inside its own run"):
+                owner.close()
+
+    with create_executor(kind) as executor:
+        other = executor.evaluate(function([i], i))
+        watched = executor.evaluate(function([i], lang.debug(i, close) + 1))
+        assert (watched(1), other(5), executor.evaluate(3)) == (2, 5, 3)
+
+
+def test_closing_waits_for_another_threads_call(kind):
+    def linger(_):
+        inside.set()
+        with pytest.raises(ClosedError):
+            while True:
+                executor.evaluate(identity)
+
+    inside, executor, identity = threading.Event(), create_executor(kind), function([i], i)
+    watched = executor.evaluate(function([i], lang.debug(i, linger) + 1))
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(watched, 1)
+        inside.wait()
+        executor.close()
+        assert result.result() == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_calls_and_closes_what_another_thread_was_running(kind):
+    def work():
+        while not done.is_set():
+            total(given)
+
+    done, given = threading.Event(), np.ones(1 << 20, np.float32)
+    with create_executor(kind) as executor, ThreadPoolExecutor(1) as pool:
+        total = executor.evaluate(function([x], lang.tanh(x).sum()))
+        expected = total(given)
+        pool.submit(work)
+        statuses = []
+        for _ in range(3):
+            if (child := os.fork()) == 0:
+                try:
+                    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                    signal.alarm(20)
+                    right = total(given) == expected
+                    executor.close()
+                    os._exit(0 if right else 1)
+                finally:
+                    os._exit(2)
+            statuses.append(os.waitpid(child, 0)[1])
+        done.set()
+    assert statuses == [0, 0, 0]

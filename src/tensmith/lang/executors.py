@@ -33,7 +33,7 @@ class Executor:
         self._module, self._target = module, target
         self._interpreter = Interpreter(target) if kind == "debug" else None
         self._programs: dict[int, Prepared] = {}  # by the expression's serial number; the latest used is last
-        self._lock = threading.RLock()
+        self._lock, self._closing = threading.RLock(), False
         self._resource = Resource("executors", partial(_release, self._programs, self._interpreter))
 
     def evaluate(self, expr: Any = None, binds: Mapping[Expr, Any] | None = None) -> Any:
@@ -64,8 +64,11 @@ class Executor:
     def close(self) -> None:
         """Free all code and constants now, closing every function that came from here. Tensors stay valid."""
         with self._lock:
-            close_all(program.close for program in self._programs.values())  # refused from inside a run
-            self._resource.close()
+            for program in self._programs.values():  # a refusal must leave every program open
+                if (code := program.code) is not None:
+                    code.require_outside_run()
+            self._closing = True
+        self._resource.close()  # waits for runs, whose callbacks may want the lock
 
     def __enter__(self) -> Self:
         return self
@@ -75,29 +78,27 @@ class Executor:
 
     def _prepare(self, key: Expr, parameters: Sequence[Var], body: Expr, label: str) -> PreparedFunction:
         with self._lock:
-            if self._resource.closed:
+            if self._closing:
                 raise ClosedError("the executor is closed")
             program = self._programs.get(key.serial)
-            if program is None or program.open is None:
+            if program is None or program.code is None:
                 reference = key if isinstance(key, Global) else None
                 program = self._build(lower(parameters, body, self._module, label, defines=reference))
             self._programs.pop(key.serial, None)
             self._programs[key.serial] = program
             function = PreparedFunction(self, program, Closure(ENTRY))
-            for serial in [serial for serial, each in self._programs.items() if not each.users][
-                :-_MOST_IDLE_PROGRAMS
-            ]:
+            idle = [serial for serial, each in self._programs.items() if not each.users]
+            for serial in idle[:-_MOST_IDLE_PROGRAMS]:
                 self._programs.pop(serial).close()
             return function
 
     def _build(self, lowered: Lowered) -> Prepared:
         if self._interpreter is not None:
-            return Prepared(lowered, Program(self._interpreter, lowered.module).prepare, None)
+            return Prepared(lowered, Program(self._interpreter, lowered.module))
         with scratch_file() as file:
             host_functions = compile_module(lowered.module, self._target, file)
             file.flush()
-            executable = Executable(file, host_functions=host_functions)
-        return Prepared(lowered, executable.prepare, executable)
+            return Prepared(lowered, Executable(file, host_functions=host_functions))
 
 
 def create_executor(

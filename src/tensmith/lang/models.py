@@ -20,7 +20,7 @@ def write_model(source: Expr | Module, options: Options, file: BinaryIO) -> Mapp
     if isinstance(source, Module):
         names = list(module)
         if ENTRY not in names and len(names) != 1:
-            raise InputError(f"a module with several functions needs one named '{ENTRY}', but has {names}")
+            raise InputError(f"a module needs only one function, or one named '{ENTRY}', but has {names}")
         source = module[ENTRY if ENTRY in names else names[0]]
     if isinstance(source, Global):
         reference, source = source, module._definition(source)
@@ -31,13 +31,9 @@ def write_model(source: Expr | Module, options: Options, file: BinaryIO) -> Mapp
         if len({variable.name for variable in parameters}) != len(parameters):
             raise InputError("a model's inputs need distinct names")
     types = _pinned(parameters, options.shapes)
-    label = (
-        getattr(source if reference is None else reference, "name", None)
-        if isinstance(source, Function)
-        else None
-    )
+    label = reference.name if reference is not None else source.name if isinstance(source, Function) else None
     lowered = lower(parameters, body, module, label or ENTRY, defines=reference, types=types, as_model=True)
-    return compile_module(lowered.module, options.target, file)
+    return compile_module(lowered.module, options.target, file, tuning=options.tuning)
 
 
 def _pinned(parameters: list[Var], shapes: Shapes) -> list[TensorType]:

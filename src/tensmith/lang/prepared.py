@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, NoReturn, Self, TypeAlias
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from tensmith.api.timing import Timing, measure
 from tensmith.base.errors import ClosedError, InputError, UnsupportedError
+from tensmith.compiler.interpreter.machine import Program
 from tensmith.ir.graph.control import result_of
 from tensmith.ir.graph.types import FunctionType, TensorType, TupleType, Type, alike
 from tensmith.lang.expressions import Const, Expr
@@ -22,15 +23,11 @@ from tensmith.runtime.executable import Executable
 from tensmith.runtime.tensor import Tensor
 from tensmith.runtime.values import Closure, Value
 
-Entry: TypeAlias = Callable[..., Value]
-
 
 class Prepared:
-    """`open_` gives the entry of a closure. `executable` holds the code, unless it is interpreted."""
+    """`code` runs it, until it is closed."""
 
-    def __init__(
-        self, lowered: Lowered, open_: Callable[[Closure], Entry], executable: Executable | None
-    ) -> None:
+    def __init__(self, lowered: Lowered, code: Executable | Program) -> None:
         self.labels = lowered.labels
         self.parameters: dict[str, list[tuple[str, Type]]] = {}
         self.types: dict[str, FunctionType] = {}
@@ -38,14 +35,13 @@ class Prepared:
             inputs = each.graph.inputs[: -each.captures or None]
             self.parameters[name] = [(node.name or "", node.type) for node in inputs]
             self.types[name] = FunctionType(tuple(node.type for node in inputs), result_of(each.graph).type)
-        self.open: Callable[[Closure], Entry] | None = open_
+        self.code: Executable | Program | None = code
         self.users: weakref.WeakSet[PreparedFunction] = weakref.WeakSet()
-        self.executable = executable
 
     def close(self) -> None:
-        if self.executable is not None:
-            self.executable.close()
-        self.open = None
+        if (code := self.code) is not None:
+            code.close()
+        self.code = None
         for user in list(self.users):
             user._detach()
 
@@ -54,10 +50,10 @@ class PreparedFunction:
     """A function of a prepared program. Calling it prepares nothing more; any number of threads may."""
 
     def __init__(self, owner: object, program: Prepared, closure: Closure) -> None:
-        if program.open is None:
+        if (code := program.code) is None:
             _closed()
         self._owner: object = owner  # the executor, which closes its programs when it is dropped
-        self._program, self._closure, self._entry = program, closure, program.open(closure)
+        self._program, self._closure, self._entry = program, closure, code.prepare(closure)
         self._parameters = program.parameters[closure.function]
         # Arrays of these dtypes need no conversion. A bool array may hold any byte.
         self._dtypes = [
@@ -126,9 +122,9 @@ class PreparedFunction:
     def _compiled(self, feature: str) -> Executable:
         if self._owner is None:
             _closed()
-        if self._program.executable is None:
+        if not isinstance(code := self._program.code, Executable):
             raise UnsupportedError(f'{feature} needs compiled code: use create_executor("vm")')
-        return self._program.executable
+        return code
 
     def _detach(self) -> None:
         self._program.users.discard(self)
@@ -174,16 +170,13 @@ def _closed(*_: object) -> NoReturn:
 
 
 def _array(name: str, value: Any, type_: TensorType) -> Any:
-    """What has a dtype must have the right one, as in the language itself. Python's numbers are converted."""
+    """Converts as `Model.run` does, but a constant of the language keeps the dtype that it was given."""
     if isinstance(value, Const):
+        if value.number is None and value.node.dtype is not type_.dtype:
+            raise InputError(f"input '{name}' must be {type_}, but has the dtype {value.node.dtype}")
         value = value.node.data if value.number is None else value.number
     elif isinstance(value, Expr):
         raise InputError(f"input '{name}' must be an array or a constant, but is an expression")
-    value = value.numpy() if isinstance(value, Tensor) else value
-    if (dtype := getattr(value, "dtype", None)) is not None and dtype is not type_.dtype.numpy:
-        found = getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
-        if found != type_.dtype.name:
-            raise InputError(f"input '{name}' must be {type_}, but has the dtype {found}")
     return convert(name, value, type_.dtype)
 
 

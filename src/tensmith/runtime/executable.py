@@ -139,10 +139,13 @@ class Executable:
             require_no_callbacks(self.manifest)
             self._artifact.write_to(file)
 
-    def close(self) -> None:
-        """Wait for other threads' runs, and free everything. Arrays that were returned stay valid."""
+    def require_outside_run(self) -> None:
         if threading.get_ident() in self._users:
             raise TensmithError("a model cannot be closed from inside its own run")
+
+    def close(self) -> None:
+        """Wait for other threads' runs, and free everything. Arrays that were returned stay valid."""
+        self.require_outside_run()
         self._closing = True
         while self._users and not self._resource.closed:
             time.sleep(_CLOSE_POLL_SECONDS)

@@ -1,7 +1,6 @@
 """Builds and runs the kernel of a single operator."""
 
 import ctypes
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +28,7 @@ from tensmith.runtime.abi import ALIGNMENT, Context, Failure
 from tensmith.runtime.memory import Mapping, address_of, map_code
 
 _KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+_FAILURE_TYPE, _CONTEXT_TYPE = ctypes.c_int64 * len(Failure), ctypes.c_int64 * len(Context)
 _LARGE_BYTES = 32 << 20
 
 
@@ -51,23 +51,19 @@ class KernelCache:
         self._kernels: dict[Hashable, tuple[Kernel, Callable[..., None]]] = {}
         self._launches: WeakKeyDictionary[Formula, Launch] = WeakKeyDictionary()
         self._code: list[Mapping] = []
-        self._lock = threading.RLock()  # keeps code mapped while it runs, and guards the records below
-        self._failure, self._context = np.zeros(len(Failure), np.int64), np.zeros(len(Context), np.int64)
-        self._context[Context.ERROR] = address_of(self._failure)
         self._resource = Resource("interpreters", partial(_unmap, self._code))
 
     def __len__(self) -> int:
         return len(self._kernels)
 
-    def require_open(self) -> None:
+    def close(self) -> None:
+        self._kernels.clear()
+        self._launches.clear()
+        self._resource.close()
+
+    def _require_open(self) -> None:
         if self._resource.closed:
             raise ClosedError("the interpreter is closed")
-
-    def close(self) -> None:
-        with self._lock:
-            self._kernels.clear()
-            self._launches.clear()
-            self._resource.close()
 
     def prepare(self, node: Node) -> Launch:
         # Nodes that apply one operator to the same types mostly share a formula, and so a launch.
@@ -85,13 +81,12 @@ class KernelCache:
 
         operands = tuple((operand.dtype, map_sizes(operand.shape, anonymous)) for operand in node.inputs)
         key = node.op, operands, map_sizes(tuple(sorted(node.attributes.items())), anonymous)
-        with self._lock:
-            self.require_open()
-            if key not in self._kernels:
-                assert node.op is not None
-                inputs = [placeholder(f"x{slot}", *operand) for slot, operand in enumerate(operands)]
-                self._kernels[key] = self._build(node.op(*inputs, **dict(key[2])))
-            kernel, entry = self._kernels[key]
+        self._require_open()
+        if key not in self._kernels:  # two threads may both build it, which does no harm
+            assert node.op is not None
+            inputs = [placeholder(f"x{slot}", *operand) for slot, operand in enumerate(operands)]
+            self._kernels[key] = self._build(node.op(*inputs, **dict(key[2])))
+        kernel, entry = self._kernels[key]
         own: dict[Atom, Size] = {atom_of(name): lift(atom) for atom, name in names.items()}
         tasks, scratch, *sizes = (
             substitute(s, own) for s in (kernel.tasks, kernel.scratch_bytes, *kernel.sizes)
@@ -109,14 +104,13 @@ class KernelCache:
         slots += [value_of(size, sizes) for size in launch.sizes]
         scratch_bytes = value_of(launch.scratch_bytes, sizes)
         scratch = _allocate(node, [scratch_bytes + ALIGNMENT], np.dtype(np.uint8)) if scratch_bytes else None
-        with self._lock:
-            self.require_open()
-            if scratch is not None:
-                self._context[Context.SCRATCH] = address_of(scratch) + -address_of(scratch) % ALIGNMENT
-            self._failure[Failure.CODE] = 0
-            arguments = np.array(slots, np.int64).tobytes()
-            launch.entry(address_of(self._context), arguments, 0, value_of(launch.tasks, sizes))
-            code, value, limit = self._failure.tolist()
+        failure, context = _FAILURE_TYPE(), _CONTEXT_TYPE()
+        context[Context.ERROR] = ctypes.addressof(failure)
+        if scratch is not None:
+            context[Context.SCRATCH] = address_of(scratch) + -address_of(scratch) % ALIGNMENT
+        self._require_open()
+        launch.entry(context, np.array(slots, np.int64).tobytes(), 0, value_of(launch.tasks, sizes))
+        code, value, limit = failure[:]
         if code:
             raise InputError(
                 place_of(node) + launch.kernel.failures[code - 1][1].format(value=value, limit=limit)
@@ -127,8 +121,8 @@ class KernelCache:
         """The plain kernel, with no template, so that it is a check on those."""
         kernel, _ = KernelLibrary(self._target, lambda _: False).kernel_for(Group(node, members={node}))
         image = link(compile_functions([kernel.function], self._target))
-        self._code.append(map_code(image.code))
-        return kernel, _KERNEL_TYPE(self._code[-1].address + image.symbols[kernel.function.name])
+        self._code.append(code := map_code(image.code))
+        return kernel, _KERNEL_TYPE(code.address + image.symbols[kernel.function.name])
 
 
 def place_of(node: Node) -> str:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import threading
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +13,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.base.errors import InputError, UnsupportedError
+from tensmith.base.errors import ClosedError, InputError, TensmithError, UnsupportedError
 from tensmith.base.host import host_features, host_level
 from tensmith.base.target import Target
 from tensmith.compiler.interpreter.kernels import KernelCache, Launch, place_of
@@ -26,6 +29,8 @@ from tensmith.runtime.values import MAX_CALL_DEPTH, Closure, StackFrame, Value, 
 
 Array: TypeAlias = NDArray[Any]
 
+_CLOSE_POLL_SECONDS = 0.0005
+
 
 def require_runnable(target: Target) -> None:
     if target.architecture != host_level().architecture or not host_features() >= set(target.features):
@@ -33,7 +38,10 @@ def require_runnable(target: Target) -> None:
 
 
 class Interpreter:
-    """Owns the kernels, each built when it is first met. They run on the calling thread."""
+    """Owns the kernels, each built when it is first met. They run on the calling thread.
+
+    It takes no lock, which a fork could find held. So close its `Program`s first: they wait for runs.
+    """
 
     def __init__(self, target: Target) -> None:
         require_runnable(target)
@@ -98,17 +106,35 @@ class Program:
     def __init__(self, interpreter: Interpreter, module: Module) -> None:
         self._kernels, self._functions = interpreter.kernels, module.functions
         self._plans: dict[Graph, list[_Step]] = {}
+        self._runs: list[tuple[int, int]] = []  # the process and the thread of each call that is under way
+        self._closed = False
 
     def call(self, function: Closure, arguments: Sequence[Value]) -> Value:
         """Arrays have the parameters' dtypes, and are dense if in a tuple. The caller owns the result."""
-        self._kernels.require_open()
+        run = os.getpid(), threading.get_ident()
         dense = [_dense(each) if isinstance(each, np.ndarray) else each for each in arguments]
         try:
+            self._runs.append(run)
+            if self._closed:
+                raise ClosedError("the program is closed")
             return _copied(finish(self._enter(function, dense, None)))
         except RuntimeError as error:  # which is what a generator makes of a callback's StopIteration
             if isinstance(error.__cause__, StopIteration) and str(error).startswith("generator raised"):
                 raise error.__cause__ from None
             raise
+        finally:
+            self._runs.remove(run)
+
+    def require_outside_run(self) -> None:
+        if (os.getpid(), threading.get_ident()) in self._runs:
+            raise TensmithError("a program cannot be closed from inside its own run")
+
+    def close(self) -> None:
+        """Wait for other threads' calls. A forked child has none of its parent's threads to wait for."""
+        self.require_outside_run()
+        self._closed = True
+        while any(process == os.getpid() for process, _ in self._runs.copy()):
+            time.sleep(_CLOSE_POLL_SECONDS)
 
     def prepare(self, function: Closure) -> Callable[..., Value]:
         return lambda *arguments: self.call(function, arguments)
