@@ -25,3 +25,16 @@ def layer():
         [normalise] y = Softmax(same)
     }"""
     return parsed(text, w=W, shape=np.array([-1, 8]), half=np.array(0.5, np.float32))
+
+
+def selection():
+    """Most of its sizes are known only as it runs."""
+    text = """g(float[n] x) => (float[k] y) {
+        [gate] positive = Relu(x)
+        [find] places = NonZero(positive)
+        [flatten] flat = Reshape(places, any)
+        [pick] picked = Gather(x, flat)
+        [double] twice = Concat<axis = 0>(picked, picked)
+        [root] y = Sqrt(twice)
+    }"""
+    return parsed(text, any=np.array([-1]))

@@ -15,10 +15,12 @@ from tensmith.compiler import pipeline
 from tensmith.compiler.kernels.kernel import KernelBuilder
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.elementwise import mul, tanh
-from tensmith.frontend.onnx.registry import OPERATORS
+from tensmith.compiler.ops.movement import concat
+from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS
+from tensmith.ir.graph import control
 from tensmith.ir.graph.graph import rewrite
 from tensmith.tools.differences import Tolerance
-from tests.tools.models import FEEDS, layer, parsed
+from tests.tools.models import FEEDS, layer, parsed, selection
 
 pytestmark = pytest.mark.usefixtures("empty_cache")  # a planted fault does not change the cache's key
 
@@ -109,6 +111,39 @@ def test_a_quantiser_may_round_a_few_values_the_other_way(count, error, node):
     saved = np.full(2000, 7, np.uint8)
     saved[:count] += error
     assert tensmith.compare(model, {"x": np.full(2000, 7.0)}, against=[saved]).node == node
+
+
+def test_sizes_may_depend_on_data(monkeypatch, tmp_path):
+    feeds = {"x": [4, -1, 9]}
+    saved = tensmith.watch(selection(), feeds)
+    assert tensmith.compare(selection(), feeds, against="onnxruntime").ok
+    fewer = {**tensmith.watch(selection(), {"x": [4, -1, -1]}), "positive": saved["positive"]}
+    report = tensmith.compare(selection(), feeds, against=fewer)
+    assert (report.divergence.nodes, report.divergence.difference.expected_shape) == (("find",), (1, 1))
+    plant_in_importer(monkeypatch, "Sqrt")
+    monkeypatch.setenv("TENSMITH_CACHE_DIR", str(tmp_path / "faulty"))
+    report = tensmith.compare(selection(), feeds, against={x: saved[x] for x in ("twice", "y")})
+    assert report.node == "root"
+    report.save_case(tmp_path)
+    with np.load(tmp_path / "inputs.npz") as inputs:
+        again = tensmith.compare(tmp_path / "model.onnx", dict(inputs), against=tmp_path / "expected.npz")
+    assert again.node == "root"
+
+
+def test_a_branch_is_one_node(monkeypatch):
+    def choose(condition, x):
+        a, b = (control.parameter("x", x.type) for _ in range(2))
+        bodies = control.body([a], tanh(a)), control.body([b], concat(b, b, axis=0))
+        return control.if_(condition, *bodies, [x])
+
+    monkeypatch.setitem(CUSTOM_OPERATORS, ("my", "Choose"), choose)
+    monkeypatch.setattr("tensmith.api.compiling.Compilation._digest_definitions", lambda *_: None)
+    model = parsed("g(float[n] x, bool c) => (float[k] y) { [choose] t = my.Choose(c, x) [last] y = Neg(t) }")
+    model.opset_import.add(domain="my", version=1)
+    feeds = {"x": [1], "c": False}
+    assert tensmith.watch(model, feeds)["y"].tolist() == [-1, -1]
+    for t, y, node in (([1, 1], [-1, -1], None), ([1], [-1], "choose"), ([1, 1], [-1, 5], "last")):
+        assert tensmith.compare(model, feeds, against={"t": t, "y": y}).node == node
 
 
 def test_drift_is_not_blamed_on_a_node(monkeypatch):

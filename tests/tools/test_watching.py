@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensmith
-from tests.tools.models import FEEDS, W, layer, parsed
+from tests.tools.models import FEEDS, W, layer, parsed, selection
 
 LOGS = """g(float[n] x) => (float[n] y) {
     [shift] shifted = Sub(x, one)  [log] logs = Log(shifted)  [spread] spread = Sub(logs, logs)  y = Relu(x)
@@ -58,3 +58,16 @@ def test_without_names_it_returns_all_that_nodes_give():
 def test_bad_arguments_are_explained(feeds, names, message):
     with pytest.raises(tensmith.InputError, match=message):
         tensmith.watch(layer(), feeds, names)
+
+
+def test_sizes_may_depend_on_data():
+    seen = tensmith.watch(selection(), {"x": [4, -1, 9]}, ["places", "y"], trap="nan")
+    assert (seen["places"].tolist(), seen["y"].tolist()) == ([[0, 2]], [2, 3, 2, 3])
+
+
+def test_a_value_inside_a_function_is_trapped_under_a_readable_name():
+    model = parsed("""g(float[n] x) => (float[n] y) { [outer] y = my.F(x) }
+        <domain: "my", opset_import: ["": 17]> F(p) => (q) { [log] t = Log(p) q = Neg(t) }""")
+    model.opset_import.add(domain="my", version=1)
+    with pytest.raises(tensmith.NonFiniteError, match=r"'outer/log' .* in 'outer#\d+/t'"):
+        tensmith.watch(model, {"x": [-1]}, trap="nan")

@@ -219,7 +219,7 @@ class _Lowering:
         types = [renew(parameter.type, sizes) for parameter in each.parameters]
         (graph,), captures = yield self._bodies(statement.blocks, types, scope)
         local = frozenset().union(*(leaves(sizes[atom]) for atom in own))
-        outer = tuple(sorted(_outer_symbols(graph) - local))
+        outer = tuple(sorted(control.outer_symbols(graph) - local))
         name, result = self._new_name(each.name or f"function at {each.place}"), control.result_of(graph).type
         self.functions[name] = control.Function(graph, len(captures), outer)
         type_ = FunctionType(tuple(types), result, symbols_of(*types, result).difference(outer))
@@ -317,15 +317,3 @@ def _fits(expected: Type, found: Type, unknown: Sequence[Symbol]) -> bool:
     """Whether no check is needed, which keeps a last call a tail call."""
     pairs = zip(extents(expected), extents(found))
     return all(wanted == size or lone_symbol(wanted) in unknown for wanted, size in pairs)
-
-
-def _outer_symbols(graph: Graph) -> set[Symbol]:
-    """The symbols that a graph uses, other than those that its nodes bind."""
-    used: set[Atom] = set(symbols_of(*(node.type for node in graph.inputs)))
-    bound: set[Atom] = set()
-    for node in control.nested_nodes(graph):
-        bound.update(node.binds)
-        used.update(symbols_of(node.type) if node.formula is None else node.formula.atoms)
-        used.update(node.attributes["sizes"] if node.op is control.CLOSURE else ())
-        used.update(*(leaves(size) for check in node.checks for size in (check.margin, *check.values)))
-    return {atom for atom in used - bound if isinstance(atom, Symbol)}

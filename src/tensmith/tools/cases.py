@@ -7,8 +7,10 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, external_data_helper, helper, numpy_helper
 
 from tensmith.base.npz import write_arrays
+from tensmith.ir.expr.size import Poly
 from tensmith.ir.graph.node import Node
-from tensmith.tools.dissection import Array, Dissection
+from tensmith.ir.graph.types import FRESH_PREFIX
+from tensmith.tools.dissection import Array, Dissection, plain_name
 from tensmith.tools.excerpts import Finding, in_order
 
 
@@ -37,7 +39,7 @@ def case_files(
     )
     for node, step in zip(graph.node, in_order(steps)):
         node.name = step.name
-        node.input[:], node.output[:] = (list(map(_plain, names)) for names in (node.input, node.output))
+        node.input[:], node.output[:] = (list(map(plain_name, names)) for names in (node.input, node.output))
     proto = ModelProto(ir_version=max(outline.ir_version, 4), opset_import=outline.opset_import, graph=graph)
     return {
         "model.onnx": proto.SerializeToString(),
@@ -46,17 +48,17 @@ def case_files(
     }
 
 
-def _plain(name: str) -> str:
-    """The names of values inside functions hold a NUL, which other tools cannot take."""
-    return name.replace("\0", "#")
-
-
 def _declared(model: Dissection, name: str) -> ValueInfoProto:
     node = model.values[name]
-    shape = [size if isinstance(size, int) else str(size) for size in node.shape]
+    shape = [size if isinstance(size, int) else _size_name(size) for size in node.shape]
     return helper.make_tensor_value_info(
-        _plain(name), helper.np_dtype_to_tensor_dtype(node.dtype.numpy), shape
+        plain_name(name), helper.np_dtype_to_tensor_dtype(node.dtype.numpy), shape
     )
+
+
+def _size_name(size: Poly) -> str:
+    """An unnamed size's own name could be given to another when the case is imported."""
+    return str(size).replace(FRESH_PREFIX, "found")
 
 
 def _weight(model: Dissection, name: str, array: Array | None) -> TensorProto:
@@ -71,11 +73,11 @@ def _weight(model: Dissection, name: str, array: Array | None) -> TensorProto:
                 external_data_helper.load_external_data_for_tensor(tensor, str(file.folder))
             return tensor
     return numpy_helper.from_array(
-        np.asarray(model.values[name].data if array is None else array), _plain(name)
+        np.asarray(model.values[name].data if array is None else array), plain_name(name)
     )
 
 
 def _npz(arrays: Mapping[str, Array]) -> bytes:
     file = io.BytesIO()
-    write_arrays(file, {_plain(name): array for name, array in arrays.items()})
+    write_arrays(file, {plain_name(name): array for name, array in arrays.items()})
     return file.getvalue()

@@ -1,7 +1,7 @@
 """An imported model on one set of inputs, seen as its author named it."""
 
 import difflib
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,14 +11,14 @@ from onnx import NodeProto
 from tensmith.api.building import widen_lone_sizes
 from tensmith.api.options import Shapes
 from tensmith.api.sources import Source, SourceLike
-from tensmith.base.errors import InputError
+from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.base.host import resolve_target
 from tensmith.compiler.interpreter.machine import Interpreter
-from tensmith.compiler.interpreter.sizes import bind_inputs, value_of
+from tensmith.compiler.interpreter.sizes import Sizes, bind_inputs
 from tensmith.frontend.onnx.functions import inline_functions
 from tensmith.frontend.onnx.importer import import_values
 from tensmith.frontend.onnx.ordering import execution_order, node_name
-from tensmith.ir.graph.graph import trace
+from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node
 from tensmith.lang import Expr, Module
 from tensmith.runtime.conversion import convert
@@ -55,12 +55,17 @@ class Dissection:
         ]
         self.producers = {name: step for step in self.steps for name in step.outputs}
         self.values = {name: values[name] for name in (*given, *self.producers)}
+        for name, value in self.values.items():
+            if not isinstance(value, Node) or value.structure is not None:
+                raise UnsupportedError(f"only tensors can be watched or compared, and {name!r} is not one")
         self.feeds = _checked_feeds(self.graph.inputs, feeds)
         self._arrays = [self.feeds.get(str(node.name)) for node in self.graph.inputs]
-        self._sizes = bind_inputs(self.graph, self._arrays)
+        self.sizes: Sizes = bind_inputs(self.graph, self._arrays)  # all but those that depend on data
 
-    def shape_of(self, name: str) -> tuple[int, ...]:
-        return tuple(value_of(size, self._sizes) for size in self.values[name].shape)
+    def graph_of(self, names: Iterable[str]) -> Graph:
+        """What these tensors need. No operand leads to a node that finds a size, so those are all kept."""
+        kept = [node for node in self.graph.nodes if node.is_control]
+        return trace(self.graph.inputs, {name: self.values[name] for name in names}, self.graph.checks, kept)
 
     def require_tensor(self, name: object) -> None:
         if isinstance(name, str) and name in self.values:
@@ -74,7 +79,7 @@ class Dissection:
 
     def interpret(self, names: Sequence[str]) -> Generator[tuple[str, Array], None, None]:
         """These tensors as the unoptimised interpreter computes them, each as soon as those before it are."""
-        graph = trace(self.graph.inputs, {name: self.values[name] for name in names}, self.graph.checks)
+        graph = self.graph_of(names)
         last_use = {self.values[name]: place for place, name in enumerate(names)}
         inputs = zip(graph.inputs, self._arrays)
         ready: dict[Node, Any] = {node: node.data if array is None else array for node, array in inputs}
@@ -87,6 +92,11 @@ class Dissection:
                     if node in last_use:
                         ready[node] = value
                 yield name, ready.pop(wanted) if last_use[wanted] == place else ready[wanted]
+
+
+def plain_name(name: str) -> str:
+    """The names of values inside functions hold a NUL, which neither readers nor other tools can take."""
+    return name.replace("\0", "#")
 
 
 def _listed(names: Sequence[object]) -> str:

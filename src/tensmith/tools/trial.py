@@ -1,6 +1,7 @@
 """One comparison: the whole model first, and then the search for a node to blame."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tensmith.api.compiling import Compilation
 from tensmith.api.options import Options
@@ -8,7 +9,7 @@ from tensmith.api.sources import SourceLike
 from tensmith.base.errors import InputError
 from tensmith.tools.cases import case_files
 from tensmith.tools.differences import Tolerance
-from tensmith.tools.dissection import Array, Dissection
+from tensmith.tools.dissection import Array, Dissection, plain_name
 from tensmith.tools.excerpts import Excerpts, Finding
 from tensmith.tools.references import from_onnxruntime, from_saved
 from tensmith.tools.report import Comparison, Divergence
@@ -52,7 +53,8 @@ class Trial:
         if finding is None:
             return Comparison(title, outputs, None, failure)
         names = tuple(step.name for step in finding.steps)
-        divergence = Divergence(finding.step.name, finding.step.proto.op_type, names, finding.difference)
+        difference = replace(finding.difference, tensor=plain_name(finding.difference.tensor))
+        divergence = Divergence(finding.step.name, finding.step.proto.op_type, names, difference)
         return Comparison(
             title, outputs, divergence, failure, case_files(model, reference, excerpts.varying, finding)
         )

@@ -74,13 +74,16 @@ def _suspects(model: Dissection) -> set[str]:
 def _trapped(
     model: Dissection, name: str, value: NDArray[Any], bad: NDArray[Any], found: dict[str, NDArray[Any]]
 ) -> NonFiniteError:
+    from tensmith.tools.dissection import plain_name
+
     step, index = model.producers.get(name), tuple(map(int, np.unravel_index(bad.argmax(), bad.shape)))
+    name = plain_name(name)
     where = f"node {step.name!r} ({step.proto.op_type}) gives" if step else "the feeds hold"
     message = f"{where} {value[index]} in {name!r} at {list(index)}: {bad.sum():,} of {bad.size:,} elements"
     for operand in filter(None, step.proto.input if step else ()):
         node = model.values[operand]
         if node.is_constant and node.data is not None and not np.isfinite(node.data).all():
-            message += f"; its constant input {operand!r} is not finite"
+            message += f"; its constant input {plain_name(operand)!r} is not finite"
     error = NonFiniteError(message)
     error.node, error.tensor, error.index = step.name if step else None, name, index
     error.values = {**found, name: np.array(value)}

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from tensmith.base.dtypes import boolean, int64, pointer
 from tensmith.base.errors import ModelError
-from tensmith.ir.expr.size import Atom, Poly, Symbol
+from tensmith.ir.expr.size import Atom, Poly, Symbol, leaves
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, Op, require
 from tensmith.ir.graph.types import (
@@ -28,6 +28,7 @@ from tensmith.ir.graph.types import (
     join,
     lone_symbols,
     result_of_call,
+    symbols_of,
 )
 
 _kept: ContextVar[list[Node] | None] = ContextVar("kept", default=None)
@@ -76,6 +77,18 @@ def nested_nodes(graph: Graph) -> Iterator[Node]:
         for node in pending.pop().nodes:
             yield node
             pending += node.bodies.values()
+
+
+def outer_symbols(graph: Graph) -> set[Symbol]:
+    """The symbols that a graph uses, other than those that its nodes bind."""
+    used: set[Atom] = set(symbols_of(*(node.type for node in graph.inputs)))
+    bound: set[Atom] = set()
+    for node in nested_nodes(graph):
+        bound.update(node.binds)
+        used.update(symbols_of(node.type) if node.formula is None else node.formula.atoms)
+        used.update(node.attributes["sizes"] if node.op is CLOSURE else ())
+        used.update(*(leaves(size) for check in node.checks for size in (check.margin, *check.values)))
+    return {atom for atom in used - bound if isinstance(atom, Symbol)}
 
 
 @contextmanager
