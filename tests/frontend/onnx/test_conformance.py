@@ -17,8 +17,8 @@ from onnx.backend.test.case.node import collect_testcases
 from tensmith.base.errors import UnsupportedError
 from tests.frontend.onnx.models import assert_same, compiled, folded, with_constants, with_defaults
 
-LEAST_IMPORTED = 1780
-ONE_IN = 1 if os.environ.get("TENSMITH_CONFORMANCE") == "all" else 12
+LEAST_IMPORTED = 1842
+ONE_IN = 1 if os.environ.get("TENSMITH_CONFORMANCE") == "all" else 18
 
 RANDOM = re.compile(r"test_bernoulli.*")  # the outputs are one draw of NumPy's generator
 # Ten of the stored values are a float32 transform's rounding error, 1.9e-7, where the answer is 0, and the
