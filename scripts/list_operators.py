@@ -11,7 +11,11 @@ from tensmith.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATOR
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 STANDARD = sum(entry.schema is None for entry in OPERATORS.values())
-TITLES = {"microsoft": "ONNX Runtime's own", "microsoft_attention": "ONNX Runtime's attention"}
+TITLES = {
+    "microsoft": "ONNX Runtime's own",
+    "microsoft_quantization": "ONNX Runtime's quantised operators",
+    "microsoft_attention": "ONNX Runtime's attention",
+}
 
 INTRODUCTION = f"""\
 # Operators

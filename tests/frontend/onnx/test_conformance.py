@@ -20,7 +20,8 @@ from tests.frontend.onnx.models import assert_same, compiled, folded, with_const
 LEAST_IMPORTED = 1842
 ONE_IN = 1 if os.environ.get("TENSMITH_CONFORMANCE") == "all" else 18
 
-RANDOM = re.compile(r"test_bernoulli.*")  # the outputs are one draw of NumPy's generator
+# The outputs are one draw of NumPy's generator.
+RANDOM = re.compile(r"test_bernoulli.*|test_training_dropout(_default)?(_mask)?")
 # Ten of the stored values are a float32 transform's rounding error, 1.9e-7, where the answer is 0, and the
 # tolerance is 1e-7. These cases are held, at that tolerance, to NumPy's transform in float64.
 STORED_WITH_NOISE = ("test_dft_inverse", "test_dft_inverse_opset19")

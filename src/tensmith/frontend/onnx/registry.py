@@ -20,6 +20,7 @@ Converter: TypeAlias = Callable[..., Node | Sequence[Node]]
 C = TypeVar("C", bound=Converter)
 
 _Option = OpSchema.FormalParameterOption
+_MOST_VARIADIC = 192
 _ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", tuple: "INTS"}
 
 
@@ -66,6 +67,14 @@ def by_function_body(name: str, family: str, *, fixed: tuple[str, ...] = ()) -> 
     _add(name, Entry(None, family, fixed, ""))
 
 
+def _formals(parameter: inspect.Parameter) -> list[OpSchema.FormalParameter]:
+    """A variadic parameter stands for many inputs, since each may have its own type."""
+    name, variadic = parameter.name, parameter.kind is parameter.VAR_POSITIONAL
+    option = _Option.Single if parameter.annotation is Node and not variadic else _Option.Optional
+    names = [f"{name}{n}" for n in range(_MOST_VARIADIC)] if variadic else [name]
+    return [OpSchema.FormalParameter(each, each, param_option=option) for each in names]
+
+
 def extension(
     name: str, *, outputs: int = 1, fixed: tuple[str, ...] = (), refuses: str = "", **attributes: Any
 ) -> Callable[[C], C]:
@@ -76,14 +85,7 @@ def extension(
 
     def register(convert: C) -> C:
         _, *parameters = inspect.signature(convert).parameters.values()
-        inputs = [
-            OpSchema.FormalParameter(
-                each.name,
-                each.name,
-                param_option=_Option.Single if each.annotation is Node else _Option.Optional,
-            )
-            for each in parameters
-        ]
+        inputs = [formal for each in parameters for formal in _formals(each)]
         results = [
             OpSchema.FormalParameter(f"y{n}", "y", param_option=_Option.Optional if n else _Option.Single)
             for n in range(outputs)

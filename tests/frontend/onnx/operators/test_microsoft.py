@@ -122,3 +122,18 @@ def test_a_form_that_is_not_supported_is_named():
     )
     with pytest.raises(UnsupportedError, match="do_rotary is not supported"):
         imported(model)
+
+
+def test_operators_between_quantised_tensors():
+    check(
+        17,
+        "uint8[2,3,5] a, uint8[2,3,5] b, uint8[4,5] m, int8[3,5] w",
+        f"""y1 = {MS}.QLinearAdd(a, s, z, b, t, z, t, z)  y2 = {MS}.QLinearMul(a, s, z, b, t, z, s, z)
+        y3 = {MS}.QLinearSigmoid(a, s, z, u, z)  y4 = {MS}.QLinearLeakyRelu<alpha=0.3>(a, s, z, t, z)
+        y5 = {MS}.QLinearGlobalAveragePool(a, s, z, t, z)
+        y6 = {MS}.QLinearConcat<axis=1>(t, z, a, s, z, b, t, z)
+        y7 = {MS}.QGemm<transB=1, alpha=0.5>(m, s, z, w, ss, zs, bias, t, z)
+        y8 = {MS}.DequantizeLinear(a, ss)  y9 = {MS}.QuantizeLinear(y8, t, z)""",
+        """float s = {0.313}, float t = {0.171}, float u = {0.0041}, uint8 z = {5},
+        float[3] ss = {0.51, 0.113, 0.29}, int8[3] zs = {0, 0, 0}, int32[3] bias = {100, -7, 0}""",
+    )

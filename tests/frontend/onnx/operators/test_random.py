@@ -35,3 +35,12 @@ def test_classes_are_drawn_by_their_logits():
     logits = np.float32([[0, -np.inf, np.log(3), -np.inf]])
     (drawn,) = runs(f"y = Multinomial<seed=0.0, sample_size={COUNT}>(x)", "float[1,4] x", logits)[0]
     assert set(drawn[0]) == {0, 2} and abs((drawn == 2).mean() - 0.75) < 0.01
+
+
+def test_dropout_drops_only_in_training():
+    model = model_of(22, "float[N] x, bool on", "y1, y2 = Dropout<seed=0>(x, r, on)", "float r = {0.25}")
+    x = np.full(COUNT, 3, np.float32)
+    with tensmith.compile(model) as program:
+        (y, kept), (same, everything) = (program.run({"x": x, "on": np.array(on)}) for on in (True, False))
+    assert np.array_equal(y, 4 * kept) and abs(kept.mean() - 0.75) < 0.01
+    assert np.array_equal(same, x) and everything.all()

@@ -2,11 +2,10 @@
 
 import math
 
-from tensmith.base.dtypes import boolean, float64
-from tensmith.base.errors import UnsupportedError
+from tensmith.base.dtypes import float64
 from tensmith.compiler.ops import elementwise as ops
 from tensmith.compiler.ops.creation import scalar, settle
-from tensmith.compiler.ops.movement import expand, reshaped
+from tensmith.compiler.ops.movement import reshaped
 from tensmith.compiler.ops.precision import convert, rounds_once
 from tensmith.compiler.ops.transcendental import expm1, softplus
 from tensmith.frontend.onnx.call import Call, require_fits
@@ -144,11 +143,3 @@ def shrink(call: Call, x: Node) -> Node:
     limit, bias = call["lambd"], call["bias"]
     upper = ops.where(ops.less(scalar(limit, x.dtype), x), _plus(x, -bias), scalar(0, x.dtype))
     return ops.where(ops.less(x, scalar(-limit, x.dtype)), _plus(x, bias), upper)
-
-
-@converts("Dropout", fixed=("ratio", "training_mode"), refuses="training with a ratio above 0")
-def dropout(call: Call, x: Node, ratio: Node | None = None, training: Node | None = None) -> list[Node]:
-    trains = training is not None and call.array(training, "training_mode").any()
-    if trains and (ratio is None or call.array(ratio, "ratio").any()):
-        raise UnsupportedError("training mode is not supported")
-    return [x, expand(scalar(1, boolean if call.version >= 10 else x.dtype), shape=x.shape)]

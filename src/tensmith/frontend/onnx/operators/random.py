@@ -2,24 +2,26 @@
 
 import struct
 
-from tensmith.base.dtypes import DType, float64, int64
+from tensmith.base.dtypes import DType, boolean, float64, int64
 from tensmith.compiler.ops import random as ops
-from tensmith.compiler.ops.elementwise import less, less_equal, mul
-from tensmith.compiler.ops.movement import reshaped, sliced
+from tensmith.compiler.ops.creation import scalar
+from tensmith.compiler.ops.elementwise import div, less, less_equal, mul, sub, where
+from tensmith.compiler.ops.movement import expand, reshaped, sliced
 from tensmith.compiler.ops.normalization import softmax
 from tensmith.compiler.ops.ordering import scan
-from tensmith.compiler.ops.precision import convert
+from tensmith.compiler.ops.precision import convert, widen
 from tensmith.compiler.ops.reduction import total
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.expr.index import Shape
+from tensmith.ir.graph.known import known_elements
 from tensmith.ir.graph.node import Node, require
 
 
 def _key(call: Call) -> Node:
     seed = call.get("seed")
-    bits = None if seed is None else int.from_bytes(struct.pack("<f", seed), "little")
+    bits = None if seed is None else int.from_bytes(struct.pack("<d", seed), "little")
     return ops.draw(seed=bits, stream=call.outputs[0])
 
 
@@ -59,3 +61,15 @@ def multinomial(call: Call, logits: Node) -> Node:
     points = mul(ops.uniform(_key(call), (batch, count, 1), float64), sliced(bounds, 2, classes - 1, 1))
     passed = total(convert(less_equal(bounds, points), int64), (2,))
     return convert(reshaped(passed, (batch, count)), _dtype(call, None))
+
+
+@converts("Dropout")
+def dropout(call: Call, x: Node, ratio: Node | None = None, training: Node | None = None) -> list[Node]:
+    if training is None or known_elements(training) == (0,):
+        return [x, expand(scalar(1, boolean if call.version >= 10 else x.dtype), shape=x.shape)]
+    wide, zero = widen(x), scalar(0, float64)
+    share = convert(reshaped(ratio, ()), float64) if ratio else scalar(0.5, float64)
+    share = where(reshaped(training, ()), share, zero)
+    kept = less_equal(share, ops.uniform(_key(call), x.shape, float64))
+    scaled = div(wide, convert(sub(scalar(1, float64), share), wide.dtype))
+    return [convert(where(kept, scaled, scalar(0, wide.dtype)), x.dtype), kept]
