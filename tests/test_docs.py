@@ -8,6 +8,7 @@ import pytest
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = [
     "debugging.md",
+    "drop-ins.md",
     "language.md",
     "tensor-expressions.md",
 ]

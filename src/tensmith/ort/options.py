@@ -1,0 +1,111 @@
+"""Settings. Most steer parts of ONNX Runtime that Tensmith lacks, and are only kept."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NoReturn
+
+from tensmith.base.errors import InputError, UnsupportedError
+
+CPU_PROVIDER = "CPUExecutionProvider"
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass
+class _Settings:
+    logid: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    _entries: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def _add_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def _entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise InputError(f"there is no configuration entry {key!r}")
+        return self._entries[key]
+
+
+@dataclass
+class SessionOptions(_Settings):
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    _sizes: dict[str, int] = field(default_factory=dict, repr=False)
+
+    add_session_config_entry = _Settings._add_entry
+    get_session_config_entry = _Settings._entry
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self._sizes[name] = size
+
+    def register_custom_ops_library(self, path: str) -> NoReturn:
+        raise UnsupportedError("ONNX Runtime's operator libraries cannot be loaded: see tensmith.te")
+
+    def add_initializer(self, *replacements: object) -> NoReturn:
+        raise UnsupportedError("initializers cannot be replaced through SessionOptions: edit the model")
+
+    add_external_initializers = add_initializer
+
+
+@dataclass
+class RunOptions(_Settings):
+    terminate: bool = False
+    only_execute_path_to_fetches: bool = False
+
+    add_run_config_entry = _Settings._add_entry
+    get_run_config_entry = _Settings._entry
+
+
+def get_available_providers() -> list[str]:
+    return [CPU_PROVIDER]
+
+
+get_all_providers = get_available_providers
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def set_default_logger_severity(level: int) -> None:
+    """Tensmith writes no log."""
+
+
+set_default_logger_verbosity = set_default_logger_severity
+
+
+def disable_telemetry_events() -> None:
+    """Tensmith sends none."""
+
+
+def preload_dlls(*libraries: object, **choices: object) -> None:
+    """Tensmith needs no GPU libraries."""
