@@ -10,7 +10,7 @@ from tensmith.base.dtypes import float32
 from tensmith.base.target import LEVELS
 from tensmith.compiler.kernels.tile import ranked_tiles
 from tensmith.compiler.ops.contraction import matmul
-from tensmith.compiler.ops.elementwise import add, maximum
+from tensmith.compiler.ops.elementwise import add, div, exp, log, maximum
 from tensmith.compiler.ops.movement import reshape, slice_, transpose
 from tensmith.ir.graph.node import constant
 from tests.compiler.harness import HOST_TARGETS, check, normal, on_targets, program_of, tensor
@@ -78,6 +78,13 @@ def test_flushing_subnormals_does_not_outlast_a_product():
         [x], matmul(x, constant(normal(5, 7))), lambda a: a @ normal(5, 7), [[normal(3, 5)]], HOST_TARGETS[0]
     )
     assert (tiny * np.float32(2)).view(np.int32) == 2 * tiny.view(np.int32)
+
+
+def test_an_epilogue_that_magnifies_subnormals_keeps_them():
+    x, tiny = tensor("x", 1, 2), constant(1e-40, float32)
+    y, cases = matmul(x, constant(np.eye(2), float32)), [[np.array([[0, -90]], np.float32)]]
+    check([x], log(exp(y)), lambda a: a, cases, HOST_TARGETS[0])
+    check([x], div(y, add(y, tiny)), lambda _: [[0, 1]], cases, HOST_TARGETS[0])
 
 
 @pytest.mark.parametrize("target", LEVELS.values(), ids=lambda target: target.name)

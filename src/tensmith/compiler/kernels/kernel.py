@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from tensmith.base.dtypes import DType, float32, int64, pointer, uint8
+from tensmith.base.dtypes import DType, int64, pointer, uint8
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.choices import Choices
 from tensmith.compiler.kernels.group import Group, forward_index, is_view, read_index
+from tensmith.compiler.kernels.subnormals import may_flush_subnormals
 from tensmith.ir.expr.index import Index, flatten
 from tensmith.ir.expr.scalar import Const, Expr, Temp, equal
 from tensmith.ir.expr.size import Size, Symbol, leaves, lift, round_up
@@ -176,10 +177,9 @@ class KernelBuilder:
             entry.emit(Let(address, slots[slot]))
         for slot, atom in enumerate(symbols, len(addresses)):
             entry.bind(lift(atom), slots.view(int64)[slot])
-        function, product = self.b.finish(), self.group.product
-        sums_floats = product is not None and product.dtype is float32
+        function, flushes = self.b.finish(), may_flush_subnormals(self.group)
         return Kernel(
-            replace(function, body=entry.finish().body + function.body, flushes_subnormals=sums_floats),
+            replace(function, body=entry.finish().body + function.body, flushes_subnormals=flushes),
             tuple((places[node], packing) for node, packing in self._addresses),
             tuple(map(lift, symbols)),
             self._tasks,

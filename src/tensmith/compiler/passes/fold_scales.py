@@ -10,7 +10,7 @@ from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, origin
 
-# Within these, scaling a weight cannot overflow or vanish where scaling the result would not have.
+# Within these, a weight between 2**-102 and 2**103 neither vanishes nor overflows when it is scaled.
 SAFE_SCALES = (2.0**-24, 2.0**24)
 
 
