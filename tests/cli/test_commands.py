@@ -51,6 +51,32 @@ def test_run_reads_each_kind_of_file(inputs):
         assert_array_equal([outputs["y"], outputs["z"]], [2 * X, -X])
 
 
+@pytest.mark.parametrize("victim", ["scaler.onnx", "in.npz", "./x.npy"])
+def test_run_never_overwrites_a_file_that_it_reads(victim):
+    before = Path(victim).read_bytes()
+    assert "would overwrite" in fail(f"run scaler.onnx --inputs in.npz --input x=x.npy --output {victim}")
+    assert Path(victim).read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["out.npy", "out.json"])
+def test_run_writes_no_archive_under_the_name_of_another_format(name):
+    assert "writes an .npz file" in fail(f"run scaler.onnx --inputs in.npz --output {name}")
+    assert not Path(name).exists()
+
+
+@pytest.mark.parametrize(
+    "options", ["--input x=x.npy --input x=x.npy", "--shape x=1x3 --shape x=2x3", "--inputs twice.json"]
+)
+def test_a_name_that_is_given_twice_is_refused(options):
+    Path("twice.json").write_text('{"x": [[1, 2, 3]], "x": [[4, 5, 6]]}')
+    assert "'x' is given twice" in fail(f"run scaler.onnx {options}")
+
+
+def test_an_input_may_be_under_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert "-4 -2 0" in succeed("run scaler.onnx --input x=~/x.npy")
+
+
 def test_run_prints_valid_json():
     np.save("x.npy", [[1, np.nan, np.inf]])
     first, _ = json.loads(succeed("run scaler.onnx --input x=x.npy --json"))["outputs"]

@@ -1,6 +1,7 @@
 """Reads inputs from files, and writes outputs to one."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,15 @@ def _read_npz(path: Path) -> Any:
 
 
 def _read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())  # finds the encoding, and skips a byte-order mark
+    """From bytes, `loads` finds the encoding and skips a byte-order mark."""
+    return json.loads(path.read_bytes(), object_pairs_hook=_distinct)
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{name!r} is given twice")
+    return dict(pairs)
 
 
 def _read_tensor_proto(path: Path) -> Any:
@@ -55,6 +64,12 @@ def read_feeds(archive: Path | None, singles: Mapping[str, Path]) -> dict[str, A
     if not isinstance(feeds, dict):
         raise InputError(f"'{archive}' must hold a JSON object that maps input names to arrays")
     return feeds | {name: _read(file, "--input", _ONE_ARRAY) for name, file in singles.items()}
+
+
+def refuse_other_formats(output: Path) -> None:
+    """An archive under the name of another format would only fail later, in whatever reads it."""
+    if output.suffix.lower() in _ONE_ARRAY:
+        raise InputError(f"cannot write '{output}': --output writes an .npz file; --json prints JSON")
 
 
 def write_npz(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:

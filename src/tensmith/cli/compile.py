@@ -28,8 +28,7 @@ def compile_command(source: str, output: Path | None, recipe: options.Recipe, as
     output = output or Path(f"{Path(source).stem}.tsm")
     if options.is_compiled(source) and os.path.exists(source):
         raise InputError(f"'{source}' is already compiled: give the ONNX model")
-    if os.path.exists(source) and output.exists() and output.samefile(source):
-        raise InputError(f"--output '{output}' would overwrite the model")
+    options.refuse_overwriting(output, source, recipe.tuning)
     start = time.perf_counter()
     with options.open_model(source, recipe, None) as model:
         model.save(output)

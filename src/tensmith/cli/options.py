@@ -1,9 +1,10 @@
 """The options that commands share, and the model that they describe."""
 
 import functools
+import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
     from tensmith.compiler.observer import Observer
 
 
+def _refuse_repeat(name: str, given: Container[str]) -> None:
+    if name in given:
+        raise click.BadParameter(f"{name!r} is given twice")
+
+
 def _parse_shapes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> Shapes:
     shapes: dict[str, int | tuple[int, ...]] = {}
     for text in texts:
@@ -29,17 +35,19 @@ def _parse_shapes(_: click.Context, __: click.Parameter, texts: tuple[str, ...])
         if match is None:
             raise click.BadParameter(f"{text!r} is not like input_ids=1x128 or batch_size=8")
         sizes = tuple(map(int, re.split("[x,]", match[2])))
+        _refuse_repeat(match[1], shapes)
         shapes[match[1]] = sizes if len(sizes) > 1 else sizes[0]
     return shapes
 
 
 def _parse_inputs(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, Path]:
-    files = {}
+    files: dict[str, Path] = {}
     for text in texts:
         name, _equals, file = text.partition("=")
         if not name or not file:
             raise click.BadParameter(f"{text!r} is not like input_ids=ids.npy")
-        files[name] = Path(file)
+        _refuse_repeat(name, files)
+        files[name] = Path(os.path.expanduser(file))  # not every shell expands a ~ that follows a =
     return files
 
 
@@ -137,6 +145,13 @@ def recipe_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def refuse_compile_options(source: str, recipe: Recipe) -> None:
     if option := recipe.first_set():
         raise InputError(f"'{source}' is already compiled, so {option} cannot apply: give the ONNX model")
+
+
+def refuse_overwriting(output: Path, *sources: str | Path | None) -> None:
+    """Keep a slip in `--output` from destroying a file that the command reads."""
+    for source in filter(None, sources):
+        if os.path.exists(source) and os.path.exists(output) and output.samefile(source):
+            raise InputError(f"--output '{output}' would overwrite the model or one of its inputs")
 
 
 def _watch() -> "AbstractContextManager[Observer | None]":

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.cli import options
-from tensmith.cli.arrays import read_feeds, write_npz
+from tensmith.cli.arrays import read_feeds, refuse_other_formats, write_npz
 from tensmith.cli.display import print_json, print_table, shape_text
 from tensmith.cli.remote import Remote, open_model, remote_options
 
@@ -37,6 +37,9 @@ def run(
     remote: Remote | None,
 ) -> None:
     """Run MODEL once on inputs from files."""
+    if output:
+        options.refuse_overwriting(output, source, archive, recipe.tuning, *singles.values())
+        refuse_other_formats(output)
     feeds = read_feeds(archive, singles)
     with open_model(source, recipe, threads, remote) as model:
         results = dict(zip((info.name for info in model.outputs), model.run(feeds)))
