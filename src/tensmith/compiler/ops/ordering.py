@@ -11,12 +11,14 @@ from tensmith.compiler.ops.routine import Loops, routine
 from tensmith.compiler.ops.transcendental import log_add_exp
 from tensmith.ir.expr.formula import Combiner, Tensor, combine, identity
 from tensmith.ir.expr.index import unflatten
-from tensmith.ir.expr.scalar import Expr, cast, equal, expr, not_equal, select, smaller
-from tensmith.ir.expr.size import Size, minimum, product
+from tensmith.ir.expr.scalar import Expr, cast, equal, expr, not_equal, select, smaller, splat
+from tensmith.ir.expr.size import Size, ceil_div, minimum, product, variable
 from tensmith.ir.graph.node import Node, require, require_at_most
 from tensmith.ir.graph.types import TensorType
 from tensmith.ir.loop.builder import Array, Builder
-from tensmith.ir.schedule.lanes import SCALAR
+from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
+
+SCAN_BYTES = 64  # of each row that a running total takes at once: a cache line
 
 
 def _precedes(a: Expr, b: Expr, descending: bool = False) -> Expr:
@@ -120,7 +122,7 @@ def top(x: Node, count: Size, axis: int, largest: bool) -> tuple[Node, Node]:
 Accumulation = Combiner | Literal["log_sum_exp"]
 
 
-def _scan_type(x: Tensor, *, combiner: Accumulation) -> TensorType:
+def _scan_type(x: Tensor, *, combiner: Accumulation, axis: int = -1) -> TensorType:
     require(x.rank > 0, "a scalar has no axis to run along")
     require(x.dtype.kind != "bool", "bool is not a valid type for it")
     return TensorType(x.dtype, x.shape)
@@ -128,24 +130,32 @@ def _scan_type(x: Tensor, *, combiner: Accumulation) -> TensorType:
 
 @routine(_scan_type)
 def scan(kernel: Loops, node: Node) -> None:
-    """Along the last axis, each element combines itself with all those before it."""
+    """Along `axis`, each element combines itself with all those before it. Later axes fill the vectors."""
     b, (x,), combiner = kernel.b, node.inputs, node.attributes["combiner"]
-    *outer, count = x.shape
-    logarithmic = combiner == "log_sum_exp"
-    with kernel.task_loop(product(outer)) as row:
-        total = b.cell(identity("max", float64) if logarithmic else identity(combiner, x.dtype.arithmetic))
-        with b.loop(count) as i:
-            old = total.value
-            term = cast(_key(kernel, x, *unflatten(row, outer), i), old.dtype)
-            total.value = log_add_exp(old, term) if logarithmic else combine(combiner, old, term)
-            kernel.output[row * count + i] = cast(total.value, x.dtype)
+    axis, logarithmic = node.attributes.get("axis", -1) % x.rank, combiner == "log_sum_exp"
+    outer, count, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    column, columns = variable("column", product(inner)), product(inner)
+    width = 1 if columns == 1 else SCAN_BYTES // x.dtype.arithmetic.itemsize
+    tasks = (product(outer), ceil_div(columns, width))
+    with kernel.task_loop(product(tasks)) as task:
+        row, block = unflatten(task, tasks)
+
+        def run(lanes: Lanes) -> None:
+            start = identity("max", float64) if logarithmic else identity(combiner, x.dtype.arithmetic)
+            total = b.cell(splat(start, width))
+            with b.loop(count) as i:
+                index = (*unflatten(row, outer), i, *unflatten(column, inner))
+                old, term = total.value, splat(cast(kernel.read(x, index, lanes), start.dtype), width)
+                total.value = log_add_exp(old, term) if logarithmic else combine(combiner, old, term)
+                lanes.store(kernel.output, (row * count + i) * columns + column, cast(total.value, x.dtype))
+
+        vector_loop(b, column, columns, width, run, (block, 1))
 
 
 def cumulative(
     x: Node, axis: int, combiner: Accumulation, exclusive: bool = False, reverse: bool = False
 ) -> Node:
-    last = x.rank - 1
-    rows = flip(moved(x, axis, last), [last] * reverse)
+    rows = flip(x, [axis] * reverse)
     if exclusive:
-        rows = pad_axis(rows, scalar(combiner == "prod", x.dtype), last, 1, -1)
-    return moved(flip(scan(rows, combiner=combiner), [last] * reverse), last, axis)
+        rows = pad_axis(rows, scalar(combiner == "prod", x.dtype), axis, 1, -1)
+    return flip(scan(rows, combiner=combiner, axis=axis), [axis] * reverse)
