@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import BinaryIO, NoReturn
 
 from tensmith.base.errors import ClosedError, UnsupportedError
@@ -40,10 +41,15 @@ class ForeignExecutable:
         self.run({})
 
     def write_to(self, file: BinaryIO) -> None:
+        with self.artifact() as artifact:
+            artifact.write_to(file)
+
+    @contextmanager
+    def artifact(self) -> Iterator[Artifact]:
         with self._lock:
             self._require_open()
             require_no_callbacks(self.manifest)
-            self._artifact.write_to(file)
+            yield self._artifact
 
     def close(self) -> None:
         with self._lock:

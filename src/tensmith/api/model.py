@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from numpy.typing import NDArray
@@ -86,6 +87,16 @@ class Model:
         with atomic_write(_checked_path(path)) as file:
             self._executable.write_to(file)
 
+    def export_library(self, path: str | os.PathLike[str]) -> Path:
+        """Write a shared (`.so`) or static (`.a`) library that needs no Python, and beside it a C header.
+
+        Gives the header's path. `libnet.so` has the header `net.h`, whose functions start with `net_`.
+        """
+        from tensmith.backend.host.library import export_library  # keeps `import tensmith` quick
+
+        with self._executable.artifact() as artifact:
+            return export_library(artifact, Path(_checked_path(path, "a library")))
+
     def close(self) -> None:
         """Free the code, the weights and the arenas now. Arrays that `run` returned stay valid."""
         self._executable.close()
@@ -112,9 +123,9 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     return Model(Executable(_checked_path(path), threads))
 
 
-def _checked_path(path: object) -> str:
+def _checked_path(path: object, what: str = "a .tsm file") -> str:
     if not isinstance(path, str | os.PathLike):
-        raise InputError(f"expected the path of a .tsm file, not an object of type {type(path).__name__}")
+        raise InputError(f"expected the path of {what}, not an object of type {type(path).__name__}")
     text = os.fsdecode(path)
     if not text or "\0" in text:
         raise InputError(f"{text!r} is not a valid path")

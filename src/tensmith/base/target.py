@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from tensmith.base.dtypes import DType
+
 KIB = 1024
 
 
@@ -10,7 +12,7 @@ class Target:
     """What the compiler knows of a CPU. Every tile and block size is derived from these fields."""
 
     name: str
-    architecture: str  # "x86-64" or "aarch64"
+    architecture: str  # "x86-64", "aarch64", "riscv64" or "hexagon"
     features: tuple[str, ...]  # instructions beyond the architecture's base, by their LLVM names
     vector_bytes: int
     vector_registers: int
@@ -22,6 +24,18 @@ class Target:
     @property
     def has_fma(self) -> bool:
         return self.architecture != "x86-64" or "fma" in self.features
+
+    @property
+    def pointer_bytes(self) -> int:
+        return 4 if self.architecture == "hexagon" else 8
+
+    def has_vectors_of(self, dtype: DType) -> bool:
+        """HVX before v68 has only integers, of at most 32 bits."""
+        return self.architecture != "hexagon" or not (dtype.is_float or dtype.itemsize > 4)
+
+    def lanes(self, dtype: DType) -> int:
+        """How many elements one vector register holds. Narrow types are usually computed beside floats."""
+        return self.vector_bytes // max(dtype.itemsize, 4) if self.has_vectors_of(dtype) else 1
 
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
@@ -37,6 +51,8 @@ LEVELS = {
         Target("x86-64-v3", "x86-64", _V3, 32, 16),
         Target("x86-64-v4", "x86-64", _V4, 64, 32, l2_bytes=1024 * KIB),
         Target("aarch64", "aarch64", (), 16, 32),
+        Target("riscv64", "riscv64", ("v",), 16, 31),  # v0 holds the mask
+        Target("hexagon", "hexagon", ("hvxv66", "hvx-length128b"), 128, 32, l1_bytes=16 * KIB),
     )
 }
 
@@ -77,5 +93,6 @@ NAMED_CPUS = {
         _cpu("aarch64", "neoverse-n1", 64, 1024, "dotprod"),
         _cpu("aarch64", "neoverse-v1", 64, 1024, "dotprod"),
         _cpu("aarch64", "neoverse-v2", 64, 1024, "dotprod"),
+        replace(_cpu("riscv64", "spacemit-x60", 32, 512), vector_bytes=32),
     )
 }

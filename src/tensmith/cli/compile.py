@@ -6,6 +6,8 @@ from pathlib import Path
 
 import click
 
+from tensmith.api.foreign import open_for_any_cpu
+from tensmith.api.model import Model
 from tensmith.base.errors import InputError
 from tensmith.base.text import printable
 from tensmith.cli import options
@@ -21,19 +23,43 @@ from tensmith.cli.display import print_json
     metavar="FILE",
     help="The artifact to write. Default: the model's name with .tsm, in the current folder.",
 )
+@click.option(
+    "--library",
+    is_flag=True,
+    help="Write a library and a C header instead: shared, or static if FILE ends in .a. Default: libNAME.so.",
+)
 @options.recipe_options
 @options.json_option
-def compile_command(source: str, output: Path | None, recipe: options.Recipe, as_json: bool) -> None:
-    """Compile MODEL into one .tsm file."""
-    output = output or Path(f"{Path(source).stem}.tsm")
-    if options.is_compiled(source) and os.path.exists(source):
+def compile_command(
+    source: str, output: Path | None, library: bool, recipe: options.Recipe, as_json: bool
+) -> None:
+    """Compile MODEL into one .tsm file, or into a library for C programs."""
+    stem = Path(source).stem
+    output = output or Path(f"lib{stem}.so" if library else f"{stem}.tsm")
+    if library:
+        from tensmith.backend.host.library import library_name
+
+        library_name(output)  # refuses a bad name before the wait
+    elif options.is_compiled(source) and os.path.exists(source):
         raise InputError(f"'{source}' is already compiled: give the ONNX model")
     options.refuse_overwriting(output, source, recipe.tuning)
-    start = time.perf_counter()
-    with options.open_model(source, recipe, None) as model:
-        model.save(output)
+    start, header = time.perf_counter(), {}
+    with _open(source, recipe) as model:
+        if library:
+            header["header"] = str(model.export_library(output))
+        else:
+            model.save(output)
     seconds, size = time.perf_counter() - start, output.stat().st_size
     if as_json:
-        print_json({"output": str(output), "bytes": size, "seconds": seconds})
+        print_json({"output": str(output), **header, "bytes": size, "seconds": seconds})
     else:
-        click.echo(printable(f"Wrote {output} ({size / 1e6:.2f} MB) in {seconds:.2f} s"))
+        also = f" and {header['header']}" if header else ""
+        click.echo(printable(f"Wrote {output} ({size / 1e6:.2f} MB){also} in {seconds:.2f} s"))
+
+
+def _open(source: str, recipe: options.Recipe) -> Model:
+    """An artifact need not run here to become a library."""
+    if not options.is_compiled(source):
+        return options.compile_model(source, recipe)
+    options.refuse_compile_options(source, recipe)
+    return Model(open_for_any_cpu(Path(source), None))

@@ -57,7 +57,7 @@ def read_probe(target: Target) -> bytes:
 
 
 def _lanes(target: Target) -> int:
-    return target.vector_bytes // float32.itemsize
+    return target.lanes(float32)
 
 
 def _artifact(

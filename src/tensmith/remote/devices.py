@@ -9,7 +9,11 @@ from tensmith.remote.local_device import LocalDevice
 def check_settings(settings: DeviceSettings) -> None:
     """Refuse, as the server starts, what no session could use."""
     if settings.runner is not None:
-        raise UnsupportedError("runners are not supported; the device must be the server's own machine")
+        from tensmith.remote.runner.launch import command_words, runner_program  # imports the back end
+
+        command_words(settings.runner)
+        runner_program(settings.target.architecture)  # a first build would eat into a session's time
+        return
     target, host = settings.target, host_level()
     if target.architecture != host.architecture or not host_features().issuperset(target.features):
         raise UnsupportedError(
@@ -19,4 +23,8 @@ def check_settings(settings: DeviceSettings) -> None:
 
 
 def make_device(settings: DeviceSettings) -> Device:
+    if settings.runner is not None:
+        from tensmith.remote.runner.device import RunnerDevice
+
+        return RunnerDevice(settings, settings.runner)
     return LocalDevice(settings)

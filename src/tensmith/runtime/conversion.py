@@ -16,10 +16,14 @@ class Converter:
 
     def __init__(self, name: str, dtype: DType) -> None:
         self.name, self._dtype = name, dtype
-        self._ready, self._is_boolean = dtype.numpy, dtype is boolean
+        self.ready, self._is_boolean = dtype.numpy, dtype is boolean
+
+    def passes(self, dtype: np.dtype[Any]) -> bool:
+        """Whether a dense array of `dtype` goes through with its values unread."""
+        return bool(dtype == self.ready) and not self._is_boolean
 
     def dense(self, value: object) -> NDArray[Any]:
-        if type(value) is np.ndarray and value.dtype is self._ready:
+        if type(value) is np.ndarray and value.dtype is self.ready:
             flags = value.flags
             if flags.c_contiguous and flags.aligned and (not self._is_boolean or _is_one_truth(value)):
                 return value

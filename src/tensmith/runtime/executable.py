@@ -135,9 +135,15 @@ class Executable:
 
     def write_to(self, file: BinaryIO) -> None:
         """Copy the artifact, as it was loaded."""
+        with self.artifact() as artifact:
+            artifact.write_to(file)
+
+    @contextmanager
+    def artifact(self) -> Iterator[Artifact]:
+        """The artifact, which stays mapped meanwhile, if it can do without this process."""
         with self._in_use():
             require_no_callbacks(self.manifest)
-            self._artifact.write_to(file)
+            yield self._artifact
 
     def require_outside_run(self) -> None:
         if threading.get_ident() in self._users:

@@ -29,7 +29,7 @@ class StraightFunction:
     def call(self, state: RunState, arguments: Sequence[object], threads: int) -> Value:
         converters = self.signature.converters
         if len(arguments) != len(converters):
-            raise _wrong_count(self._name, [converter.name for converter in converters], arguments)
+            raise wrong_count(self._name, [converter.name for converter in converters], arguments)
         arrays = [converter.dense(argument) for converter, argument in zip(converters, arguments)]
         results = state.run(self.signature, self._straight, arrays, threads)
         return results[0] if len(results) == 1 else tuple(results)
@@ -51,7 +51,7 @@ class ProcedureFunction:
     def call(self, state: RunState, arguments: Sequence[object], threads: int) -> Value:
         procedure, values = self._procedure, (self._closure, *arguments)
         if len(values) != len(procedure.slots):
-            raise _wrong_count(procedure.name, [slot.name for slot in procedure.slots[1:]], arguments)
+            raise wrong_count(procedure.name, [slot.name for slot in procedure.slots[1:]], arguments)
         return state.call(procedure, values, self._marshaller, self._host.on_this_thread(), threads)
 
 
@@ -69,7 +69,7 @@ def load_functions(
     return functions
 
 
-def _wrong_count(function: str, names: Sequence[str], arguments: Sequence[object]) -> InputError:
+def wrong_count(function: str, names: Sequence[str], arguments: Sequence[object]) -> InputError:
     listed = f" ({', '.join(names)})" if names else ""
     return InputError(
         f"'{function}' takes {len(names)} argument{'s' * (len(names) != 1)}{listed}, "

@@ -4,7 +4,7 @@ from bisect import bisect, bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,6 +67,13 @@ class Recorder:
         self.address = address_of(self._log)
         self._pages: list[NDArray[np.int64]] = []
         self._add_page(len(manifest["calls"]) * (Span.BUSY + 2 * threads))
+
+    @classmethod
+    def replay(cls, manifest: Mapping[str, Any], log: NDArray[np.int64], registers: Sequence[int]) -> Self:
+        """The finished record of a run on another machine."""
+        recorder = cls(manifest, 0, 0, None, None)
+        recorder._pages, recorder._registers = [log], registers
+        return recorder
 
     def serve(self, status: int, detail: int) -> None:
         if status == Status.LOG_FULL:

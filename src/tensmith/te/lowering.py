@@ -26,7 +26,7 @@ STACK_BUDGET = 32 * 1024  # of one kernel
 
 
 def lanes_for(dtype: DType, target: Target) -> int:
-    return target.vector_bytes // max(dtype.itemsize, 4)
+    return target.lanes(dtype)
 
 
 def lower(

@@ -9,7 +9,7 @@ from tensmith.ir.expr.dots import BFLOAT16_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGN
 @dataclass(frozen=True)
 class Instruction:
     intrinsic: str
-    element: str  # LLVM's type for the narrow numbers
+    element: str  # LLVM's type for the elements of its operands
     accumulates: bool = True
     first: str | None = None  # makes 16-bit sums of pairs, which `intrinsic` then multiplies by ones
 
@@ -28,6 +28,9 @@ def dot_instruction(dot: Dot, target: Target) -> Instruction | None:
     if target.architecture == "aarch64" and bits == 128:
         has_sdot = dot is SIGNED_BYTES and "dotprod" in features
         return Instruction("aarch64.neon.sdot.v4i32.v16i8", "i8") if has_sdot else None
+    if target.architecture == "hexagon" and bits == 1024:
+        name = {MIXED_BYTES: "vrmpybusv", SIGNED_BYTES: "vrmpybv"}.get(dot)
+        return Instruction(f"hexagon.V6.{name}.acc.128B", "i32") if name else None
     if target.architecture != "x86-64":
         return None
     has_vnni = "avx512vnni" in features or ("avxvnni" in features and bits < 512)

@@ -195,7 +195,7 @@ class ExpressionWriter:
             native = whole and dot_instruction(DOTS[name], self.target) is not None
             return None if native else DOTS[name].spelled_out(*arguments)
         if name in _ROUNDING_INTRINSICS:
-            native = self.target.architecture != "x86-64" or "sse4.1" in self.target.features
+            native = self.target.architecture in ("aarch64", "riscv64") or "sse4.1" in self.target.features
             return None if native else math.ROUNDINGS[name](*arguments)
         if name in ("min", "max"):
             a, b = arguments
@@ -232,7 +232,8 @@ class ExpressionWriter:
         dot, (*words, total) = DOTS[node.name], node.arguments
         chosen = dot_instruction(dot, self.target)
         assert chosen is not None
-        narrow, result = f"<{node.lanes * dot.length} x {chosen.element}>", type_text(node.dtype, node.lanes)
+        count = node.lanes if chosen.element == type_text(node.dtype) else node.lanes * dot.length
+        narrow, result = f"<{count} x {chosen.element}>", type_text(node.dtype, node.lanes)
         operands = [(narrow, self.instruction(f"bitcast {self.typed(word)} to {narrow}")) for word in words]
         if chosen.accumulates:
             # Arm takes a lane only as the last operand, and it is the left one that is broadcast.

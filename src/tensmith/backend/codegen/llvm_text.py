@@ -1,9 +1,9 @@
 """Writes a loop IR function as an LLVM module."""
 
 from tensmith.backend.codegen.expressions import ExpressionWriter, type_suffix, type_text
-from tensmith.base.dtypes import boolean, int32, int64, uint8
+from tensmith.base.dtypes import DType, boolean, int32, int64, pointer, uint8
 from tensmith.base.target import Target
-from tensmith.ir.expr.scalar import Const, Expr, Temp, cast, expr, iota, shuffle, splat
+from tensmith.ir.expr.scalar import Const, Expr, Temp, bitcast, cast, expr, iota, shuffle, splat
 from tensmith.ir.loop import nodes
 
 _FLUSH_TO_ZERO_BITS = 0x8040  # MXCSR's FTZ, for results, and DAZ, for operands
@@ -12,6 +12,10 @@ _FLUSH_TO_ZERO_BITS = 0x8040  # MXCSR's FTZ, for results, and DAZ, for operands
 def llvm_text(function: nodes.Function, target: Target) -> str:
     """A module that defines `function` and nothing else. No text of the user's model appears in it."""
     return _FunctionWriter(target).write(function)
+
+
+def _tune_name(target: Target) -> str:
+    return "hexagonv66" if (target.architecture, target.tune) == ("hexagon", "generic") else target.tune
 
 
 def _first_of_two(mask: Expr) -> Expr:
@@ -39,7 +43,7 @@ class _FunctionWriter(ExpressionWriter):
             returns = f"zeroext {returns}"  # C reads the whole byte
         # "no-builtins" keeps LLVM from turning a loop into a call of memset, which nothing would provide.
         attributes = (
-            f'nounwind "no-builtins" "no-stack-arg-probe" "tune-cpu"="{self.target.tune}" '
+            f'nounwind "no-builtins" "no-stack-arg-probe" "tune-cpu"="{_tune_name(self.target)}" '
             f'"min-legal-vector-width"="{8 * self.target.vector_bytes}" '
             f'"prefer-vector-width"="{8 * self.target.vector_bytes}"'
         )
@@ -84,7 +88,7 @@ class _FunctionWriter(ExpressionWriter):
             case nodes.Allocate(result, dtype, count):
                 self.define(result, self.fresh())
                 align = min(self.target.vector_bytes, 1 << (count * dtype.itemsize - 1).bit_length())
-                memory = f"[{count} x {type_text(uint8 if dtype is boolean else dtype)}]"
+                memory = f"[{count} x {type_text(self._stored_type(dtype))}]"
                 self._allocations.append(f"  {self.value(result)} = alloca {memory}, align {align}")
             case nodes.Load():
                 self.define(statement.result, self._load(statement))
@@ -103,7 +107,7 @@ class _FunctionWriter(ExpressionWriter):
                 self.intrinsic("prefetch.p0", "void", self.pair(address), read, locality, data)
             case nodes.Pause() if self.target.architecture == "x86-64":
                 self.intrinsic("x86.sse2.pause", "void")
-            case nodes.Pause():
+            case nodes.Pause() if self.target.architecture == "aarch64":
                 self.intrinsic("aarch64.hint", "void", ("i32", "1"))
             case nodes.For():
                 self._for(statement)
@@ -149,6 +153,12 @@ class _FunctionWriter(ExpressionWriter):
         again = self.instruction(f"icmp slt i64 {following}, {end}")
         self._end_block(f"br i1 {again}, label %{head}, label %{done}", done)
 
+    def _stored_type(self, dtype: DType) -> DType:
+        """A short pointer still fills its slot, so that it can be read back as an integer."""
+        if dtype is pointer and self.target.pointer_bytes < pointer.itemsize:
+            return int64
+        return uint8 if dtype is boolean else dtype
+
     def _load(self, load: nodes.Load) -> str:
         dtype, lanes, mask = load.result.dtype, load.result.lanes, load.mask
         if mask == 0:
@@ -179,8 +189,9 @@ class _FunctionWriter(ExpressionWriter):
         return self.instruction(f"load {source_text}, align {dtype.itemsize}{note}")
 
     def _store(self, store: nodes.Store) -> None:
-        value = cast(store.value, uint8) if store.value.dtype is boolean else store.value
-        mask = store.mask
+        value, mask = store.value, store.mask
+        if (stored := self._stored_type(value.dtype)) is not value.dtype:
+            value = bitcast(value, stored) if value.dtype is pointer else cast(value, stored)
         if mask == 0:
             return
         if isinstance(mask, Expr) and value.lanes == 1:

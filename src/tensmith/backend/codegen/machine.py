@@ -11,7 +11,10 @@ from tensmith.base.target import Target
 _TRIPLES_AND_BASE_CPUS = {
     "x86-64": ("x86_64-unknown-linux-gnu", "x86-64"),
     "aarch64": ("aarch64-unknown-linux-gnu", "generic"),
+    "riscv64": ("riscv64-unknown-linux-gnu", "generic-rv64"),
+    "hexagon": ("hexagon-unknown-linux-musl", "hexagonv66"),
 }
+_RV64GC = ("m", "a", "f", "d", "c")
 
 # A fork waits for this. Otherwise the child could find llvmlite's own lock held by a thread that it lacks.
 _IN_LLVM = threading.Lock()
@@ -45,9 +48,18 @@ def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple, cpu = _TRIPLES_AND_BASE_CPUS[target.architecture]
-    features = ",".join(f"+{feature}" for feature in target.features)
+    features, abi = target.features, ""
+    if target.architecture == "riscv64":
+        # The least length of a vector: the code is right on any CPU whose vectors are no shorter.
+        length = (f"zvl{8 * target.vector_bytes}b",) if "v" in features else ()
+        features, abi = (*_RV64GC, *features, *length), "lp64d"
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small"
+        cpu=cpu,
+        features=",".join(f"+{feature}" for feature in features),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+        abiname=abi,
     )
 
 

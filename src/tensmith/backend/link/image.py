@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tensmith.backend.link import hexagon
 from tensmith.backend.link.elf import UNDEFINED, LinkError, read_object
-from tensmith.backend.link.relocations import relocate
+from tensmith.backend.link.relocations import relocate_all
 
 # Starting each section on a cache line keeps a kernel's speed independent of what is linked before it.
 _SECTION_ALIGNMENT = 64
@@ -17,6 +18,9 @@ class Image:
 
 
 def link(objects: Iterable[bytes]) -> Image:
+    objects = list(objects)
+    if objects and hexagon.is_object(objects[0]):
+        return Image(*hexagon.link(objects))
     image = bytearray()
     symbols: dict[str, int] = {}
     placed = []
@@ -32,6 +36,7 @@ def link(objects: Iterable[bytes]) -> Image:
             symbols[symbol.name] = starts[symbol.section] + symbol.offset
         placed.append((file, starts))
     for file, starts in placed:
+        fields = []
         for relocation in file.relocations:
             symbol = relocation.symbol
             if symbol.section != UNDEFINED:
@@ -42,5 +47,6 @@ def link(objects: Iterable[bytes]) -> Image:
                 user = ", ".join(f"'{export.name}'" for export in file.exports)
                 raise LinkError(f"the generated function {user} needs '{symbol.name}', which nothing defines")
             place = starts[relocation.section] + relocation.offset
-            relocate(image, file.machine, relocation.kind, place, target + relocation.addend)
+            fields.append((relocation.kind, place, target + relocation.addend))
+        relocate_all(image, file.machine, fields)
     return Image(bytes(image), symbols)

@@ -81,8 +81,7 @@ class KernelBuilder:
         return replace(self._context, invariant=False)
 
     def lanes_of(self, dtype: DType) -> int:
-        """How many elements one vector register holds. Narrow types are usually computed beside floats."""
-        return self.target.vector_bytes // max(dtype.itemsize, 4)
+        return self.target.lanes(dtype)
 
     @contextmanager
     def task_loop(self, count: Size) -> Iterator[Size]:

@@ -58,7 +58,7 @@ def ranked_tiles(
     target: Target, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None
 ) -> list[Tile]:
     """Tiles that fit in the registers, from the one that keeps the FMA units busiest on useful columns."""
-    lanes = target.vector_bytes // max(dtype.itemsize, 4)
+    lanes = target.lanes(dtype)
     by_lane = target.architecture == "aarch64" and dtype.itemsize == 4
     if dot is not None:
         instruction = dot_instruction(dot, target)

@@ -54,7 +54,7 @@ def ranked_forms(node: Node, target: Target) -> dict[str, Transforms | None]:
     if not plain or taps != [TAPS, TAPS] or min(channels, filters) < FEWEST_CHANNELS:
         return {"direct": None}
     batch, height, width = estimate(node.shape[0], 1), *(estimate(extent, 256) for extent in node.shape[1:3])
-    fetch = WEIGHT_COST_PER_LANE * target.vector_bytes / float32.itemsize
+    fetch = WEIGHT_COST_PER_LANE * target.lanes(float32)
 
     def cost(form: Transforms | None) -> float:
         if form is None:

@@ -1,0 +1,98 @@
+"""Small models that between them use every kernel template, each with its feeds."""
+
+import numpy as np
+
+from tests.small_models import parse
+
+
+def _normal(seed, **shapes):
+    random = np.random.default_rng(seed)
+    return {
+        name: (random.standard_normal(shape) / np.sqrt(np.prod(shape) / max(shape))).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+
+
+def cnn():
+    graph = """g (float[n, 3, 32, 32] x) => (float[n, 37, 8, 8] h, float[n, 10] y) {
+        a = Conv<pads = [1, 1, 1, 1]>(x, stem, bias)
+        b = Relu(a)
+        c = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(b)
+        d = Conv<pads = [1, 1, 1, 1]>(c, wide)
+        e = Add(c, d)
+        f = Conv<group = 32, pads = [1, 1, 1, 1], strides = [2, 2]>(e, depthwise)
+        g = HardSwish(f)
+        h = Conv(g, pointwise)
+        i = GlobalAveragePool(h)
+        j = Flatten(i)
+        k = MatMul(j, head)
+        y = Softmax(k)
+    }"""
+    weights = _normal(
+        0,
+        stem=(32, 3, 3, 3),
+        bias=(32,),
+        wide=(32, 32, 3, 3),
+        depthwise=(32, 1, 3, 3),
+        pointwise=(37, 32, 1, 1),
+        head=(37, 10),
+    )
+    return parse(graph, **weights), {"x": 4 * _normal(1, x=(2, 3, 32, 32))["x"]}
+
+
+def transformer_block():
+    graph = """g (int64[1, t] ids) => (float[1, t, 64] y) <int64[4] heads = {1, -1, 4, 16},
+            int64[3] flat = {1, -1, 64}, float scale = {0.25}> {
+        x = Gather(table, ids)
+        q0 = MatMul(x, wq) q1 = Reshape(q0, heads) q = Transpose<perm = [0, 2, 1, 3]>(q1)
+        k0 = MatMul(x, wk) k1 = Reshape(k0, heads) k = Transpose<perm = [0, 2, 3, 1]>(k1)
+        v0 = MatMul(x, wv) v1 = Reshape(v0, heads) v = Transpose<perm = [0, 2, 1, 3]>(v1)
+        s0 = MatMul(q, k) s = Mul(s0, scale) p = Softmax(s)
+        c0 = MatMul(p, v) c1 = Transpose<perm = [0, 2, 1, 3]>(c0) c = Reshape(c1, flat)
+        o = MatMul(c, wo) r = Add(x, o) a = LayerNormalization(r, gain)
+        u0 = MatMul(a, up) u = Gelu(u0) d = MatMul(u, down)
+        z = Add(a, d) y = LayerNormalization(z, gain)
+    }"""
+    square = dict.fromkeys(("wq", "wk", "wv", "wo"), (64, 64))
+    weights = _normal(2, table=(50, 64), gain=(64,), up=(64, 128), down=(128, 64), **square)
+    weights["table"] *= 8
+    return parse(graph, **weights), {"ids": np.random.default_rng(3).integers(0, 50, (1, 19))}
+
+
+def integers():
+    """Products of bytes and integer arithmetic, whose results are exact."""
+    graph = """g (uint8[m, 72] a, int8[m, 72] b) => (int32[m, 70] p, int32[m, 70] q, int32[m, 70] y) {
+        p = MatMulInteger(a, w)
+        q = MatMulInteger(b, w)
+        s = Mul(p, q)
+        y = Max(s, p)
+    }"""
+    random = np.random.default_rng(4)
+    feeds = {
+        "a": random.integers(0, 256, (13, 72), np.uint8),
+        "b": random.integers(-128, 128, (13, 72), np.int8),
+    }
+    return parse(graph, w=random.integers(-128, 128, (72, 70), np.int8)), feeds
+
+
+def quantised():
+    """A product of bytes between floats."""
+    graph = """g (float[m, 64] x) => (float[m, 40] y) <float step = {0.01}> {
+        q, scale, zero = DynamicQuantizeLinear(x)
+        p = MatMulInteger(q, w, zero)
+        f = Cast<to = 1>(p)
+        both = Mul(scale, step)
+        y = Mul(f, both)
+    }"""
+    weight = np.random.default_rng(5).integers(-128, 128, (64, 40), np.int8)
+    return parse(graph, w=weight), _normal(6, x=(7, 64))
+
+
+def data_dependent():
+    """The output's size depends on the values, so the VM needs its heap."""
+    graph = """g (float[n] x) => (int64[1, k] places, float[n] y) <float zero = {0}> {
+        positive = Greater(x, zero)
+        places = NonZero(positive)
+        y = Exp(x)
+    }"""
+    return parse(graph), _normal(7, x=(41,))
