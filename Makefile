@@ -5,13 +5,14 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-distributed conformance lint bench verify
+.PHONY: help demo test test-cross test-distributed conformance lint bench verify
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
 	@echo "make demo     rank sentences by meaning with MiniLM"
 	@echo "make test     run the tests"
 	@echo "make conformance  compile and run all of ONNX's node tests"
+	@echo "make test-cross   run models on aarch64, riscv64 and hexagon under QEMU"
 	@echo "make test-distributed   test every kind and size of session, MPI included"
 	@echo "make lint     run ruff, mypy and import-linter"
 	@echo "make verify   check seven real models against ONNX Runtime"
@@ -26,6 +27,9 @@ test: $(VENV)/.installed-test
 conformance: $(VENV)/.installed-test
 	TENSMITH_CONFORMANCE=all $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal \
 		--quiet tests/frontend/onnx/test_conformance.py $(ARGS)
+
+test-cross: $(VENV)/.installed-test $(VENV)/.installed-cross
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m cross tests/cross $(ARGS)
 
 test-distributed: $(VENV)/.installed-test $(VENV)/.installed-mpi
 	scripts/loopback_only.sh $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m distributed tests/distributed $(ARGS)

@@ -10,6 +10,7 @@ from typing import Any
 from tensmith.backend.host.sources import C_OPTIONS, fixed_sources, write_sources
 from tensmith.backend.host.tables import dtype_constant, model_tables
 from tensmith.backend.link.toolchain import archiver, c_compiler, run_tool
+from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError, TensmithError, UnsupportedError
 from tensmith.base.files import atomic_write
 from tensmith.runtime.abi import DTYPE_NAMES
@@ -91,6 +92,7 @@ def _header(manifest: Mapping[str, Any], name: str) -> str:
         "NAME": name,
         "TARGET": _comment(manifest["target"]["name"]),
         "SIGNATURE": "\n".join(f" * {_comment(line)}" for line in lines),
+        "DTYPE_BYTES": ", ".join(str(TENSOR_DTYPES[dtype].itemsize) for dtype in DTYPE_NAMES),
         "DTYPES": ",\n".join(f"    {dtype_constant(dtype)}" for dtype in DTYPE_NAMES),
     }
     return re.sub(r"@(\w+)@", lambda match: fields[match[1]], fixed_sources()["library.h"])

@@ -6,7 +6,6 @@ from string import Formatter
 from typing import Any
 
 from tensmith.backend.host.sources import c_string, feature_list, macros
-from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.runtime.abi import DTYPE_NAMES, SLOT_BYTES
 
 Entry = Mapping[str, Any]
@@ -48,7 +47,6 @@ def model_tables(manifest: Entry) -> str:
         "char *const failures": (_message(text) for texts in failures for text in texts),
         "int first_failures": accumulate(map(len, failures), initial=0),
         "char *const dtype_names": map(c_string, DTYPE_NAMES),
-        "int dtype_bytes": (TENSOR_DTYPES[name].itemsize for name in DTYPE_NAMES),
     }
     # C has no empty arrays, so each ends with a blank.
     return macros(constants) + "".join(

@@ -80,7 +80,7 @@ static void begin_wrong_shape(const char *name, const tensmith_tensor *tensor) {
 
 /* -1 if they overflow. */
 static int64_t bytes_of(const tensmith_tensor *tensor) {
-    int64_t bytes = dtype_bytes[tensor->dtype];
+    int64_t bytes = tensmith_dtype_bytes(tensor->dtype);
     for (int axis = 0; axis < tensor->rank; axis++)
         if (!tensor->shape[axis]) return 0;
     for (int axis = 0; axis < tensor->rank; axis++) {
@@ -131,7 +131,7 @@ static int take_input(Model *model, int port, const tensmith_tensor *given) {
     int64_t bytes = bytes_of(input);
     if (bytes < 0 || bytes > PTRDIFF_MAX) return fail("input '%s' is larger than the address space", info->name);
     if (bytes && !input->data) return fail("input '%s' has no data", info->name);
-    if (ADDRESS(input->data) % dtype_bytes[info->dtype])
+    if (ADDRESS(input->data) % tensmith_dtype_bytes(info->dtype))
         return fail("input '%s' is not aligned to its elements", info->name);
     for (int64_t i = 0; info->dtype == TENSMITH_BOOL && i < bytes; i++)
         if (((const uint8_t *)input->data)[i] > 1) return fail("input '%s' holds a byte that is not 0 or 1", info->name);

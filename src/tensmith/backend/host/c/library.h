@@ -18,6 +18,11 @@ typedef enum {
 @DTYPES@
 } tensmith_dtype;
 
+static inline int tensmith_dtype_bytes(tensmith_dtype dtype) {
+    static const int bytes[] = {@DTYPE_BYTES@};
+    return bytes[dtype];
+}
+
 /* Dense and row-major, and aligned to one element. A boolean is a byte that holds 0 or 1. */
 typedef struct {
     const void *data;
