@@ -103,9 +103,9 @@ def test_a_kernel_keeps_its_tile_in_the_scratchpad(session):
     schedule[y].vectorize(column)
     rows = np.arange(5 * 96, dtype=np.int32).reshape(5, 96)
     with te.build(schedule, [x], target=session.target) as kernel:
-        with pytest.raises(InputError, match="overflows the scratchpad"):
-            with session.tensor(np.zeros(4000, np.uint8), scratchpad=True):
-                session.load(kernel)
+        filler = session.tensor(np.zeros(3800, np.uint8), scratchpad=True)
+        with filler, pytest.raises(InputError, match="overflows the scratchpad"):
+            session.load(kernel)
         with session.load(kernel, threads=1) as model:
             assert_array_equal(model.run({"x": rows})[0], rows * 3 + rows[:, ::-1])
 
@@ -133,9 +133,9 @@ def test_a_crash_names_the_signal_and_the_server_survives(tmp_path):
 def test_a_command_that_is_no_runner_is_refused():
     with pytest.raises(InputError, match="'no-such-emulator' is not installed"):
         remote.Server(port=0, token=TOKEN, runner="no-such-emulator -x", target="aarch64")
-    with served("host", "echo Welcome to the board") as borrow:
-        with pytest.raises(RemoteError, match="wrote b'Welcome to the boa' in place of"):
-            borrow()
+    refusal = pytest.raises(RemoteError, match="wrote b'Welcome to the boa' in place of")
+    with served("host", "echo Welcome to the board") as borrow, refusal:
+        borrow()
 
 
 @pytest.mark.parametrize("target", ["aarch64", "riscv64"])

@@ -96,9 +96,9 @@ def test_code_that_the_cpu_cannot_run_is_refused(target, other, problem):
 
 
 def test_a_device_without_its_targets_vectors_is_refused():
-    with served("riscv64", "qemu-riscv64 -cpu rv64,v=false") as borrow:
-        with pytest.raises(RemoteError, match="target is riscv64, but this CPU lacks v"):
-            borrow()
+    refusal = pytest.raises(RemoteError, match="target is riscv64, but this CPU lacks v")
+    with served("riscv64", "qemu-riscv64 -cpu rv64,v=false") as borrow, refusal:
+        borrow()
 
 
 @pytest.mark.parametrize("target", ["riscv64", "riscv64:spacemit-x60"])
