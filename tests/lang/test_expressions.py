@@ -19,6 +19,18 @@ def test_types_follow_from_symbolic_sizes():
     assert str(if_(k > 0, (1, 2.5), (k, 1)).type) == "(int32[], float32[])"
 
 
+def test_numpys_default_scalars_count_as_numbers_everywhere():
+    s, root = var("s"), np.sqrt(2)
+    for value in (
+        if_(k > 0, root, s),
+        function([s], s)(root),
+        while_loop(lambda v: v > 2, lambda v: root, s),
+    ):
+        assert value.dtype == "float32"
+    assert x.sum(0, keepdims=np.False_).shape == (3,)
+    assert lang.rms_norm(x, np.ones(3, "float32"), epsilon=np.float32(0.1)).shape == x.shape
+
+
 def test_a_type_error_gives_the_operator_the_rule_the_values_and_the_line():
     with pytest.raises(ModelError) as caught:
         x @ np.ones((4, 2), np.float32)
@@ -43,6 +55,9 @@ def test_a_type_error_gives_the_operator_the_rule_the_values_and_the_line():
         (lambda: x[0.5], "must be a Python integer"),
         (lambda: x.sum(axis=2), "axis 2 is out of range"),
         (lambda: x.sum(axes=0), "its parameters are x, axis, keepdims"),
+        (lambda: x.sum(keepdims=k > 0), r"keepdims must be True or False, but is bool\[\]"),
+        (lambda: k + [k, k], "join tensors with stack"),  # noqa: RUF005
+        (lambda: lang.for_loop(2, lambda i, v: x, k), r"for_loop: the next state must be int32\[\],"),
         (lambda: lang.zeros("n"), r"as in x.shape\[0\]"),
         (lambda: 1 if k > 0 else 2, "no truth value"),
         (lambda: 1 if x.shape[0] == 2 else 2, "no truth value"),

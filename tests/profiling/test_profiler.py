@@ -98,6 +98,7 @@ def test_a_collector_that_raises_is_closed_and_the_model_still_runs(model, feeds
         ({"collectors": [Recorder(), Recorder()]}, "two collectors.*'calls'"),
         ({"collectors": [Recorder(reading=3)]}, r"Recorder.stop\(\)"),
         ({"collectors": [Recorder(reading={"x": float("nan")})]}, "finite"),
+        ({"collectors": [Recorder(reading={"x": 10**400})]}, "finite"),
         ({"runs": 0}, "runs"),
         ({"warmup": 1.5}, "warmup"),
         ({"feeds": {}}, "'x'"),

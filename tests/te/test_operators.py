@@ -97,3 +97,19 @@ def test_it_runs_in_a_program_on_sizes_known_only_at_run_time(kind):
     levels = np.unique(np.floor(y.mean(0) * 4))
     np.testing.assert_allclose(first, np.resize(levels, 10) / len(levels), rtol=1e-6)
     np.testing.assert_allclose(second, y - y.mean(0), atol=1e-6)
+
+
+def test_in_a_program_it_takes_numpys_scalars_and_blames_the_users_line():
+    operator, x = te.operator(leaky), lang.var("x", ("n",))
+    with lang.create_executor() as executor:
+        assert executor.evaluate(operator(x, slope=np.float32(0.25)), {x: [-4]}) == -1
+    with pytest.raises(tensmith.ModelError, match=r"(?s)'slope' is a tensor.*test_operators\.py"):
+        operator(x, slope=x[0])
+
+
+def test_a_symbolic_size_is_no_python_number_and_none_is_no_dtype():
+    x = te.placeholder("x", ("n",))
+    with pytest.raises(tensmith.ModelError, match=r"n is not a Python number.*reduce_axis"):
+        te.compute((), lambda: sum(+x[i] for i in range(x.shape[0])))
+    with pytest.raises(tensmith.ModelError, match="None is not one of the dtypes"):
+        te.placeholder("x", (1,), None)

@@ -23,6 +23,7 @@ from tensmith.ir.graph.types import (
     symbols_of,
     with_extents,
 )
+from tensmith.lang.declarations import plain
 from tensmith.lang.expressions import Call, Const, Expr, Function, If, Let, Tuple, Var, While, free_in
 from tensmith.lang.operation import as_expression
 from tensmith.lang.places import blame
@@ -86,11 +87,7 @@ def while_loop(condition: Callable[..., Any], step: Callable[..., Any], state: A
         arguments = list(variable) if isinstance(variable.type, TupleType) else [variable]
         following = step(*arguments)
         with blame("while_loop"):
-            following = as_expression(following, variable.type)
-            try:
-                changed = [old != new for old, new in pair_sizes(variable.type, following.type)]
-            except ModelError as error:
-                raise ModelError(f"the next state {error}") from None
+            following, changed = _next_state(variable, following)
         if all(varies or not change for varies, change in zip(carried, changed)):
             break
         carried = [varies or change for varies, change in zip(carried, changed)]
@@ -111,7 +108,9 @@ def for_loop(count: Any, step: Callable[..., Any], state: Any) -> Expr:
         first = as_expression((as_expression(0, count.type), state))
 
     def advance(i: Expr, value: Expr) -> object:
-        return i + 1, step(i, *value) if isinstance(value.type, TupleType) else step(i, value)
+        following = step(i, *value) if isinstance(value.type, TupleType) else step(i, value)
+        with blame("for_loop"):  # here, so that the message leaves out the counter
+            return i + 1, _next_state(value, following)[0]
 
     return while_loop(lambda i, _: i < count, advance, first)[1]
 
@@ -147,6 +146,15 @@ def checked_parameters(parameters: object) -> list[Var]:
     return list(parameters)
 
 
+def _next_state(state: Expr, given: Any) -> tuple[Expr, list[bool]]:
+    """What a loop's step gave, and whether it changes each of the state's sizes."""
+    following = as_expression(given, state.type)
+    try:
+        return following, [old != new for old, new in pair_sizes(state.type, following.type)]
+    except ModelError as error:
+        raise ModelError(f"the next state {error}") from None
+
+
 def _is_python_function(value: object) -> bool:
     return callable(value) and not isinstance(value, Expr)
 
@@ -167,6 +175,7 @@ def _require_bindable(variables: Sequence[Var], outer: frozenset[Atom]) -> None:
 
 def _agreeing(a: Any, b: Any) -> tuple[Expr, Expr]:
     """Two values as expressions, where a number in one takes its dtype from the other."""
+    a, b = plain(a), plain(b)
     first, second = as_expression(a), as_expression(b)
     if isinstance(first, Tuple) and isinstance(second, Tuple) and len(first.operands) == len(second.operands):
         pairs = list(map(_agreeing, first.operands, second.operands))

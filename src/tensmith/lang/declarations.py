@@ -60,6 +60,11 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, np.generic)
 
 
+def plain(value: Any) -> Any:
+    """NumPy's default scalars, such as `np.sqrt(2)`, are meant as Python's numbers."""
+    return value.item() if type(value) in (np.float64, np.int64, np.bool_) else value
+
+
 def default_dtype(*numbers: object) -> DType:
     if any(isinstance(number, float) for number in numbers):
         return float32
@@ -93,8 +98,8 @@ def constant_node(value: Any, dtype: DType | None) -> Node:
         array = np.asarray(value)
         require(array.dtype.kind in "biuf" or array.dtype.name == bfloat16.name, "it needs real numbers")
         if dtype is None:
-            plain = not hasattr(value, "__array__") and array.dtype.kind == "f"
-            dtype = float32 if plain else as_dtype(array.dtype)
+            untyped = not hasattr(value, "__array__") and array.dtype.kind == "f"
+            dtype = float32 if untyped else as_dtype(array.dtype)
         if dtype.is_float:
             with np.errstate(over="ignore"):
                 array = array.astype(dtype.numpy, copy=False)

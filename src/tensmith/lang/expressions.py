@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, BinaryIO, NoReturn, Self
 
 import numpy as np
 
@@ -50,9 +50,14 @@ class Arithmetic:
     __and__, __rand__ = _both_ways("bitwise_and")
     __or__, __ror__ = _both_ways("bitwise_or")
     __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lshift__, __rlshift__ = _both_ways("left_shift")
+    __rshift__, __rrshift__ = _both_ways("right_shift")
     __neg__, __abs__, __invert__ = _method("negative"), _method("abs"), _method("invert")
     __lt__, __le__ = _method("less"), _method("less_equal")
     __gt__, __ge__ = _method("greater"), _method("greater_equal")
+
+    def __pos__(self) -> Self:
+        return self
 
     def __bool__(self) -> NoReturn:
         self._refuse("has no truth value until the program runs; use if_, where, & or |")
@@ -134,12 +139,15 @@ class Expr(Arithmetic):
                 raise ModelError(f"this tuple's index must be a Python integer below {count}")
         return Field(self, key % count)
 
-    def __iter__(self) -> Iterator[Expr]:
+    def __len__(self) -> int:
         sizes = self.type.shape if isinstance(self.type, TensorType) else ()
         count = len(self.type.fields) if isinstance(self.type, TupleType) else next(iter(sizes), None)
         if not isinstance(count, int):
-            self._refuse("has no fixed length to iterate over; use for_loop")
-        return iter([self[place] for place in range(count)])
+            self._refuse("has no fixed length; use shape[0], and for_loop to iterate")
+        return count
+
+    def __iter__(self) -> Iterator[Expr]:
+        return iter([self[place] for place in range(len(self))])
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("an expression cannot be pickled or copied: compile it, and save the model")

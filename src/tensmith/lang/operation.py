@@ -12,8 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, wraps
 from typing import Any
 
-import numpy as np
-
 from tensmith.base.dtypes import DType, boolean
 from tensmith.base.errors import ModelError
 from tensmith.compiler.ops.creation import scalar
@@ -21,7 +19,7 @@ from tensmith.ir.expr.size import Poly
 from tensmith.ir.graph import control
 from tensmith.ir.graph.node import Node, Op, require
 from tensmith.ir.graph.types import TensorType, TupleType
-from tensmith.lang.declarations import const, constant_node, default_dtype, is_number
+from tensmith.lang.declarations import const, constant_node, default_dtype, is_number, plain
 from tensmith.lang.expressions import Arithmetic, Const, Expr, Tuple
 from tensmith.lang.places import blame
 from tensmith.lang.sizes import Size
@@ -39,8 +37,7 @@ class Operation(Expr):
         def collect(value: Any) -> Any:
             if isinstance(value, Const) and value.number is not None:
                 return value.number
-            if type(value) in (np.float64, np.int64):  # such as np.sqrt(2), which is meant as a plain number
-                return value.item()
+            value = plain(value)
             if hasattr(value, "__array__") and not isinstance(value, type | Arithmetic):
                 value = const(value)
             if isinstance(value, Size):
@@ -105,7 +102,7 @@ class _Signature:
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, list | tuple) or isinstance(getattr(value, "type", None), TupleType):
+    if isinstance(value, list | tuple | range) or isinstance(getattr(value, "type", None), TupleType):
         return tuple(map_leaves(item, change) for item in value)
     if isinstance(value, slice):
         return slice(*map(change, (value.start, value.stop, value.step)))
@@ -125,7 +122,12 @@ def tensor(value: Any, dtype: DType | None = None) -> Node:
         require(fits, f"{value!r} cannot be used as {dtype}; convert the tensor with astype")
         return _number(value, repr(value), dtype)
     require(isinstance(value, tuple), f"it needs a tensor, but was given {value!r}")
+    require(_is_numbers(value), "a list may hold only numbers; join tensors with stack")
     return constant_node(value, dtype)
+
+
+def _is_numbers(values: tuple[Any, ...]) -> bool:
+    return all(_is_numbers(x) if isinstance(x, tuple) else not isinstance(x, Node | Poly) for x in values)
 
 
 @lru_cache(maxsize=256)
@@ -148,6 +150,7 @@ def operator(build: Build, name: str | None = None) -> Callable[..., Expr]:
     label = name or build.__name__.rstrip("_")
     wanted = [key for key, each in signature.parameters.items() if each.annotation in (Node, Node | None)]
     optional = {key for key in wanted if signature.parameters[key].annotation is not Node}
+    flags = [key for key, each in signature.parameters.items() if each.annotation is bool]
 
     def typed(*arguments: Any, **options: Any) -> Node | Sequence[Node]:
         if len(arguments) == len(signature.parameters) == len(wanted) and not (options or optional):
@@ -156,6 +159,9 @@ def operator(build: Build, name: str | None = None) -> Callable[..., Expr]:
             bound = signature.bind(*arguments, **options)
         except TypeError as error:
             raise ModelError(f"{error}; its parameters are {', '.join(signature.parameters)}") from None
+        for key in flags:  # any tensor would count as true
+            flag = bound.arguments.get(key, False)
+            require(isinstance(flag, int), f"{key} must be True or False, but is {flag!r}")
         keys = [key for key in wanted if key not in optional or bound.arguments.get(key) is not None]
         bound.arguments.update(zip(keys, tensors(*(bound.arguments[key] for key in keys))))
         return build(*bound.args, **bound.kwargs)
@@ -165,8 +171,8 @@ def operator(build: Build, name: str | None = None) -> Callable[..., Expr]:
         return Operation(label, typed, arguments, options)
 
     lifted.__name__ = lifted.__qualname__ = label
-    plain = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
-    lifted.__signature__ = inspect.Signature(plain)  # type: ignore[attr-defined]
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    lifted.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
     return lifted
 
 
@@ -180,8 +186,8 @@ def apply(op: Build, /, *operands: Any, **attributes: Any) -> Expr:
 
 def as_expression(value: Any, like: object = None) -> Expr:
     """Any value that a program can hold. A number or a size takes the dtype of the type `like`, if it can."""
-    if isinstance(value, Const) and value.number is not None and isinstance(like, TensorType):
-        value = value.number
+    if isinstance(like, TensorType):
+        value = value.number if isinstance(value, Const) and value.number is not None else plain(value)
     fields = getattr(like, "fields", ())
     if isinstance(value, Tuple) and fields and any(isinstance(x, Const | Tuple) for x in value.operands):
         value = value.operands

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from tensmith.base.errors import ModelError, UnsupportedError
 
+_NOT_THE_USERS = ("tensmith.lang.", "tensmith.te.", "contextlib.")
+
 
 class Place(NamedTuple):
     file: str
@@ -27,7 +29,7 @@ class Place(NamedTuple):
 def caller() -> Place:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if not f"{frame.f_globals.get('__name__')}.".startswith(("tensmith.lang.", "contextlib.")):
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_NOT_THE_USERS):
             return Place(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return Place("<unknown>", 0)

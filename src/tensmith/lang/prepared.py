@@ -89,11 +89,24 @@ class PreparedFunction:
         return profile(self._label, trace, executable.thread_ids, collectors, runs, warmup)
 
     def benchmark(
-        self, *arguments: Any, seconds: float = 1.0, flush_cache: bool = False, **options: Any
+        self,
+        *arguments: Any,
+        seconds: float = 1.0,
+        repeats: int | None = None,
+        warmup: int | None = None,
+        min_repeat_ms: float = 0.0,
+        flush_cache: bool = False,
     ) -> Timing:
-        """As `Model.benchmark`, and with its options, for a call with these arguments."""
+        """As `Model.benchmark`, for a call with these arguments."""
         threads = self._compiled("flush_cache").threads if flush_cache else 0
-        return measure(partial(self, *arguments), seconds=seconds, flush_threads=threads, **options)
+        return measure(
+            partial(self, *arguments),
+            seconds=seconds,
+            repeats=repeats,
+            warmup=warmup,
+            min_repeat_ms=min_repeat_ms,
+            flush_threads=threads,
+        )
 
     def close(self) -> None:
         """The program's code and constants are freed with the last of its functions."""

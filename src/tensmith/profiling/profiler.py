@@ -111,10 +111,16 @@ def _count(
     return {key: amount / runs for key, amount in sums.items()}
 
 
+def _is_finite(amount: object) -> bool:
+    try:
+        return isinstance(amount, Real) and math.isfinite(amount)
+    except OverflowError:  # an integer beyond any float
+        return False
+
+
 def _checked_reading(reading: object, collector: MetricCollector) -> dict[str, float]:
     if isinstance(reading, dict) and all(
-        isinstance(name, str) and isinstance(amount, Real) and math.isfinite(amount)
-        for name, amount in reading.items()
+        isinstance(name, str) and _is_finite(amount) for name, amount in reading.items()
     ):
         return {name: float(amount) for name, amount in reading.items()}
     raise InputError(

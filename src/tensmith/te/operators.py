@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import update_wrapper
 from typing import Any
 
+import numpy as np
+
 from tensmith.base.errors import InputError, ModelError
 from tensmith.ir.expr.size import Poly
 from tensmith.ir.graph.digest import digest_nodes
@@ -29,8 +31,9 @@ class Operator:
         update_wrapper(self, define, updated=())
 
     def __call__(self, *operands: Any, **attributes: Any) -> Any:
-        if all(isinstance(operand, Tensor) for operand in operands):
+        if not operands or any(isinstance(operand, Tensor) for operand in operands):
             return self._define(*operands, **attributes)
+        attributes = {key: x.item() if isinstance(x, np.generic) else x for key, x in attributes.items()}
         return apply(_named(self._apply, self.name), *operands, **attributes)
 
     def register(self, domain: str, op_type: str) -> None:
@@ -53,6 +56,9 @@ class Operator:
             del CUSTOM_OPERATORS[key]
 
     def _apply(self, /, *operands: Node | None, **attributes: Any) -> Node | tuple[Node, ...]:
+        for key, value in attributes.items():
+            if isinstance(value, Node) and not value.is_constant:
+                raise ModelError(f"the attribute {key!r} is a tensor; pass tensors by position")
         try:
             given = inspect.signature(self._define).bind(*operands, **attributes).arguments
         except TypeError as error:

@@ -10,16 +10,17 @@ import numbers
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from tensmith.base.dtypes import TENSOR_DTYPES, DType, bfloat16, boolean, float32, int64
-from tensmith.base.errors import ModelError
+from tensmith.base.dtypes import DType, boolean, float32, int64
+from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.compiler.ops.elementwise import divide
 from tensmith.ir.expr.scalar import Const, Expr, cast, equal, expr, not_equal, primitive, select
 from tensmith.ir.expr.size import Size, at_most, leaves, symbol
 from tensmith.ir.schedule.bounds import is_variable
+from tensmith.lang.declarations import as_dtype
 
 ScalarLike: TypeAlias = "Scalar | float"
 SizeLike: TypeAlias = "Scalar | int | str"
@@ -100,6 +101,9 @@ class Scalar:
     def __neg__(self) -> Scalar:
         return Scalar(-unify("-", NUMBERS, self)[0] if self._size is None else -self._size)
 
+    def __pos__(self) -> Scalar:
+        return self
+
     def __abs__(self) -> Scalar:
         return Scalar(abs(unify("abs", NUMBERS, self)[0]))
 
@@ -112,6 +116,12 @@ class Scalar:
         raise ModelError(
             "a tensor expression has no truth value until it runs: use te.where in place of `if`, "
             "& and | in place of `and` and `or`, and te.maximum in place of max"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise ModelError(
+            f"{self!r} is not a Python number until the kernel runs: for a loop use te.reduce_axis, "
+            f"and for a table use a placeholder"
         )
 
     def __repr__(self) -> str:
@@ -137,11 +147,9 @@ def extent_of(value: object) -> Size:
 
 def dtype_named(dtype: Any) -> DType:
     try:
-        return bfloat16 if dtype == "bfloat16" else TENSOR_DTYPES[np.dtype(dtype).name]
-    except (KeyError, TypeError, ValueError):
-        raise ModelError(
-            f"{dtype!r} is not an element type; choose from {', '.join(TENSOR_DTYPES)}"
-        ) from None
+        return as_dtype(dtype)
+    except UnsupportedError as error:
+        raise ModelError(str(error)) from None
 
 
 def unify(what: str, kinds: tuple[str, ...], *values: object, default: DType | None = None) -> list[Expr]:

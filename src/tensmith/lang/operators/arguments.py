@@ -5,14 +5,21 @@ from typing import Any
 
 from tensmith.base.errors import ModelError
 from tensmith.compiler.ops.data_sizes import as_size
+from tensmith.compiler.ops.movement import reshaped
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Poly, Size
 from tensmith.ir.graph.node import Node, require
 
 
+def known(value: Any) -> Any:
+    """NumPy's scalars and vectors arrive as constants. This gives them as Python's numbers and tuples."""
+    if not (isinstance(value, Node) and value.is_constant and value.rank <= 1 and value.data is not None):
+        return value
+    return tuple(value.data.tolist()) if value.rank else value.data.item()
+
+
 def integer(value: object, what: str) -> int:
-    if isinstance(value, Node) and value.is_constant and value.rank == 0 and value.data is not None:
-        value = value.data.item()  # as a NumPy integer arrives
+    value = known(value)
     if not isinstance(value, Integral) or isinstance(value, bool):
         raise ModelError(f"{what} must be a Python integer, but is {value!r}")
     return int(value)
@@ -24,7 +31,13 @@ def axis_of(axis: object, rank: int) -> int:
     return place % rank
 
 
+def along(x: Node, axis: object) -> tuple[Node, int]:
+    """With no axis, the tensor is taken as flat."""
+    return (reshaped(x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.rank))
+
+
 def several(value: Any) -> tuple[Any, ...]:
+    value = known(value)
     return value if isinstance(value, tuple) else (value,)
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from tensmith.base.dtypes import boolean, float64
+from tensmith.base.dtypes import boolean, float32, float64
 from tensmith.compiler.ops import elementwise as ops
 from tensmith.compiler.ops import remainder as remainders
 from tensmith.compiler.ops import transcendental
+from tensmith.compiler.ops.bits import shift
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.precision import convert, rounds_once
 from tensmith.ir.graph.node import Node, require
@@ -18,6 +19,15 @@ from tensmith.lang.operation import operator, tensor, tensors
 def _unary(name: str, function: Callable[[Node], Node]) -> Callable[..., Expr]:
     def build(x: Node) -> Node:
         return function(x)
+
+    return operator(build, name)
+
+
+def _real(name: str, function: Callable[[Node], Node]) -> Callable[..., Expr]:
+    """A function of floats, which takes a number or a size as one."""
+
+    def build(x: Any) -> Node:
+        return function(tensor(x, float32))
 
     return operator(build, name)
 
@@ -71,26 +81,28 @@ logical_xor, logical_not = _binary("logical_xor", ops.logical_xor), _unary("logi
 bitwise_and = _binary("bitwise_and", _bits(ops.logical_and, ops.bitwise_and))
 bitwise_or = _binary("bitwise_or", _bits(ops.logical_or, ops.bitwise_or))
 bitwise_xor = _binary("bitwise_xor", _bits(ops.logical_xor, ops.bitwise_xor))
+left_shift = _binary("left_shift", lambda a, b: shift(a, b, left=True))
+right_shift = _binary("right_shift", lambda a, b: shift(a, b, left=False))
 invert = _unary("invert", _bits(ops.logical_not, ops.bitwise_not))
 
 negative, abs_, sign = _unary("negative", ops.neg), _unary("abs", ops.absolute), _unary("sign", _sign)
 floor, ceil, round_ = _unary("floor", ops.floor), _unary("ceil", ops.ceil), _unary("round", ops.round_)
-square, sqrt = _unary("square", lambda x: ops.mul(x, x)), _unary("sqrt", ops.sqrt)
-rsqrt = _unary("rsqrt", rounds_once(lambda x: ops.div(scalar(1, x.dtype), ops.sqrt(x))))
-exp, expm1 = _unary("exp", ops.exp), _unary("expm1", transcendental.expm1)
-log, log1p = _unary("log", ops.log), _unary("log1p", transcendental.log1p)
-sin, cos = _unary("sin", ops.sin), _unary("cos", ops.cos)
-tan = _unary("tan", rounds_once(lambda x: ops.div(ops.sin(x), ops.cos(x))))
-sinh, cosh = _unary("sinh", transcendental.sinh), _unary("cosh", transcendental.cosh)
-tanh, arctanh = _unary("tanh", ops.tanh), _unary("arctanh", transcendental.atanh)
-arcsinh, arccosh = _unary("arcsinh", transcendental.asinh), _unary("arccosh", transcendental.acosh)
-erf, isnan = _unary("erf", ops.erf), _unary("isnan", ops.is_nan)
+square, sqrt = _unary("square", lambda x: ops.mul(x, x)), _real("sqrt", ops.sqrt)
+rsqrt = _real("rsqrt", rounds_once(lambda x: ops.div(scalar(1, x.dtype), ops.sqrt(x))))
+exp, expm1 = _real("exp", ops.exp), _real("expm1", transcendental.expm1)
+log, log1p = _real("log", ops.log), _real("log1p", transcendental.log1p)
+sin, cos = _real("sin", ops.sin), _real("cos", ops.cos)
+tan = _real("tan", rounds_once(lambda x: ops.div(ops.sin(x), ops.cos(x))))
+sinh, cosh = _real("sinh", transcendental.sinh), _real("cosh", transcendental.cosh)
+tanh, arctanh = _real("tanh", ops.tanh), _real("arctanh", transcendental.atanh)
+arcsinh, arccosh = _real("arcsinh", transcendental.asinh), _real("arccosh", transcendental.acosh)
+erf, isnan = _real("erf", ops.erf), _unary("isnan", ops.is_nan)
 isinf = _unary("isinf", lambda x: ops.equal(ops.absolute(x), tensor(float("inf"), x.dtype)))
 
 relu = _unary("relu", lambda x: ops.maximum(x, scalar(0, x.dtype)))
-sigmoid, gelu = _unary("sigmoid", ops.sigmoid), _unary("gelu", ops.gelu)
-silu = _unary("silu", rounds_once(lambda x: ops.mul(x, ops.sigmoid(x))))
-softplus = _unary("softplus", transcendental.softplus)
+sigmoid, gelu = _real("sigmoid", ops.sigmoid), _real("gelu", ops.gelu)
+silu = _real("silu", rounds_once(lambda x: ops.mul(x, ops.sigmoid(x))))
+softplus = _real("softplus", transcendental.softplus)
 
 
 @operator

@@ -3,7 +3,6 @@
 from typing import Any
 
 from tensmith.base.dtypes import boolean, int64
-from tensmith.base.errors import ModelError
 from tensmith.compiler.ops import data_sizes, movement, ordering
 from tensmith.compiler.ops import elementwise as ops
 from tensmith.compiler.ops.broadcasting import broadcast_shapes
@@ -17,7 +16,7 @@ from tensmith.ir.graph.node import Node, require
 from tensmith.ir.graph.types import TensorType, TupleType
 from tensmith.lang.expressions import Expr
 from tensmith.lang.operation import Operation, operator, tensor
-from tensmith.lang.operators.arguments import axis_of, integer, size_of
+from tensmith.lang.operators.arguments import along, axis_of, integer, size_of
 
 _FARTHEST = 1 << 61  # a slice's bound is clamped to this, so that sums of bounds cannot overflow
 
@@ -30,14 +29,14 @@ def index(x: Expr, key: Any) -> Expr:
 def _index(x: Any, *key: Any) -> Node:
     """Slices and new axes first, and then all the integer arrays at once."""
     x = tensor(x)
-    items = _spelled_out(x, [tensor(item) if isinstance(item, tuple) else item for item in key])
+    items = _spelled_out(x, [_indices(item) if isinstance(item, tuple) else item for item in key])
     advanced = any(isinstance(item, Node) and item.rank for item in items)
     axis, arrays, places = 0, {}, []
     for place, item in enumerate(items):
         if item is None:
             x = reshaped(x, (*x.shape[:axis], 1, *x.shape[axis:]))
         elif isinstance(item, slice):
-            x = _slice(x, axis, item)
+            x = sliced(x, axis, item)
         elif advanced and item is not Ellipsis:
             arrays[axis] = _positions(tensor(item))
             places.append(place)
@@ -63,6 +62,11 @@ def _spelled_out(x: Node, key: list[Any]) -> list[Any]:
         else:
             items += [item, *[slice(None)] * (x.rank - used)] if item is ... else [item]
     return items
+
+
+def _indices(value: Any) -> Node:
+    """An empty list has no dtype of its own."""
+    return tensor(value, int64 if isinstance(value, tuple) and not value else None)
 
 
 def _positions(indices: Node) -> Node:
@@ -97,7 +101,7 @@ def _bound(value: Any) -> Size:
     )  # no size is negative
 
 
-def _slice(x: Node, axis: int, item: slice) -> Node:
+def sliced(x: Node, axis: int, item: slice) -> Node:
     extent, step = x.shape[axis], 1 if item.step is None else integer(item.step, "a slice's step")
     require(step != 0, "a slice's step cannot be 0")
     step = max(-(1 << 40), min(step, 1 << 40))
@@ -130,8 +134,8 @@ def _gathered(x: Node, arrays: dict[int, Node], adjacent: bool) -> Node:
 
 @operator
 def take(x: Node, indices: Any, axis: int | None = None) -> Node:
-    x = reshaped(x, (x.size,)) if axis is None else x
-    return gather(x, _positions(tensor(indices)), axis=axis_of(axis or 0, x.rank))
+    x, place = along(x, axis)
+    return gather(x, _positions(_indices(indices)), axis=place)
 
 
 @operator
@@ -161,19 +165,17 @@ def unique(x: Node) -> Node:
 
 
 def _sorted_positions(x: Node, axis: int, descending: bool) -> Node:
-    if not isinstance(descending, bool):
-        raise ModelError(f"descending must be True or False, but is {descending!r}")
     last = x.rank - 1
     return moved(ordering.argsort(moved(x, axis, last), descending=descending), last, axis)
 
 
 @operator
-def argsort(x: Node, axis: int = -1, descending: bool = False) -> Node:
+def argsort(x: Node, axis: int | None = -1, descending: bool = False) -> Node:
     """Equal elements keep their order, and NaN counts as the largest."""
-    return _sorted_positions(x, axis_of(axis, x.rank), descending)
+    return _sorted_positions(*along(x, axis), descending)
 
 
 @operator
-def sort(x: Node, axis: int = -1, descending: bool = False) -> Node:
-    place = axis_of(axis, x.rank)
+def sort(x: Node, axis: int | None = -1, descending: bool = False) -> Node:
+    x, place = along(x, axis)
     return gather_elements(x, _sorted_positions(x, place, descending), axis=place)

@@ -14,7 +14,7 @@ from tensmith.ir.expr.index import Shape
 from tensmith.ir.graph.node import Node, require
 from tensmith.lang.declarations import as_dtype
 from tensmith.lang.operation import operator, tensor
-from tensmith.lang.operators.arguments import axis_of, integer, several
+from tensmith.lang.operators.arguments import axis_of, integer, known, several
 
 _LARGEST = 1 << 31  # keeps the products in an address within 64 bits
 
@@ -98,6 +98,7 @@ def log_softmax(x: Node, axis: int = -1) -> Node:
 
 
 def _number(value: Any, what: str) -> float:
+    value = known(value)
     require(isinstance(value, int | float), f"{what} must be a Python number, but is {value!r}")
     return float(value)
 

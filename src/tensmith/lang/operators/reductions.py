@@ -13,7 +13,7 @@ from tensmith.ir.expr.size import minimum, product
 from tensmith.ir.graph.node import Node, op, require_at_most
 from tensmith.lang.expressions import Expr
 from tensmith.lang.operation import operator
-from tensmith.lang.operators.arguments import axes_of, axis_of
+from tensmith.lang.operators.arguments import along, axes_of
 
 Axes = tuple[int, ...]
 
@@ -74,14 +74,9 @@ all_ = _reduction("all", lambda x, axes: _truth("min", x, axes))
 logsumexp = _reduction("logsumexp", reduction.log_sum_exp)
 
 
-def _along(x: Node, axis: int | None) -> tuple[Node, int]:
-    """With no axis, the tensor is taken as flat."""
-    return (reshaped(x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.rank))
-
-
 def _position(name: str, combiner: Combiner) -> Callable[..., Expr]:
     def build(x: Node, axis: int | None = None, keepdims: bool = False) -> Node:
-        rows, place = _along(_counted(x), axis)
+        rows, place = along(_counted(x), axis)
         result = reduction.position_of_extreme(rows, combiner, place)
         if keepdims:
             return reshaped(result, (1,) * x.rank) if axis is None else result
@@ -92,7 +87,7 @@ def _position(name: str, combiner: Combiner) -> Callable[..., Expr]:
 
 def _running(name: str, combiner: Combiner) -> Callable[..., Expr]:
     def build(x: Node, axis: int | None = None) -> Node:
-        x, place = _along(_counted(x), axis)
+        x, place = along(_counted(x), axis)
         return ordering.cumulative(x, place, combiner)
 
     return operator(build, name)

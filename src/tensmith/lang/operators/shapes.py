@@ -9,13 +9,23 @@ from tensmith.compiler.ops import elementwise as ops
 from tensmith.compiler.ops.creation import iota, scalar
 from tensmith.compiler.ops.movement import moved, replaced, reshaped
 from tensmith.compiler.ops.precision import convert
-from tensmith.ir.expr.size import Poly, Size, at_most, ceil_div, maximum, product
+from tensmith.ir.expr.size import Poly, at_most, ceil_div, maximum, product
 from tensmith.ir.graph import control
 from tensmith.ir.graph.node import Node, require
 from tensmith.ir.graph.types import TensorType
 from tensmith.lang.declarations import as_dtype
 from tensmith.lang.operation import operator, tensor, tensors
-from tensmith.lang.operators.arguments import axes_of, axis_of, integer, several, shape_of, size_of
+from tensmith.lang.operators.arguments import (
+    along,
+    axes_of,
+    axis_of,
+    integer,
+    known,
+    several,
+    shape_of,
+    size_of,
+)
+from tensmith.lang.operators.indexing import sliced
 
 
 def _filled(shape: Any, value: Any, dtype: Any) -> Node:
@@ -149,17 +159,16 @@ def stack(parts: Any, axis: int = 0) -> Node:
 
 @operator
 def split(x: Node, sections: Any, axis: int = 0) -> list[Node]:
-    """Into this many equal parts, or at these rising positions."""
+    """Into this many equal parts, or at these positions, which count as a slice's bounds do."""
     place = axis_of(axis, x.rank)
     extent = x.shape[place]
-    if isinstance(sections, tuple):
-        bounds: list[Size] = [0, *shape_of(sections), extent]
-    else:
-        count = integer(sections, "the count of parts")
-        require(count > 0, "there must be one part or more")
-        x = reshaped(x, replaced(x.shape, place, extent // count * count))  # fails unless it divides
-        bounds = [extent // count * part for part in range(count + 1)]
-    return [movement.slice_(x, axis=place, start=start, count=end - start) for start, end in pairwise(bounds)]
+    if isinstance(positions := known(sections), tuple):
+        return [sliced(x, place, slice(*ends)) for ends in pairwise([None, *positions, None])]
+    count = integer(sections, "the count of parts")
+    require(count > 0, "there must be one part or more")
+    width = extent // count
+    x = reshaped(x, replaced(x.shape, place, width * count))  # fails unless it divides
+    return [movement.slice_(x, axis=place, start=width * part, count=width) for part in range(count)]
 
 
 @operator
@@ -177,9 +186,9 @@ def tile(x: Node, repeats: Any) -> Node:
 
 
 @operator
-def repeat(x: Node, repeats: Any, axis: int) -> Node:
+def repeat(x: Node, repeats: Any, axis: int | None = None) -> Node:
     """Each element `repeats` times over."""
-    place, count = axis_of(axis, x.rank), size_of(repeats)
+    (x, place), count = along(x, axis), size_of(repeats)
     column = _expanded(x, place + 1)
     copies = movement.expand(column, shape=replaced(column.shape, place + 1, count))
     return reshaped(copies, replaced(x.shape, place, x.shape[place] * count))
