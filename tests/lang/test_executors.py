@@ -109,6 +109,7 @@ def test_bad_executors_are_refused():
 
 def test_ctrl_c_stops_an_endless_loop(run):
     spin = run(function([i], while_loop(lambda value: value != 0, lambda value: value | 1, i)))
+    assert spin(0) == 0
     timer = threading.Timer(0.2, _thread.interrupt_main)
     with pytest.raises(KeyboardInterrupt):
         timer.start()

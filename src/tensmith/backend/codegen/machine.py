@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
@@ -28,7 +30,7 @@ def object_code(text: str, target: Target) -> bytes:
     with (
         _IN_LLVM,
         _machine(target) as machine,
-        llvm.create_context() as context,
+        _context() as context,
         _optimised(text, machine, context) as module,
     ):
         return bytes(machine.emit_object(module))
@@ -38,10 +40,22 @@ def assembly(text: str, target: Target) -> str:
     with (
         _IN_LLVM,
         _machine(target) as machine,
-        llvm.create_context() as context,
+        _context() as context,
         _optimised(text, machine, context) as module,
     ):
         return str(machine.emit_assembly(module))
+
+
+@contextmanager
+def _context() -> Iterator[llvm.ContextRef]:
+    context = llvm.create_context()
+    try:
+        yield context
+    except BaseException:
+        # After Ctrl-C the traceback may hold a module, and freeing that after its context would crash.
+        context.detach()
+        raise
+    context.close()
 
 
 def _machine(target: Target) -> llvm.TargetMachine:
