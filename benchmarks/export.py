@@ -11,9 +11,14 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
+from benchmarks import export_dynamic, varied
 from benchmarks.models import QUANTISED, feeds, path
 
-PUBLISHED = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
+PUBLISHED = {
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+}
 CALIBRATION_SEEDS = range(100, 108)
 
 
@@ -73,7 +78,9 @@ def quantise(name: str, file: Path) -> None:
 def export(name: str, file: Path) -> None:
     partial = file.with_suffix(".partial.onnx")
     if name in PUBLISHED:
-        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", PUBLISHED[name]), partial)
+        shutil.copyfile(hf_hub_download(*PUBLISHED[name]), partial)
+    elif name in varied.NAMES:
+        export_dynamic.export(name, partial)
     elif name in QUANTISED:
         quantise(QUANTISED[name], partial)
     else:
