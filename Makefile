@@ -15,7 +15,7 @@ help:
 	@echo "make test-cross   run models on aarch64, riscv64 and hexagon under QEMU"
 	@echo "make test-distributed   test every kind and size of session, MPI included"
 	@echo "make lint     run ruff, mypy and import-linter"
-	@echo "make verify   check seven real models against ONNX Runtime"
+	@echo "make verify   check real models against ONNX Runtime"
 	@echo "make bench    race ONNX Runtime and OpenVINO on those models"
 
 demo: $(VENV)/.installed-demo

@@ -64,7 +64,10 @@ class WhisperDecoder(torch.nn.Module):
 class T5(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.model = transformers.T5ForConditionalGeneration.from_pretrained("google-t5/t5-small")
+        self.model = transformers.T5ForConditionalGeneration.from_pretrained(
+            "google-t5/t5-small",
+            attn_implementation="eager",  # the export of the fused form fails on a view
+        )
 
     def forward(self, ids: torch.Tensor, mask: torch.Tensor, decoder_ids: torch.Tensor) -> Any:
         return self.model(ids, mask, decoder_ids, use_cache=False).logits
@@ -96,27 +99,34 @@ class Detr(torch.nn.Module):
 def export(name: str, file: Path) -> None:
     inputs = next(varied.cases(name))
     arguments: Any = tuple(map(torch.from_numpy, inputs.values()))
-    batch = Dim("batch")
     module: torch.nn.Module
-    sizes: Any
+    options: dict[str, Any] = {}
     match name:
         case "whisper-listener":
-            module, outputs, sizes = WhisperListener(), varied.cache_names("heard"), None
+            module, outputs = WhisperListener(), varied.cache_names("heard")
         case "whisper-decoder":
             module, outputs = WhisperDecoder(), ["logits", *varied.cache_names("present")]
-            arguments = arguments[0], list(arguments[1:9]), list(arguments[9:])
+            arguments, batch = (arguments[0], list(arguments[1:9]), list(arguments[9:])), Dim("batch")
             sizes = {0: batch, 1: Dim("t")}, [{0: batch, 2: Dim("p")}] * 8, [{0: batch}] * 8
+            options = {"dynamic_shapes": sizes}
         case "t5":
-            source = {0: batch, 1: Dim("source")}
-            module, outputs, sizes = T5(), ["logits"], (source, source, {0: batch, 1: Dim("target")})
+            module, outputs = T5(), ["logits"]
+            axes = ({0: "batch", 1: length} for length in ("source", "source", "target"))
+            options = _traced(dict(zip(inputs, axes)))
         case _:
-            module, outputs, sizes = Detr(), ["logits", "boxes"], ({2: "height", 3: "width"},)
+            module, outputs = Detr(), ["logits", "boxes"]
+            options = _traced({"pixel_values": {2: "height", 3: "width"}})
     torch.onnx.export(
         module.eval(),
         arguments,
         file,
         input_names=list(inputs),
         output_names=outputs,
-        dynamic_shapes=sizes,
         external_data=False,
+        **options,
     )
+
+
+def _traced(axes: dict[str, dict[int, str]]) -> dict[str, Any]:
+    """The older exporter, which is much the quicker with open sizes, and wrote most published files."""
+    return {"dynamo": False, "dynamic_axes": axes, "opset_version": 17}

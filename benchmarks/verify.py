@@ -7,10 +7,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 import tensmith
-from benchmarks import models
+from benchmarks import models, varied
 from benchmarks.accuracy import TOLERANCE
 from benchmarks.engines import onnxruntime_session, relative_error
 from benchmarks.models import Feeds
+
+NAMES = (*models.NAMES, *varied.NAMES)
 
 # Every batch size, and lengths on both sides of each likely tile edge.
 LENGTHS = (
@@ -61,15 +63,15 @@ def errors(name: str, cases: Iterable[Feeds]) -> Iterator[tuple[str, float]]:
     with tensmith.compile(file) as model:
         for feeds in cases:
             shape = "x".join(map(str, next(iter(feeds.values())).shape))
-            yield f"{name} {shape}", relative_error(model.run(feeds)[0], oracle.run(None, feeds)[0])
+            yield f"{name} {shape}", max(map(relative_error, model.run(feeds), oracle.run(None, feeds)))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.verify", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=models.NAMES, default=models.NAMES)
+    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
     passed = failed = 0
     for name in parser.parse_args().models:
-        cases = [models.feeds(name)]
+        cases = list(varied.cases(name)) if name in varied.NAMES else [models.feeds(name)]
         if name == "minilm":
             cases += [ragged_feeds(batch, length) for batch, length in SIZES]
         for case, error in errors(name, cases):

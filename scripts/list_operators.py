@@ -6,12 +6,16 @@ from pathlib import Path
 from onnx import defs
 
 from tensmith.base.dtypes import TENSOR_DTYPES
-from tensmith.frontend.onnx.functions import DEEPEST_CALLS, MOST_INLINED
+from tensmith.frontend.onnx.call import MOST_CHOICES
+from tensmith.frontend.onnx.functions import DEEPEST_CALLS
 from tensmith.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATORS
+from tensmith.frontend.onnx.subgraphs import DEEPEST_GRAPHS, MOST_NODES
+from tensmith.ir.graph.evaluate import MOST_GROWTH
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 STANDARD = sum(entry.schema is None for entry in OPERATORS.values())
 TITLES = {
+    "control_flow": "Control flow",
     "microsoft": "ONNX Runtime's own",
     "microsoft_quantization": "ONNX Runtime's quantised operators",
     "microsoft_attention": "ONNX Runtime's attention",
@@ -32,16 +36,24 @@ A model with an older or a newer opset is accepted if its operators are the same
 |---|---|
 | Element types | {", ".join(TENSOR_DTYPES)}. Integers of 4 and 2 bits may be initializers, and \
 results of `QuantizeLinear` that stay inside the model |
-| Fixed operands | They must follow from constants. Shapes, bounds, pads and counts may also follow from the \
-inputs' sizes, so `Shape`, `Gather`, `Concat` and integer arithmetic leave a model symbolic. Axes and steps \
-may not |
-| Defaults | An input that has an initializer may be fed or left out. If a fixed operand depends on it, it \
+| Shape operands | Shapes, bounds, pads, counts, scales and axes may be inputs or come from data, but their \
+number must be fixed. Those that follow from constants and the inputs' sizes cost nothing at run time. \
+A size that only a run can tell has a name like `?7` |
+| Axes at run time | `Slice` and `Pad` take any. Other operators are compiled for each possible set of axes, \
+up to {MOST_CHOICES} sets |
+| Branches and loops | An `If` whose condition is known is folded. Sizes may differ between branches and \
+between steps, but ranks may not. A branch that cannot work on its operands is an error only when it is \
+taken. `Loop` obeys its body's condition even if it is given none to start with |
+| Sequences, optionals | Callers pass and get lists and `None`, and may leave an optional out. A sequence \
+whose length is known costs nothing. Adding to the end of any other costs only the copy of that tensor |
+| Defaults | An input that has an initializer may be fed or left out. If a shape operand depends on it, it \
 becomes a constant and is no longer an input |
 | Rank | At most 16 axes |
 | 16-bit floats | An operator computes in float32 and rounds once |
 | Run-time errors | An index out of range and an integer division by zero raise an error |
-| Functions | A model's own functions are inlined, \
-up to {DEEPEST_CALLS} calls deep and {MOST_INLINED:,} nodes |
+| Limits | {MOST_NODES:,} nodes once functions are inlined, calls {DEEPEST_CALLS} deep, and branches and \
+loops {DEEPEST_GRAPHS} deep. A constant that would outgrow its operands by {MOST_GROWTH:,} elements is \
+made at run time |
 | Random operators | Each call draws new values. With a `seed`, a freshly loaded model repeats the same \
 sequence of calls, as long as they do not overlap. The values differ from other engines' |
 | `Resize` | A fixed scale stands for the simple fraction that it rounds from, so 0.7 of 10 pixels is 7. \
@@ -56,7 +68,7 @@ REFUSED = """\
 ## Refused
 
 `UnsupportedError` lists all of a model's unsupported operators at once, with their nodes' names. Also refused
-are other domains, sequences, optionals, strings, complex numbers, and floats of 8 bits or fewer.
+are other domains, maps, strings, complex numbers, and floats of 8 bits or fewer.
 These standard operators are not supported:
 """
 
@@ -72,7 +84,7 @@ def _section(family: str) -> str:
         for name, entry in entries.items()
         if entry.fixed or entry.refuses
     ]
-    table = ["", "| Operator | Fixed operands | Refused |", "|---|---|---|", *rows] if rows else []
+    table = ["", "| Operator | Shape operands | Refused |", "|---|---|---|", *rows] if rows else []
     return "\n".join([f"## {TITLES.get(family, family.capitalize())}", "", _names(list(entries)), *table, ""])
 
 

@@ -30,7 +30,7 @@ class StraightFunction:
         converters = self.signature.converters
         if len(arguments) != len(converters):
             raise wrong_count(self._name, [converter.name for converter in converters], arguments)
-        arrays = [converter.dense(argument) for converter, argument in zip(converters, arguments)]
+        arrays: list[Any] = [converter.dense(argument) for converter, argument in zip(converters, arguments)]
         results = state.run(self.signature, self._straight, arrays, threads)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -45,8 +45,12 @@ class ProcedureFunction:
         self.signature = _NO_SIGNATURE
 
     def run(self, state: RunState, feeds: Mapping[str, object], threads: int) -> list[Any]:
-        result = self.call(state, self.signature.arrays(feeds), threads)
-        return list(result) if isinstance(result, tuple) else [result]
+        signature = self.signature
+        arguments = signature.arrays(feeds)
+        signature.bind([getattr(argument, "shape", None) for argument in arguments])  # for its clearer errors
+        result: Any = self.call(state, arguments, threads)
+        results = [result] if len(signature.outputs) == 1 else result
+        return [kind.unpack(x) if kind else x for kind, x in zip(signature.containers, results)]
 
     def call(self, state: RunState, arguments: Sequence[object], threads: int) -> Value:
         procedure, values = self._procedure, (self._closure, *arguments)

@@ -1,15 +1,15 @@
 """A model's inputs and outputs, and the checks on what a caller passes for them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError
 from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.containers import Container
 from tensmith.runtime.conversion import Converter
 
 Shape = tuple[int, ...]
@@ -17,11 +17,15 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or an output. A size that is bound at each call is a string."""
+    """An input or an output. A size that is bound at each call is a string.
+
+    The `dtype` and `shape` of a "sequence", an "optional" or an "optional sequence" are those of its tensors.
+    """
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str, ...]
+    kind: str = field(default="tensor", repr=False)
 
 
 def shape_text(shape: Sequence[int | str]) -> str:
@@ -36,7 +40,7 @@ class _Default(np.ndarray[Any, Any]):
 
 
 class Signature:
-    """Of one of an artifact's functions. It is empty unless that takes and gives only tensors."""
+    """Of one of an artifact's functions. It is empty unless that takes and gives what a model can."""
 
     def __init__(self, artifact: Artifact | None = None, function: str = "main") -> None:
         described = artifact.manifest["functions"].get(function, {}) if artifact else {}
@@ -51,16 +55,17 @@ class Signature:
         self.inputs = tuple(info for info in self._all_inputs if info.name not in self._defaults)
         self.outputs = tuple(map(_info, described.get("outputs", ())))
         self._output_positions = {info.name: index for index, info in enumerate(self.outputs)}
-        self.converters = [Converter(entry["name"], TENSOR_DTYPES[entry["dtype"]]) for entry in entries]
+        self.converters = [_container(x) or Converter(x["name"], TENSOR_DTYPES[x["dtype"]]) for x in entries]
+        self.containers = [*map(_container, described.get("outputs", ()))]  # None for a tensor
 
-    def arrays(self, feeds: Mapping[str, object]) -> list[NDArray[Any]]:
+    def arrays(self, feeds: Mapping[str, object]) -> list[Any]:
         """A dense array for each input. A default is a view of the artifact. Shapes are left to `bind`."""
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise InputError(
                 f"feeds must map input names to arrays, but is a {type(feeds).__name__}; "
                 f"the inputs are {_names(info.name for info in self.inputs)}"
             )
-        arrays = []
+        arrays: list[Any] = []
         unused = len(feeds)
         for converter in self.converters:
             if (name := converter.name) in feeds:
@@ -68,17 +73,21 @@ class Signature:
                 arrays.append(converter.dense(feeds[name]))
             elif name in self._defaults:
                 arrays.append(self._defaults[name])
+            elif isinstance(converter, Container) and converter.is_optional:
+                arrays.append(converter.dense(None))
             else:
                 raise self._wrong_names(feeds)
         if unused:
             raise self._wrong_names(feeds)
         return arrays
 
-    def bind(self, shapes: Sequence[Shape]) -> dict[str, int]:
-        """The value of each symbolic size, given the shape of each input."""
+    def bind(self, shapes: Sequence[Shape | None]) -> dict[str, int]:
+        """The value of each symbolic size, given the shape of each input that is a tensor."""
         sizes: dict[str, int] = {}
         setters: dict[str, str] = {}
         for info, shape in zip(self._all_inputs, shapes):
+            if shape is None:
+                continue
             if len(shape) != len(info.shape):
                 raise _wrong_shape(
                     info, shape, f"needs rank {len(info.shape)}, not {len(shape)}: {shape_text(info.shape)}"
@@ -106,7 +115,9 @@ class Signature:
     def _wrong_names(self, feeds: Mapping[str, object]) -> InputError:
         known = {info.name for info in self._all_inputs}
         faults = {
-            "missing": [info.name for info in self.inputs if info.name not in feeds],
+            "missing": [
+                info.name for info in self.inputs if info.name not in feeds and "optional" not in info.kind
+            ],
             "unknown": [name for name in feeds if name not in known],
         }
         problems = [
@@ -119,7 +130,13 @@ class Signature:
 
 
 def _info(entry: Mapping[str, Any]) -> TensorInfo:
-    return TensorInfo(entry["name"], TENSOR_DTYPES[entry["dtype"]].numpy, tuple(entry["shape"]))
+    return TensorInfo(
+        entry["name"], TENSOR_DTYPES[entry["dtype"]].numpy, tuple(entry["shape"]), entry.get("kind", "tensor")
+    )
+
+
+def _container(entry: Mapping[str, Any]) -> Container | None:
+    return Container(entry) if "kind" in entry else None
 
 
 def _names(names: Iterable[object]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import ModelProto, numpy_helper
 
 import tensmith
@@ -64,3 +65,19 @@ def assert_same(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], rt
             np.testing.assert_array_equal(got, wanted)
         else:
             np.testing.assert_allclose(got.astype(np.float64), wanted.astype(np.float64), rtol, atol)
+
+
+def numbers(*shape: int) -> np.ndarray:
+    """The same for the same shape."""
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def agrees(model: ModelProto, *cases: Feeds) -> None:
+    """Compile once, and hold the outputs of each case, lists included, to ONNX Runtime's."""
+    oracle = onnxruntime.InferenceSession(model.SerializeToString())
+    with tensmith.compile(model) as program:
+        for case in cases:
+            feeds = {name: x if isinstance(x, list) else np.asarray(x) for name, x in case.items()}
+            for got, wanted in zip(program.run(feeds), oracle.run(None, feeds), strict=True):
+                assert isinstance(got, list) == isinstance(wanted, list)
+                assert_same(*((got, wanted) if isinstance(got, list) else ([got], [wanted])))

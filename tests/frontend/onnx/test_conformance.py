@@ -1,4 +1,4 @@
-"""ONNX's own node tests on tensors: each one passes, by the comparison that it states, or is refused.
+"""ONNX's own node tests: each one passes, by the comparison that it states, or is refused.
 
 Every case is imported and folded. A fixed sample is also compiled, with its inputs as they are and as
 constants. TENSMITH_CONFORMANCE=all compiles every case.
@@ -15,7 +15,7 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from tensmith.base.errors import UnsupportedError
-from tests.frontend.onnx.models import assert_same, compiled, folded, with_constants, with_defaults
+from tests.frontend.onnx.models import assert_same, compiled, folded, imported, with_constants
 
 LEAST_IMPORTED = 1842
 ONE_IN = 1 if os.environ.get("TENSMITH_CONFORMANCE") == "all" else 18
@@ -31,25 +31,27 @@ def _collect():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the generators overflow and divide by zero on purpose
         cases = collect_testcases()
-    return {
-        case.name: case
-        for case in cases
-        if not RANDOM.fullmatch(case.name)
-        and all(x.type.HasField("tensor_type") for x in (*case.model.graph.input, *case.model.graph.output))
-    }
+    return {case.name: case for case in cases if not RANDOM.fullmatch(case.name)}
 
 
-CASES = _collect()
+def _takes_only_tensors(case):
+    return all(x.type.HasField("tensor_type") for x in (*case.model.graph.input, *case.model.graph.output))
+
+
+ALL_CASES = _collect()
+CASES = {name: case for name, case in ALL_CASES.items() if _takes_only_tensors(case)}
 SAMPLE = [name for name in sorted(CASES) if zlib.crc32(name.encode()) % ONE_IN == 0]
 
 
 def _array(value):
+    if value is None or isinstance(value, list):
+        return value and [*map(_array, value)]
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
 def passes(name, run):
     """False if the case is refused. A wrong answer or any other error fails the test."""
-    case = CASES[name]
+    case = ALL_CASES[name]
     for inputs, outputs in case.data_sets:
         feeds = {value.name: _array(x) for value, x in zip(case.model.graph.input, inputs)}
         if name in STORED_WITH_NOISE:
@@ -60,6 +62,10 @@ def passes(name, run):
         except UnsupportedError:
             return False
         for got, wanted in () if actual is None else zip(actual, map(_array, outputs), strict=True):
+            if not isinstance(wanted, np.ndarray):
+                assert type(got) is type(wanted)
+                assert_same(got or [], wanted or [], case.rtol, case.atol)
+                continue
             # The rule of ONNX's own runner, since bfloat16 cannot resolve the cases' usual tolerance.
             rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
             assert_same([got], [wanted], rtol, case.atol)
@@ -67,17 +73,41 @@ def passes(name, run):
 
 
 def test_every_case_is_imported_or_refused_and_folds_to_no_wrong_answer():
-    imported, wrong = 0, {}
+    count, wrong = 0, {}
     for name in CASES:
         try:
-            imported += passes(name, folded)
+            count += passes(name, folded)
         except Exception as error:
             wrong[name] = error
     assert wrong == {}
-    assert imported >= LEAST_IMPORTED
+    assert count >= LEAST_IMPORTED
 
 
-@pytest.mark.parametrize("prepare", [with_defaults, with_constants], ids=["inputs", "constants"])
+def _imports(model):
+    try:
+        imported(model)
+    except UnsupportedError:
+        return False
+    return True
+
+
+@pytest.mark.skipif(ONE_IN > 1, reason="part of `make conformance`")
+def test_enough_cases_are_imported_with_their_inputs_as_they_are():
+    assert sum(_imports(case.model) for case in CASES.values()) >= LEAST_IMPORTED
+
+
 @pytest.mark.parametrize("name", SAMPLE)
-def test_compiled_code_passes_every_case_that_is_imported(name, prepare):
-    assert passes(name, lambda model, feeds: compiled(prepare(model, feeds), feeds)) == passes(name, folded)
+def test_compiled_code_passes_every_case_that_is_imported(name):
+    assert passes(name, compiled) == _imports(CASES[name].model)
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_it_does_so_with_the_inputs_as_constants(name):
+    assert passes(name, lambda model, feeds: compiled(with_constants(model, feeds), feeds)) == passes(
+        name, folded
+    )
+
+
+@pytest.mark.parametrize("name", sorted(ALL_CASES.keys() - CASES.keys())[::ONE_IN])
+def test_sequences_and_optionals_pass(name):
+    assert passes(name, compiled) == _imports(ALL_CASES[name].model)

@@ -72,13 +72,7 @@ def test_a_malformed_graph_is_reported_with_its_node(body, message):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (
-            "[r] y = Reshape(x, i)",
-            "node 'r'.*shape must be known at compile time, but depends on the input 'i'",
-        ),
         ("y = Squeeze(open)", "rank of squeezed"),
-        ("n = Shape <end = 1> (open) y = Unsqueeze(x, n)", "axes must be fixed"),
-        ("n = Size(open) f = Cast <to = 1> (n) y = Range(f, f, f)", "depends on N: pin that"),
         ("y = Cast <to = 8> (x)", "string is not supported"),
         ("y = ConstantOfShape(huge)", "too large"),
         (f"s = Constant <value_ints = {[1] * 17}> () y = Expand(x, s)", "17 axes"),

@@ -46,6 +46,9 @@ class Opcode(IntEnum):
     RESERVE = 25  # region, registers of arena and of scratch bytes, the region's first register, their count
     HOST = 26  # site, host function, count, slots
     SWEEP = 27
+    # Slot, source of a vector, slot of a tensor, then registers: the result's size, the vector's bytes, the
+    # result's, and the bytes to allocate if the vector is shared or has no room.
+    APPEND = 28
 
 
 class CallField(IntEnum):

@@ -23,6 +23,7 @@ from tensmith.runtime.abi import (
 from tensmith.runtime.values import MAX_CALL_DEPTH
 
 _CALLER_DEPTH = Block.DEPTH - Block.VALUE  # counted from the frame
+_COPIED_BYTES = 32
 
 
 class Procedures:
@@ -51,6 +52,7 @@ class Procedures:
             Opcode.RESERVE: self._reserve,
             Opcode.HOST: self._host,
             Opcode.SWEEP: self._sweep,
+            Opcode.APPEND: self._append,
         }
 
     def _frame(self) -> Array:
@@ -105,6 +107,35 @@ class Procedures:
         with self._b.loop(self._b.index(rank)) as axis:
             tensor[axis + Value.ITEMS] = self._registers[words[axis + 5]]
         self._finish(words, address(tensor), rank + 5)
+
+    def _append(self, words: Array) -> None:
+        b, registers, old = self._b, self._registers, self._value(words[2] >> 1)
+        held, wanted = registers[words[5]], registers[words[6]]
+        result = b.cell(expr(0), "result")
+        # The elements of a constant lie outside its block, and the host's values are never unique.
+        with b.if_(equal(words[2] & 1, 1) & equal(old[Value.REFERENCES], 1)):
+            block = old.shifted(-Block.VALUE)
+            start = old[Value.DATA] - address(block)
+            with b.if_((start > 0) & (start + wanted <= block[Block.BYTES])):
+                result.value = self._take(words[2])
+        with b.if_(equal(result.value, 0)):
+            new = self.heap.allocate(Kind.TENSOR, old[Value.TAG], expr(1), words[7])
+            self._copy(new[Value.DATA], old[Value.DATA], held)
+            self.heap.release(self._take(words[2]))
+            result.value = address(new)
+        vector = self._machine.at(result.value)
+        self._copy(vector[Value.DATA] + held, self._value(words[3])[Value.DATA], wanted - held)
+        vector[Value.ITEMS] = registers[words[4]]
+        self._finish(words, result.value, 8)
+
+    def _copy(self, destination: Expr, source: Expr, count: Expr) -> None:
+        b = self._b
+        target, origin = (self._machine.at(place).view(uint8) for place in (destination, source))
+        whole = count & -_COPIED_BYTES
+        with b.loop(b.index(whole / _COPIED_BYTES)) as i:
+            target.store(i * _COPIED_BYTES, origin.load(i * _COPIED_BYTES, _COPIED_BYTES))
+        with b.loop(b.index(count - whole)) as i:
+            target[whole + i] = origin[whole + i]
 
     def _group(self, words: Array) -> None:
         count = words[4]

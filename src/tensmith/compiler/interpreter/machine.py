@@ -199,6 +199,8 @@ class Program:
             return operands[0]
         if op is control.HOST:
             return _call_host(node, operands, sizes)
+        if op is control.APPEND:
+            return np.append(*operands)
         if op is control.SIZE:
             if (size := int(operands[0])) < 0:
                 raise InputError(f"{place_of(node)}a size cannot be negative, but is {size}")

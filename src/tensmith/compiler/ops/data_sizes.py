@@ -4,7 +4,7 @@ from tensmith.base.dtypes import boolean, float64, int64, uint64
 from tensmith.compiler.ops.creation import iota, scalar, settle
 from tensmith.compiler.ops.elementwise import add, div, elementwise, equal, logical_not, mul, sub
 from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.movement import expand, reshaped
+from tensmith.compiler.ops.movement import expand, reshaped, sliced
 from tensmith.compiler.ops.ordering import argsort_rows, scan
 from tensmith.compiler.ops.precision import convert
 from tensmith.compiler.ops.reduction import total
@@ -12,7 +12,7 @@ from tensmith.compiler.ops.remainder import modulo
 from tensmith.compiler.ops.routine import Loops, routine
 from tensmith.compiler.ops.scatter import scatter_rows
 from tensmith.ir.expr.formula import Fail, Formula, Tensor, compute, sum_over, when
-from tensmith.ir.expr.scalar import Expr, cast, expr, larger, less, not_equal, primitive, select
+from tensmith.ir.expr.scalar import Expr, cast, expr, larger, less, not_equal, primitive, select, smaller
 from tensmith.ir.expr.size import Size, maximum, product
 from tensmith.ir.graph.control import size_from
 from tensmith.ir.graph.known import known_elements
@@ -117,3 +117,22 @@ def arange(start: Node, stop: Node, step: Node) -> Node:
     wide = float64 if start.dtype.is_float else start.dtype
     positions = iota(count=as_size(length), dtype=wide)
     return convert(add(mul(positions, convert(step, wide)), convert(start, wide)), start.dtype)
+
+
+def _clamped(position: Expr, step: Expr, extent: Expr, lowest: int) -> Expr:
+    position = select(position < 0, position + extent, position)
+    backward = smaller(larger(position, lowest), extent - 1)
+    return select(step < 0, backward, smaller(larger(position, 0), extent))
+
+
+_slice_bound = elementwise("slice_bound", ("int",), _clamped)
+
+
+def slice_by_data(x: Node, axis: int, first: Node, last: Node, step: Node) -> Node:
+    """ONNX's slice along one axis, between int64 scalars that may count from the end, or lie beyond it."""
+    extent = scalar(x.shape[axis], int64)
+    start, stop = _slice_bound(first, step, extent, lowest=0), _slice_bound(last, step, extent, lowest=-1)
+    if known_elements(step) != (1,):
+        return gather(x, arange(start, stop, step), axis=axis)
+    length = range_length(start, stop, step)
+    return sliced(x, axis, 0 if known_elements(first) == (0,) else as_size(start), as_size(length))

@@ -159,6 +159,11 @@ def sliced(x: Node, axis: int, start: Size, count: Size) -> Node:
     return x if (start, count) == (0, x.shape[axis]) else slice_(x, axis=axis, start=start, count=count)
 
 
+def row(x: Node, position: Size) -> Node:
+    """`x[position]`."""
+    return reshaped(sliced(x, 0, position, 1), x.shape[1:])
+
+
 def pad_axis(x: Node, fill: Node, axis: int, before: Size, after: Size) -> Node:
     if (before, after) == (0, 0):
         return x

@@ -151,6 +151,8 @@ class Body:
             self._match(node, slot, node.attributes["what"])
         elif op is control.SIZE:
             self._size(node, slot)
+        elif op is control.APPEND:
+            self._append(node, slot)
         elif op is control.DEBUG:
             settings = {"callback": self._procedure.debugs[node]}
             self._request(node, DEBUG_FUNCTION, settings, node.inputs[:1], [])
@@ -250,6 +252,16 @@ class Body:
         self._used(node.inputs)
         if self._uses[node]:
             self._group(slot, Kind.TUPLE, [])
+
+    def _append(self, node: Node, slot: int) -> None:
+        code, (vector, more) = self._code, node.inputs
+        code.forget()
+        self._frame.load(symbols_of(vector.type, node.type))
+        self._listing.place = _placed(node, "a growing tensor")
+        sizes = (node.dtype.itemsize * size for size in (vector.size, node.size, 2 * node.size))
+        registers = [*map(code.size, (node.size, *sizes))]
+        code.emit(Opcode.APPEND, slot, self._source(vector), self._slots[more], *registers)
+        self._used([more])
 
     def _host(self, node: Node, slot: int) -> None:
         fields = node.type.fields if isinstance(node.type, TupleType) else (node.type,)

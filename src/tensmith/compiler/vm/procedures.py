@@ -10,7 +10,7 @@ from tensmith.compiler.vm.modules import debug_nodes
 from tensmith.compiler.vm.program import Procedures
 from tensmith.ir.graph import control
 from tensmith.ir.graph.node import Node
-from tensmith.ir.graph.types import TensorType, TupleType, Type, lone_symbols
+from tensmith.ir.graph.types import ContainerType, TensorType, TupleType, Type, lone_symbols
 from tensmith.runtime.abi import SWEEP_POSITION, Status
 
 
@@ -84,14 +84,32 @@ def _describe(function: control.Function) -> Entry:
 
 
 def _signature(function: control.Function, listing: Listing, procedures: Procedures) -> Entry:
-    """Inputs and outputs like a model's, if the function takes and gives only tensors."""
+    """Inputs and outputs like a model's, if the function takes and gives only what a model can."""
     inputs, outputs = function.graph.inputs, function.graph.outputs
-    if function.captures or function.sizes or any(node.structure for node in (*inputs, *outputs.values())):
+    types = [node.type for node in (*inputs, *outputs.values())]
+    if (
+        function.captures
+        or function.sizes
+        or not all(isinstance(t, TensorType | ContainerType) for t in types)
+    ):
         return {}
     defaults = {node: listing.weights[procedures.constants[node]] for node in inputs if node.data is not None}
     return {
-        "inputs": [describe_tensor(node) | {"default": defaults.get(node)} for node in inputs],
-        "outputs": [describe_tensor(node) | {"name": name} for name, node in outputs.items()],
+        "inputs": [_describe_value(node) | {"default": defaults.get(node)} for node in inputs],
+        "outputs": [_describe_value(node) | {"name": name} for name, node in outputs.items()],
+    }
+
+
+def _describe_value(node: Node) -> Entry:
+    if not isinstance(type_ := node.type, ContainerType):
+        return describe_tensor(node)
+    kind = ["optional"] * type_.is_optional + ["sequence"] * type_.is_sequence
+    return {
+        "name": node.name,
+        "dtype": _describe_type(type_.fields[1])["dtype"],
+        "shape": ["?" if size is None else size for size in type_.item_sizes or ()],
+        "kind": " ".join(kind),
+        "item_sizes": type_.item_sizes,
     }
 
 

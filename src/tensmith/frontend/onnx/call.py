@@ -1,16 +1,39 @@
 """What a converter knows of the node that it converts."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+from typing import Any, TypeAlias, cast
+
+from onnx import GraphProto
+
+from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.ir.expr.index import Shape
-from tensmith.ir.expr.size import Symbol
-from tensmith.ir.graph.evaluate import Array, evaluate, is_foldable, static_shape
+from tensmith.compiler.ops import flow
+from tensmith.compiler.ops.blocks import current_block
+from tensmith.compiler.ops.creation import iota, scalar, settle
+from tensmith.compiler.ops.elementwise import equal, less, maximum, minimum, mul, neg, where
+from tensmith.compiler.ops.indexing import checked
+from tensmith.compiler.ops.movement import reshaped, row
+from tensmith.compiler.ops.precision import convert
+from tensmith.compiler.ops.reduction import reduce, total
+from tensmith.frontend.onnx.values import Value
+from tensmith.ir.expr.index import Index, Shape
+from tensmith.ir.expr.size import Size, Symbol
+from tensmith.ir.graph.control import size_from
+from tensmith.ir.graph.evaluate import Array, evaluate, is_foldable
 from tensmith.ir.graph.graph import ancestors
-from tensmith.ir.graph.known import known_elements
-from tensmith.ir.graph.node import Node, require
+from tensmith.ir.graph.known import source_of
+from tensmith.ir.graph.node import Node, constant, require
+
+Axes: TypeAlias = tuple[int, ...]
+
+MOST_CHOICES = 256  # of axes: each is compiled
+_LONGEST_VECTOR = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -54,21 +77,105 @@ class Call:
             raise UnsupportedError(f"its {what} must be known at compile time, but {reason}")
         return evaluate(operand)
 
+    def known(self, operand: Node, what: str) -> tuple[Size | None, ...]:
+        """The elements of an integer scalar or vector, with None for those that depend on data."""
+        return tuple(None if isinstance(each, tuple) else each for each in _sources(operand, what))
+
     def sizes(self, operand: Node, what: str) -> Shape:
-        """The elements of an integer scalar or vector, which may be symbolic sizes."""
-        require(operand.rank <= 1, f"its {what} must be a vector, but is {operand}")
-        known = known_elements(operand)
-        return tuple(self.array(operand, what).ravel().tolist()) if known is None else known
+        """Likewise, but an element that depends on data becomes a symbol, and must not be negative."""
+        sources, symbols = _sources(operand, what), current_block().sizes
+        values = {
+            source: element(operand, place)
+            for place, source in enumerate(sources)
+            if isinstance(source, tuple) and source not in symbols
+        }
+        symbols.update({source: size_from(value) for source, value in values.items()})
+        return tuple(symbols[source] if isinstance(source, tuple) else source for source in sources)
+
+    def offsets(self, operand: Node, what: str) -> Shape:
+        """Like `sizes`, for elements that may be negative."""
+        known, zero = self.known(operand, what), scalar(0, int64)
+        values = {place: element(operand, place) for place, size in enumerate(known) if size is None}
+        parts = {place: (maximum(x, zero), neg(minimum(x, zero))) for place, x in values.items()}
+        return tuple(
+            size_from(parts[place][0]) - size_from(parts[place][1]) if size is None else size
+            for place, size in enumerate(known)
+        )
 
     def integers(self, operand: Node | None, what: str) -> tuple[int, ...] | None:
-        """An operand that was the attribute `what` in older opsets, from whichever is there."""
-        if operand is None:
-            attribute: tuple[int, ...] | None = self.get(what)
-            return attribute
-        values = self.sizes(operand, what)
-        if not all(isinstance(value, int) for value in values):
-            raise UnsupportedError(f"its {what} must be fixed, but is {list(values)}: pin that in `shapes`")
-        return static_shape(values)
+        """An operand that was the attribute `what` in older opsets. None unless it is there and is fixed."""
+        values = self.get(what) if operand is None else self.known(operand, what)
+        fixed = values is not None and all(isinstance(value, int) for value in values)
+        return cast(Axes, values) if fixed else None
+
+    def with_axes(self, axes: Node | None, rank: int, build: Callable[[Axes | None], Node]) -> Node:
+        """What `build` makes of the axes, in order. If only a run can tell them, it branches on each set."""
+        listed = self.integers(axes, "axes")
+        if listed is not None or axes is None:
+            return build(None if listed is None else tuple(sorted(axes_of(listed, rank))))
+        count = length_of(axes, "axes")
+        require(count <= rank, f"it cannot have {count} axes out of {rank}")
+        if math.comb(rank, count) > MOST_CHOICES:
+            raise UnsupportedError(f"its {count} axes out of {rank} must be known at compile time")
+        flags = by_axis(constant([1] * count, int64), axes, rank, 0)
+        key = reshaped(total(mul(flags, constant([1 << axis for axis in range(rank)], int64)), (0,)), ())
+        choices = {sum(1 << axis for axis in each): each for each in combinations(range(rank), count)}
+        cases = [(bits, partial(lambda each: [build(each)], choices[bits])) for bits in sorted(choices)]
+        return flow.switch(key, cases)[0]
+
+    def with_axis(self, axis: Node, rank: int, build: Callable[[int], Node]) -> Node:
+        require(axis.size == 1, f"it needs one axis, but has {axis}")
+        return self.with_axes(reshaped(axis, (1,)), rank, lambda axes: build(*axes or ()))
+
+
+@dataclass(frozen=True)
+class Body:
+    """A graph attribute. Calling it imports the graph, on these arguments and the values around its node."""
+
+    graph: GraphProto
+    convert: Callable[[Sequence[Value]], list[Value]]
+
+    def __call__(self, *arguments: Value) -> list[Value]:
+        return self.convert(arguments)
+
+    def shaped(self, place: int, x: Node) -> Node:
+        """A scalar, with the rank that the graph declares for one of its inputs."""
+        declared = self.graph.input[place : place + 1]
+        return settle(reshaped(x, [1 for value in declared for _ in value.type.tensor_type.shape.dim]))
+
+
+def length_of(operand: Node, what: str) -> int:
+    require(operand.rank <= 1, f"its {what} must be a vector, but is {operand}")
+    if not isinstance(operand.size, int):
+        raise UnsupportedError(
+            f"the length of its {what} must be known at compile time, but is {operand.size}"
+        )
+    if operand.size > _LONGEST_VECTOR:
+        raise UnsupportedError(f"its {what} has {operand.size} elements, and the limit is {_LONGEST_VECTOR}")
+    return operand.size
+
+
+def element(operand: Node, place: int) -> Node:
+    """Of an integer scalar or vector, as an int64 scalar."""
+    return settle(convert(row(operand, place) if operand.rank else operand, int64))
+
+
+def _sources(operand: Node, what: str) -> Sequence[Size | tuple[Node, Index]]:
+    length = length_of(operand, what)
+    if current_block().is_recipe(operand):
+        return list(evaluate(operand).ravel().tolist())
+    return [source_of(operand, (place,) * operand.rank) for place in range(length)]
+
+
+def by_axis(values: Node, axes: Node, rank: int, default: int) -> Node:
+    """An int64 for every axis, given `values` for the `axes` that a run lists."""
+    axes = reshaped(axes, (axes.size,))
+    chosen = equal(reshaped(checked(axes, extent=rank), (axes.size, 1)), iota(count=rank, dtype=int64))
+    counts = total(convert(chosen, int64), (0,))
+    repeats = reduce(counts, combiner="max", axes=(1,))
+    flow.insist_on(reshaped(less(repeats, scalar(2, int64)), ()), "the axes repeat")
+    given = total(where(chosen, reshaped(convert(values, int64), (axes.size, 1)), scalar(0, int64)), (0,))
+    return reshaped(where(equal(counts, scalar(0, int64)), scalar(default, int64), given), (rank,))
 
 
 def axis_of(axis: int, rank: int) -> int:

@@ -1,7 +1,7 @@
 """Replaces a call of a function with the function's body: a model's own, or one that ONNX defines."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
@@ -12,11 +12,11 @@ from tensmith.frontend.onnx.files import ModelFile
 from tensmith.frontend.onnx.ordering import node_name
 from tensmith.frontend.onnx.registry import NEWEST_OPSET
 from tensmith.frontend.onnx.schemas import same_in_opsets
+from tensmith.frontend.onnx.subgraphs import MOST_NODES, subgraphs
 from tensmith.ir.expr.size import Poly
 from tensmith.ir.graph.node import Node, require
 
 DEEPEST_CALLS = 64
-MOST_INLINED = 500_000  # nodes; a few functions that each call the next twice would never finish
 
 _instances = itertools.count()
 
@@ -28,8 +28,8 @@ def inline_functions(model: ModelFile) -> ModelFile:
     flat = ModelProto()
     flat.CopyFrom(model.outline)
     inliner = _Inliner(flat)
-    if inliner.count(flat.graph.node, ()) > MOST_INLINED:
-        raise UnsupportedError(f"the model's functions expand to more than {MOST_INLINED:,} nodes")
+    if inliner.count(flat.graph.node, ()) > MOST_NODES:
+        raise UnsupportedError(f"the model's functions expand to more than {MOST_NODES:,} nodes")
     inliner.inline(flat.graph)
     return replace(model, outline=flat)
 
@@ -71,7 +71,7 @@ class _Inliner:
         """How many nodes inlining will make, calls included. Also checks each function that is reached."""
         total = len(nodes)
         for node in nodes:
-            total += sum(self.count(graph.node, callers) for graph in _subgraphs(node))
+            total += sum(self.count(graph.node, callers) for graph in subgraphs(node))
             if (function := self._callee(node)) is None:
                 continue
             require(id(function) not in callers, f"the function {function.name!r} calls itself")
@@ -99,7 +99,7 @@ class _Inliner:
     def inline(self, graph: GraphProto) -> None:
         pending = [(node, node_name(node, position)) for position, node in enumerate(graph.node)][::-1]
         done = []
-        for _ in range(MOST_INLINED):  # a graph passed as an attribute can hide calls from `count`
+        for _ in range(MOST_NODES):  # a graph passed as an attribute can hide calls from `count`
             if not pending:
                 break
             node, name = pending.pop()
@@ -109,16 +109,12 @@ class _Inliner:
                 node.name = name
                 done.append(node)
         if pending:
-            raise UnsupportedError(f"the model's functions expand to more than {MOST_INLINED:,} nodes")
+            raise UnsupportedError(f"the model's functions expand to more than {MOST_NODES:,} nodes")
         del graph.node[:]
         graph.node.extend(done)
         for node in graph.node:
-            for inner in _subgraphs(node):
+            for inner in subgraphs(node):
                 self.inline(inner)
-
-
-def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def _instantiate(function: FunctionProto, call: NodeProto, name: str) -> list[NodeProto]:
@@ -139,7 +135,7 @@ def _instantiate(function: FunctionProto, call: NodeProto, name: str) -> list[No
         for position, node in enumerate(graph.node):
             node.name = f"{name}/{node_name(node, position)}"
             node.input[:], node.output[:] = list(map(rename, node.input)), list(map(rename, node.output))
-            for inner in _subgraphs(node):
+            for inner in subgraphs(node):
                 bind(inner)
             _resolve_references(node, attributes)
 

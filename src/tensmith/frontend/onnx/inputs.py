@@ -8,7 +8,7 @@ from onnx import ValueInfoProto
 
 from tensmith.base.dtypes import DType
 from tensmith.base.errors import InputError, TensmithError, UnsupportedError
-from tensmith.frontend.onnx.tensors import dtype_of
+from tensmith.frontend.onnx.values import container_input, declared_form
 from tensmith.ir.expr.size import symbol
 from tensmith.ir.graph.evaluate import Array
 from tensmith.ir.graph.node import Node, placeholder, require
@@ -26,33 +26,32 @@ def import_inputs(values: Sequence[ValueInfoProto], defaults: Mapping[str, Array
     taken = {dimension.dim_param for value in values for dimension in value.type.tensor_type.shape.dim}
     dtypes: dict[str, DType] = {}
     shapes: dict[str, Declared | None] = {}
+    inputs: dict[str, Node] = {}
     for value in values:
         try:
+            require(isinstance(value.name, str) and value.name != "", "its name is not valid")
             require(value.name not in dtypes, "it is declared twice")
-            dtypes[value.name], shapes[value.name] = _declaration(value, defaults.get(value.name), taken)
+            dtypes[value.name] = (form := declared_form(value.type)).dtype
+            if form.is_tensor:
+                shapes[value.name] = _declaration(value, form.dtype, defaults.get(value.name), taken)
+            else:
+                inputs[value.name] = container_input(value.name, form)
         except TensmithError as error:
             raise type(error)(f"input {value.name!r}: {error}") from None
     pinned = _pinned_sizes(shapes, pins)
-    inputs = []
     for name, shape in shapes.items():
         if shape is None:
             if name not in pins:
                 raise UnsupportedError(f"input {name!r} has no declared rank: give its shape in `shapes`")
             shape = _shape(name, pins[name])
         sizes = tuple(size if isinstance(size, int) else pinned.get(size, symbol(size)) for size in shape)
-        inputs.append(placeholder(name, dtypes[name], sizes, defaults.get(name)))
-    return inputs
+        inputs[name] = placeholder(name, dtypes[name], sizes, defaults.get(name))
+    return [inputs[value.name] for value in values]
 
 
 def _declaration(
-    value: ValueInfoProto, default: Array | None, taken: set[str]
-) -> tuple[DType, Declared | None]:
-    require(isinstance(value.name, str) and value.name != "", "its name is not valid")
-    kind = value.type.WhichOneof("value")
-    require(kind is not None, "it has no type")
-    if kind != "tensor_type":
-        raise UnsupportedError(f"only tensors are supported, and its type is {kind}")
-    dtype = dtype_of(value.type.tensor_type.elem_type)
+    value: ValueInfoProto, dtype: DType, default: Array | None, taken: set[str]
+) -> Declared | None:
     shape = _declared_shape(value, taken) if value.type.tensor_type.HasField("shape") else None
     if default is not None:
         shape = default.shape if shape is None else shape
@@ -63,7 +62,7 @@ def _declaration(
             fits and default.dtype == dtype.numpy,
             f"it is {dtype}{list(shape)}, but its initializer is {default.dtype}{list(default.shape)}",
         )
-    return dtype, shape
+    return shape
 
 
 def _declared_shape(value: ValueInfoProto, taken: set[str]) -> Declared:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from onnx import NodeProto
 
 from tensmith.base.errors import ModelError
+from tensmith.frontend.onnx.subgraphs import reads
 
 
 def node_name(node: NodeProto, position: int) -> str:
@@ -26,7 +27,7 @@ def execution_order(nodes: Sequence[NodeProto], given: Collection[str]) -> list[
     waiting: list[set[int]] = [set() for _ in nodes]
     readers: list[set[int]] = [set() for _ in nodes]
     for position, node in enumerate(nodes):
-        for value in filter(None, node.input):
+        for value in reads(node):
             if value in producers:
                 waiting[position].add(producers[value])
                 readers[producers[value]].add(position)

@@ -9,6 +9,7 @@ from onnx import NodeProto, helper
 from onnx.defs import OpSchema
 
 from tensmith.frontend.onnx.tensors import SCHEMA_TYPES
+from tensmith.frontend.onnx.values import Value
 from tensmith.ir.graph.node import Node
 
 OLDEST_OPSET = 7
@@ -16,7 +17,7 @@ NEWEST_OPSET = 29  # every converter has been checked against its schemas up to 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
 # Takes the `Call`, then the node's inputs with None for an omitted one. Gives the outputs in order.
-Converter: TypeAlias = Callable[..., Node | Sequence[Node]]
+Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
 C = TypeVar("C", bound=Converter)
 
 _Option = OpSchema.FormalParameterOption
@@ -28,7 +29,7 @@ _ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", tuple: "INTS"}
 class Entry:
     convert: Converter | None  # None where ONNX's own function body is imported in its place
     family: str
-    fixed: tuple[str, ...]  # the operands that must be known at compile time, as the newest schema names them
+    fixed: tuple[str, ...]  # the operands that decide shapes, as the newest schema names them
     refuses: str  # the valid forms that raise UnsupportedError, for the documentation
     schema: OpSchema | None = None  # of an operator that ONNX does not know
 

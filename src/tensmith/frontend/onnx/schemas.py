@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from onnx import AttributeProto, ModelProto, NodeProto, defs, helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs, helper
 from onnx.defs import OpSchema
 
 from tensmith.base.dtypes import DType
@@ -18,18 +18,20 @@ from tensmith.frontend.onnx.registry import (
     STANDARD_DOMAINS,
     operator_name,
 )
-from tensmith.frontend.onnx.tensors import SCHEMA_TYPES, TensorReader
+from tensmith.frontend.onnx.subgraphs import all_graphs
+from tensmith.frontend.onnx.tensors import TensorReader
+from tensmith.frontend.onnx.values import Value, form_of
 from tensmith.ir.graph.node import Node, require
 
 _Option = OpSchema.FormalParameterOption
 
 
-def find_schemas(model: ModelProto) -> list[OpSchema | None]:
+def find_schemas(model: ModelProto, graph: GraphProto) -> list[OpSchema | None]:
     """The schema of each node, or None for a user's operator. One error lists all that are not supported."""
     versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
     opset = max(versions, default=1 if model.ir_version < 3 else 0)
     refused: dict[str, list[str]] = {}
-    for position, node in enumerate(model.graph.node):
+    for position, node in (each for inner in all_graphs(graph) for each in enumerate(inner.node)):
         if label := _refusal(node, opset):
             refused.setdefault(label, []).append(node_name(node, position))
     if refused:
@@ -40,7 +42,7 @@ def find_schemas(model: ModelProto) -> list[OpSchema | None]:
         count = "1 operator is" if len(refused) == 1 else f"{len(refused)} operators are"
         raise UnsupportedError(f"{count} not supported: {listed}")
     schemas: list[OpSchema | None] = []
-    for position, node in enumerate(model.graph.node):
+    for position, node in enumerate(graph.node):
         if operator_name(node) not in OPERATORS:
             schemas.append(None)
             continue
@@ -80,7 +82,7 @@ def _schema(name: str, opset: int) -> OpSchema | None:
         return None
 
 
-def check_operands(schema: OpSchema, inputs: Sequence[Node | None], output_count: int) -> None:
+def check_operands(schema: OpSchema, inputs: Sequence[Value | None], output_count: int) -> None:
     for what, count, least, most in (
         ("inputs", len(inputs), schema.min_input, schema.max_input),
         ("outputs", output_count, schema.min_output, schema.max_output),
@@ -94,9 +96,11 @@ def check_operands(schema: OpSchema, inputs: Sequence[Node | None], output_count
         if operand is None:
             require(formal.option == _Option.Optional, f"its input {formal.name} is missing")
             continue
-        require(
-            SCHEMA_TYPES[operand.dtype] in formal.types, f"its input {formal.name} cannot be {operand.dtype}"
-        )
+        form = form_of(operand)
+        shown = operand.dtype if isinstance(operand, Node) else form
+        require(str(form) in formal.types, f"its input {formal.name} cannot be {shown}")
+        if not formal.is_homogeneous:
+            continue
         name, dtype = first_of_type.setdefault(formal.type_str, (formal.name, operand.dtype))
         require(
             dtype is operand.dtype,
@@ -130,5 +134,7 @@ def _value(attribute: AttributeProto, tensors: TensorReader) -> Any:
             return tensors.sparse(attribute.sparse_tensor)
         case AttributeProto.STRING:
             return attribute.s.decode(errors="replace")
+        case AttributeProto.STRINGS:
+            return tuple(text.decode(errors="replace") for text in attribute.strings)
     value = helper.get_attribute_value(attribute)
     return tuple(value) if isinstance(value, list) else value

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx import GraphProto, SparseTensorProto, TensorProto, numpy_helper
 
 from tensmith.base import dtypes
 from tensmith.base.dtypes import DType
@@ -14,7 +14,7 @@ from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.compiler.ops.quantization import unpacked
 from tensmith.frontend.onnx.files import ModelFile, map_file
 from tensmith.ir.graph.evaluate import Array
-from tensmith.ir.graph.node import Node, require
+from tensmith.ir.graph.node import Node, constant, require
 
 _DTYPES: dict[int, DType] = {
     TensorProto.BOOL: dtypes.boolean,
@@ -73,6 +73,14 @@ class TensorReader:
         """Those of fewer than 8 bits, as recipes that unpack them."""
         stored = zip_longest(self._model.outline.graph.initializer, self._model.weights)
         return {each.name: self.narrow(each, raw) for each, raw in stored if each.data_type in NARROW_TYPES}
+
+    def inner_initializers(self, graph: GraphProto) -> dict[str, Node]:
+        """All those of a graph inside a node."""
+        nodes = {tensor.values.name: constant(self.sparse(tensor)) for tensor in graph.sparse_initializer}
+        return nodes | {
+            each.name: self.narrow(each) if each.data_type in NARROW_TYPES else constant(self.dense(each))
+            for each in graph.initializer
+        }
 
     def narrow(self, tensor: TensorProto, raw: memoryview | None = None) -> Node:
         dtype, bits = NARROW_TYPES[tensor.data_type]

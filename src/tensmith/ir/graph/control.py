@@ -42,7 +42,7 @@ TUPLE, FIELD, CLOSURE, CALL, APPLY, IF, WHILE, DEBUG, SIZE, MATCH = (
     Op(name, _no_formula)
     for name in ("tuple", "field", "closure", "call", "apply", "if", "while", "debug", "size", "match")
 )
-HOST = Op("host", _no_formula)
+HOST, APPEND = Op("host", _no_formula), Op("append", _no_formula)
 PLUMBING = (TUPLE, FIELD, CLOSURE)  # these only move references, so they may be dropped or reordered
 
 
@@ -210,6 +210,12 @@ def host_call(
     fields = result.fields if isinstance(result, TupleType) else (result,)
     require(all(isinstance(each, TensorType) for each in fields), f"{function} cannot give a {result}")
     return _node(HOST, operands, result, function=function, settings=dict(settings or {}))
+
+
+def append(vector: Node, more: Node) -> Node:
+    """`vector`, and then the elements of `more`. Growing a vector costs only the time to write those."""
+    require(vector.rank == 1 and vector.dtype is more.dtype, f"{more} cannot be appended to {vector}")
+    return _node(APPEND, [vector, more], TensorType(vector.dtype, (vector.size + more.size,)))
 
 
 def conceal(value: Node) -> Node:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tensmith.ir.expr.size import Atom, Check, Size, Symbol, leaves
 from tensmith.ir.graph.node import Node, origin
+from tensmith.ir.graph.types import extents
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +95,7 @@ def rewrite(graph: Graph, rule: Callable[[Node, Node], Node | None]) -> Graph:
 def verify(graph: Graph, scope: Iterable[Atom] = ()) -> None:
     """Raise `AssertionError` if a node uses a value or a symbol that is not defined before it."""
     defined = set(graph.inputs)
-    symbols = {atom for node in graph.inputs for extent in node.shape for atom in leaves(extent)}
+    symbols = {atom for node in graph.inputs for extent in extents(node.type) for atom in leaves(extent)}
     symbols.update(scope)
     for node in graph.nodes:
         assert defined.issuperset(node.inputs), f"{node.op} from {node.sources} uses an undefined value"

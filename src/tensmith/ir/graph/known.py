@@ -4,8 +4,11 @@ Exporters compute shapes with chains of Shape, Gather, Concat, Where and arithme
 formula on symbolic sizes folds all of these, with no rule for any one operator.
 """
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 
 from tensmith.base.dtypes import boolean
 from tensmith.ir.expr.formula import Fail, Guard, Read, Reduce, data_indices
@@ -34,6 +37,28 @@ def known_elements(node: Node) -> tuple[Size, ...] | None:
         return tuple(_element(node, index, _DEEPEST) for index in indices)
     except _UnknownError:
         return None
+
+
+def source_of(node: Node, index: Index) -> Size | tuple[Node, Index]:
+    """An integer element as a size, or else as the first element of which it is a copy."""
+    while True:
+        with suppress(_UnknownError):
+            return _element(node, index, _DEEPEST)
+        if node.formula is None:
+            return node, index
+        part, bound = node.formula.body, _bound(node, index)
+        with suppress(_UnknownError):
+            while isinstance(part, Guard) and isinstance(
+                truth := _value(node, part.condition, bound, _DEEPEST), int
+            ):
+                part = part.then if truth else part.otherwise
+        if not isinstance(part, Read) or any(data_indices(position) for position in part.index):
+            return node, index
+        node, index = node.inputs[part.slot], tuple(substitute(position, bound) for position in part.index)
+
+
+def _bound(node: Node, index: Index) -> dict[Atom, Size]:
+    return {atom_of(axis): at for axis, at in zip(node.definition.axes, index) if isinstance(axis, Poly)}
 
 
 def _differ(a: Size, b: Size) -> Size:
@@ -74,15 +99,14 @@ _WHOLE_OPERATORS: dict[str, Callable[..., Size]] = {"div": _quotient, "modulo": 
 
 
 def _element(node: Node, index: Index, depth: int) -> Size:
-    if node.is_input or node.is_control or node.dtype.is_float or depth == 0:
+    if node.is_input or node.is_control or node.is_routine or node.dtype.is_float or depth == 0:
         raise _UnknownError
     if node.op is None:
         if any(isinstance(position, Poly) for position in index):
             raise _UnknownError
         assert node.data is not None
         return int(node.data[static_shape(index)])
-    formula = node.definition
-    bound = {atom_of(axis): position for axis, position in zip(formula.axes, index) if isinstance(axis, Poly)}
+    formula, bound = node.definition, _bound(node, index)
     if whole := _WHOLE_OPERATORS.get(node.op.name):
         reads = sorted(formula.reads, key=lambda read: read.slot)
         return whole(*(_value(node, read, bound, depth) for read in reads))

@@ -116,10 +116,9 @@ class Op:
             formula, checks = _define(self, operands, tuple(sorted(attributes.items())))
         except ModelError as error:
             raise ModelError(f"{self.name}({', '.join(map(repr, inputs))}): {error}") from None
-        if checks and (sources := _sources.get()):
-            place = escape(f"node {sources[0]!r}: ")
-            checks = tuple(Check(check.margin, place + check.message, check.values) for check in checks)
-        return Node(self, inputs, attributes, formula.body.dtype, formula.shape, formula, checks)
+        return Node(
+            self, inputs, attributes, formula.body.dtype, formula.shape, formula, tuple(map(placed, checks))
+        )
 
     def __repr__(self) -> str:
         return self.name
@@ -166,6 +165,17 @@ def require_equal(a: Size, b: Size, what: str) -> None:
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise ModelError(message)
+
+
+def placed(check: Check) -> Check:
+    """`check`, with a message that names the source model's node."""
+    sources = _sources.get()
+    return replace(check, message=escape(f"node {sources[0]!r}: ") + check.message) if sources else check
+
+
+def next_serial() -> int:
+    """A number above the serial of every node so far, and below those of all later ones."""
+    return next(_serials)
 
 
 def escape(text: str) -> str:

@@ -42,6 +42,15 @@ class TupleType:
 
 
 @dataclass(frozen=True, repr=False)
+class ContainerType(TupleType):
+    """A model's input or output that callers see as a list or None: see `runtime.containers`."""
+
+    is_sequence: bool
+    is_optional: bool
+    item_sizes: tuple[int | None, ...] | None  # as far as they are known
+
+
+@dataclass(frozen=True, repr=False)
 class FunctionType:
     parameters: tuple[Type, ...]
     result: Type

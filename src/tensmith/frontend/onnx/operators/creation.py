@@ -1,17 +1,16 @@
 """Constants, and tensors made from sizes."""
 
-import math
-
 from tensmith.base.dtypes import float32, int64
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops.creation import iota, scalar, settle, size_vector
+from tensmith.compiler.ops.data_sizes import arange
 from tensmith.compiler.ops.elementwise import add, equal, logical_or, mul, sub, where
 from tensmith.compiler.ops.movement import along, expand, reshaped, sliced
 from tensmith.compiler.ops.precision import convert, rounds_once
 from tensmith.frontend.onnx.call import Call, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
-from tensmith.ir.expr.size import Size, ceil_div, maximum
+from tensmith.ir.expr.size import ceil_div, maximum
 from tensmith.ir.graph.node import Node, constant, require
 
 
@@ -46,16 +45,12 @@ def size(call: Call, x: Node) -> Node:
 @rounds_once
 def range_(call: Call, start: Node, limit: Node, delta: Node) -> Node:
     start, limit, delta = (reshaped(operand, ()) for operand in (start, limit, delta))
-    step = call.array(delta, "delta").item()
+    known = [None if x.dtype.is_float else call.known(x, "bounds")[0] for x in (start, limit, delta)]
+    first, last, step = known
+    if first is None or last is None or not isinstance(step, int):
+        return arange(*map(settle, (start, limit, delta)))
     require(step != 0, "its delta is 0")
-    count: Size
-    if start.dtype.is_float:
-        steps = (call.array(limit, "limit").item() - call.array(start, "start").item()) / step
-        require(math.isfinite(steps), "it has no end")
-        count = math.ceil(steps)
-    else:
-        distance = call.sizes(limit, "limit")[0] - call.sizes(start, "start")[0]
-        count = ceil_div(distance if step > 0 else -distance, abs(step))
+    count = ceil_div(last - first if step > 0 else first - last, abs(step))
     positions = iota(count=maximum(count, 0), dtype=start.dtype)
     return add(positions if step == 1 else mul(positions, delta), start)
 

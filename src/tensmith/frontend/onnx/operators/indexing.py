@@ -3,14 +3,14 @@
 from tensmith.base.dtypes import int64
 from tensmith.compiler.ops import indexing as ops
 from tensmith.compiler.ops.creation import iota, scalar, settle
+from tensmith.compiler.ops.data_sizes import slice_by_data
 from tensmith.compiler.ops.elementwise import less, less_equal, sub, where
 from tensmith.compiler.ops.movement import along, expand, reshaped, slice_
-from tensmith.frontend.onnx.call import Call, axes_of, axis_of
+from tensmith.frontend.onnx.call import Call, axes_of, axis_of, by_axis, element, length_of
 from tensmith.frontend.onnx.registry import converts
-from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum
 from tensmith.ir.graph.known import known_elements
-from tensmith.ir.graph.node import Node, require
+from tensmith.ir.graph.node import Node, constant, require
 
 _ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
 
@@ -69,22 +69,30 @@ def slice_axes(
     axes: Node | None = None,
     steps: Node | None = None,
 ) -> Node:
-    firsts: Shape = call["starts"] if starts is None else call.sizes(starts, "starts")
-    lasts: Shape = call["ends"] if ends is None else call.sizes(ends, "ends")
-    chosen = axes_of(call.integers(axes, "axes") or range(len(firsts)), x.rank)
-    strides = call.integers(steps, "steps") or (1,) * len(firsts)
+    starts, ends = starts or constant(call["starts"], int64), ends or constant(call["ends"], int64)
+    count = length_of(starts, "starts")
+    steps, listed = steps or constant([1] * count, int64), call.integers(axes, "axes")
+    if axes and listed is None:
+        defaults = (starts, 0), (ends, int64.limits[1]), (steps, 1)
+        starts, ends, steps = (by_axis(values, axes, x.rank, int(default)) for values, default in defaults)
+        count = x.rank
+    chosen = axes_of(listed or range(count), x.rank)
+    firsts, lasts, strides = (call.known(each, "bounds") for each in (starts, ends, steps))
     require(
         len(firsts) == len(lasts) == len(chosen) == len(strides),
         "its starts, ends, axes and steps differ in length",
     )
     require(0 not in strides, "a step is 0")
-    for axis, first, last, step in zip(chosen, firsts, lasts, strides):
+    for place, (axis, first, last, step) in enumerate(zip(chosen, firsts, lasts, strides)):
+        if first is None or last is None or not isinstance(step, int):
+            x = slice_by_data(x, axis, *(element(each, place) for each in (starts, ends, steps)))
+            continue
         start, span = (_forward if step > 0 else _backward)(first, last, x.shape[axis])
         if _is_endless(abs(step), x.shape[axis]):
             span, step = minimum(span, 1), 1
-        count = ceil_div(span, abs(step))
-        if (start, count, step) != (0, x.shape[axis], 1):
-            x = slice_(x, axis=axis, start=0 if count == 0 else start, count=count, step=step)
+        taken = ceil_div(span, abs(step))
+        if (start, taken, step) != (0, x.shape[axis], 1):
+            x = slice_(x, axis=axis, start=0 if taken == 0 else start, count=taken, step=step)
     return x
 
 

@@ -1,20 +1,31 @@
 """Operators that rearrange elements."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
+from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops import movement as ops
-from tensmith.compiler.ops.creation import scalar, settle
-from tensmith.compiler.ops.movement import replaced, reshaped
-from tensmith.frontend.onnx.call import Call, axes_of, axis_of
+from tensmith.compiler.ops.creation import scalar, settle, size_vector
+from tensmith.compiler.ops.elementwise import div, equal, where
+from tensmith.compiler.ops.movement import replaced, reshaped, row
+from tensmith.compiler.ops.reduction import reduce
+from tensmith.frontend.onnx.call import Axes, Call, axes_of, axis_of, by_axis, length_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product
+from tensmith.ir.graph.control import size_from
 from tensmith.ir.graph.node import Node, require
 
 
 @converts("Reshape", fixed=("shape",))
 def reshape(call: Call, x: Node, shape: Node) -> Node:
+    known = call.known(shape, "shape")
+    if None in known:
+        return reshaped(x, _shape_from_data(call, x, shape, known))
     wanted = call.sizes(shape, "shape")
     if not call.flag("allowzero"):
         require(0 not in wanted[x.rank :], f"its shape {list(wanted)} copies an axis that {x} lacks")
@@ -30,6 +41,21 @@ def reshape(call: Call, x: Node, shape: Node) -> Node:
     return reshaped(x, wanted)
 
 
+def _shape_from_data(call: Call, x: Node, shape: Node, known: Sequence[Size | None]) -> Shape:
+    """Kernels work out what a 0 or a -1 stands for. The sizes that are known stay so."""
+    zero, one = scalar(0, int64), scalar(1, int64)
+    copies, own = not call.flag("allowzero"), (*x.shape, *(-2,) * len(known))[: len(known)]
+    if copies:
+        shape = where(equal(shape, zero), size_vector(own), shape)
+    left_open = equal(shape, scalar(-1, int64))
+    others = reduce(where(left_open, one, shape), combiner="prod", axes=(0,))
+    rest = div(scalar(x.size, int64), where(equal(others, zero), one, others))
+    settled = where(left_open, rest, shape)
+    known = [own[axis] if copies and size == 0 else size for axis, size in enumerate(known)]
+    parts = (row(settled, axis) if size is None or size == -1 else size for axis, size in enumerate(known))
+    return tuple(size_from(part) if isinstance(part, Node) else part for part in list(parts))
+
+
 @converts("Flatten")
 def flatten(call: Call, x: Node) -> Node:
     axis = x.rank if call["axis"] == x.rank else axis_of(call["axis"], x.rank)
@@ -38,23 +64,28 @@ def flatten(call: Call, x: Node) -> Node:
 
 @converts("Squeeze", fixed=("axes",), refuses="no `axes`, when a symbolic size might be 1")
 def squeeze(call: Call, x: Node, axes: Node | None = None) -> Node:
-    chosen = call.integers(axes, "axes")
+    return call.with_axes(axes, x.rank, partial(_squeezed, x))
+
+
+def _squeezed(x: Node, chosen: Axes | None) -> Node:
     if chosen is None:
         if not all(isinstance(size, int) or at_most(2, size) for size in x.shape):
             raise UnsupportedError(f"without axes, the rank of squeezed {x} is not known at compile time")
         chosen = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
-    chosen = axes_of(chosen, x.rank)
     x = reshaped(x, [1 if axis in chosen else size for axis, size in enumerate(x.shape)])
     return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in chosen])
 
 
 @converts("Unsqueeze", fixed=("axes",))
 def unsqueeze(call: Call, x: Node, axes: Node | None = None) -> Node:
-    chosen = call.integers(axes, "axes") or ()
-    shape = list(x.shape)
-    for axis in sorted(axes_of(chosen, x.rank + len(chosen))):
-        shape.insert(axis, 1)
-    return reshaped(x, shape)
+    def widened(chosen: Axes | None) -> Node:
+        shape = list(x.shape)
+        for axis in chosen or ():
+            shape.insert(axis, 1)
+        return reshaped(x, shape)
+
+    count = len(call["axes"]) if axes is None else length_of(axes, "axes")
+    return call.with_axes(axes, x.rank + count, widened)
 
 
 @converts("Transpose")
@@ -99,8 +130,11 @@ def tile(call: Call, x: Node, repeats: Node) -> Node:
 def pad(
     call: Call, x: Node, pads: Node | None = None, fill: Node | None = None, axes: Node | None = None
 ) -> Node:
-    amounts: Shape = call["pads"] if pads is None else call.sizes(pads, "pads")
     listed = call.integers(axes, "axes")
+    if pads and axes and listed is None:
+        sides = reshaped(pads, (2, axes.size))
+        pads = ops.concat(*(by_axis(row(sides, side), axes, x.rank, 0) for side in (0, 1)), axis=0)
+    amounts: Shape = call["pads"] if pads is None else call.offsets(pads, "pads")
     chosen = axes_of(range(x.rank) if listed is None else listed, x.rank)
     require(len(amounts) == 2 * len(chosen), f"it needs {2 * len(chosen)} pads, but has {len(amounts)}")
     ends = dict(zip(chosen, zip(amounts, amounts[len(chosen) :])))

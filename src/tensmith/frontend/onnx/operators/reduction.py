@@ -1,7 +1,6 @@
 """Reductions."""
 
 from collections.abc import Callable
-from typing import TypeAlias
 
 from tensmith.base.dtypes import boolean, float64, uint8
 from tensmith.compiler.ops.elementwise import absolute, log, mul, sqrt
@@ -9,12 +8,10 @@ from tensmith.compiler.ops.movement import reshaped
 from tensmith.compiler.ops.ordering import cumulative
 from tensmith.compiler.ops.precision import convert, rounds_once
 from tensmith.compiler.ops.reduction import log_sum_exp, mean, position_of_extreme, reduce, total
-from tensmith.frontend.onnx.call import Call, axes_of, axis_of
+from tensmith.frontend.onnx.call import Axes, Call, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.formula import Combiner
-from tensmith.ir.graph.node import Node, require
-
-Axes: TypeAlias = tuple[int, ...]
+from tensmith.ir.graph.node import Node
 
 
 def _real(x: Node) -> Node:
@@ -49,9 +46,11 @@ def _kept(call: Call, result: Node, axes: Axes) -> Node:
 def _register(name: str, apply: Callable[[Node, Axes], Node]) -> None:
     @converts(name, fixed=("axes",))
     def convert_reduction(call: Call, x: Node, axes: Node | None = None) -> Node:
-        unless_given = () if call.flag("noop_with_empty_axes") else range(x.rank)
-        chosen = tuple(sorted(axes_of(call.integers(axes, "axes") or unless_given, x.rank)))
-        return _kept(call, rounds_once(apply)(x, chosen), chosen)
+        def over(listed: Axes | None) -> Node:
+            chosen = listed or (() if call.flag("noop_with_empty_axes") else tuple(range(x.rank)))
+            return _kept(call, rounds_once(apply)(x, chosen), chosen)
+
+        return call.with_axes(axes, x.rank, over)
 
 
 for _name, _apply in _REDUCTIONS.items():
@@ -74,9 +73,8 @@ def arg_min(call: Call, x: Node) -> Node:
 
 
 def _cumulative(call: Call, x: Node, axis: Node, combiner: Combiner) -> Node:
-    chosen = call.integers(axis, "axis") or ()
-    require(len(chosen) == 1, f"it needs one axis, but has {len(chosen)}")
-    return cumulative(x, axis_of(chosen[0], x.rank), combiner, call.flag("exclusive"), call.flag("reverse"))
+    exclusive, reverse = call.flag("exclusive"), call.flag("reverse")
+    return call.with_axis(axis, x.rank, lambda chosen: cumulative(x, chosen, combiner, exclusive, reverse))
 
 
 @converts("CumSum", fixed=("axis",))

@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
-from tensmith.base.dtypes import float64
+from tensmith.base.dtypes import float64, int64
 from tensmith.compiler.ops import fourier
+from tensmith.compiler.ops.blocks import insist
 from tensmith.compiler.ops.creation import iota, scalar
 from tensmith.compiler.ops.elementwise import FLOATS, add, cos, div, elementwise, mul
 from tensmith.compiler.ops.movement import concat, expand, inverse, reshaped, transpose
 from tensmith.compiler.ops.precision import convert
-from tensmith.frontend.onnx.call import Call, axis_of
+from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.expr.scalar import Expr, equal, larger, primitive, select
-from tensmith.ir.expr.size import Size, at_most
+from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import Node, require
 
 
 def _size(call: Call, operand: Node, what: str) -> Size:
     (size,) = call.sizes(reshaped(operand, ()), what)
-    require(not at_most(size, 0), f"its {what} must be positive, but is {size}")
+    insist(1, size, f"its {what} must be positive, but is {{}}", size)
     return size
 
 
@@ -36,8 +38,11 @@ def _signal(x: Node) -> Node:
 @converts("DFT", fixed=("dft_length", "axis"))
 def dft(call: Call, x: Node, length: Node | None = None, axis: Node | None = None) -> Node:
     x = _signal(x)
-    (chosen,) = (axis and call.integers(reshaped(axis, ()), "axis")) or (call.get("axis", -2),)
-    chosen, backward, onesided = axis_of(chosen, x.rank), call.flag("inverse"), call.flag("onesided")
+    return call.with_axis(axis or scalar(call.get("axis", -2), int64), x.rank, partial(_dft, call, x, length))
+
+
+def _dft(call: Call, x: Node, length: Node | None, chosen: int) -> Node:
+    backward, onesided = call.flag("inverse"), call.flag("onesided")
     require(chosen < x.rank - 1, "it cannot transform the axis of real and imaginary parts")
     extent = x.shape[chosen]
     count = (

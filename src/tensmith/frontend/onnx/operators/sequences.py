@@ -1,0 +1,131 @@
+"""Sequences and optionals."""
+
+from itertools import accumulate
+
+from tensmith.base.dtypes import boolean, float32, int64
+from tensmith.compiler.ops import sequences as ops
+from tensmith.compiler.ops.blocks import insist
+from tensmith.compiler.ops.creation import scalar
+from tensmith.compiler.ops.movement import moved, replaced, reshaped, row, same_shape, sliced
+from tensmith.compiler.ops.ordering import cumulative
+from tensmith.compiler.ops.reduction import total
+from tensmith.compiler.ops.sequences import Items, Listed
+from tensmith.frontend.onnx.call import Call, axis_of
+from tensmith.frontend.onnx.registry import converts
+from tensmith.frontend.onnx.tensors import dtype_of
+from tensmith.frontend.onnx.values import Maybe, Value, contents, declared_form, only_tensors
+from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum
+from tensmith.ir.graph.node import Node, require
+
+_UNKNOWN_RANK = "tensors that differ in rank, or that come from an input with no declared rank"
+
+
+def _position(call: Call, position: Node | None, length: Size, limit: Size) -> Size:
+    """The last that there is, unless it is given."""
+    (found,) = (limit - 1,) if position is None else call.offsets(reshaped(position, ()), "position")
+    if position is None:
+        insist(1, limit, "the sequence is empty")
+        return found
+    return ops.from_start(found, length, limit)
+
+
+@converts("SequenceEmpty")
+def sequence_empty(call: Call) -> Items:
+    return Listed(dtype_of(call["dtype"]) if call.get("dtype") else float32)
+
+
+@converts("SequenceConstruct")
+def sequence_construct(call: Call, *items: Node) -> Items:
+    return Listed(items[0].dtype, items)
+
+
+@converts("SequenceLength")
+def sequence_length(call: Call, items: Items) -> Node:
+    return scalar(items.length, int64)
+
+
+@converts("SequenceAt", refuses=_UNKNOWN_RANK)
+def sequence_at(call: Call, items: Items, position: Node) -> Node:
+    return ops.item(items, _position(call, position, items.length, items.length))
+
+
+@converts("SequenceInsert")
+def sequence_insert(call: Call, items: Items, x: Node, position: Node | None = None) -> Items:
+    return ops.inserted(items, x, _position(call, position, items.length, items.length + 1))
+
+
+@converts("SequenceErase")
+def sequence_erase(call: Call, items: Items, position: Node | None = None) -> Items:
+    return ops.erased(items, _position(call, position, items.length, items.length))
+
+
+@converts("ConcatFromSequence", refuses=_UNKNOWN_RANK)
+def concat_from_sequence(call: Call, items: Items) -> Node:
+    stacks = call.flag("new_axis")
+    return ops.joined(items, axis_of(call["axis"], ops.rank_of(items) + stacks), stacks)
+
+
+@converts("SplitToSequence", fixed=("split",))
+def split_to_sequence(call: Call, x: Node, split: Node | None = None) -> Items:
+    axis = axis_of(call["axis"], x.rank)
+    extent = x.shape[axis]
+    if split is None and not call.flag("keepdims"):
+        return ops.mapped(extent, lambda at: [row(moved(x, axis, 0), at)])[0]
+    if split is None or split.rank == 0:
+        (each,) = (1,) if split is None else call.sizes(split, "split")
+        insist(1, each, "its split must be positive")
+
+        def chunk(at: Size) -> list[Node]:
+            return [sliced(x, axis, at * each, 1 if each == 1 else minimum(each, extent - at * each))]
+
+        return ops.mapped(ceil_div(extent, maximum(each, 1)), chunk)[0]
+    require(split.rank == 1, f"its split must be a vector, but is {split}")
+    if isinstance(split.size, int):
+        counts = call.sizes(split, "split")
+        x = same_shape(x, replaced(x.shape, axis, sum(counts)))
+        starts: list[Size] = list(accumulate(counts, initial=0))
+        return Listed(x.dtype, tuple(sliced(x, axis, start, count) for start, count in zip(starts, counts)))
+    whole = same_shape(x, replaced(x.shape, axis, call.sizes(total(split, (0,)), "split")[0]))
+    offsets = cumulative(split, 0, "sum", True, False)
+
+    def part(at: Size) -> list[Node]:
+        return [sliced(whole, axis, *(call.sizes(row(each, at), "split")[0] for each in (offsets, split)))]
+
+    return ops.mapped(split.size, part)[0]
+
+
+@converts("SequenceMap", refuses=_UNKNOWN_RANK)
+def sequence_map(call: Call, first: Items, *others: Items | Node) -> list[Items]:
+    for length in (each.length for each in others if not isinstance(each, Node)):
+        difference = maximum(length - first.length, first.length - length)
+        insist(difference, 0, "its sequences have the lengths {} and {}", first.length, length)
+    operands = [
+        x if isinstance(x, Node) or isinstance(first, Listed) else ops.packed(x) for x in (first, *others)
+    ]
+
+    def results(at: Size) -> list[Node]:
+        arguments = (x if isinstance(x, Node) else ops.item(x, at) for x in operands)
+        return only_tensors(call["body"](*arguments), "its body's outputs")
+
+    return ops.mapped(first.length, results)
+
+
+@converts("Optional")
+def optional(call: Call, value: Items | Node | None = None) -> Maybe:
+    if isinstance(value, Node):
+        return Maybe(scalar(1, boolean), Listed(value.dtype, (value,)), False)
+    if value is not None:
+        return Maybe(scalar(1, boolean), value, True)
+    require(call.get("type") is not None, "it needs an input or a type")
+    form = declared_form(call["type"])
+    return Maybe(scalar(0, boolean), Listed(form.dtype), form.is_sequence)
+
+
+@converts("OptionalHasElement")
+def optional_has_element(call: Call, value: Value | None = None) -> Node:
+    return value.present if isinstance(value, Maybe) else scalar(value is not None, boolean)
+
+
+@converts("OptionalGetElement", refuses="an input with no declared rank")
+def optional_get_element(call: Call, value: Value) -> Value:
+    return contents(value) if isinstance(value, Maybe) else value
