@@ -24,7 +24,8 @@ GROWING = """(int64 m, float[n] x, float limit) => (float[?] y, float[?] sums) <
         sum = ReduceL1 <keepdims = 0> (w)
         go = Less (sum, limit) }> }"""
 
-PREFIXES = """(int64 m, float[n] x, int64[1] growth) => (float[?, ?] y) <int64[1] zero = {0}, int64[1] two = {2}> {
+PREFIXES = """(int64 m, float[n] x, int64[1] growth) => (float[?, ?] y)
+    <int64[1] zero = {0}, int64[1] two = {2}> {
     y = Loop (m, "") <body = b (int64 i, bool c) => (bool go, float[?] part) {
         go = Identity (c)
         extra = Mul (i, growth)
@@ -39,14 +40,16 @@ def test_branches_may_differ_in_size():
 def test_a_known_condition_is_folded_and_its_dead_branch_ignored():
     graph = imported(
         parse("""(float[2] x) => (float[2] y) <bool c = {0}> { y = If (c) <
-        then_branch = a () => (float[2] r) { r = Not (x) }, else_branch = b () => (float[2] r) { r = Neg (x) }> }""")
+        then_branch = a () => (float[2] r) { r = Not (x) },
+        else_branch = b () => (float[2] r) { r = Neg (x) }> }""")
     )
     assert [node.op.name for node in graph.nodes] == ["neg"]
 
 
 def test_a_branch_that_does_not_fit_its_operands_fails_only_when_taken():
     model = parse("""(bool c, float[2] x, float[3] z) => (float[2] y) { y = If (c) <
-        then_branch = a () => (float[2] r) { r = Add (x, z) }, else_branch = b () => (float[2] r) { r = Neg (x) }> }""")
+        then_branch = a () => (float[2] r) { r = Add (x, z) },
+        else_branch = b () => (float[2] r) { r = Neg (x) }> }""")
     feeds = {"x": numbers(2), "z": numbers(3)}
     with tensmith.compile(model) as program:
         np.testing.assert_array_equal(program.run(feeds | {"c": NO})[0], -feeds["x"])
@@ -88,7 +91,8 @@ def test_scan_outputs_may_take_their_shape_from_the_body_but_must_keep_it():
 
 def test_scan_follows_its_axes_and_directions():
     model = parse("""(float[b] s, float[b, t] x, float[t, b] z) => (float[b] last, float[b, t] y) {
-        last, y = Scan (s, x, z) <num_scan_inputs = 2, scan_input_axes = [1, 0], scan_input_directions = [0, 1],
+        last, y = Scan (s, x, z) <num_scan_inputs = 2,
+            scan_input_axes = [1, 0], scan_input_directions = [0, 1],
             scan_output_axes = [-1], scan_output_directions = [1],
             body = b (float[b] v, float[b] p, float[b] q) => (float[b] w, float[b] out) {
                 m = Mul (v, p)

@@ -7,7 +7,8 @@ import tensmith
 from tensmith.base.errors import InputError, ModelError
 from tests.frontend.onnx.models import agrees, imported, numbers, parse
 
-EDITS = """(seq(float[?, 2]) s, float[n, 2] x, int64 at) => (seq(float[?, 2]) t, float[?, 2] y, float[?, 2] all) {
+EDITS = """(seq(float[?, 2]) s, float[n, 2] x, int64 at)
+    => (seq(float[?, 2]) t, float[?, 2] y, float[?, 2] all) {
     longer = SequenceInsert (s, x, at)
     y = SequenceAt (longer, at)
     all = ConcatFromSequence <axis = 0> (longer)
