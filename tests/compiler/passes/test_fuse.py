@@ -2,7 +2,7 @@ import numpy as np
 
 from tensmith.compiler.ops.contraction import matmul
 from tensmith.compiler.ops.elementwise import add, exp, mul, neg, tanh
-from tensmith.compiler.ops.movement import concat, slice_, transpose
+from tensmith.compiler.ops.movement import concat, flip, reshape, slice_, transpose
 from tensmith.compiler.ops.reduction import reduce
 from tensmith.ir.graph.node import constant, origin
 from tests.compiler.harness import HOST_TARGETS, call_names, check, normal, program_of, tensor
@@ -60,3 +60,19 @@ def test_diamonds_of_views_do_not_blow_up():
     for _ in range(41):
         y = rotate(y)
     check([X], y, lambda x: np.roll(x, -3 * 41, 0), [[normal(8, 8)]], HOST_TARGETS[-1])
+
+
+def test_a_chain_of_shuffles_is_cut_before_its_indices_grow_without_bound():
+    x, w = tensor("x", 2, 5), normal(5, 5)
+    y, expected = matmul(x, constant(w)), normal(2, 5) @ w
+    for _ in range(12):
+        y, expected = reshape(transpose(y, order=(1, 0)), shape=(2, 5)), expected.T.reshape(2, 5)
+    assert len(check([x], y, lambda _: expected, [[normal(2, 5)]], HOST_TARGETS[-1])) < 8
+
+
+def test_a_product_may_follow_more_views_than_python_can_recurse_through():
+    y = X
+    for _ in range(1001):
+        y = flip(y, [0])
+    w = normal(8, 8)
+    check([X], matmul(y, constant(w)), lambda a: a[::-1] @ w, [[normal(8, 8)]], HOST_TARGETS[-1])

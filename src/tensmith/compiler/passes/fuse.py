@@ -21,7 +21,18 @@ from tensmith.compiler.ops.movement import concat, pad
 from tensmith.compiler.ops.reduction import reduce
 from tensmith.ir.expr.formula import index_variables
 from tensmith.ir.expr.index import Index, flatten
-from tensmith.ir.expr.size import Size, atom_of, estimate, linear_in, product
+from tensmith.ir.expr.size import (
+    Operation,
+    Size,
+    Variable,
+    atom_of,
+    estimate,
+    factors,
+    leaves,
+    lift,
+    linear_in,
+    product,
+)
 from tensmith.ir.graph.graph import Graph
 from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lanes import Lanes
@@ -29,6 +40,7 @@ from tensmith.ir.schedule.lanes import Lanes
 MOST_STAGES = 48
 DEEPEST_INLINING = 24  # bounds both a kernel's size and the recursion that builds it
 MOST_MEMBERS = 256
+MOST_INDEX_OPERATIONS = 24  # each reshape in a chain can multiply them, and the time to compile with them
 WIDEST_HEAD = 512  # attention packs whole operands, which only pays while they are narrow
 
 
@@ -80,9 +92,10 @@ class _Claims:
                 if operand in members
             }
             index = found.pop()
-            if index is not None:
-                indices[user] = index
-            return index is not None and not found
+            if index is None or found or _is_tangled(index):
+                return False
+            indices[user] = index
+            return True
 
         # Stop short of a transpose that would scatter the stores: its reader can do it on the way in.
         chains = self._closed_chains(node, follows)
@@ -136,6 +149,19 @@ def _has_step(index: Index, node: Node, axis: Size) -> bool:
     return isinstance(axis, int) or Lanes.covering(axis, 4).is_contiguous(flatten(index, node.shape))
 
 
+def _is_tangled(index: Index) -> bool:
+    return sum(map(_index_operations, index)) > MOST_INDEX_OPERATIONS
+
+
+def _index_operations(position: Size) -> int:
+    """Divisions, remainders, minima and maxima of loop indices, with a repeated one counted each time."""
+    return sum(
+        1 + _index_operations(atom.left) + _index_operations(atom.right)
+        for atom in factors(position)
+        if isinstance(atom, Operation) and any(isinstance(leaf, Variable) for leaf in leaves(lift(atom)))
+    )
+
+
 @dataclass(frozen=True)
 class _Use:
     """One read of a node by a group."""
@@ -175,7 +201,8 @@ def _inline(graph: Graph, weights: Collection[Node], claimed: dict[Node, Group])
 
 def _can_inline(node: Node, uses: Sequence[_Use]) -> bool:
     if not uses or any(
-        use.depth >= DEEPEST_INLINING or len(use.group.members) >= MOST_MEMBERS for use in uses
+        use.depth >= DEEPEST_INLINING or len(use.group.members) >= MOST_MEMBERS or _is_tangled(use.index)
+        for use in uses
     ):
         return False
     if is_view(node):

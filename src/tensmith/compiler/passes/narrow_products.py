@@ -30,6 +30,7 @@ from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
 
 DEEPEST_EXACT_SUM = 2**31 // 255**2
+MOST_VIEWS = 16  # between a dequantisation and its product
 
 
 def narrow_quantised_products(graph: Graph, target: Target) -> Graph:
@@ -103,16 +104,18 @@ class _Quantised:
         return convert(wide if offset is None else sub(wide, offset), dtype)
 
 
-def _quantised(node: Node) -> _Quantised | None:
+def _quantised(node: Node, views: int = 0) -> _Quantised | None:
     """Recognise the form of `DequantizeLinear` and of the integer operators, under any transpose."""
+    if views > MOST_VIEWS:
+        return None
     if node.op is transpose:
-        inner = _quantised(node.inputs[0])
+        inner = _quantised(node.inputs[0], views + 1)
         move = partial(_transposed, order=node.attributes["order"])
         return inner and _Quantised(
             move(inner.stored), *(part and move(part) for part in (inner.zero, inner.scale))
         )
     if is_view(node) and node.op is not cast and node.op is not None:
-        inner = _quantised(node.inputs[0])
+        inner = _quantised(node.inputs[0], views + 1)
         if inner is None or any(part.size != 1 for part in (inner.zero, inner.scale) if part):
             return None
         zero, scale = (part and reshaped(part, ()) for part in (inner.zero, inner.scale))
@@ -133,11 +136,11 @@ def _quantised(node: Node) -> _Quantised | None:
 
 
 def _is_byte_valued(node: Node) -> bool:
+    while node.op is not cast and is_view(node):
+        node = node.inputs[0]
     if node.is_constant and node.data is not None:
         return bool(((node.data >= -128) & (node.data <= 255)).all())
-    if node.op is cast:
-        return node.inputs[0].dtype in (int8, uint8)
-    return is_view(node) and _is_byte_valued(node.inputs[0])
+    return node.op is cast and node.inputs[0].dtype in (int8, uint8)
 
 
 def _transposed(node: Node, order: tuple[int, ...]) -> Node:
