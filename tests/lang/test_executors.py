@@ -19,6 +19,7 @@ from tensmith.api.options import checked_options
 from tensmith.backend.codegen import machine
 from tensmith.compiler import pipeline
 from tensmith.lang import const, create_executor, function, var, while_loop
+from tensmith.lang.printer import abridged
 
 i, x, y = var("i", (), "int32"), var("x", ("n",)), var("y", ("m",))
 
@@ -30,18 +31,19 @@ def floats(count):
 def test_calling_or_evaluating_again_compiles_nothing(run, monkeypatch):
     body = lang.unique(x * 2)[1:] + x.shape[0]
     prepared = run(function([x], body))
-    prepared(floats(3)), run(body, {x: floats(3)})
+    prepared(floats(3)), run((body, x), {x: floats(3)})
     monkeypatch.setattr(machine, "_machine", None)
     for count in (3, 0, 1, 100):
         assert_array_equal(prepared(floats(count)), floats(count)[1:] * 2 + count)
-        assert_array_equal(run(body, {x: floats(count)}), floats(count)[1:] * 2 + count)
+        assert_array_equal(run((body, x), {x: floats(count)})[0], floats(count)[1:] * 2 + count)
 
 
 def test_a_chain_of_twenty_thousand_operators_builds_prints_and_runs(executors):
     value = x
     for _ in range(10_000):
         value = -value + 1
-    assert len(str(value).splitlines()) == 20_002 and len(repr(value).splitlines()) < 300
+    text = str(value)
+    assert len(text.splitlines()) == 20_002 and len(abridged(text).splitlines()) < 300
     for executor in executors.values():
         assert_array_equal(executor.evaluate(value, {x: floats(3)}), floats(3))
 

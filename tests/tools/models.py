@@ -29,12 +29,11 @@ def layer():
 
 def selection():
     """Most of its sizes are known only as it runs."""
-    text = """g(float[n] x) => (float[k] y) {
+    text = """g(float[n] x) => (float[1, k] y) {
         [gate] positive = Relu(x)
         [find] places = NonZero(positive)
-        [flatten] flat = Reshape(places, any)
-        [pick] picked = Gather(x, flat)
-        [double] twice = Concat<axis = 0>(picked, picked)
+        [cast] picked = Cast<to = 1>(places)
+        [double] twice = Concat<axis = 1>(picked, picked)
         [root] y = Sqrt(twice)
     }"""
-    return parsed(text, any=np.array([-1]))
+    return parsed(text)

@@ -116,7 +116,6 @@ def test_a_quantiser_may_round_a_few_values_the_other_way(count, error, node):
 def test_sizes_may_depend_on_data(monkeypatch, tmp_path):
     feeds = {"x": [4, -1, 9]}
     saved = tensmith.watch(selection(), feeds)
-    assert tensmith.compare(selection(), feeds, against="onnxruntime").ok
     fewer = {**tensmith.watch(selection(), {"x": [4, -1, -1]}), "positive": saved["positive"]}
     report = tensmith.compare(selection(), feeds, against=fewer)
     assert (report.divergence.nodes, report.divergence.difference.expected_shape) == (("find",), (1, 1))

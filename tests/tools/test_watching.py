@@ -61,8 +61,8 @@ def test_bad_arguments_are_explained(feeds, names, message):
 
 
 def test_sizes_may_depend_on_data():
-    seen = tensmith.watch(selection(), {"x": [4, -1, 9]}, ["places", "y"], trap="nan")
-    assert (seen["places"].tolist(), seen["y"].tolist()) == ([[0, 2]], [2, 3, 2, 3])
+    seen = tensmith.watch(selection(), {"x": [-1, 7, 0, 0, 9]}, ["places", "y"], trap="nan")
+    assert (seen["places"].tolist(), seen["y"].tolist()) == ([[1, 4]], [[1, 2, 1, 2]])
 
 
 def test_a_value_inside_a_function_is_trapped_under_a_readable_name():

@@ -1,7 +1,7 @@
 """The two ways to run a program: the interpreter, and compiled code."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from tensmith.base.target import Target
 from tensmith.compiler.interpreter.machine import Interpreter, Program, require_runnable
 from tensmith.compiler.pipeline import compile_module
 from tensmith.lang.control import let
-from tensmith.lang.expressions import Const, Expr, Function, Global, Var, free_in
+from tensmith.lang.expressions import Const, Expr, Function, Global, Tuple, Var, free_in
 from tensmith.lang.lowering import ENTRY, Lowered, lower, unbound_error
 from tensmith.lang.module import Module
 from tensmith.lang.operation import as_expression
@@ -32,7 +32,7 @@ class Executor:
     def __init__(self, kind: str, module: Module, target: Target) -> None:
         self._module, self._target = module, target
         self._interpreter = Interpreter(target) if kind == "debug" else None
-        self._programs: dict[int, Prepared] = {}  # by the expression's serial number; the latest used is last
+        self._programs: dict[Hashable, Prepared] = {}  # by `_identity`; the latest used is last
         self._lock, self._closing = threading.RLock(), False
         self._resource = Resource("executors", partial(_release, self._programs, self._interpreter))
 
@@ -68,7 +68,10 @@ class Executor:
                 if (code := program.code) is not None:
                     code.require_outside_run()
             self._closing = True
-        self._resource.close()  # waits for runs, whose callbacks may want the lock
+        # This waits for runs, whose callbacks may want the lock. If Ctrl-C ends it, their kernels must stay.
+        for program in list(self._programs.values()):
+            program.close()
+        self._resource.close()
 
     def __enter__(self) -> Self:
         return self
@@ -80,16 +83,16 @@ class Executor:
         with self._lock:
             if self._closing:
                 raise ClosedError("the executor is closed")
-            program = self._programs.get(key.serial)
+            program = self._programs.get(identity := _identity(key))
             if program is None or program.code is None:
                 reference = key if isinstance(key, Global) else None
                 program = self._build(lower(parameters, body, self._module, label, defines=reference))
-            self._programs.pop(key.serial, None)
-            self._programs[key.serial] = program
+            self._programs.pop(identity, None)
+            self._programs[identity] = program
             function = PreparedFunction(self, program, Closure(ENTRY))
-            idle = [serial for serial, each in self._programs.items() if not each.users]
-            for serial in idle[:-_MOST_IDLE_PROGRAMS]:
-                self._programs.pop(serial).close()
+            idle = [each for each, kept in self._programs.items() if not kept.users]
+            for each in idle[:-_MOST_IDLE_PROGRAMS]:
+                self._programs.pop(each).close()
             return function
 
     def _build(self, lowered: Lowered) -> Prepared:
@@ -120,6 +123,11 @@ def create_executor(
     return Executor(kind, Module() if mod is None else mod, resolved)
 
 
+def _identity(program: Expr) -> Hashable:
+    """A Python tuple becomes a new expression at each evaluation, so it is known by its fields."""
+    return tuple(map(_identity, program.operands)) if isinstance(program, Tuple) else program.serial
+
+
 def _with_expressions(program: Expr, binds: Mapping[Any, Any]) -> Expr:
     """Bindings that must be computed become part of the program."""
     for variable, value in binds.items():
@@ -137,7 +145,7 @@ def _is_computed(value: object) -> bool:
     return isinstance(value, Expr) and not isinstance(value, Const)
 
 
-def _release(programs: dict[int, Prepared], interpreter: Interpreter | None) -> None:
+def _release(programs: dict[Hashable, Prepared], interpreter: Interpreter | None) -> None:
     try:
         close_all(
             [*(program.close for program in programs.values()), *([interpreter.close] if interpreter else [])]

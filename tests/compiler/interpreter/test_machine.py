@@ -5,7 +5,6 @@ from tensmith import ClosedError, InputError, live_resources
 from tensmith.base.dtypes import float32, int64
 from tensmith.base.host import resolve_target
 from tensmith.compiler.interpreter.machine import Interpreter
-from tensmith.compiler.interpreter.sizes import bind_inputs
 from tensmith.compiler.ops.contraction import matmul
 from tensmith.compiler.ops.elementwise import add, sub
 from tensmith.compiler.ops.indexing import gather
@@ -22,27 +21,24 @@ def interpreter():
         yield opened
 
 
+def run(interpreter, graph, arrays):
+    values = dict(interpreter.steps(graph, arrays))
+    return [values[node] for node in graph.outputs.values()]
+
+
 def layer(rows, offset):
     x = placeholder("x", float32, (symbol(rows), 3))
     y = add(matmul(x, constant(WEIGHT)), constant(offset, float32))
-    return trace([x], {"y": y, "zero": sub(y, y), "x": x})
+    return trace([x], {"y": y, "zero": sub(y, y)})
 
 
 def test_kernels_are_shared_across_sizes_symbols_and_constants(interpreter):
     for name, rows, offset in (("n", 5, 1), ("n", 0, 1), ("m", 17, 2)):
         x = np.arange(rows * 3, dtype=np.float32).reshape(rows, 3)
-        y, zero, same = interpreter.run(layer(name, offset), [x])
+        y, zero = run(interpreter, layer(name, offset), [x])
         np.testing.assert_array_equal(y, x @ WEIGHT + offset)
-        assert not zero.any() and not np.shares_memory(same, x)
+        assert not zero.any()
         assert len(interpreter.kernels) == 3
-
-
-def test_a_node_can_be_run_again_on_the_values_that_the_steps_gave(interpreter):
-    graph, x = layer("n", 1), np.ones((2, 3), np.float32)
-    values = {graph.inputs[0]: x, **dict(interpreter.steps(graph, [x]))}
-    node = graph.outputs["y"]
-    again = interpreter.run_node(node, [values[each] for each in node.inputs], bind_inputs(graph, [x]))
-    np.testing.assert_array_equal(again, x @ WEIGHT + 1)
 
 
 def test_failures_name_the_node(interpreter):
@@ -50,15 +46,15 @@ def test_failures_name_the_node(interpreter):
     with origin(["pick"]):
         graph = trace([x, at], {"y": gather(x, at, axis=0)})
     with pytest.raises(InputError, match="node 'pick': index 7 is out of range for an axis of size 2"):
-        interpreter.run(graph, [np.ones(2, np.float32), np.array(7)])
+        run(interpreter, graph, [np.ones(2, np.float32), np.array(7)])
     with pytest.raises(InputError, match=r"input 'x' has shape \(2, 2\)"):
-        interpreter.run(graph, [np.ones((2, 2), np.float32), np.array(0)])
+        run(interpreter, graph, [np.ones((2, 2), np.float32), np.array(0)])
 
 
 def test_closing_frees_the_code():
     before = live_resources()
     with Interpreter(resolve_target("host")) as interpreter:
-        interpreter.run(layer("n", 1), [np.ones((1, 3), np.float32)])
+        run(interpreter, layer("n", 1), [np.ones((1, 3), np.float32)])
     assert live_resources() == before
     with pytest.raises(ClosedError):
-        interpreter.run(layer("n", 1), [np.ones((1, 3), np.float32)])
+        run(interpreter, layer("n", 1), [np.ones((1, 3), np.float32)])

@@ -47,10 +47,6 @@ class Interpreter:
         require_runnable(target)
         self.kernels = KernelCache(target)
 
-    def run_node(self, node: Node, arrays: Sequence[Array], sizes: Sizes) -> Array:
-        """Apply one operator to dense arrays of its operands' types."""
-        return self.kernels.run(node, self.kernels.prepare(node), arrays, sizes)
-
     def steps(self, graph: Graph, arrays: Sequence[Array | None]) -> Iterator[tuple[Node, Any]]:
         """Each node with its value, in order. The arrays are dense; None stands for an input's default."""
         program = Program(self, Module({}))
@@ -65,13 +61,6 @@ class Interpreter:
                 yield step.node, values[step.node]
             for node in step.dead:
                 del values[node]
-
-    def run(self, graph: Graph, arrays: Sequence[Array | None]) -> list[Array]:
-        """The outputs, as arrays that the caller owns."""
-        wanted = set(graph.outputs.values())
-        values = {node: node.data if x is None else x for node, x in zip(graph.inputs, arrays)}
-        values.update((node, value) for node, value in self.steps(graph, arrays) if node in wanted)
-        return [np.array(values[node]) for node in graph.outputs.values()]
 
     def close(self) -> None:
         self.kernels.close()
