@@ -25,6 +25,12 @@ SAMPLE = Path(__file__).parent / "samples" / "records-1.jsonl"
 FEEDS = {"x": normal(24, 40)}
 
 
+@pytest.fixture(autouse=True)
+def short_bursts(monkeypatch):
+    """No test here depends on how well a race is timed."""
+    monkeypatch.setattr("tensmith.tools.tuning.trials.BURST_SECONDS", 0)
+
+
 def two_layers(scale=1):
     model = parser.parse_model("""<ir_version: 9, opset_import: ["": 20]>
         g (float[24, 40] x) => (float[24, 32] y) { h = MatMul(x, a)  y = MatMul(h, b) }""")
