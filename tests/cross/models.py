@@ -96,3 +96,17 @@ def data_dependent():
         y = Exp(x)
     }"""
     return parse(graph), _normal(7, x=(41,))
+
+
+def integer_arithmetic(dtype):
+    """Lane by lane, across lanes and with a tail, in any integer type."""
+    graph = f"""g ({dtype}[m, 300] a, {dtype}[m, 300] b) => ({dtype}[m, 300] s, {dtype}[m, 300] w,
+            {dtype}[300, m] t, {dtype}[m] r, int32[m, 300] wide) <int64[1] last = {{1}}> {{
+        p = Mul(a, b) q = Sub(p, a) u = BitwiseXor(q, b) s = Max(u, a)
+        less = Less(a, b) magnitude = Abs(a) w = Where(less, magnitude, b)
+        t = Transpose(a)
+        r = ReduceMax<keepdims = 0>(b, last)
+        c = Cast<to = 6>(a) wide = Mul(c, c)
+    }}"""
+    random, limits = np.random.default_rng(8), np.iinfo(dtype)
+    return parse(graph), {name: random.integers(limits.min, limits.max, (5, 300), dtype) for name in "ab"}

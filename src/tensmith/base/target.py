@@ -31,11 +31,13 @@ class Target:
 
     def has_vectors_of(self, dtype: DType) -> bool:
         """HVX before v68 has only integers, of at most 32 bits."""
-        return self.architecture != "hexagon" or not (dtype.is_float or dtype.itemsize > 4)
+        return self.architecture != "hexagon" or (dtype.is_integer and dtype.itemsize <= 4)
 
     def lanes(self, dtype: DType) -> int:
         """How many elements one vector register holds. Narrow types are usually computed beside floats."""
-        return self.vector_bytes // max(dtype.itemsize, 4) if self.has_vectors_of(dtype) else 1
+        if self.architecture == "hexagon":
+            return self.vector_bytes // dtype.itemsize if self.has_vectors_of(dtype) else 1
+        return self.vector_bytes // max(dtype.itemsize, 4)
 
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")

@@ -1,6 +1,7 @@
 """Writes a loop IR function as an LLVM module."""
 
 from tensmith.backend.codegen.expressions import ExpressionWriter, type_suffix, type_text
+from tensmith.backend.codegen.split_vectors import split_vectors
 from tensmith.base.dtypes import DType, boolean, int32, int64, pointer, uint8
 from tensmith.base.target import Target
 from tensmith.ir.expr.scalar import Const, Expr, Temp, bitcast, cast, expr, iota, shuffle, splat
@@ -11,6 +12,8 @@ _FLUSH_TO_ZERO_BITS = 0x8040  # MXCSR's FTZ, for results, and DAZ, for operands
 
 def llvm_text(function: nodes.Function, target: Target) -> str:
     """A module that defines `function` and nothing else. No text of the user's model appears in it."""
+    if target.architecture == "hexagon":
+        function = split_vectors(function, target)
     return _FunctionWriter(target).write(function)
 
 
@@ -88,6 +91,10 @@ class _FunctionWriter(ExpressionWriter):
             case nodes.Allocate(result, dtype, count):
                 self.define(result, self.fresh())
                 align = min(self.target.vector_bytes, 1 << (count * dtype.itemsize - 1).bit_length())
+                if self.target.architecture == "hexagon" and align >= self.target.lanes(int32):
+                    # LLVM reads a whole register even for a shorter vector.
+                    align = self.target.vector_bytes
+                    count = max(count, align // dtype.itemsize)
                 memory = f"[{count} x {type_text(self._stored_type(dtype))}]"
                 self._allocations.append(f"  {self.value(result)} = alloca {memory}, align {align}")
             case nodes.Load():

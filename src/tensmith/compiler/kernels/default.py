@@ -26,7 +26,8 @@ def _choose_schedule(kernel: KernelBuilder) -> Schedule:
     nodes = kernel.group.nodes
     reduces = any(node.definition.reductions for node in nodes)
     native = min(kernel.lanes_of(node.dtype) for node in nodes)
-    native = max(native, kernel.lanes_of(kernel.group.root.dtype) // 2)
+    if native > 1:  # otherwise the target has no vectors of one of the types
+        native = max(native, kernel.lanes_of(kernel.group.root.dtype) // 2)
     schedule = _fuse_contiguous(kernel, Schedule.over(kernel.group.root.shape))
     offsets = _offsets(kernel, schedule.index)
     outer = {atom_of(loop.index) for loop in schedule.loops}
