@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tensmith import te
 from tests.small_models import parse
 
 
@@ -110,3 +111,14 @@ def integer_arithmetic(dtype):
     }}"""
     random, limits = np.random.default_rng(8), np.iinfo(dtype)
     return parse(graph), {name: random.integers(limits.min, limits.max, (5, 300), dtype) for name in "ab"}
+
+
+def mirrored_rows(target):
+    """A kernel that reads each row from a copy in the scratchpad."""
+    x = te.placeholder("x", ("n", 96), "int32")
+    y = te.compute(x.shape, lambda i, j: x[i, j] * 3 + x[i, 95 - j], name="y")
+    schedule = te.Schedule(y)
+    row, column = schedule[y].loops
+    schedule.cache_read(x, y, "scratchpad").compute_at(row)
+    schedule[y].vectorize(column)
+    return te.build(schedule, [x], target=target)

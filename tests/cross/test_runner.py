@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tensmith
-from tensmith import InputError, RemoteError, UnsupportedError, remote, te
+from tensmith import InputError, RemoteError, UnsupportedError, remote
 from tensmith.compiler.ops.elementwise import add, mul
 from tensmith.compiler.pipeline import compile_module
 from tensmith.ir.graph import control
@@ -94,15 +94,9 @@ def test_a_model_is_timed_and_profiled_on_the_device(session):
     assert len(report.calls) == 2 and 0 < sum(call.duration_us for call in report.calls) <= report.total_us
 
 
-def test_a_kernel_keeps_its_tile_in_the_scratchpad(session):
-    x = te.placeholder("x", ("n", 96), "int32")
-    y = te.compute(x.shape, lambda i, j: x[i, j] * 3 + x[i, 95 - j], name="y")
-    schedule = te.Schedule(y)
-    row, column = schedule[y].loops
-    schedule.cache_read(x, y, "scratchpad").compute_at(row)
-    schedule[y].vectorize(column)
+def test_tiles_and_tensors_share_the_scratchpad(session):
     rows = np.arange(5 * 96, dtype=np.int32).reshape(5, 96)
-    with te.build(schedule, [x], target=session.target) as kernel:
+    with models.mirrored_rows(session.target) as kernel:
         filler = session.tensor(np.zeros(3800, np.uint8), scratchpad=True)
         with filler, pytest.raises(InputError, match="overflows the scratchpad"):
             session.load(kernel)

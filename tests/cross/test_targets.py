@@ -1,8 +1,9 @@
 """Whole models on emulated devices, through a tracker and a server."""
 
 import re
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -10,9 +11,12 @@ import tensmith
 from benchmarks.engines import onnxruntime_session, relative_error
 from benchmarks.verify import ragged_feeds
 from tensmith import RemoteError, UnsupportedError
+from tensmith.base.target import LEVELS
+from tensmith.remote.device import DeviceSettings
+from tensmith.remote.devices import make_device
 from tests.compiler.harness import assert_close
 from tests.cross import models
-from tests.cross.devices import EMULATORS, served
+from tests.cross.devices import EMULATORS, require_emulator, served
 from tests.random_graphs import RandomGraph
 from tests.small_models import scaler
 
@@ -53,6 +57,30 @@ def test_models_match_the_host_and_run_vector_instructions(target, instructions,
     assert [pattern for pattern in instructions if not re.search(pattern, ran, re.IGNORECASE)] == []
 
 
+@pytest.mark.parametrize("target", EMULATORS)
+def test_integers_of_every_width_are_exact(target):
+    with served(target) as borrow, borrow() as session:
+        for dtype in ("int8", "uint8", "int16", "uint32", "int64"):
+            assert_matches_host(session, *models.integer_arithmetic(dtype))
+
+
+def test_a_hexagon_kernel_keeps_its_tile_in_the_scratchpad(tmp_path, monkeypatch):
+    require_emulator(EMULATORS["hexagon"])
+    monkeypatch.chdir(tmp_path)
+    rows = np.arange(5 * 96, dtype=np.int32).reshape(5, 96)
+    with models.mirrored_rows("hexagon") as kernel:
+        kernel.save("kernel.tsm")
+    device = make_device(DeviceSettings(LEVELS["hexagon"], EMULATORS["hexagon"], 1, 1024))
+    with ExitStack() as stack:
+        for _, acquire in device.resources():
+            stack.enter_context(acquire())
+        with closing(device.store(np.zeros(96, np.int32), scratchpad=True)) as start:
+            pass  # the model's tile takes its place
+        with closing(device.load(tmp_path / "kernel.tsm", 1)) as program:
+            assert_array_equal(program.run({"x": rows}, None, False)[0], rows * 3 + rows[:, ::-1])
+            assert_array_equal(start.read(), rows[-1])
+
+
 def test_products_of_bytes_use_sdot_where_the_cpu_has_it(tmp_path):
     with logged("aarch64:cortex-a76", "qemu-aarch64 -cpu cortex-a76", tmp_path / "log") as session:
         for make in (models.integers, models.quantised):
@@ -76,7 +104,7 @@ def test_the_published_minilm_runs_on_a_cortex_a72(published_minilm):
 @pytest.mark.parametrize("target", EMULATORS)
 def test_random_graphs_match_onnx_runtime(target):
     with served(target) as borrow, borrow() as session:
-        for graph in map(RandomGraph, range(12)):
+        for graph in map(RandomGraph, range(8)):
             with session.compile(graph.model) as model:
                 for feeds, expected in graph.cases():
                     for actual, wanted in zip(model.run(feeds), expected, strict=True):

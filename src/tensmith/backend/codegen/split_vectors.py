@@ -65,7 +65,9 @@ class _Splitter:
         match statement:
             case nodes.Let(Temp() as result, value) if result.lanes > 1 and not self._fits(result):
                 self._forms[result], self._sources[result] = self._form(value), value
-            case nodes.Load(result, address, mask) if (count := self._part(result, address, mask)) is not None:
+            case nodes.Load(result, address, mask) if (
+                count := self._part(result, address, mask)
+            ) is not None:
                 b = Builder("part")
                 staged = b.allocate(result.dtype, result.lanes)
                 staged.store(0, Const(0, result.dtype, result.lanes))
@@ -104,7 +106,9 @@ class _Splitter:
             part, is_known = Temp(load.result.name, dtype), isinstance(active, Const)
             parts.append(select(active, part, Const(0, dtype)))
             if parts[-1] is part or not is_known:
-                yield nodes.Load(part, select(active, place, self.spare), invariant=load.invariant and is_known)
+                yield nodes.Load(
+                    part, select(active, place, self.spare), invariant=load.invariant and is_known
+                )
         self._forms[load.result] = parts if load.result.lanes > 1 else parts[0]
 
     def _part(self, value: Expr, address: Expr, mask: Expr | int | None) -> Expr | None:
@@ -180,7 +184,7 @@ class _Splitter:
         return [Primitive(name, row, node.dtype, 1) for row in rows]
 
     def _condition(self, choice: Primitive) -> Expr | None:
-        """A choice's condition, if it is one scalar, or compares vectors like those that it chooses between."""
+        """A choice's condition, if it is one scalar, or compares vectors like those chosen between."""
         condition = choice.arguments[0]
         if condition.lanes == 1:
             return self._whole(condition)

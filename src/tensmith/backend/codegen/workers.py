@@ -33,13 +33,13 @@ def compile_functions(
     """An object for each function. `progress` is told how many are done."""
     texts = ((index, llvm_text(function, target)) for index, function in enumerate(functions))
     backlog: deque[tuple[int, str]] = deque()
-    written = 0
+    written, fragile = 0, target.architecture == "hexagon"  # an abort of LLVM must not end this process
     for job in texts:
         backlog.append(job)
         written += len(job[1])
-        if written > 2 * _TEXT_PER_WORKER and sys.executable:
+        if (written > 2 * _TEXT_PER_WORKER or fragile) and sys.executable:
             expected = written * len(functions) // len(backlog)
-            count = min(usable_cores(), _MAX_WORKERS, len(functions), expected // _TEXT_PER_WORKER)
+            count = min(usable_cores(), _MAX_WORKERS, len(functions), expected // _TEXT_PER_WORKER or 1)
             results = _in_workers(functions, backlog, texts, target, count)
             break
     else:
