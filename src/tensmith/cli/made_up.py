@@ -7,11 +7,12 @@ from numpy.typing import NDArray
 
 from tensmith.api.options import Shapes
 from tensmith.base.errors import InputError
-from tensmith.runtime.signature import TensorInfo
+from tensmith.runtime.signature import TensorInfo, require_tensors
 
 
 def complete_feeds(given: dict[str, Any], inputs: list[TensorInfo], wishes: Shapes) -> dict[str, Any]:
     """Add made-up inputs whose sizes agree with the given ones, and with `wishes`."""
+    require_tensors((info for info in inputs if info.name not in given), "making up inputs")
     names = [info.name for info in inputs]
     sizes = {size: 1 for info in inputs for size in info.shape if isinstance(size, str)}
     shapes: dict[str, tuple[int, ...]] = {}

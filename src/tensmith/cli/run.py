@@ -11,6 +11,7 @@ from tensmith.cli import options
 from tensmith.cli.arrays import read_feeds, refuse_other_formats, write_npz
 from tensmith.cli.display import print_json, print_table, shape_text
 from tensmith.cli.remote import Remote, open_model, remote_options
+from tensmith.runtime.signature import require_tensors
 
 PREVIEW_VALUES = 6
 
@@ -42,6 +43,7 @@ def run(
         refuse_other_formats(output)
     feeds = read_feeds(archive, singles)
     with open_model(source, recipe, threads, remote) as model:
+        require_tensors(model.outputs, "this command")
         results = dict(zip((info.name for info in model.outputs), model.run(feeds)))
     if output:
         write_npz(output, results)

@@ -6,7 +6,7 @@ from typing import Any
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.target import Target
 from tensmith.remote.wire import Fields
-from tensmith.runtime.signature import TensorInfo
+from tensmith.runtime.signature import TensorInfo, require_tensors
 
 
 def target_from(fields: Fields) -> Target:
@@ -15,6 +15,7 @@ def target_from(fields: Fields) -> Target:
 
 
 def info_records(infos: Iterable[TensorInfo]) -> list[Any]:
+    require_tensors(infos := list(infos), "a remote device")
     return [(info.name, info.dtype.name, info.shape) for info in infos]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensmith.base.dtypes import TENSOR_DTYPES
-from tensmith.base.errors import InputError
+from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.containers import Container
 from tensmith.runtime.conversion import Converter
@@ -30,6 +30,14 @@ class TensorInfo:
 
 def shape_text(shape: Sequence[int | str]) -> str:
     return f"({', '.join(map(str, shape))}{',' if len(shape) == 1 else ''})"
+
+
+def require_tensors(infos: Iterable[TensorInfo], user: str) -> None:
+    for info in infos:
+        if info.kind != "tensor":
+            raise UnsupportedError(
+                f"{user} handles only tensors, and '{info.name}' is of the kind '{info.kind}'"
+            )
 
 
 class _Default(np.ndarray[Any, Any]):

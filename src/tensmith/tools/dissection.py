@@ -47,6 +47,14 @@ class Dissection:
         self.file = inline_functions(self.original)
         self.graph, values = import_values(self.file, widen_lone_sizes(self.file, shapes))
         nodes = self.file.outline.graph.node
+        names = (
+            *(name for node in nodes for name in node.output),
+            *(node.name for node in self.graph.inputs),
+        )
+        if others := [name for name in names if name and name not in values]:
+            raise UnsupportedError(
+                f"this handles only tensors, and {others[0]!r} is a sequence or an optional"
+            )
         made = {name for node in nodes for name in node.output}
         given = [name for name in values if name not in made and "\0" not in name]
         self.steps = [

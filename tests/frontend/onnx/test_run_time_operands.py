@@ -5,6 +5,8 @@ import pytest
 
 import tensmith
 from tensmith.base.errors import InputError, UnsupportedError
+from tensmith.ir.expr.piecewise import shortened
+from tensmith.ir.expr.size import maximum, minimum, symbol
 from tests.frontend.onnx.models import agrees, imported, numbers, parse
 
 HUGE = 2**63 - 1
@@ -73,3 +75,17 @@ def test_known_sizes_stay_known_and_a_value_read_twice_is_one_size():
 def test_a_rank_that_depends_on_the_run_is_refused():
     with pytest.raises(UnsupportedError, match="length of its shape must be known"):
         imported(parse("(float[4] x, int64[k] shape) => (float[] y) { y = Reshape (x, shape) }"))
+
+
+def test_sizes_stay_short_through_chains_of_broadcasts_and_slices():
+    steps = " ".join(f"v{k + 1} = Add (v{k}, {'ab'[k % 2]})" for k in range(30))
+    model = parse(f"(float[i] v0, float[j] a, float[k] b) => (float[] v30) {{ {steps} }}")
+    assert len(str(imported(model).outputs["v30"])) < 80
+    agrees(
+        model, *({"v0": numbers(i), "a": numbers(j), "b": numbers(k)} for i, j, k in ((1, 5, 1), (1, 1, 0)))
+    )
+
+    n = symbol("n")
+    assert shortened(minimum(n + maximum(3 - n, 0), n)) == n
+    assert shortened(minimum(n, 40)) == minimum(n, 40)
+    assert shortened(maximum(n, 2)) == maximum(n, 2)

@@ -17,7 +17,7 @@ from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.failures import explain, out_of_memory, shape_of, tensors_of, too_large
 from tensmith.runtime.functions import wrong_count
 from tensmith.runtime.marshalling import Marshaller
-from tensmith.runtime.signature import Signature
+from tensmith.runtime.signature import Signature, require_tensors
 from tensmith.runtime.trace import Recorder, Trace
 from tensmith.runtime.values import Closure
 
@@ -51,6 +51,7 @@ class LoadedArtifact:
         self.manifest = manifest = artifact.manifest
         self._marshaller = Marshaller(manifest)
         self.main = Signature(artifact)
+        require_tensors((*self.main.inputs, *self.main.outputs), "a remote device")
 
         def send(data: Any, what: str, owner: ExitStack = stack) -> int:
             address = runner.allocate(data.nbytes, what)

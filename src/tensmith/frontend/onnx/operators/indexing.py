@@ -8,6 +8,7 @@ from tensmith.compiler.ops.elementwise import less, less_equal, sub, where
 from tensmith.compiler.ops.movement import along, expand, reshaped, slice_
 from tensmith.frontend.onnx.call import Call, axes_of, axis_of, by_axis, element, length_of
 from tensmith.frontend.onnx.registry import converts
+from tensmith.ir.expr.piecewise import shortened
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum
 from tensmith.ir.graph.known import known_elements
 from tensmith.ir.graph.node import Node, constant, require
@@ -90,7 +91,7 @@ def slice_axes(
         start, span = (_forward if step > 0 else _backward)(first, last, x.shape[axis])
         if _is_endless(abs(step), x.shape[axis]):
             span, step = minimum(span, 1), 1
-        taken = ceil_div(span, abs(step))
+        start, taken = shortened(start), shortened(ceil_div(span, abs(step)))
         if (start, taken, step) != (0, x.shape[axis], 1):
             x = slice_(x, axis=axis, start=0 if taken == 0 else start, count=taken, step=step)
     return x
