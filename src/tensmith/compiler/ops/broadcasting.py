@@ -52,7 +52,7 @@ def _common(sizes: set[Size]) -> Size:
 
 
 def _members(size: Size) -> set[Size]:
-    """The sizes that `size` is the broadcast of. Without this, it would double in length at every operator."""
+    """The sizes that `size` is the broadcast of. Otherwise it would double in length at each operator."""
     for atom in factors(size):
         found: set[Size] = set()
         pending: list[Size] = [lift(atom)]
