@@ -3,9 +3,10 @@
 import hashlib
 import io
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from tensmith.api.cache import Cache
@@ -20,14 +21,17 @@ from tensmith.base.target import Target
 from tensmith.runtime.pool import checked_thread_count
 
 if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
     from tensmith.compiler.observer import Observer
     from tensmith.frontend.onnx import ModelFile
 
+Write: TypeAlias = Callable[[BinaryIO], None]
 Watch: TypeAlias = "Callable[[], AbstractContextManager[Observer | None]]"  # entered only to really compile
 
 
 def compile(
-    source: "SourceLike | Program",
+    source: "SourceLike | Program | ExportedProgram",
     *,
     shapes: Shapes | None = None,
     target: str | Target = "host",
@@ -38,8 +42,8 @@ def compile(
     """Compile a model to native code, or take the result from the compile cache.
 
     Args:
-        source: A path, `hf://OWNER/REPO/FILE`, ONNX bytes, an `onnx.ModelProto`, or a `lang` function or
-            module, which is not cached.
+        source: A path, `hf://OWNER/REPO/FILE`, ONNX bytes, an `onnx.ModelProto`, a
+            `torch.export.ExportedProgram`, or a `lang` function or module, which is not cached.
         shapes: `{input name: shape}` or `{size name: value}`. Sizes left symbolic are bound at each call.
         target: The CPU to compile for. Code that this CPU cannot run can still be saved.
         precision: "exact" computes in the model's own types; "bf16" lets products round their operands.
@@ -53,7 +57,42 @@ def compile(
             host_functions = source._write_model(options, file)
             file.flush()
             return Model(open_for_any_cpu(file, count, host_functions))
+    if (export := sys.modules.get("torch.export")) and isinstance(source, export.ExportedProgram):
+        from tensmith.api.traced import compile_exported
+
+        return compile_exported(source, options, threads)
     return Compilation(source, options, threads).model()
+
+
+def cached_model(content: str, options: Options, threads: int | None, write: Write) -> Model:
+    """For a model that is in memory, and whose hash is `content`."""
+    count = None if threads is None else checked_thread_count(threads)
+    cache, key = Cache(), _hash(content, options, digest_compiler())
+    with cache.lock(key) as writable:
+        with suppress(OSError, ModelError):  # absent or damaged
+            return _open_entry(cache, key, key, count)
+        if writable:
+            return _add_entry(cache, key, count, write)
+    with scratch_file() as file:
+        write(file)
+        file.flush()
+        return Model(open_for_any_cpu(file, count))
+
+
+def _open_entry(cache: Cache, request: str, key: str, threads: int | None) -> Model:
+    with _reader(os.open(cache.entry(key), os.O_RDONLY)) as file:
+        cache.mark_used(request, key)
+        return Model(open_for_any_cpu(file, threads))
+
+
+def _add_entry(cache: Cache, key: str, threads: int | None, write: Write) -> Model:
+    with ExitStack() as stack:
+        with cache.write(key) as file:
+            write(file)
+            # Once it has its name, any process may evict it.
+            entry = stack.enter_context(_reader(os.dup(file.fileno())))
+        cache.trim()
+        return Model(open_for_any_cpu(entry, threads))
 
 
 def _hash(*parts: object) -> str:
@@ -105,24 +144,17 @@ class Compilation:
     def _look_up(self, request: str) -> Model | None:
         try:
             key = self._key(request, self._cache.external_files(request))
-            if key is None:
-                return None
-            with _reader(os.open(self._cache.entry(key), os.O_RDONLY)) as file:
-                self._cache.mark_used(request, key)
-                return self._open(file)
+            return None if key is None else _open_entry(self._cache, request, key, self._threads)
         except (OSError, ModelError):  # absent or damaged: either way it is built again
             return None
 
     def _build_cached(self, parsed: "ModelFile", request: str, key: str) -> Model:
-        with ExitStack() as stack:
-            with self._cache.write(key) as file:
-                self._build(parsed, file)
-                self._source.require_unchanged()
-                # Once it has its name, any process may evict it.
-                entry = stack.enter_context(_reader(os.dup(file.fileno())))
+        def write(file: BinaryIO) -> None:
+            self._build(parsed, file)
+            self._source.require_unchanged()
             self._cache.record_external_files(request, parsed.external_files)
-            self._cache.trim()
-            return self._open(entry)
+
+        return _add_entry(self._cache, key, self._threads, write)
 
     def _build_uncached(self, parsed: "ModelFile") -> Model:
         with scratch_file() as file:

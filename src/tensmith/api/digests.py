@@ -19,7 +19,7 @@ def _digest_chunks(size: int, read: Callable[[int], bytes | memoryview]) -> str:
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
-def digest_bytes(content: bytes) -> str:
+def digest_bytes(content: bytes | memoryview) -> str:
     view = memoryview(content)
     return _digest_chunks(len(view), lambda offset: view[offset : offset + CHUNK_BYTES])
 

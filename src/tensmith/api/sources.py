@@ -43,7 +43,10 @@ class Source:
             import onnx
 
             if not isinstance(source, onnx.ModelProto):
-                forms = "a path, hf://OWNER/REPO/FILE, ONNX bytes, an onnx.ModelProto or a lang function"
+                forms = (
+                    "a path, hf://OWNER/REPO/FILE, ONNX bytes, an onnx.ModelProto, "
+                    "what torch.export.export gives, or a lang function"
+                )
                 raise InputError(f"cannot compile an object of type {type(source).__name__}: pass {forms}")
             self._content = source
 

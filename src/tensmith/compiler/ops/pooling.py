@@ -5,13 +5,13 @@ from dataclasses import replace
 from tensmith.base.dtypes import int64
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.elementwise import div
-from tensmith.compiler.ops.movement import expand
+from tensmith.compiler.ops.movement import expand, replaced
 from tensmith.compiler.ops.precision import rounds_once
 from tensmith.compiler.ops.windows import Window, over_window, pool
-from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, reduce_over
+from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, reduce_over, sum_over, when
 from tensmith.ir.expr.index import Shape, flatten
-from tensmith.ir.expr.scalar import Expr, equal, expr, in_range, not_equal, select
-from tensmith.ir.expr.size import Size, at_most, product
+from tensmith.ir.expr.scalar import Expr, equal, expr, in_range, less, not_equal, select
+from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product
 from tensmith.ir.graph.node import Node, op
 
 
@@ -49,3 +49,19 @@ def place_in_window(x: Tensor, chosen: Tensor, *, windows: tuple[Window, ...]) -
         return reduce_over("min", [window.size for window in windows], candidate)
 
     return compute(int64, chosen.shape, element)
+
+
+@op
+def adaptive_mean(x: Tensor, *, axis: int, count: Size) -> Formula:
+    """The means of `count` stretches that cover `axis` evenly, and overlap where they must."""
+    extent, parts = x.shape[axis], maximum(count, 1)
+
+    def element(*i: Size) -> Expr:
+        start, end = i[axis] * extent // parts, ceil_div((i[axis] + 1) * extent, parts)
+
+        def term(tap: Size) -> Expr:
+            return when(less(start + tap, end), x[replaced(i, axis, start + tap)], 0)
+
+        return sum_over((ceil_div(extent, parts) + 1,), term) / expr(end - start, x.dtype.arithmetic)
+
+    return compute(x.dtype, replaced(x.shape, axis, count), element)

@@ -12,7 +12,7 @@ from tensmith.frontend.onnx import operators  # noqa: F401  (fills the registry)
 from tensmith.frontend.onnx.files import ModelFile
 from tensmith.frontend.onnx.functions import inline_functions
 from tensmith.frontend.onnx.idioms import recognise_idioms
-from tensmith.frontend.onnx.inputs import Pins, import_inputs
+from tensmith.frontend.onnx.inputs import import_inputs
 from tensmith.frontend.onnx.ordering import execution_order, node_name
 from tensmith.frontend.onnx.registry import OPERATORS
 from tensmith.frontend.onnx.schemas import find_schemas
@@ -20,6 +20,7 @@ from tensmith.frontend.onnx.scope import Budget, Scope
 from tensmith.frontend.onnx.subgraphs import count_nodes
 from tensmith.frontend.onnx.tensors import TensorReader, dtype_of
 from tensmith.frontend.onnx.values import Value, from_interface, to_interface
+from tensmith.frontend.pins import Pins
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, constant, require
 

@@ -1,20 +1,16 @@
 """A model's inputs: their declared sizes, and the sizes that the user pins."""
 
-import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
 
 from onnx import ValueInfoProto
 
 from tensmith.base.dtypes import DType
 from tensmith.base.errors import InputError, TensmithError, UnsupportedError
 from tensmith.frontend.onnx.values import container_input, declared_form
+from tensmith.frontend.pins import Declared, Pins, pinned_shape, pinned_sizes
 from tensmith.ir.expr.size import symbol
 from tensmith.ir.graph.evaluate import Array
 from tensmith.ir.graph.node import Node, placeholder, require
-
-Pins: TypeAlias = Mapping[str, int | Sequence[int]]
-Declared: TypeAlias = tuple[int | str, ...]
 
 # Exporters write these for "any size", with no promise that two of them are equal.
 _ANONYMOUS = ("", "?", "*", "None", "-1")
@@ -38,12 +34,12 @@ def import_inputs(values: Sequence[ValueInfoProto], defaults: Mapping[str, Array
                 inputs[value.name] = container_input(value.name, form)
         except TensmithError as error:
             raise type(error)(f"input {value.name!r}: {error}") from None
-    pinned = _pinned_sizes(shapes, pins)
+    pinned = pinned_sizes(shapes, pins)
     for name, shape in shapes.items():
         if shape is None:
             if name not in pins:
                 raise UnsupportedError(f"input {name!r} has no declared rank: give its shape in `shapes`")
-            shape = _shape(name, pins[name])
+            shape = pinned_shape(name, pins[name])
         sizes = tuple(size if isinstance(size, int) else pinned.get(size, symbol(size)) for size in shape)
         inputs[name] = placeholder(name, dtypes[name], sizes, defaults.get(name))
     return [inputs[value.name] for value in values]
@@ -79,62 +75,3 @@ def _declared_shape(value: ValueInfoProto, taken: set[str]) -> Declared:
             taken.add(name)
             shape.append(name)
     return tuple(shape)
-
-
-def _pinned_sizes(shapes: Mapping[str, Declared | None], pins: Pins) -> dict[str, int]:
-    symbols = dict.fromkeys(
-        size for shape in shapes.values() for size in shape or () if isinstance(size, str)
-    )
-    pinned: dict[str, int] = {}
-    pinned_by: dict[str, str] = {}
-    for name, pin in pins.items():
-        if name in symbols and not (name in shapes and isinstance(pin, Sequence)):
-            found = [(name, _size(name, pin))]
-        elif name in shapes:
-            found = _match(name, shapes[name], _shape(name, pin))
-        else:
-            raise InputError(
-                f"shapes names {name!r}, which is neither an input ({', '.join(shapes)}) "
-                f"nor a symbolic size ({', '.join(symbols) or 'there are none'})"
-            )
-        for size, value in found:
-            pinned_by.setdefault(size, name)
-            if pinned.setdefault(size, value) != value:
-                raise InputError(
-                    f"shapes sets {size} = {pinned[size]} through {pinned_by[size]!r}, "
-                    f"but {size} = {value} through {name!r}"
-                )
-    return pinned
-
-
-def _match(name: str, declared: Declared | None, shape: tuple[int, ...]) -> list[tuple[str, int]]:
-    if declared is None:
-        return []
-    if len(declared) != len(shape):
-        raise InputError(
-            f"shapes gives input {name!r} the shape {shape}, but it has {len(declared)} axes: {declared}"
-        )
-    for axis, (size, value) in enumerate(zip(declared, shape)):
-        if isinstance(size, int) and size != value:
-            raise InputError(
-                f"shapes gives input {name!r} the shape {shape}, but the model fixes axis {axis} at {size}: "
-                "export the model again with that axis dynamic"
-            )
-    return [(size, value) for size, value in zip(declared, shape) if isinstance(size, str)]
-
-
-def _shape(name: str, pin: Any) -> tuple[int, ...]:
-    try:
-        return tuple(_size(name, size) for size in pin)
-    except TypeError:
-        raise InputError(f"shapes must give input {name!r} a sequence of sizes, not {pin!r}") from None
-
-
-def _size(name: str, pin: Any) -> int:
-    try:
-        size = operator.index(pin)
-    except TypeError:
-        size = -1
-    if not 0 <= size < 1 << 63:
-        raise InputError(f"shapes gives {name!r} the size {pin!r}, which is not a whole number from 0 up")
-    return size

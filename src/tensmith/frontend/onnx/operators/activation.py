@@ -1,9 +1,8 @@
 """Activation functions."""
 
-import math
-
 from tensmith.base.dtypes import float64
 from tensmith.compiler.ops import elementwise as ops
+from tensmith.compiler.ops.activation import below_zero, tanh_gelu
 from tensmith.compiler.ops.creation import scalar, settle
 from tensmith.compiler.ops.movement import reshaped
 from tensmith.compiler.ops.precision import convert, rounds_once
@@ -19,10 +18,6 @@ def _times(x: Node, factor: float) -> Node:
 
 def _plus(x: Node, term: float) -> Node:
     return ops.add(x, scalar(term, x.dtype))
-
-
-def _below_zero(x: Node, instead: Node) -> Node:
-    return ops.where(ops.less(x, scalar(0, x.dtype)), instead, x)
 
 
 def _ramp(x: Node, slope: float, offset: float) -> Node:
@@ -52,23 +47,19 @@ def clip(call: Call, x: Node, low: Node | None = None, high: Node | None = None)
 @converts("Gelu")
 @rounds_once
 def gelu(call: Call, x: Node) -> Node:
-    if call.choice("approximate", "none", "tanh") == "none":
-        return ops.gelu(x)
-    # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel where u is negative.
-    slope = 2 * math.sqrt(2 / math.pi)
-    return ops.mul(x, ops.sigmoid(ops.mul(x, _plus(_times(ops.mul(x, x), 0.044715 * slope), slope))))
+    return ops.gelu(x) if call.choice("approximate", "none", "tanh") == "none" else tanh_gelu(x)
 
 
 @converts("LeakyRelu")
 @rounds_once
 def leaky_relu(call: Call, x: Node) -> Node:
-    return _below_zero(x, _times(x, call["alpha"]))
+    return below_zero(x, _times(x, call["alpha"]))
 
 
 @converts("PRelu")
 def parametric_relu(call: Call, x: Node, slope: Node) -> Node:
     require_fits(slope, x.shape, "slope")
-    return _below_zero(x, ops.mul(x, slope))
+    return below_zero(x, ops.mul(x, slope))
 
 
 @converts("ThresholdedRelu")
@@ -80,7 +71,7 @@ def thresholded_relu(call: Call, x: Node) -> Node:
 @converts("Elu")
 @rounds_once
 def elu(call: Call, x: Node) -> Node:
-    return _below_zero(x, _times(expm1(x), call["alpha"]))
+    return below_zero(x, _times(expm1(x), call["alpha"]))
 
 
 @converts("Selu")
@@ -92,7 +83,7 @@ def selu(call: Call, x: Node) -> Node:
 @converts("Celu")
 @rounds_once
 def celu(call: Call, x: Node) -> Node:
-    return _below_zero(x, _times(expm1(ops.div(x, scalar(call["alpha"], x.dtype))), call["alpha"]))
+    return below_zero(x, _times(expm1(ops.div(x, scalar(call["alpha"], x.dtype))), call["alpha"]))
 
 
 @converts("HardSigmoid")

@@ -1,0 +1,133 @@
+"""Converts the nodes of a functional FX graph, in order."""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tensmith.base.dtypes import boolean
+from tensmith.base.errors import TensmithError, UnsupportedError
+from tensmith.compiler.ops.creation import settle
+from tensmith.compiler.ops.movement import reshaped
+from tensmith.frontend.aten import operators  # noqa: F401  (fills the table)
+from tensmith.frontend.aten.call import CONVERTERS, Call, tensor
+from tensmith.frontend.aten.sizes import SYMBOLIC, Sizes
+from tensmith.frontend.aten.tensors import array_of, dtype_of
+from tensmith.ir.expr.size import Check, Size, at_most
+from tensmith.ir.graph.control import body, field, if_, make_tuple, parameter, recording
+from tensmith.ir.graph.node import Node, constant, escape, origin
+
+# Where and how a result is stored, which its type and the compiler decide.
+_STORAGE = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+_STRUCTURAL = ("getitem", "cond", "aten._assert_scalar.default")
+
+
+def _converter(target: Any) -> Callable[..., Any] | None:
+    if getattr(target, "namespace", None) not in ("aten", "prims"):
+        return None
+    return CONVERTERS.get(target.__name__) or CONVERTERS.get(target.__name__.partition(".")[0])
+
+
+def _label(target: Any) -> str:
+    return str(target if isinstance(target, torch._ops.OpOverload) else getattr(target, "__name__", target))
+
+
+def _is_number(node: Any) -> bool:
+    return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+
+
+def require_supported(module: Any) -> None:
+    """Name all the operators that have no converter, and not only the first."""
+    missing = Counter(
+        _label(node.target)
+        for part in module.modules()
+        if isinstance(part, torch.fx.GraphModule)
+        for node in part.graph.nodes
+        if node.op.startswith("call")
+        and not (_converter(node.target) or _label(node.target) in _STRUCTURAL)
+        and not (_is_number(node) and getattr(node.target, "namespace", "aten") == "aten")
+    )
+    if missing:
+        listed = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in missing.items())
+        raise UnsupportedError(f"these PyTorch operators are not supported: {listed}")
+
+
+class Importer:
+    def __init__(self) -> None:
+        self.sizes = Sizes()
+        self.checks: list[Check] = []
+
+    def require(self, margin: Size, message: str, *values: Size) -> None:
+        """Each run insists that `margin` is not negative."""
+        if not at_most(0, margin):
+            self.checks.append(Check(margin, message, values))
+
+    def run(self, module: Any, arguments: Sequence[Any]) -> list[Any]:
+        """The module's results, given a value for each placeholder."""
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                held = operator.attrgetter(node.target)(module)
+                values[node] = constant(array_of(held)) if isinstance(held, torch.Tensor) else held
+            elif node.op == "call_function":
+                given = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                try:
+                    with origin([node.name]):
+                        values[node] = self._typed(node.meta.get("val"), self._convert(node, *given))
+                except TensmithError as error:
+                    raise type(error)(f"node {node.name!r} ({_label(node.target)}): {error}") from None
+                except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+                    place = f"node {node.name!r} ({_label(node.target)})"
+                    raise UnsupportedError(f"{place} cannot be imported in this form: {error!r}") from error
+        return list(torch.fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__))
+
+    def _convert(self, node: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        match _label(node.target):
+            case "getitem":
+                if (item := arguments[0][arguments[1]]) is None and node.users:
+                    raise UnsupportedError(f"result {arguments[1]} of {node.args[0].target} is not supported")
+                return item
+            case "cond":
+                return self._choose(*arguments)
+            case "aten._assert_scalar.default":
+                self.require(arguments[0] - 1, escape(arguments[1]))
+                return None
+        if converter := _converter(node.target):
+            options = {name: value for name, value in keywords.items() if name not in _STORAGE}
+            return converter(Call(node, self.sizes), *arguments, **options)
+        number = node.meta["val"]
+        if isinstance(number, torch.SymBool):  # as it was written: PyTorch has since assumed it true
+            return self.sizes.integer(number.node._expr)
+        return self.sizes.value(number)
+
+    def _choose(self, condition: Any, then: Any, otherwise: Any, operands: Sequence[Any]) -> list[Any]:
+        if isinstance(condition, int):
+            return self.run(then if condition else otherwise, operands)
+        passed = list(dict.fromkeys(x for x in operands if isinstance(x, Node) and not x.is_constant))
+        bodies = []
+        for branch in (then, otherwise):
+            inner = Importer()
+            inner.sizes.known = dict(self.sizes.known)
+            own = {x: parameter(f"operand_{number}", x.type) for number, x in enumerate(passed)}
+            with recording() as kept:
+                results = inner.run(branch, [own.get(x, x) for x in operands])
+                bodies.append(body(list(own.values()), make_tuple(*results), kept))
+        chosen = if_(reshaped(tensor(condition, boolean), ()), bodies[0], bodies[1], passed)
+        return [field(chosen, number) for number in range(len(results))]
+
+    def _typed(self, example: Any, result: Any) -> Any:
+        """Learn the sizes that only now have a value, and hold the result to PyTorch's type for it."""
+        if isinstance(example, list | tuple) and result is not None:
+            padded = (*result, *[None] * len(example))  # converters leave out what only training reads
+            return [self._typed(*pair) for pair in zip(example, padded)]
+        if isinstance(example, torch.Tensor) and result is not None:
+            if (result.dtype, result.rank) != (dtype_of(example.dtype), example.ndim):
+                raise UnsupportedError(f"it gives {result}, but PyTorch expects {example}")
+            for number, size in zip(example.shape, result.shape):
+                self.sizes.bind(number, size)
+            self.checks += result.checks  # later sizes rest on them, even if the result itself is unused
+            return settle(result)
+        self.sizes.bind(example, result)
+        return result

@@ -1,0 +1,152 @@
+"""Reads and writes at positions that come from data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensmith.base.dtypes import boolean, int64, uint8
+from tensmith.base.errors import UnsupportedError
+from tensmith.compiler.ops import data_sizes
+from tensmith.compiler.ops.creation import scalar
+from tensmith.compiler.ops.elementwise import add, div, maximum, mul, sub, where
+from tensmith.compiler.ops.indexing import checked, gather, gather_elements
+from tensmith.compiler.ops.movement import concat, expand, inverse, reshaped, sliced, transpose
+from tensmith.compiler.ops.ordering import cumulative
+from tensmith.compiler.ops.precision import convert
+from tensmith.compiler.ops.remainder import floored
+from tensmith.compiler.ops.scatter import Reduction, scatter_elements, scatter_rows
+from tensmith.frontend.aten.call import Call, axis_of, converts, tensor
+from tensmith.ir.expr.size import product
+from tensmith.ir.graph.node import Node
+
+_REDUCTIONS: dict[str | None, Reduction] = {
+    None: None,
+    **dict.fromkeys(("add", "sum", "mean"), "sum"),
+    **dict.fromkeys(("multiply", "prod"), "prod"),
+    "amax": "max",
+    "amin": "min",
+}
+
+
+def _positions(index: Node, x: Node, axis: int) -> Node:
+    """These operators refuse a negative index, where `index` counts from the end."""
+    return checked(index, extent=x.shape[axis], from_end=False)
+
+
+def at_least_vector(x: Node) -> Node:
+    return reshaped(x, x.shape or (1,))
+
+
+@converts("embedding")
+def embedding(call: Call, table: Node, index: Node, *training: object) -> Node:
+    return gather(table, _positions(index, table, 0), axis=0)
+
+
+@converts("index_select")
+def index_select(call: Call, x: Node, dim: int, index: Node) -> Node:
+    x, axis = at_least_vector(x), axis_of(dim, x)
+    return reshaped(gather(x, _positions(index, x, axis), axis=axis), call.shape)
+
+
+@converts("gather")
+def gather_(call: Call, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
+    x, axis = at_least_vector(x), axis_of(dim, x)
+    return reshaped(gather_elements(x, _positions(at_least_vector(index), x, axis), axis=axis), index.shape)
+
+
+@converts("nonzero")
+def nonzero(call: Call, x: Node) -> Node:
+    if x.rank == 0:
+        return expand(scalar(0, int64), shape=(data_sizes.flat_nonzero(x).size, 0))
+    return concat(*(reshaped(each, (each.size, 1)) for each in data_sizes.nonzero(x)), axis=1)
+
+
+def _is_mask(index: Node | None) -> bool:
+    return index is not None and index.dtype in (boolean, uint8)
+
+
+class _Selection:
+    """NumPy's advanced indexing: the indexed `axes` are read as one, at `offsets`."""
+
+    def __init__(self, x: Node, indices: Sequence[Node | None]) -> None:
+        plain = [part for i in indices for part in (data_sizes.nonzero(i) if i and _is_mask(i) else [i])]
+        self.axes = [axis for axis, index in enumerate(plain) if index is not None]
+        self.others = [axis for axis in range(x.rank) if axis not in self.axes]
+        # Neighbouring indices leave their shape in their place; parted ones put it first.
+        self.place = self.axes[0] if self.axes[-1] - self.axes[0] < len(self.axes) else 0
+        first, *rest = (checked(index, extent=size) for index, size in zip(plain, x.shape) if index)
+        for axis, position in zip(self.axes[1:], rest):
+            first = add(mul(first, scalar(x.shape[axis], int64)), position)
+        self.offsets = first
+
+
+@converts("index", "_unsafe_index")
+def index_(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
+    chosen = _Selection(x, indices)
+    before, after = chosen.others[: chosen.place], chosen.others[chosen.place :]
+    head, joined, tail = ([x.shape[axis] for axis in axes] for axes in (before, chosen.axes, after))
+    rows = reshaped(transpose(x, order=(*before, *chosen.axes, *after)), (*head, product(joined), *tail))
+    return gather(rows, chosen.offsets, axis=chosen.place)
+
+
+@converts("index_put", "_unsafe_index_put")
+def index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node, adds: bool = False) -> Node:
+    values, mask = convert(values, x.dtype), indices[0]
+    if len(indices) == 1 and mask and _is_mask(mask) and values.size == 1 and not adds:
+        mask = reshaped(convert(mask, boolean), (*mask.shape, *(1,) * (x.rank - mask.rank)))
+        return where(mask, reshaped(values, ()), x)
+    chosen = _Selection(x, indices)
+    sizes, place, depth = [x.shape[axis] for axis in chosen.others], chosen.place, chosen.offsets.rank
+    shape = (*sizes[:place], *chosen.offsets.shape, *sizes[place:])
+    values = expand(reshaped(values, values.shape[max(values.rank - len(shape), 0) :]), shape=shape)
+    values = transpose(
+        values, order=(*range(place, place + depth), *range(place), *range(place + depth, len(shape)))
+    )
+    order = (*chosen.axes, *chosen.others)
+    result = scatter_rows(
+        transpose(x, order=order), len(chosen.axes), chosen.offsets, values, "sum" if adds else None
+    )
+    return transpose(result, order=inverse(order))
+
+
+@converts("scatter")
+def scatter(call: Call, x: Node, dim: int, index: Node, source: Any, reduce: str | None = None) -> Node:
+    rows, index, axis = at_least_vector(x), at_least_vector(index), axis_of(dim, x)
+    updates = tensor(source, x.dtype)
+    if updates.rank == 0:
+        updates = expand(updates, shape=index.shape)
+    for own, count in enumerate(index.shape):  # the source may be larger than the index
+        updates = sliced(updates, own, 0, count)
+    result = scatter_elements(rows, _positions(index, rows, axis), updates, axis, _REDUCTIONS[reduce])
+    return reshaped(result, x.shape)
+
+
+@converts("scatter_add")
+def scatter_add(call: Call, x: Node, dim: int, index: Node, source: Node) -> Node:
+    return scatter(call, x, dim, index, source, "sum")
+
+
+@converts("scatter_reduce")
+def scatter_reduce(
+    call: Call, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
+) -> Node:
+    if not include_self:
+        lowest, highest = x.dtype.limits
+        x = scatter(call, x, dim, index, {"prod": 1, "amax": lowest, "amin": highest}.get(reduce, 0))
+    result = scatter(call, x, dim, index, source, reduce)
+    if reduce != "mean":
+        return result
+    if x.dtype is boolean:
+        raise UnsupportedError("bool has no mean")
+    counts = scatter(call, expand(scalar(include_self, int64), shape=x.shape), dim, index, 1, "sum")
+    counts = convert(maximum(counts, scalar(1, int64)), x.dtype)
+    return div(result if x.dtype.is_float else sub(result, floored(result, counts)), counts)
+
+
+@converts("masked_scatter")
+def masked_scatter(call: Call, x: Node, mask: Node, source: Node) -> Node:
+    mask, x = (expand(each, shape=call.shape) for each in (mask, x))
+    flags = reshaped(convert(mask, int64), (x.size,))
+    # Position 0 holds a filler, for the elements that take nothing.
+    supply = concat(expand(scalar(0, x.dtype), shape=(1,)), reshaped(source, (source.size,)), axis=0)
+    taken = gather(supply, mul(cumulative(flags, 0, "sum"), flags), axis=0)
+    return where(mask, reshaped(taken, x.shape), x)

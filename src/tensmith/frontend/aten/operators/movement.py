@@ -1,0 +1,168 @@
+"""Views and copies. Tensors have no layout here, so the two are alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from tensmith.base.dtypes import int64
+from tensmith.base.errors import UnsupportedError
+from tensmith.compiler.ops import movement as ops
+from tensmith.compiler.ops.bits import reinterpret
+from tensmith.compiler.ops.creation import iota, scalar
+from tensmith.compiler.ops.einsum import diagonal
+from tensmith.compiler.ops.elementwise import add, equal, mul, where
+from tensmith.compiler.ops.indexing import checked, gather
+from tensmith.compiler.ops.precision import convert
+from tensmith.frontend.aten.call import Call, axes_of, axis_of, converts, tensor
+from tensmith.ir.expr.size import Size, at_most, maximum, minimum
+from tensmith.ir.graph.node import Node
+
+_ENDLESS = 2**62
+
+
+@converts("alias", "clone", "detach", "lift_fresh_copy")
+def same(call: Call, x: Node) -> Node:
+    return x
+
+
+@converts("view.default", "_unsafe_view", "squeeze", "unsqueeze")
+def view(call: Call, x: Node, how: object = None) -> Node:
+    return ops.reshaped(x, call.shape)
+
+
+@converts("view.dtype")
+def view_as_type(call: Call, x: Node, dtype: object) -> Node:
+    if x.dtype.bits != call.dtype.bits:
+        raise UnsupportedError(f"viewing {x.dtype} as {call.dtype}, of another width, is not supported")
+    return reinterpret(x, call.dtype)
+
+
+@converts("permute")
+def permute(call: Call, x: Node, dims: Sequence[int]) -> Node:
+    return ops.transpose(x, order=tuple(axis_of(dim, x) for dim in dims))
+
+
+@converts("expand")
+def expand(call: Call, x: Node, sizes: object, implicit: bool = False) -> Node:
+    return x if x.shape == call.shape else ops.expand(x, shape=call.shape)
+
+
+@converts("repeat")
+def repeat(call: Call, x: Node, repeats: Sequence[Size]) -> Node:
+    return ops.tile(ops.reshaped(x, (*(1,) * (len(repeats) - x.rank), *x.shape)), tuple(repeats))
+
+
+@converts("flip")
+def flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
+    return ops.flip(x, axes_of(dims, x) if dims else ())
+
+
+@converts("cat")
+def cat(call: Call, tensors: Sequence[Node], dim: int = 0) -> Node:
+    """An empty vector may stand among tensors of any rank."""
+    parts = [convert(x, call.dtype) for x in tensors if x.rank == call.example.ndim]
+    return parts[0] if len(parts) == 1 else ops.concat(*parts, axis=axis_of(dim, parts[0]))
+
+
+def _from_start(position: Size, extent: Size) -> Size:
+    return position + extent * minimum(maximum(-position, 0), 1)
+
+
+def _slice_start(start: Size | None, extent: Size) -> Size:
+    """It needs no upper limit, since a slice that starts beyond the end takes nothing."""
+    return 0 if start is None or at_most(start, -_ENDLESS) else maximum(_from_start(start, extent), 0)
+
+
+@converts("slice")
+def slice_(call: Call, x: Node, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Node:
+    axis = axis_of(dim, x)
+    first, count = _slice_start(start, x.shape[axis]), call.shape[axis]
+    if step == 1 or count == 0:
+        return ops.sliced(x, axis, 0 if count == 0 else first, count)
+    return ops.slice_(x, axis=axis, start=first, count=count, step=step)
+
+
+@converts("select")
+def select(call: Call, x: Node, dim: int, index: Size) -> Node:
+    axis = axis_of(dim, x)
+    row = ops.sliced(x, axis, _from_start(index, x.shape[axis]), 1)
+    return ops.reshaped(row, (*x.shape[:axis], *x.shape[axis + 1 :]))
+
+
+@converts("split_with_sizes")
+def split(call: Call, x: Node, sizes: Sequence[Size], dim: int = 0) -> list[Node]:
+    return [ops.sliced(x, axis_of(dim, x), sum(sizes[:place]), size) for place, size in enumerate(sizes)]
+
+
+@converts("slice_scatter")
+def slice_scatter(
+    call: Call, x: Node, update: Node, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Node:
+    axis, update = axis_of(dim, x), convert(update, x.dtype)
+    extent, count = x.shape[axis], update.shape[axis]
+    if count in (0, extent):
+        return x if count == 0 else update
+    first = _slice_start(start, extent)
+
+    def spread(part: Node) -> Node:
+        part = part if step == 1 else ops.repeat(part, axis=axis, times=step)
+        return ops.pad_axis(part, scalar(0, part.dtype), axis, first, extent - first - count * step)
+
+    sources = ops.reshaped(iota(count=count, dtype=int64), ops.replaced((1,) * x.rank, axis, count))
+    # Counted from 1, so that the padding matches no position.
+    places = spread(add(mul(sources, scalar(step, int64)), scalar(first + 1, int64)))
+    positions = ops.along(add(iota(count=extent, dtype=int64), scalar(1, int64)), axis, x.rank)
+    return where(equal(places, positions), spread(update), x)
+
+
+@converts("select_scatter")
+def select_scatter(call: Call, x: Node, update: Node, dim: int, index: Size) -> Node:
+    axis = axis_of(dim, x)
+    return slice_scatter(call, x, ops.reshaped(update, ops.replaced(x.shape, axis, 1)), axis, index)
+
+
+@converts("diagonal")
+def diagonal_(call: Call, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    axes, count = (axis_of(dim1, x), axis_of(dim2, x)), call.shape[-1]
+    for axis, start in zip(axes, (max(-offset, 0), max(offset, 0))):
+        x = ops.sliced(x, axis, 0 if count == 0 else start, count)
+    others = [axis for axis in range(x.rank) if axis not in axes]
+    return diagonal(x, sources=tuple(len(others) if a in axes else others.index(a) for a in range(x.rank)))
+
+
+@converts("as_strided")
+def as_strided(
+    call: Call, x: Node, shape: Sequence[Size], strides: Sequence[Size], offset: Any = None
+) -> Node:
+    """It reads PyTorch's storage, which is known only for a tensor that fills a stretch of it."""
+    example = call.operand(0)
+    order = example.dim_order()
+    if not example.permute(order).is_contiguous():
+        raise UnsupportedError("as_strided of a tensor with gaps or overlaps is not supported")
+    if offset is not None and not statically_known_true(example.storage_offset() == 0):
+        offset -= call.sizes.value(example.storage_offset())
+    places = scalar(0 if offset is None else offset, int64)
+    for axis, (count, stride) in enumerate(zip(shape, strides)):
+        places = add(
+            places, ops.along(mul(iota(count=count, dtype=int64), scalar(stride, int64)), axis, len(shape))
+        )
+    flat = ops.reshaped(ops.transpose(x, order=tuple(order)), (x.size,))
+    return gather(flat, checked(places, extent=x.size, from_end=False), axis=0)
+
+
+@converts("constant_pad_nd")
+def constant_pad(call: Call, x: Node, amounts: Sequence[Size], value: Any = 0) -> Node:
+    """The amounts are pairs, from the last axis back."""
+    before, after = ((*amounts[side::2], *(0,) * x.rank)[: x.rank][::-1] for side in (0, 1))
+    return ops.pad(x, tensor(value, x.dtype), before=before, after=after)
+
+
+@converts(*(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)))
+def extend(call: Call, x: Node, amounts: Sequence[Size]) -> Node:
+    mode: Literal["reflect", "edge"] = "reflect" if "reflection" in str(call.node.target) else "edge"
+    for back, (before, after) in enumerate(zip(amounts[::2], amounts[1::2]), 1):
+        x = ops.extend(x, axis=x.rank - back, before=before, after=after, mode=mode)
+    return x

@@ -1,0 +1,148 @@
+"""A graph that PyTorch has traced, with its weights and its interface: what both routes compile."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tensmith.base.dtypes import boolean, float64, int64
+from tensmith.compiler.ops.movement import same_shape, transpose
+from tensmith.frontend.aten.call import tensor
+from tensmith.frontend.aten.guards import guard_expression
+from tensmith.frontend.aten.importer import Importer, require_supported
+from tensmith.frontend.aten.sizes import SYMBOLIC, may_be_negative, size_of_data
+from tensmith.frontend.aten.tensors import array_of, dtype_of
+from tensmith.frontend.pins import Declared, Pins, pinned_sizes
+from tensmith.ir.expr.size import Size, symbol
+from tensmith.ir.graph.control import recording
+from tensmith.ir.graph.graph import Graph, trace
+from tensmith.ir.graph.node import Node, constant, escape, placeholder
+
+# Their decompositions would hide them from the kernels and compositions that Tensmith has for them.
+_KEPT_WHOLE = re.compile(
+    r"linear|matmul|scaled_dot_product_attention|_scaled_dot_product_flash_attention_for_cpu|silu|softplus"
+    r"|_?upsample_(nearest(_exact)?|linear|bilinear|trilinear|bicubic)[123]d"
+)
+
+
+def without_kept(table: Any) -> Any:
+    """A table of decompositions, less those of the operators that are converted whole."""
+    for target in [each for each in table if _KEPT_WHOLE.fullmatch(each.__name__.partition(".")[0])]:
+        del table[target]
+    return table
+
+
+@dataclass(frozen=True)
+class Traced:
+    module: Any  # an FX module
+    weights: Mapping[str, Any]  # the placeholders whose tensors are compiled in
+    outputs: Sequence[str | None]  # a name for each result that is wanted
+    orders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # outputs to give transposed
+    size_names: Mapping[str, str] = field(default_factory=dict)  # the user's names for PyTorch's symbols
+    ranges: Mapping[Any, Any] = field(default_factory=dict)
+    guards: Sequence[str] = ()
+
+    @property
+    def examples(self) -> dict[str, Any]:
+        return {node.name: node.meta.get("val") for node in self.module.graph.find_nodes(op="placeholder")}
+
+    def contents(self) -> Iterator[Any]:
+        """Texts and arrays that together decide what the graph computes."""
+        yield repr((torch.__version__, self.outputs, self.orders, self.size_names, self.ranges, self.guards))
+        held = dict(self.weights)
+        for path, part in self.module.named_modules():
+            for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+                values = torch.utils._pytree.tree_leaves(node.meta.get("val"))
+                types = [(x.dtype, x.shape, x.stride()) if torch.is_tensor(x) else x for x in values]
+                yield repr((path, node.name, node.op, str(node.target), node.args, node.kwargs, types))
+                if node.op == "get_attr":
+                    held[f"{path}.{node.target}"] = torch.fx.graph_module._get_attr(part, node.target)
+        for name, value in held.items():
+            if torch.is_tensor(value):
+                yield repr((name, value.dtype, value.shape))
+                yield array_of(value)
+
+
+def import_traced(traced: Traced, pins: Pins) -> Graph:
+    require_supported(traced.module)
+    importer, examples = Importer(), traced.examples
+    sizes, inputs = importer.sizes, _tensor_inputs(traced, pins)
+    for name, node in inputs.items():
+        for number, size in zip(examples[name].shape, node.shape):
+            sizes.bind(number, size)
+    _solve_derived(
+        importer, [pair for name, x in inputs.items() for pair in zip(examples[name].shape, x.shape)]
+    )
+    values: dict[str, Any] = {name: constant(array_of(weight)) for name, weight in traced.weights.items()}
+    with recording() as kept:
+        for name, number in examples.items():
+            if isinstance(number, SYMBOLIC) and not sizes.can_tell(number):
+                is_real = isinstance(number, torch.SymFloat)
+                inputs[name] = node = placeholder(name, float64 if is_real else int64, ())
+                values[name] = node if is_real else size_of_data(node, may_be_negative(number))
+                sizes.bind(number, values[name])
+        for name, example in examples.items():
+            if name not in values and name in inputs:
+                values[name] = same_shape(inputs[name], tuple(map(sizes.value, example.shape)))
+        _require_assumptions(importer, traced)
+        arguments = [values[name] if name in values else sizes.value(x) for name, x in examples.items()]
+        results = importer.run(traced.module, arguments)
+    outputs = {name: _as_tensor(result) for name, result in zip(traced.outputs, results) if name}
+    outputs |= {name: transpose(outputs[name], order=order) for name, order in traced.orders.items()}
+    return trace([inputs[name] for name in examples if name in inputs], outputs, importer.checks, kept)
+
+
+def _as_tensor(result: Any) -> Node:
+    if isinstance(result, Node):
+        return result
+    return tensor(result, {bool: boolean, float: float64}.get(type(result), int64))
+
+
+def _tensor_inputs(traced: Traced, pins: Pins) -> dict[str, Node]:
+    def declared(number: Any) -> int | str:
+        text = str(number)
+        named = re.sub(r"\w+", lambda word: traced.size_names.get(word[0], word[0]), text)
+        return int(text) if text.isdecimal() else named
+
+    examples = {name: x for name, x in traced.examples.items() if torch.is_tensor(x)}
+    shapes: dict[str, Declared] = {
+        name: tuple(map(declared, x.shape)) for name, x in examples.items() if name not in traced.weights
+    }
+    pinned = pinned_sizes(shapes, pins)
+    return {
+        name: placeholder(
+            name,
+            dtype_of(examples[name].dtype),
+            tuple(size if isinstance(size, int) else pinned.get(size, symbol(size)) for size in shape),
+        )
+        for name, shape in shapes.items()
+    }
+
+
+def _solve_derived(importer: Importer, dimensions: Sequence[tuple[Any, Size]]) -> None:
+    """Find `n` where the inputs have only sizes such as `2*n + 1`."""
+    for number, size in dimensions:
+        if not importer.sizes.can_tell(number) and len(unknown := number.node.expr.free_symbols) == 1:
+            offset, term = number.node.expr.as_coeff_Add()
+            factor, rest = term.as_coeff_Mul()
+            if rest in unknown:
+                importer.sizes.known[rest] = (size - int(offset)) // int(factor)
+
+
+def _require_assumptions(importer: Importer, traced: Traced) -> None:
+    """The graph is right only for the sizes that it was traced for. Like PyTorch, allow 0 and 1 for 2."""
+    for name, bounds in traced.ranges.items():
+        if name in importer.sizes.known and name.is_integer:
+            size, label = importer.sizes.known[name], escape(traced.size_names.get(str(name), str(name)))
+            start = f"{label} is {{}}, but the program was exported for"
+            if bounds.lower.is_Integer and bounds.lower > 2:
+                importer.require(size - int(bounds.lower), f"{start} at least {bounds.lower}", size)
+            if bounds.upper.is_Integer:
+                importer.require(int(bounds.upper) - size, f"{start} at most {bounds.upper}", size)
+    inputs = {name: x for name, x in traced.examples.items() if name not in traced.weights}
+    for guard in traced.guards:
+        if (condition := guard_expression(guard, inputs)) is not None:
+            holds = importer.sizes.integer(condition)
+            importer.require(holds - 1, escape(f"the program was exported for inputs with {guard}"))
