@@ -25,8 +25,8 @@ _STRUCTURAL = ("getitem", "cond", "aten._assert_scalar.default")
 
 
 def _converter(target: Any) -> Callable[..., Any] | None:
-    if getattr(target, "namespace", None) not in ("aten", "prims"):
-        return None
+    if getattr(target, "namespace", None) != "aten":
+        return CONVERTERS.get(str(target))
     return CONVERTERS.get(target.__name__) or CONVERTERS.get(target.__name__.partition(".")[0])
 
 

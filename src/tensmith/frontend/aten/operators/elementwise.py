@@ -231,6 +231,6 @@ def where(call: Call, condition: Node, a: Any, b: Any) -> Node:
     return ops.where(convert(condition, boolean), tensor(a, call.dtype), tensor(b, call.dtype))
 
 
-@converts("_to_copy", "convert_element_type")
+@converts("_to_copy", "prims.convert_element_type.default")
 def to_type(call: Call, x: Node, dtype: object = None) -> Node:
     return convert(x, call.dtype)

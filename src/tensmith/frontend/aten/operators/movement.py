@@ -133,6 +133,16 @@ def diagonal_(call: Call, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1
     return diagonal(x, sources=tuple(len(others) if a in axes else others.index(a) for a in range(x.rank)))
 
 
+@converts("unfold")
+def unfold(call: Call, x: Node, dim: int, size: Size, step: Size) -> Node:
+    if x.rank == 0:
+        return ops.expand(x, shape=call.shape)
+    axis = axis_of(dim, x)
+    starts = mul(iota(count=call.shape[axis], dtype=int64), scalar(step, int64))
+    places = add(ops.along(starts, 0, 2), iota(count=size, dtype=int64))
+    return ops.moved(gather(x, places, axis=axis), axis + 1, x.rank)
+
+
 @converts("as_strided")
 def as_strided(
     call: Call, x: Node, shape: Sequence[Size], strides: Sequence[Size], offset: Any = None
