@@ -3,15 +3,17 @@
 import itertools
 import time
 from collections.abc import Iterator
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from tensmith import lang
-from tensmith.collectives import AlgorithmCollectionBuilder
+from tensmith.collectives import AlgorithmCollection, AlgorithmCollectionBuilder
 from tensmith.distributed import Group, Session, current_worker
 from tests.distributed.kinds import open_session
+from tests.small_models import scaler
 
 DTYPES = [
     *map(np.dtype, ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]),
@@ -199,3 +201,29 @@ def test_a_compiled_program_reduces_over_the_group_that_runs_it(session: Session
     pair, _ = session.split([[0, 2], [1]])
     outputs = pair.call(lambda model, x: model.run({"x": x})[0], model, parts)
     assert pair.gather(outputs).tolist() == [[203, 405]] * 2
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
+def test_an_integer_average_is_exact_where_the_sum_overflows(session: Session, dtype: str) -> None:
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    parts = np.array([[high, low, high], [high, low + 1, low], [high - 1, low + 1, high]], dtype)
+    means = np.array([int(Fraction(sum(column), 3)) for column in parts.T.tolist()], dtype)
+    values, result, share = session.scatter(parts), session.empty(3, dtype), session.empty((), dtype)
+    session.reduce(values, result, "avg", root=1)
+    assert_same(result.numpy(1), means)
+    session.reduce_scatter(values, share, "avg")
+    assert_same(session.gather(share), means)
+    session.allreduce(values, values, "avg")
+    assert_same(session.gather(values), everywhere(session, means))
+
+
+def test_a_session_s_own_exchanges_pass_no_selector_and_are_not_the_last_algorithm(kind: str) -> None:
+    rings = AlgorithmCollection(selectors=[lambda algorithms, request: algorithms["ring"]])
+    with open_session(kind, 2, algorithms=rings) as session:
+        session.allreduce(values := session.scatter(np.float32([1, 2])), values)
+        model = session.compile(scaler())
+        assert [group.ranks for group in session.split(2)] == [[0], [1]]
+        session.call(lambda: current_worker().use(AlgorithmCollection()))
+        assert session.last_algorithm == "ring"
+        x = np.ones((2, 3), np.float32)
+        assert_same(model.run({"x": x})[0].numpy(1), 2 * x)

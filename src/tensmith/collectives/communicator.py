@@ -119,19 +119,25 @@ class Communicator:
         if data is not target:
             target[...] = data
 
+    def exchange(self, *values: int) -> list[list[int]]:
+        """Every rank's `values`, for the library's own needs: no selector sees it, nor `last_algorithm`."""
+        own, gathered = np.array(values, np.int64), np.empty((self.size, len(values)), np.int64)
+        self.endpoint.gather_unseen(own, gathered)
+        return list(gathered.tolist())
+
     def split(self, color: int) -> Communicator:
         """The communicator of the ranks that give the same `color`. All ranks must call it."""
         if not hasattr(color, "__index__") or abs(color) >= 2**63:
             raise InputError(f"a group's color must be an integer, not {color!r}")
-        ranks = tuple(rank for rank, (other,) in enumerate(self._exchange(color)) if other == color)
+        ranks = tuple(rank for rank, (other,) in enumerate(self.exchange(color)) if other == color)
         worker = self.endpoint.worker
         if ranks in self._groups:  # then all its members know it
-            self._exchange(0, 0)
+            self.exchange(0, 0)
             return self._groups[ranks]
         port = worker.heap.allocate(port_bytes(len(ranks)))
         port[: flag_bytes(len(ranks))] = 0
         scratch = worker.heap.allocate(self.collection.scratch_buffer_size)
-        offsets = self._exchange(worker.offset_of(port), worker.offset_of(scratch))
+        offsets = self.exchange(worker.offset_of(port), worker.offset_of(scratch))
         places = [Place(self.endpoint.places[rank].worker, *offsets[rank]) for rank in ranks]
         group = self._groups[ranks] = Communicator.__new__(Communicator)
         group._start(Endpoint(worker, places, port, scratch, self.collection))
@@ -144,7 +150,7 @@ class Communicator:
             raise InputError(f"the collection was built for rank {collection.rank}, but this is {self.rank}")
         if scratch is None or not worker.can_lend(scratch, self.endpoint):
             scratch = worker.heap.allocate(collection.scratch_buffer_size)
-        offsets, sizes = zip(*self._exchange(worker.offset_of(scratch), scratch.nbytes))
+        offsets, sizes = zip(*self.exchange(worker.offset_of(scratch), scratch.nbytes))
         self.barrier()  # nobody reads the old scratch any more
         self._shortcuts.clear()
         self.endpoint.adopt(collection, scratch[: min(sizes)], offsets)
@@ -195,11 +201,6 @@ class Communicator:
             self.endpoint.run(call, address_of(data), address_of(result))
         if target is not None and result is not target:
             target[...] = result
-
-    def _exchange(self, *values: int) -> list[list[int]]:
-        gathered = np.empty((self.size, len(values)), np.int64)
-        self.allgather(np.array(values, np.int64), gathered)
-        return list(gathered.tolist())
 
 
 def _check_pair(name: str, source: Array, sends: int, target: Array, receives: int) -> None:

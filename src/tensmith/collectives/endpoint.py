@@ -65,7 +65,7 @@ class Endpoint:
         self.rank = [place.worker for place in places].index(worker.index)
         self._port, self._closed = port, False
         self._algorithms: list[str | None] = [None]
-        self._prepared: dict[tuple[Description, int], Prepared] = {}
+        self._prepared: dict[tuple[Description, int, bool], Prepared] = {}
         self._core: dict[str, int] = {}
         self._table = np.zeros((layout.TABLE_ENTRIES, len(Entry)), np.int64)
         self._entered: list[Prepared] = []
@@ -94,21 +94,22 @@ class Endpoint:
         self._state[State.SCRATCH_HALF] = scratch.nbytes // 2 // CHUNK_ALIGNMENT * CHUNK_ALIGNMENT
         self._set_members(Member.SCRATCH, [self.worker.pages.address + offset for offset in offsets])
 
-    def prepare(self, description: Description, size: int) -> Prepared:
+    def prepare(self, description: Description, size: int, selectors: bool = True) -> Prepared:
         """Choose and compile what runs a collective on blocks of `size` bytes."""
         core = self.core()
         kernel = 0
         if description.collective in KINDS and KINDS[description.collective].reduces:
             kernel = self.worker.code.reduction(*arithmetic(description.dtype, description.op))
-        if (prepared := self._prepared.get((description, size))) is None:
+        if (prepared := self._prepared.get((description, size, selectors))) is None:
             fields = {Call.STATE: self.address, Call.DESCRIPTION: description.packed(), Call.BYTES: size}
             if description.collective in KINDS:
-                fields |= {Call.KERNEL: kernel, **self._plan_fields(description, size)}
+                collection = self.collection if selectors else AlgorithmCollection()
+                fields |= {Call.KERNEL: kernel, **self._plan_fields(collection, description, size)}
             else:
                 fields[Call.PLAN] = core["barrier"]
             if len(self._prepared) >= _MAX_PREPARED:
                 self._prepared.clear()
-            prepared = self._prepared[description, size] = Prepared(
+            prepared = self._prepared[description, size, selectors] = Prepared(
                 description, size, fields, core["builtin"]
             )
         return prepared
@@ -138,6 +139,13 @@ class Endpoint:
         if status > Status.UNFIT:
             raise self.error(status, call.description, call.size)
         return bool(status == Status.DONE)
+
+    def gather_unseen(self, own: NDArray[Any], gathered: NDArray[Any]) -> None:
+        """The built-in allgather, which leaves `last_algorithm` as it was."""
+        call = self.prepare(Description("allgather", own.dtype.name), own.nbytes, selectors=False)
+        latest = self._state[State.ALGORITHM]
+        self.run(call, address_of(own), address_of(gathered))
+        self._state[State.ALGORITHM] = latest
 
     def mail(self, verb: str, peer: int, data: NDArray[Any]) -> None:
         description, function = Description("send", data.dtype.name), _MAIL(self.core()[verb])
@@ -205,9 +213,11 @@ class Endpoint:
     def _set_members(self, field: Member, values: Sequence[int]) -> None:
         self._state[State.MEMBERS + field :: len(Member)] = [*values]
 
-    def _plan_fields(self, description: Description, size: int) -> dict[Call, int]:
+    def _plan_fields(
+        self, collection: AlgorithmCollection, description: Description, size: int
+    ) -> dict[Call, int]:
         name, dtype, op, root = description
-        algorithm = self.collection.select(Request(name, size, dtype, self.size, self.worker.hosts, op))
+        algorithm = collection.select(Request(name, size, dtype, self.size, self.worker.hosts, op))
         plan, proof = algorithm.proved(self.size)
         staging, rank, element = Staging.of(plan), (self.rank - root) % self.size, numpy_dtype(dtype)
         room = self._state[State.SCRATCH_HALF] // max(staging.count, 1) // CHUNK_ALIGNMENT * CHUNK_ALIGNMENT

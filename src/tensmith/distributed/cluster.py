@@ -54,6 +54,10 @@ class ClusterCommunicator:
         data = self._parts(send)
         _check_target(receive, data.dtype, data.shape[1])
         self._agree(f"reduce_scatter ({_checked_op(op, data)})", data)
+        if _is_integer_average(data, op):
+            self.all_to_all(data, parts := np.empty_like(data))
+            _deliver(self._combined(list(parts), op), receive)
+            return
         partial = self._reduced_on_host(data, op)
         mine = partial[self.rank]
         shares = {leader: np.empty_like(mine) if leader in self._remote else mine for leader in self._leaders}
@@ -152,9 +156,10 @@ class ClusterCommunicator:
         _deliver(data.view(array.dtype), array)
 
     def split(self, color: int) -> "Communicator | ClusterCommunicator":
-        colors, latest = np.empty(self.size, np.int64), self.last_algorithm
-        self.allgather(np.array([color], np.int64), colors)
-        self.last_algorithm = latest
+        self._agree("split")
+        colors = np.full((self.size, 1), color, np.int64)
+        theirs = {rank: colors[rank] for rank in range(self.size) if rank != self.rank}
+        self._exchange(dict.fromkeys(theirs, colors[self.rank]), theirs)
         ranks = np.flatnonzero(colors == color).tolist()
         local, hosts = self.local.split(color), [self._hosts[rank] for rank in ranks]
         if len(set(hosts)) == 1:
@@ -196,6 +201,9 @@ class ClusterCommunicator:
 
     def _reduced_everywhere(self, data: Array, op: str) -> Array:
         """Each element is finished by one leader and copied to the rest, so all get the same bits."""
+        if _is_integer_average(data, op):
+            self.allgather(data, everyones := np.empty((self.size, data.size), data.dtype))
+            return self._combined(list(everyones), op)
         total = self._reduced_on_host(data, op)
         if self.rank in self._leaders:
             ends = list(accumulate(even_sizes(total.size, len(self._leaders))))
@@ -222,6 +230,11 @@ class ClusterCommunicator:
 def _checked_op(op: str, data: Array) -> str:
     arithmetic(data.dtype.name, op)
     return op
+
+
+def _is_integer_average(data: Array, op: str) -> bool:
+    """A host's sum could overflow where the average would not, so the operands themselves must travel."""
+    return op == "avg" and data.dtype.kind in "iu"
 
 
 def _source(send: object) -> Array:

@@ -141,10 +141,8 @@ def receive_model(artifact: memoryview | None) -> Model:
         local = local.local
 
     def broadcast(data: bytes) -> bytes:
-        buffer = np.frombuffer(data, np.uint8).copy()
-        local.barrier()
-        local.broadcast(buffer, buffer)
-        return buffer.tobytes()
+        [first] = local.exchange(int.from_bytes(data))[0]
+        return first.to_bytes(len(data))
 
     with ExitStack() as stack:
         descriptor = None
