@@ -1,3 +1,4 @@
+import functools
 import gc
 import pickle
 import subprocess
@@ -9,7 +10,14 @@ import numpy as np
 import pytest
 
 from tensmith import InputError, UnsupportedError
-from tensmith.collectives import AlgorithmBuilder, AlgorithmCollectionBuilder, Request, TunedSelector, dsl
+from tensmith.collectives import (
+    AlgorithmBuilder,
+    AlgorithmCollection,
+    AlgorithmCollectionBuilder,
+    Request,
+    TunedSelector,
+    dsl,
+)
 from tests.collectives.ranks import on_ranks
 
 SAMPLE = Path(__file__).with_name("samples") / "selector-1.json"
@@ -167,3 +175,33 @@ def test_a_damaged_selector_is_refused(tmp_path, old, new, error):
     (tmp_path / "s.json").write_text(SAMPLE.read_text().replace(old, new))
     with pytest.raises(error, match=r"s\.json"):
         TunedSelector.load(tmp_path / "s.json")
+
+
+def test_a_collection_made_directly_falls_back_on_the_defaults():
+    assert AlgorithmCollection([]).select(Request("allreduce", 4, "float32", 2)).name == "one_shot"
+
+
+def test_numpy_integers_count_chunks_and_workers():
+    @dsl.algorithm("broadcast", chunks=np.int64(1), workers=np.int64(1))
+    def alone(ranks):
+        ranks[0].copy(ranks[0].output[0], ranks[0].input[0])
+
+    assert dsl.Plan.from_json(alone.verify(np.int64(1)).to_json()) == alone.verify(1)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: AlgorithmCollection(["ring"]), "holds Algorithms"),
+        (lambda: AlgorithmCollection(selectors=["ring"]), "a selector is a function"),
+        (lambda: dsl.algorithm("allreduce")(3), "an algorithm is a function"),
+        (lambda: dsl.algorithm("allreduce")(functools.partial(print)), "needs a name"),
+        (lambda: dsl.algorithm("allreduce", chunks=0), "chunks must be"),
+        (lambda: dsl.Plan.load(None), "expected the path"),
+        (lambda: TunedSelector.load(None), "expected the path"),
+        (lambda: TunedSelector(()).save(None), "expected the path"),
+    ],
+)
+def test_mistakes_are_named_where_they_are_made(mistake, message):
+    with pytest.raises(InputError, match=message):
+        mistake()

@@ -172,11 +172,16 @@ def test_mistakes_are_refused_before_anything_is_queued(session: Session) -> Non
         (lambda: session.split([[0, 1], [1, 2]]), "each of 3 ranks once"),
         (lambda: rest.call(print, first.empty(1)), r"no value on workers \[1, 2\]"),
         (lambda: pickle.dumps(tensor), "cannot be pickled"),
+        (lambda: np.asarray(tensor), "fetch one with numpy"),
+        (lambda: tensor.numpy(np.arange(2)), "worker must be a rank"),
+        (lambda: session.empty([1] * 65), "at most 64 integers"),
+        (lambda: session.load("a\0b"), "not a valid path"),
     ]:
         with pytest.raises(InputError, match=message):
             mistake()
-    with pytest.raises(UnsupportedError, match="take numbers"):
-        session.broadcast(["text"])
+    for text in (["text"], np.array(["text"], np.dtypes.StringDType())):
+        with pytest.raises(UnsupportedError, match="take numbers"):
+            session.broadcast(text)
     with pytest.raises(ModelError):
         session.compile(b"not a model")
     with ThreadSession(1) as other, pytest.raises(InputError, match="another session"):
@@ -230,3 +235,14 @@ def test_local_sessions_use_neither_the_network_nor_mpi(local: str) -> None:
         session.barrier()
         assert session.call(network_sockets).value() | network_sockets() <= before
         assert not session.call(lambda: "mpi4py.MPI" in sys.modules).value()
+
+
+def test_a_worker_s_tensors_are_float32_by_default(session: Session) -> None:
+    assert session.call(lambda: current_worker().empty(2)).numpy().dtype == np.float32
+
+
+@pytest.mark.parametrize("bad", [{"axis": "rows"}, {"axis": 0.0}, {"sizes": 3}, {"sizes": [1.0, 1, 1]}])
+def test_a_shard_s_bad_option_is_named(session: Session, tmp_path: Path, bad: dict[str, object]) -> None:
+    save_file({"w": np.ones(3)}, tmp_path / "w.safetensors")
+    with pytest.raises(WorkerError, match=f"raised InputError: .*{next(iter(bad))}"):
+        session.load_shard(tmp_path / "w.safetensors", "w", **bad).value()

@@ -87,7 +87,7 @@ def test_shutdown_finishes_queued_work_however_long_and_is_final(kind: str, tmp_
         np.testing.assert_array_equal(np.load(tmp_path / f"{rank}.npy"), 2 * X)
     session.shutdown()
     model.free()
-    for use in (session.sync, session.barrier, lambda: session.empty(1)):
+    for use in (session.sync, session.barrier, session.__enter__, lambda: session.compile("absent.onnx")):
         with pytest.raises(ClosedError, match="has been shut down"):
             use()
 

@@ -104,6 +104,8 @@ def test_workers_that_never_connect_time_out_and_strangers_are_dropped(tmp_path:
         ({"hosts": []}, "hosts must be a list"),
         ({"options": "-iface lo"}, "options must be a list"),
         ({"env": {"A": 1}}, "env must"),
+        ({"env": {"A=1": ""}}, "env must"),
+        ({"mpiexec": ["mpiexec", "-v"]}, "the path of mpiexec"),
         ({"mpiexec": "/no/such/mpiexec"}, "cannot find the program"),
     ],
 )

@@ -175,3 +175,22 @@ def test_a_client_that_expects_tls_accepts_no_less(server, tls, tmp_path):
         remote.connect(server.address, token=TOKEN, tls=tls)
     with pytest.raises(InputError, match="cannot use the certificate"):
         remote.Tracker(port=0, token=TOKEN, tls=remote.Tls(certificate=tmp_path / "absent.pem"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"resources": [print]}, "resources must map"),
+        ({"runner": ["qemu", 3], "target": "aarch64"}, "runner must be"),
+        ({"folder": 3}, "the path of a folder"),
+        ({"cache_bytes": np.arange(2)}, "cache_bytes must be"),
+    ],
+)
+def test_a_server_s_bad_option_is_named(options, message):
+    with pytest.raises(InputError, match=message):
+        remote.Server(port=0, token=TOKEN, **options)
+
+
+def test_tls_takes_paths_and_does_not_show_a_key_given_instead():
+    with pytest.raises(InputError, match="path of the private key, not an object of type bytes"):
+        remote.Tls(private_key=b"secret")

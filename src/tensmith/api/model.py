@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from tensmith.api.foreign import ForeignExecutable
 from tensmith.api.timing import Timing, measure
-from tensmith.base.errors import ClosedError, InputError, UnsupportedError
-from tensmith.base.files import atomic_write
+from tensmith.base.errors import ClosedError, UnsupportedError
+from tensmith.base.files import atomic_write, checked_path
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.signature import TensorInfo, shape_text
 
@@ -84,7 +84,7 @@ class Model:
         """Write the artifact that `load` reads. An existing file is replaced in one step."""
         if self._executable.closed:
             raise ClosedError("the model is closed")
-        with atomic_write(_checked_path(path)) as file:
+        with atomic_write(checked_path(path, "a .tsm file")) as file:
             self._executable.write_to(file)
 
     def export_library(self, path: str | os.PathLike[str]) -> Path:
@@ -95,7 +95,7 @@ class Model:
         from tensmith.backend.host.library import export_library  # keeps `import tensmith` quick
 
         with self._executable.artifact() as artifact:
-            return export_library(artifact, Path(_checked_path(path, "a library")))
+            return export_library(artifact, Path(checked_path(path, "a library")))
 
     def close(self) -> None:
         """Free the code, the weights and the arenas now. Arrays that `run` returned stay valid."""
@@ -120,13 +120,4 @@ class Model:
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     """Open an artifact that `Model.save` wrote. It holds machine code: trust it like a shared library."""
-    return Model(Executable(_checked_path(path), threads))
-
-
-def _checked_path(path: object, what: str = "a .tsm file") -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"expected the path of {what}, not an object of type {type(path).__name__}")
-    text = os.fsdecode(path)
-    if not text or "\0" in text:
-        raise InputError(f"{text!r} is not a valid path")
-    return text
+    return Model(Executable(checked_path(path, "a .tsm file"), threads))

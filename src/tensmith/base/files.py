@@ -6,7 +6,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tensmith.base.errors import TensmithError
+from tensmith.base.errors import InputError, TensmithError
+
+
+def checked_path(path: object, what: str = "a file") -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"expected the path of {what}, not an object of type {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise InputError(f"{text!r} is not a valid path")
+    return text
 
 
 @contextmanager

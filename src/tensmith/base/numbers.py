@@ -6,9 +6,10 @@ from numbers import Integral, Real
 from tensmith.base.errors import InputError
 
 
-def checked_count(value: object, name: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
+def checked_count(value: object, name: str, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        span = f"of at least {least}" if most == math.inf else f"from {least:,} to {most:,}"
+        raise InputError(f"{name} must be an integer {span}, not {value!r}")
     return int(value)
 
 

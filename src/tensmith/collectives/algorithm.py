@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from tensmith.base.errors import InputError
-from tensmith.collectives.plan import MAX_WORKERS, Plan, checked_count
+from tensmith.base.numbers import checked_count
+from tensmith.collectives.plan import MAX_WORKERS, Plan
 from tensmith.collectives.verifier import Proof, verify
 
 
@@ -31,7 +32,8 @@ class Algorithm:
         return self.proved(workers)[0]
 
     def proved(self, workers: int) -> tuple[Plan, Proof]:
-        if checked_count(workers, "workers", MAX_WORKERS) not in self._proved:
+        workers = checked_count(workers, "workers", 1, MAX_WORKERS)
+        if workers not in self._proved:
             if self.workers not in (None, workers):
                 raise InputError(f"'{self.name}' is written for {self.workers} workers, not {workers}")
             plan = self._write(workers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ from tensmith.runtime.abi import DTYPE_NAMES
 _NAMES = ("barrier", "sync", "send", *KINDS)
 _DTYPES = ("complex64", "complex128", *DTYPE_NAMES)
 _OPS = (None, *REDUCTIONS)
+
+_MAX_AXES = 64  # NumPy's limit
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -60,10 +63,25 @@ def arithmetic(dtype: str, op: object) -> tuple[DType, str]:
     return TENSOR_DTYPES[dtype], op
 
 
+def is_within(value: Any, least: float, most: float) -> bool:
+    """Whether it is an integer in that range. Every array has `__index__`, so only a try can tell."""
+    try:
+        return least <= operator.index(value) <= most
+    except TypeError:
+        return False
+
+
 def checked_rank(value: Any, what: str, size: int) -> int:
-    if not hasattr(value, "__index__") or not 0 <= operator.index(value) < size:
+    if not is_within(value, 0, size - 1):
         raise InputError(f"{what} must be a rank from 0 to {size - 1}, not {value!r}")
     return operator.index(value)
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    sizes = list(shape) if np.iterable(shape) else [shape]
+    if len(sizes) > _MAX_AXES or not all(is_within(size, 0, sys.maxsize) for size in sizes):
+        raise InputError(f"a shape must be at most {_MAX_AXES} integers that are not negative, not {shape!r}")
+    return tuple(map(operator.index, sizes))
 
 
 def checked_dtype(dtype: Any) -> np.dtype[Any]:

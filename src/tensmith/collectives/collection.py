@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tensmith.base.errors import InputError
 from tensmith.collectives.algorithm import Algorithm, AlgorithmBuilder
+from tensmith.collectives.calls import is_within
 from tensmith.collectives.defaults import DEFAULTS
 from tensmith.collectives.layout import MIN_SCRATCH_BYTES, SCRATCH_BYTES
 from tensmith.collectives.selection import Request, Selector, default_choice
@@ -27,10 +28,15 @@ class AlgorithmCollection:
     """Algorithms and the selectors that choose among them. It shares the ownership of its buffers."""
 
     def __init__(
-        self, algorithms: Iterable[Algorithm] = DEFAULTS, selectors: Iterable[Selector] = ()
+        self, algorithms: Iterable[Algorithm] = (), selectors: Iterable[Selector | None] = ()
     ) -> None:
-        self._algorithms = {(item.collective, item.name): item for item in algorithms}
-        self._selectors = tuple(selectors)
+        """It has the defaults too, since they serve whatever the selectors decline."""
+        self._algorithms: dict[tuple[str, str], Algorithm] = {}
+        for item in (*DEFAULTS, *algorithms):
+            if not isinstance(item, Algorithm):
+                raise _Refusal(f"a collection holds Algorithms, not {item!r:.100}")
+            self._algorithms[item.collective, item.name] = item
+        self._selectors = tuple(item for item in map(_checked_selector, selectors) if item is not None)
         self.scratch_buffer: NDArray[np.uint8] | None = None
         self.flag_buffer: NDArray[np.uint8] | None = None
         self.scratch_buffer_size = SCRATCH_BYTES
@@ -115,20 +121,19 @@ class AlgorithmCollectionBuilder:
         for source, item in zip(self._sources, added):
             if not isinstance(item, Algorithm):
                 raise _Refusal(f"{type(source).__name__}.build() gave {item!r:.100}, not an Algorithm")
-        selectors = (item for item in (self._selector, self._fallback) if item is not None)
-        return AlgorithmCollection([*DEFAULTS, *added], selectors)
+        return AlgorithmCollection(added, (self._selector, self._fallback))
 
     def build_default_algorithms(
         self, scratch_buffer: Any, scratch_buffer_size: int, rank: int
     ) -> AlgorithmCollection:
         """Only the defaults, for `rank`, with the start of a buffer as their scratch."""
         scratch = _bytes_of(scratch_buffer)
-        if not _within(scratch_buffer_size, MIN_SCRATCH_BYTES, scratch.nbytes):
+        if not is_within(scratch_buffer_size, MIN_SCRATCH_BYTES, scratch.nbytes):
             raise _Refusal(
                 f"scratch_buffer_size must be at least {MIN_SCRATCH_BYTES} and at most the buffer's "
                 f"{scratch.nbytes} bytes, not {scratch_buffer_size!r}"
             )
-        if not _within(rank, 0, np.inf):
+        if not is_within(rank, 0, np.inf):
             raise _Refusal(f"rank must be a whole number from 0 up, not {rank!r}")
         return AlgorithmCollection().with_buffers(scratch[:scratch_buffer_size], None, operator.index(rank))
 
@@ -140,10 +145,6 @@ def _checked_selector(selector: Selector | None) -> Selector | None:
     if selector is not None and not callable(selector):
         raise _Refusal(f"a selector is a function of the algorithms and a request, not {selector!r:.100}")
     return selector
-
-
-def _within(value: Any, low: int, high: float) -> bool:
-    return hasattr(value, "__index__") and low <= operator.index(value) <= high
 
 
 def _bytes_of(buffer: Any) -> NDArray[np.uint8]:

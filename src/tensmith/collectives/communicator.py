@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.errors import InputError
-from tensmith.collectives.calls import Description, checked_array, checked_dtype, checked_rank, dense
+from tensmith.collectives.calls import (
+    Description,
+    checked_array,
+    checked_dtype,
+    checked_rank,
+    checked_shape,
+    dense,
+    is_within,
+)
 from tensmith.collectives.collection import AlgorithmCollection
 from tensmith.collectives.endpoint import Endpoint, Prepared
 from tensmith.collectives.kinds import KINDS
@@ -56,15 +63,9 @@ class Communicator:
     def last_algorithm(self) -> str | None:
         return self.endpoint.last_algorithm
 
-    def empty(self, shape: int | Sequence[int], dtype: Any) -> Array:
+    def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Array:
         """A session tensor: an array that peers can use in place. It is freed with its last view."""
-        try:
-            sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence | np.ndarray) else [shape]))
-        except TypeError:
-            sizes = (-1,)
-        if any(size < 0 for size in sizes):
-            raise InputError(f"a shape is made of whole numbers from 0 up, not {shape!r}")
-        element = checked_dtype(dtype)
+        sizes, element = checked_shape(shape), checked_dtype(dtype)
         block = self.endpoint.worker.heap.allocate(math.prod(sizes) * element.itemsize)
         return block.view(element).reshape(sizes)
 
@@ -127,7 +128,7 @@ class Communicator:
 
     def split(self, color: int) -> Communicator:
         """The communicator of the ranks that give the same `color`. All ranks must call it."""
-        if not hasattr(color, "__index__") or abs(color) >= 2**63:
+        if not is_within(color, -(2**63), 2**63 - 1):
             raise InputError(f"a group's color must be an integer, not {color!r}")
         ranks = tuple(rank for rank, (other,) in enumerate(self.exchange(color)) if other == color)
         worker = self.endpoint.worker

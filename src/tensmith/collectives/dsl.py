@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from tensmith.base.errors import InputError
+from tensmith.base.numbers import checked_count
 from tensmith.collectives.algorithm import Algorithm
+from tensmith.collectives.calls import is_within
 from tensmith.collectives.errors import VerificationError
 from tensmith.collectives.kinds import kind_named
-from tensmith.collectives.plan import Chunk, Move, Plan, Signal, Step, Wait
+from tensmith.collectives.plan import MAX_CHUNKS, Chunk, Move, Plan, Signal, Step, Wait
 
 __all__ = ["Plan", "Rank", "VerificationError", "algorithm"]
 
@@ -22,7 +25,7 @@ class _Buffer:
         self._rank, self._name = rank, name
 
     def __getitem__(self, position: int) -> Chunk:
-        if not hasattr(position, "__index__"):
+        if not is_within(position, -math.inf, math.inf):
             raise InputError(f"{self._name}[...] takes the number of one chunk, not {position!r}")
         return Chunk(self._rank, self._name, operator.index(position))
 
@@ -85,9 +88,15 @@ def algorithm(
     Each block of data is cut into `chunks` chunks: a number, or a function of the number of workers.
     """
     kind_named(collective)
+    if not callable(chunks):
+        checked_count(chunks, "chunks", 1, MAX_CHUNKS)
 
     def decorate(describe: _Description) -> Algorithm:
-        title = name or describe.__name__
+        title = getattr(describe, "__name__", None) if name is None else name
+        if not callable(describe):
+            raise InputError(f"an algorithm is a function that is given the ranks, not {describe!r:.100}")
+        if not isinstance(title, str) or not title:
+            raise InputError(f"an algorithm needs a name that is a non-empty string, not {title!r}")
         return Algorithm(title, collective, partial(_write, describe, title, collective, chunks), workers)
 
     return decorate

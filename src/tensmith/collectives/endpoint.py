@@ -159,6 +159,11 @@ class Endpoint:
         if status == Status.ABORTED:
             return AbortedError(f"rank {self.rank} gave up ({own}) because of a fault elsewhere")
         if status == Status.DEADLOCK:
+            if description.collective == "sync":
+                return CollectiveError(
+                    f"mismatched collectives: workers are waiting for each other. Rank {self.rank} has "
+                    "finished its commands, but a peer is in a send or a receive that nothing matches"
+                )
             return CollectiveError(
                 f"mismatched collectives: workers are waiting for each other, and rank {self.rank} called "
                 f"{own}. A send blocks once {layout.MAIL_BYTES >> 20} MiB are waiting to be received"

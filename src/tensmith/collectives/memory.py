@@ -22,9 +22,10 @@ from numpy.typing import NDArray
 
 from tensmith.base.errors import ClosedError, InputError, TensmithError
 from tensmith.base.host import usable_cores, usable_memory
+from tensmith.base.numbers import checked_count
 from tensmith.base.resources import Resource
 from tensmith.collectives.layout import LINE, SCRATCH_BYTES, Host, Seat, Status, port_bytes
-from tensmith.collectives.plan import MAX_WORKERS, checked_count
+from tensmith.collectives.plan import MAX_WORKERS
 from tensmith.runtime.libc import libc
 
 FUTEX_WAIT, FUTEX_WAKE = 0, 1
@@ -87,7 +88,7 @@ class SharedMemory:
 
     @staticmethod
     def create(workers: int) -> SharedMemory:
-        region, cores = _region_bytes(checked_count(workers, "workers", MAX_WORKERS)), usable_cores()
+        region, cores = _region_bytes(checked_count(workers, "workers", 1, MAX_WORKERS)), usable_cores()
         try:
             descriptor = os.memfd_create("tensmith-collectives")
         except OSError as error:

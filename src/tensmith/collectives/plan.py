@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from tensmith.base.errors import InputError, TensmithError, UnsupportedError
-from tensmith.base.files import atomic_write
+from tensmith.base.files import atomic_write, checked_path
+from tensmith.base.numbers import checked_count
 from tensmith.collectives.kinds import kind_named
 
 FORMAT, VERSION = "tensmith-collective-plan", 1
@@ -65,8 +66,8 @@ class Plan:
         if not isinstance(self.name, str) or not self.name:
             raise InputError(f"an algorithm's name must be a non-empty string, not {self.name!r}")
         kind_named(self.collective)
-        checked_count(self.chunks, "chunks", MAX_CHUNKS)
-        checked_count(self.workers, "workers", MAX_WORKERS)
+        object.__setattr__(self, "chunks", checked_count(self.chunks, "chunks", 1, MAX_CHUNKS))
+        checked_count(self.workers, "workers", 1, MAX_WORKERS)
 
     @property
     def workers(self) -> int:
@@ -100,23 +101,18 @@ class Plan:
             raise InputError(f"this is not a plan of a collective: {reason}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with atomic_write(path) as file:
+        with atomic_write(checked_path(path)) as file:
             file.write(self.to_json().encode())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
+        path = checked_path(path)
         try:
             return Plan.from_json(Path(path).read_bytes())
         except OSError as error:
-            raise InputError(f"cannot read '{os.fspath(path)}': {error.strerror}") from None
+            raise InputError(f"cannot read '{path}': {error.strerror}") from None
         except TensmithError as error:
-            raise type(error)(f"'{os.fspath(path)}': {error}") from None
-
-
-def checked_count(value: object, what: str, limit: int) -> int:
-    if type(value) is not int or not 1 <= value <= limit:
-        raise InputError(f"{what} must be a whole number from 1 to {limit}, not {value!r}")
-    return value
+            raise type(error)(f"'{path}': {error}") from None
 
 
 def _record(step: Step) -> dict[str, Any]:

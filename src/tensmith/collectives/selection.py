@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tensmith.base.errors import InputError, UnsupportedError
-from tensmith.base.files import atomic_write
+from tensmith.base.files import atomic_write, checked_path
 from tensmith.collectives.algorithm import Algorithm
 
 FORMAT, VERSION = "tensmith-collective-selector", 1
@@ -68,12 +68,12 @@ class TunedSelector:
         return json.dumps({"format": FORMAT, "version": VERSION, "crossovers": rows}, indent=1) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with atomic_write(path) as file:
+        with atomic_write(checked_path(path)) as file:
             file.write(self.to_json().encode())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> TunedSelector:
-        name = os.fspath(path)
+        name = checked_path(path)
         try:
             record = json.loads(Path(path).read_bytes())
             if record["format"] != FORMAT:

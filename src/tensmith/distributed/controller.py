@@ -101,7 +101,7 @@ class Controller:
         result = DRef(self, team, number := next(self.numbers))
         # A callback that runs no Python can neither find a lock held nor swallow Ctrl-C, as `__del__` could.
         self._values[weakref.ref(result, self._dropped.append)] = number
-        self._require_open()
+        self.require_open()
         with self._board.lock:
             self._post(team, kind, number, bodies)
         return result
@@ -152,7 +152,7 @@ class Controller:
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
             raise InputError(f"cannot send {what} to the workers: {error}") from error
 
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         if os.getpid() != self._pid:
             raise ClosedError("a session cannot be used in a forked child of the process that opened it")
         if self._closed:
@@ -187,7 +187,7 @@ class Controller:
         )
 
     def _exchange(self, team: Team, kind: Kind, bodies: Mapping[int, Body]) -> list[Any]:
-        self._require_open()
+        self.require_open()
         board, ticket, number = self._board, Ticket(len(bodies)), next(self.numbers)
 
         def settled() -> bool:
@@ -211,7 +211,7 @@ class Controller:
                     board.epoch = Epoch(epoch.number + 1)
                 raise _worker_error(epoch)
         if not ticket.complete:
-            self._require_open()
+            self.require_open()
             raise TensmithError("the session has lost its connections to the workers")
         try:
             return [unpack(ticket.answers[rank] or b"") for rank in team.ranks]

@@ -38,7 +38,7 @@ class DRef:
 
     def run(self, feeds: Mapping[str, object], outputs: Iterable[str] | None = None) -> "DRef":
         """Queue `Model.run` on each worker. The result holds each worker's list of outputs."""
-        names = outputs if outputs is None or isinstance(outputs, str) else list(outputs)
+        names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else outputs
         return self._controller.call(self._team, tasks.run_model, (self, feeds, names))
 
     def free(self) -> None:
@@ -59,6 +59,11 @@ class DRef:
 
     def __iter__(self) -> NoReturn:
         raise TypeError("a DRef cannot be iterated: index it, or fetch its value")
+
+    def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise InputError(
+            "a DRef has a value on each worker: fetch one with numpy(worker), or all with gather"
+        )
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a DRef cannot be pickled or copied, only passed to its session's commands")

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from tensmith.api.compiling import compile as compile_model
 from tensmith.base.errors import InputError
-from tensmith.collectives.calls import arithmetic, checked_dtype
+from tensmith.base.files import checked_path
+from tensmith.collectives.calls import arithmetic, checked_dtype, checked_shape
 from tensmith.distributed import tasks
 from tensmith.distributed.controller import Controller, Team
 from tensmith.distributed.crew import search_path
@@ -72,7 +73,7 @@ class Group:
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> DRef:
         """An uninitialised session tensor on each worker, in memory that its host's workers share."""
-        arguments = "empty", _checked_shape(shape), checked_dtype(dtype)
+        arguments = "empty", checked_shape(shape), checked_dtype(dtype)
         return self._controller.call(self._team, tasks.on_worker, arguments, kind=Kind.STORE)
 
     def copy_to_worker(self, array: ArrayLike, target: DRef, worker: int = 0) -> None:
@@ -120,6 +121,7 @@ class Group:
 
     def compile(self, source: Any, **options: Any) -> DRef:
         """Compile here, once, as `tensmith.compile` does, and send the model to each host."""
+        self._controller.require_open()
         if "threads" in options:
             raise InputError("a model uses its worker's threads: pass `threads` to the session instead")
         artifact = io.BytesIO()
@@ -262,16 +264,6 @@ def _checked_name(name: str) -> str:
     return name
 
 
-def _checked_shape(shape: Any) -> tuple[int, ...]:
-    try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
-    except TypeError:
-        sizes = (-1,)
-    if any(size < 0 for size in sizes):
-        raise InputError(f"a shape must be made of integers that are not negative, not {shape!r}")
-    return sizes
-
-
 def _checked_array(value: object) -> NDArray[Any]:
     if isinstance(value, DRef):
         raise InputError("expected an array on the controller, not a DRef")
@@ -281,10 +273,10 @@ def _checked_array(value: object) -> NDArray[Any]:
         raise InputError(
             f"cannot read an object of type {type(value).__name__} as an array: {error}"
         ) from None
-    return array.astype(checked_dtype(array.dtype.newbyteorder("=")), copy=False)
+    return array.astype(
+        checked_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder()), copy=False
+    )
 
 
 def _absolute(path: object) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"expected a path, not an object of type {type(path).__name__}")
-    return os.path.abspath(os.fsdecode(path))
+    return os.path.abspath(checked_path(path))

@@ -18,6 +18,7 @@ from contextlib import ExitStack, suppress
 from typing import IO
 
 from tensmith.base.errors import InputError, UnsupportedError, WorkerError
+from tensmith.base.files import checked_path
 from tensmith.base.resources import Resource, close_all
 from tensmith.distributed.cores import worker_environment
 from tensmith.distributed.crew import Crew, python_command
@@ -54,6 +55,8 @@ class MpiCrew(Crew):
             raise InputError(f"env must map names to values, not be {env!r}")
         self._env = dict(env or {})
         _checked_words([*self._env, *self._env.values()], "the names and values in env")
+        if not all(name and "=" not in name for name in self._env):
+            raise InputError(f"the names in env must not be empty or have '=': {list(self._env)}")
         if not isinstance(address, str | None):
             raise InputError(f"address must be a host name or an IP address, not {address!r}")
         self._mpiexec = _find_mpiexec(mpiexec)
@@ -199,7 +202,7 @@ def _find_mpiexec(chosen: str | os.PathLike[str] | None) -> str:
     if importlib.util.find_spec("mpi4py") is None:
         raise UnsupportedError(f"MpiSession needs mpi4py: {advice}")
     if chosen is not None:
-        if not (found := shutil.which(chosen)):
+        if not (found := shutil.which(checked_path(chosen, "mpiexec"))):
             raise InputError(f"cannot find the program '{os.fspath(chosen)}'")
     elif not (
         found := shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Self
 
 from tensmith.base.errors import InputError, WorkerError
 from tensmith.base.host import require_supported_host
+from tensmith.base.numbers import checked_count
 from tensmith.collectives import AlgorithmCollection, AlgorithmCollectionBuilder
+from tensmith.collectives.plan import MAX_WORKERS
 from tensmith.distributed.controller import Controller
 from tensmith.distributed.crew import Crew, Settings
 from tensmith.distributed.group import Group
@@ -24,12 +26,11 @@ class Session(Group):
 
     def __init__(self, crew: Crew, num_workers: int, settings: Settings, shutdown_timeout: float) -> None:
         require_supported_host()
-        if isinstance(num_workers, bool) or not isinstance(num_workers, Integral) or num_workers < 1:
-            raise InputError(f"num_workers must be a positive integer, not {num_workers!r}")
+        num_workers = checked_count(num_workers, "num_workers", 1, MAX_WORKERS)
         if settings.threads is not None:
             settings = settings._replace(threads=checked_thread_count(settings.threads))
         timeout = _checked_seconds(shutdown_timeout, "shutdown_timeout")
-        controller = Controller(crew, int(num_workers), settings, timeout)
+        controller = Controller(crew, num_workers, settings, timeout)
         super().__init__(controller, controller.world)
 
     @property
@@ -50,6 +51,7 @@ class Session(Group):
         self.shutdown()
 
     def __enter__(self) -> Self:
+        self._controller.require_open()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError, ModelError, UnsupportedError
+from tensmith.base.files import checked_path
+from tensmith.collectives.calls import is_within
 
 _PREFIXES = {"int": "I", "uint": "U", "float": "F"}
 _DTYPES = {
@@ -33,7 +35,7 @@ def read_shard(
 ) -> NDArray[Any]:
     from safetensors import SafetensorError, safe_open
 
-    path = os.fspath(path)
+    path = checked_path(path)
     try:
         with safe_open(path, framework="numpy") as file:
             if name not in (names := file.keys()):
@@ -47,8 +49,8 @@ def read_shard(
                     raise InputError("sizes were given, but no axis for them to divide")
                 return np.asarray(file.get_tensor(name))
             shape = list(tensor.get_shape())
-            if not -len(shape) <= axis < len(shape):
-                raise InputError(f"tensor {name!r} has shape {tuple(shape)}, and so no axis {axis}")
+            if not is_within(axis, -len(shape), len(shape) - 1):
+                raise InputError(f"tensor {name!r} has shape {tuple(shape)}, and so no axis {axis!r}")
             sizes = _checked_sizes(name, shape[axis], sizes, size)
             start, shape[axis] = sum(sizes[:rank]), sizes[rank]
             if 0 in shape:  # the library refuses an empty slice at the end
@@ -62,7 +64,11 @@ def read_shard(
 def _checked_sizes(name: str, total: int, sizes: Sequence[int] | None, workers: int) -> list[int]:
     if sizes is None:
         return even_sizes(total, workers)
-    sizes = list(map(operator.index, sizes))
-    if len(sizes) != workers or sum(sizes) != total or min(sizes) < 0:
+    listed = list(sizes) if np.iterable(sizes) else []
+    if (
+        len(listed) != workers
+        or not all(is_within(size, 0, total) for size in listed)
+        or sum(listed) != total
+    ):
         raise InputError(f"sizes must divide {total} slices of {name!r} among {workers} workers, not {sizes}")
-    return sizes
+    return list(map(operator.index, listed))

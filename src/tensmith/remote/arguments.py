@@ -2,7 +2,6 @@
 
 import ipaddress
 import numbers
-import operator
 from typing import Any
 
 from tensmith.base.errors import InputError
@@ -32,12 +31,6 @@ def checked_seconds(name: str, value: Any, *, zero: bool = False) -> float:
         least = "from 0" if zero else "above 0 and up"
         raise InputError(f"{name} must be a number of seconds {least} to {MAX_SECONDS:,.0f}, not {value!r}")
     return float(value)
-
-
-def checked_integer(name: str, value: Any, least: int, most: int = 2**62) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
-        raise InputError(f"{name} must be an integer from {least:,} to {most:,}, not {value!r}")
-    return operator.index(value)
 
 
 def checked_label(name: str, value: Any) -> str:

@@ -8,7 +8,8 @@ import time
 from typing import Any
 
 from tensmith.base.errors import RemoteError
-from tensmith.remote.arguments import MAX_LABEL, MAX_SECONDS, checked_integer, checked_label, checked_seconds
+from tensmith.base.numbers import checked_count
+from tensmith.remote.arguments import MAX_LABEL, MAX_SECONDS, checked_label, checked_seconds
 from tensmith.remote.connection import Connection
 from tensmith.remote.errors import DeviceBusy, Disconnected
 from tensmith.remote.handshake import HANDSHAKE_SECONDS, dial, expect
@@ -51,7 +52,7 @@ def request(
     wish = {
         "key": checked_label("key", key),
         "client": opening["client"],
-        "priority": checked_integer("priority", priority, -(2**31), 2**31 - 1),
+        "priority": checked_count(priority, "priority", -(2**31), 2**31 - 1),
     }
     deadline = time.monotonic() + checked_seconds("timeout", timeout, zero=True)
     link = Link(*dial(tracker, "tracker", credentials))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tensmith.base.errors import InputError, RemoteError, TensmithError
+from tensmith.base.numbers import checked_count
 from tensmith.remote import arguments
 from tensmith.remote.errors import Disconnected, error_fields
 from tensmith.remote.handshake import admit
@@ -34,7 +35,7 @@ class Listener:
         self._strangers: dict[Channel, None] = {}  # oldest first
         self._closing = False
         self._acceptor: threading.Thread | None = None
-        self._socket = self._bind(host, arguments.checked_integer("port", port, 0, 65535))
+        self._socket = self._bind(host, checked_count(port, "port", 0, 65535))
         bound, self.port = self._socket.getsockname()[:2]
         self.everywhere = ipaddress.ip_address(bound).is_unspecified
         # A name is kept as it was given, since that is what a certificate names.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensmith.base.errors import InputError
+from tensmith.base.files import checked_path
 
 TOKEN_VARIABLE = "TENSMITH_TOKEN"
 TOKEN_FILE_VARIABLE = "TENSMITH_TOKEN_FILE"
@@ -22,6 +23,11 @@ class Tls:
     certificate: str | os.PathLike[str] | None = None
     private_key: str | os.PathLike[str] | None = None
     authority: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name, path in vars(self).items():
+            if path is not None:
+                checked_path(path, f"the {name.replace('_', ' ')}")
 
 
 class Credentials:

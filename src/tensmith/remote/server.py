@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Self
 
 from tensmith.base.errors import InputError, RemoteError
+from tensmith.base.files import checked_path
 from tensmith.base.host import resolve_target
+from tensmith.base.numbers import checked_count
 from tensmith.base.resources import Resource
 from tensmith.base.target import Target
 from tensmith.remote import arguments
@@ -37,6 +39,7 @@ SERVER_PORT = 9090
 TIME_LIMIT = 3600.0
 CACHE_BYTES = 1 << 30
 SCRATCHPAD_BYTES = 4 << 20
+_MAX_BYTES = 2**62
 _RELEASE_SECONDS = 30.0  # how long `close` waits for a user's resource that is slow to let go
 
 
@@ -68,7 +71,7 @@ class Server:
         device = _device_settings(target, runner, threads, scratchpad_bytes)
         self._time_limit = arguments.checked_seconds("time_limit", time_limit)
         self._heartbeat = arguments.checked_seconds("heartbeat_timeout", heartbeat_timeout)
-        cache_bytes = arguments.checked_integer("cache_bytes", cache_bytes, 0)
+        cache_bytes = checked_count(cache_bytes, "cache_bytes", 0, _MAX_BYTES)
         if tracker is not None:
             arguments.split_address(tracker)
             if key is None:
@@ -77,12 +80,14 @@ class Server:
         if advertise is not None:
             arguments.split_address(arguments.checked_label("advertise", advertise))
         self._resources: dict[str, Acquire] = {}
+        if not isinstance(resources, Mapping | None):
+            raise InputError(f"resources must map names to functions, not be {resources!r:.100}")
         for name, acquire in (resources or {}).items():
             self.register_resource(name, acquire)
         self._gate = Gate()
         self._registration: Registration | None = None
         with ExitStack() as stack:
-            self._root = _make_root(folder, stack)
+            self._root = _make_root(None if folder is None else checked_path(folder, "a folder"), stack)
             self._orders = {
                 "device": asdict(device),
                 "cache": str(self._root / "cache"),
@@ -177,15 +182,24 @@ def _device_settings(
         raise InputError("a runner needs the target of the device that it starts")
     settings = DeviceSettings(
         resolve_target("host" if target is None else target),
-        runner if runner is None or isinstance(runner, str) else shlex.join(map(os.fspath, runner)),
+        None if runner is None else _command_line(runner),
         None if threads is None else checked_thread_count(threads),
-        arguments.checked_integer("scratchpad_bytes", scratchpad_bytes, 0),
+        checked_count(scratchpad_bytes, "scratchpad_bytes", 0, _MAX_BYTES),
     )
     check_settings(settings)
     return settings
 
 
-def _make_root(parent: str | os.PathLike[str] | None, stack: ExitStack) -> Path:
+def _command_line(runner: object) -> str:
+    if isinstance(runner, str):
+        return runner
+    words = runner if isinstance(runner, Sequence) else [runner]
+    if not all(isinstance(word, str | os.PathLike) for word in words):
+        raise InputError(f"runner must be a command line, or a list of its words, not {runner!r:.100}")
+    return shlex.join(map(os.fsdecode, words))
+
+
+def _make_root(parent: str | None, stack: ExitStack) -> Path:
     try:
         root = Path(tempfile.mkdtemp(prefix="tensmith-server-", dir=parent)).resolve()
         stack.callback(shutil.rmtree, root, ignore_errors=True)

@@ -13,7 +13,7 @@ from tensmith.api.compiling import compile
 from tensmith.api.model import Model
 from tensmith.api.sources import SourceLike
 from tensmith.base.errors import InputError, ModelError, TensmithError, UnsupportedError
-from tensmith.base.files import atomic_write
+from tensmith.base.files import atomic_write, checked_path
 from tensmith.base.resources import Resource
 from tensmith.remote import transfer
 from tensmith.remote.connection import Connection
@@ -57,7 +57,7 @@ class Session:
         """Load a `Model` or a local artifact on the device; failing those, the uploaded file of that name."""
         self._connection.require_open()
         threads = None if threads is None else checked_thread_count(threads)
-        label = "the model" if isinstance(source, Model) else repr(_checked_path(source))
+        label = "the model" if isinstance(source, Model) else repr(checked_path(source))
         if isinstance(source, str) and source in self._uploaded and not os.path.exists(source):
             name, remove = source, False
         else:
@@ -89,7 +89,7 @@ class Session:
     ) -> int:
         """Copy a file to the session's folder. Returns the bytes sent: 0 if the server's cache had them."""
         self._connection.require_open()
-        name = os.path.basename(_checked_path(path)) if name is None else _checked_name(name)
+        name = os.path.basename(checked_path(path)) if name is None else _checked_name(name)
         with _opened(path, InputError) as file:
             sent = transfer.upload(self._connection, file, name, repr(name), progress)
         self._uploaded.add(name)
@@ -102,7 +102,7 @@ class Session:
         if path is None:
             transfer.download(self._connection, _checked_name(name), content := io.BytesIO(), progress)
             return content.getvalue()
-        with atomic_write(_checked_path(path)) as file:
+        with atomic_write(checked_path(path)) as file:
             transfer.download(self._connection, _checked_name(name), file, progress)
         return None
 
@@ -125,12 +125,6 @@ class Session:
         return f"<{state}tensmith.remote.Session on {self.address}, {self.target.name}>"
 
 
-def _checked_path(path: object) -> str:
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        raise InputError(f"expected the path of a file, not {path!r:.80}")
-    return os.fsdecode(path)
-
-
 def _checked_name(name: object) -> str:
     if not isinstance(name, str):
         raise InputError(f"a file's name on the device must be a string, not {name!r:.80}")
@@ -139,7 +133,7 @@ def _checked_name(name: object) -> str:
 
 def _opened(path: str | os.PathLike[str], failure: type[TensmithError]) -> BinaryIO:
     try:
-        if not stat.S_ISREG(os.stat(_checked_path(path)).st_mode):  # opening a pipe could wait for ever
+        if not stat.S_ISREG(os.stat(checked_path(path)).st_mode):  # opening a pipe could wait for ever
             raise failure(f"cannot read '{os.fspath(path)}': it is not a regular file")
         return open(path, "rb")
     except OSError as error:
