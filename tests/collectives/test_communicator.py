@@ -333,7 +333,7 @@ def test_abort_frees_waiting_ranks():
         (lambda c, x: c.reduce_scatter(x[:3], x[:1]), "cannot divide the 3 elements"),
         (lambda c, x: c.broadcast(x, x, root=2), "root must be a rank from 0 to 1"),
         (lambda c, x: c.send(x, -1), "peer must be a rank"),
-        (lambda c, x: c.empty((2, -1), "float32"), "whole numbers"),
+        (lambda c, x: c.empty((2, -1), "float32"), "integers that are not negative"),
         (lambda c, x: c.empty(2, "float33"), "not a dtype"),
         (lambda c, x: c.empty(1 << 60, "int8"), "does not fit"),
     ],

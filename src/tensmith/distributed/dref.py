@@ -61,9 +61,7 @@ class DRef:
         raise TypeError("a DRef cannot be iterated: index it, or fetch its value")
 
     def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
-        raise InputError(
-            "a DRef has a value on each worker: fetch one with numpy(worker), or all with gather"
-        )
+        raise InputError("a DRef has a value on each worker: fetch one with numpy(), or all with gather")
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a DRef cannot be pickled or copied, only passed to its session's commands")
