@@ -190,7 +190,7 @@ def _device_settings(
     return settings
 
 
-def _command_line(runner: object) -> str:
+def _command_line(runner: str | Sequence[str]) -> str:
     if isinstance(runner, str):
         return runner
     words = runner if isinstance(runner, Sequence) else [runner]
