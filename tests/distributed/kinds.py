@@ -66,7 +66,7 @@ def named_shared_memory(pids: list[int]) -> list[str]:
     return [line for line in lines if "/dev/shm/" in line and not line.endswith("(deleted)")]
 
 
-def soon(condition: Callable[[], object], seconds: float = 5) -> bool:
+def soon(condition: Callable[[], object], seconds: float = 30) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

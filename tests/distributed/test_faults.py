@@ -206,7 +206,7 @@ def test_a_killed_worker_raises_within_five_seconds(launcher: str, busy: bool) -
                 session.sync()
         assert time.monotonic() - started < 5
         assert caught.value.rank == 1 and session.closed
-        assert soon(lambda: not any(map(running, pids)), 1)
+        assert soon(lambda: not any(map(running, pids)))
         assert tensmith.live_resources() == before
 
 

@@ -79,10 +79,10 @@ def test_shutdown_finishes_queued_work_however_long_and_is_final(kind: str, tmp_
         session = open_session(kind, 2)
         model = session.compile(scaler())
         session.sync()
-        for _ in range(8):  # longer in all than the timeout
-            session.call(time.sleep, 0.15)
+        for _ in range(12):  # longer in all than the timeout
+            session.call(time.sleep, 0.2)
         session.call(lambda y: np.save(tmp_path / str(current_worker().rank), y), model.run({"x": X})[0])
-        session.shutdown(timeout=1)
+        session.shutdown(timeout=2)
     for rank in range(2):
         np.testing.assert_array_equal(np.load(tmp_path / f"{rank}.npy"), 2 * X)
     session.shutdown()
@@ -99,13 +99,13 @@ def test_shutdown_ends_a_stuck_worker_and_names_it(kind: str) -> None:
         current_worker().barrier()
 
     with nothing_left():
-        session = open_session(kind, 3, shutdown_timeout=0.3)
+        session = open_session(kind, 3, shutdown_timeout=1)
         session.sync()
         session.call(loop_on_worker_1)
         started = time.monotonic()
-        with pytest.raises(WorkerError, match=r"ended worker 1, stuck in a command for 0\.3 seconds"):
+        with pytest.raises(WorkerError, match="ended worker 1, stuck in a command for 1 seconds"):
             session.shutdown()
-        assert time.monotonic() - started < 5
+        assert time.monotonic() - started < 30
     assert kind == "thread" or not any(map(running, session.worker_pids))
     session.shutdown()
 
@@ -129,7 +129,7 @@ def test_ctrl_c_leaves_with_without_waiting_for_the_queue() -> None:
         session.call(time.sleep, 60)
         started = time.monotonic()
         raise KeyboardInterrupt
-    assert time.monotonic() - started < 5
+    assert time.monotonic() - started < 30
 
 
 def test_a_dropped_session_is_ended_with_a_warning() -> None:

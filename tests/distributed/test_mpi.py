@@ -2,9 +2,7 @@
 
 import json
 import os
-import socket
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -77,24 +75,21 @@ def test_hosts_options_and_environment_reach_mpiexec_and_its_complaint_comes_bac
     ]
 
 
-def test_workers_that_never_connect_time_out_and_strangers_are_dropped(tmp_path: Path) -> None:
-    program = launcher(tmp_path, f"open({str(tmp_path / 'seen')!r}, 'w').write(input()); time.sleep(60)")
-    replies = []
+def test_workers_that_never_connect_time_out(tmp_path: Path) -> None:
+    with pytest.raises(WorkerError, match=r"did not connect in 0\.2 seconds"):
+        MpiSession(1, mpiexec=launcher(tmp_path, "time.sleep(60)"), start_timeout=0.2)
 
-    def knock() -> None:
-        while not ((seen := tmp_path / "seen").exists() and seen.read_text()):
-            time.sleep(0.01)
-        invitation = json.loads(seen.read_text())
-        assert invitation["address"] == "127.0.0.1"
-        with socket.create_connection(("127.0.0.1", invitation["port"]), timeout=1) as stranger:
-            stranger.sendall(bytes(37))  # a greeting from rank 0, with the wrong token
-            replies.append(stranger.recv(1))
 
-    (thread := threading.Thread(target=knock)).start()
-    with pytest.raises(WorkerError, match="did not connect in 3 seconds"):
-        MpiSession(1, mpiexec=program, start_timeout=3)
-    thread.join()
-    assert replies == [b""]
+def test_a_stranger_is_dropped(tmp_path: Path) -> None:
+    knock = """
+import socket
+invitation = json.loads(input())
+stranger = socket.create_connection(("127.0.0.1", invitation["port"]), timeout=30)
+stranger.sendall(bytes(37))  # a greeting from rank 0, with the wrong token
+sys.exit(f"{invitation['address']} answered {stranger.recv(1)}")
+"""
+    with pytest.raises(WorkerError, match=r"127\.0\.0\.1 answered b''"):
+        MpiSession(1, mpiexec=launcher(tmp_path, knock))
 
 
 @pytest.mark.parametrize(

@@ -25,17 +25,28 @@ from tests.remote.lab import (
 )
 from tests.small_models import X
 
-HEARTBEAT_TIMEOUT = 1.0
+HEARTBEAT_TIMEOUT = 2.0
 GREETING = b"TENSMITH\x01\x00c\x00"
+
+
+def recording_server(**options):
+    events = []
+    with remote.Server(
+        port=0, token=TOKEN, resources={"power": recorded(events, "power")}, **options
+    ) as made:
+        made.events = events
+        yield made
 
 
 @pytest.fixture(scope="module")
 def server():
-    events = []
-    options = {"heartbeat_timeout": HEARTBEAT_TIMEOUT, "resources": {"power": recorded(events, "power")}}
-    with remote.Server(port=0, token=TOKEN, time_limit=100, **options) as made:
-        made.events = events
-        yield made
+    yield from recording_server(time_limit=100)
+
+
+@pytest.fixture(scope="module")
+def hasty():
+    """Only tests of silence use it, since a pause of a loaded machine can pass for silence too."""
+    yield from recording_server(heartbeat_timeout=HEARTBEAT_TIMEOUT)
 
 
 @pytest.fixture(autouse=True)
@@ -51,10 +62,24 @@ def say(session, text):
         output.write(text)
 
 
+def once_busy(session, action, *arguments):
+    """Act on another thread when the session's process is at work, and so the client is inside its call."""
+
+    def ticks():
+        return sum(map(int, Path(f"/proc/{session.pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+
+    def act(idle):
+        eventually(lambda: ticks() > idle + 5)
+        action(*arguments)
+
+    (thread := threading.Thread(target=act, args=(ticks(),))).start()
+    return thread
+
+
 def test_a_crash_gives_the_signal_and_the_last_output(session, artifact):
     model = session.load(artifact)
     say(session, "chatter\n" * 20_000 + "about to fall over\n")
-    threading.Timer(0.05, os.kill, (session.pid, signal.SIGSEGV)).start()
+    once_busy(session, os.kill, session.pid, signal.SIGSEGV)
     with pytest.raises(
         RemoteError, match=r"(?s)killed by SIGSEGV.*last output.*about to fall over"
     ) as caught:
@@ -66,37 +91,38 @@ def test_a_crash_gives_the_signal_and_the_last_output(session, artifact):
 
 
 def test_the_time_limit_ends_a_call(server, artifact):
-    with remote.connect(server.address, token=TOKEN, time_limit=0.5) as session:
+    with remote.connect(server.address, token=TOKEN, time_limit=2) as session:
         say(session, "still working")
-        with pytest.raises(RemoteError, match=r"(?s)time limit of 0.5 s.*still working"):
+        with pytest.raises(RemoteError, match=r"(?s)time limit of 2 s.*still working"):
             session.load(artifact).benchmark({"x": X}, seconds=20)
     with remote.connect(server.address, token=TOKEN, time_limit=1000) as session:
         assert session.time_limit == 100
 
 
 def test_the_time_limit_ends_a_process_that_is_stuck(server):
-    with remote.connect(server.address, token=TOKEN, time_limit=0.2) as session:
+    with remote.connect(server.address, token=TOKEN, time_limit=2) as session:
         os.kill(session.pid, signal.SIGSTOP)
         with pytest.raises(RemoteError, match="time limit"):
             session.tensor(X)
     assert not is_running(session.pid)
 
 
-def test_heartbeats_keep_an_idle_session(session):
-    time.sleep(1.3 * HEARTBEAT_TIMEOUT)
-    assert_array_equal(session.tensor(X), X)
+def test_heartbeats_keep_an_idle_session(hasty):
+    with remote.connect(hasty.address, token=TOKEN) as session:
+        time.sleep(1.2 * HEARTBEAT_TIMEOUT)
+        assert_array_equal(session.tensor(X), X)
 
 
 @pytest.mark.parametrize(("fault", "message"), [("cut", "connection was lost"), ("frozen", "went silent")])
-def test_a_lost_connection_raises(server, fault, message):
-    with Wiretap(server.address) as tap, remote.connect(tap.address, token=TOKEN) as session:
+def test_a_lost_connection_raises(hasty, fault, message):
+    with Wiretap(hasty.address) as tap, remote.connect(tap.address, token=TOKEN) as session:
         tap.cut() if fault == "cut" else setattr(tap, "frozen", True)
         with pytest.raises(RemoteError, match=message):
             session.tensor(X)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_client_that_is_killed_or_silent_loses_its_lease(server, start, number):
+def test_a_client_that_is_killed_or_silent_loses_its_lease(hasty, start, number):
     code = """
         import os, signal, sys
         from tensmith import RemoteError, remote
@@ -108,19 +134,20 @@ def test_a_client_that_is_killed_or_silent_loses_its_lease(server, start, number
             except RemoteError as error:
                 print(error)
     """
-    client = start(python(code, server.address, int(number)), env=os.environ | {"TENSMITH_TOKEN": TOKEN})
+    client = start(python(code, hasty.address, int(number)), env=os.environ | {"TENSMITH_TOKEN": TOKEN})
     pid = int(client.stdout.readline())
-    eventually(lambda: server.events[-1] == "-power")
+    eventually(lambda: hasty.events[-1] == "-power")
     assert not is_running(pid)
     if number == signal.SIGSTOP:
         client.send_signal(signal.SIGCONT)
-        assert "went silent for 1 s" in client.stdout.readline()
+        assert "went silent for 2 s" in client.stdout.readline()
+    remote.connect(hasty.address, token=TOKEN).close()
 
 
 def test_an_interrupted_call_ends_the_session(session, artifact):
     model = session.load(artifact)
-    threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
+        once_busy(session, signal.pthread_kill, threading.get_ident(), signal.SIGINT)
         model.benchmark({"x": X}, seconds=20)
     with pytest.raises(ClosedError, match="interrupted"):
         model.run({"x": X})
@@ -128,8 +155,7 @@ def test_an_interrupted_call_ends_the_session(session, artifact):
 
 def test_closing_wakes_another_threads_call(session, artifact):
     model = session.load(artifact)
-    closer = threading.Timer(0.05, session.close)
-    closer.start()
+    closer = once_busy(session, session.close)
     with pytest.raises(ClosedError):
         model.benchmark({"x": X}, seconds=20)
     closer.join()
@@ -238,14 +264,18 @@ def test_a_bad_request_is_refused_and_the_holder_is_undisturbed(server, session,
         (struct.pack("<IQ", 10, 0) + b"{", "stalled"),
     ],
 )
-def test_a_holders_bad_message_ends_its_session(session, nonsense, message):
-    with pytest.raises(RemoteError, match=message):
-        session._connection.exchange([nonsense])
-    assert session.closed
+def test_a_holders_bad_message_ends_its_session(hasty, nonsense, message):
+    with remote.connect(hasty.address, token=TOKEN) as session:
+        with pytest.raises(RemoteError, match=message):
+            session._connection.exchange([nonsense])
+        assert session.closed
+    remote.connect(hasty.address, token=TOKEN).close()
 
 
 def test_a_slow_start_is_no_part_of_the_time_limit():
-    with remote.Server(port=0, token=TOKEN, time_limit=0.1) as fresh:  # its launcher is still importing
-        session = remote.connect(fresh.address, token=TOKEN)
-        with session, pytest.raises(RemoteError, match=r"time limit of 0\.1 s"):
+    with remote.Server(port=0, token=TOKEN, time_limit=1.5) as slow:
+        slow._launcher._process.send_signal(signal.SIGSTOP)
+        threading.Timer(2, slow._launcher._process.send_signal, [signal.SIGCONT]).start()
+        session = remote.connect(slow.address, token=TOKEN)
+        with session, pytest.raises(RemoteError, match=r"time limit of 1\.5 s"):
             eventually(lambda: session.tensor(X).close())

@@ -20,7 +20,7 @@ from tests.remote.lab import TOKEN, eventually, is_running, python, recorded
 @pytest.fixture(scope="module")
 def tracker():
     with (
-        remote.Tracker(port=0, token=TOKEN, heartbeat_timeout=1) as made,
+        remote.Tracker(port=0, token=TOKEN) as made,
         remote.Server(port=0, token=TOKEN, tracker=made.address, key="board") as made.server,
     ):
         yield made
@@ -82,15 +82,15 @@ def test_bad_arguments_are_refused(tracker, bad):
         borrow(tracker, **bad)
 
 
-def test_an_unreachable_server_is_passed_over_and_a_silent_one_is_dropped(tracker):
-    with socket.socket() as reserved:
+def test_an_unreachable_server_is_passed_over_and_a_silent_one_is_dropped():
+    with remote.Tracker(port=0, token=TOKEN, heartbeat_timeout=3) as tracker, socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         with pretend_server(tracker, "ghost", f"127.0.0.1:{reserved.getsockname()[1]}"):
             with pytest.raises(RemoteError, match=r"no device with the key 'ghost' can be reached.*refused"):
                 borrow(tracker, "ghost")
-            eventually(lambda: [each["key"] for each in tracker.status()["devices"]] == ["board"])
-    with pytest.raises(RemoteError, match="none is registered now"):
-        borrow(tracker, "ghost", timeout=0)
+            eventually(lambda: not tracker.status()["devices"])
+        with pytest.raises(RemoteError, match="none is registered now"):
+            borrow(tracker, "ghost", timeout=0)
 
 
 def test_servers_sessions_and_queues_outlast_a_restart_of_the_tracker():
