@@ -15,9 +15,7 @@ from tensmith.compiler import pipeline
 from tensmith.compiler.kernels.kernel import KernelBuilder
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.elementwise import mul, tanh
-from tensmith.compiler.ops.movement import concat
-from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS
-from tensmith.ir.graph import control
+from tensmith.frontend.onnx.registry import OPERATORS
 from tensmith.ir.graph.graph import rewrite
 from tensmith.tools.differences import Tolerance
 from tests.tools.models import FEEDS, layer, parsed, selection
@@ -129,20 +127,32 @@ def test_sizes_may_depend_on_data(monkeypatch, tmp_path):
     assert again.node == "root"
 
 
-def test_a_branch_is_one_node(monkeypatch):
-    def choose(condition, x):
-        a, b = (control.parameter("x", x.type) for _ in range(2))
-        bodies = control.body([a], tanh(a)), control.body([b], concat(b, b, axis=0))
-        return control.if_(condition, *bodies, [x])
-
-    monkeypatch.setitem(CUSTOM_OPERATORS, ("my", "Choose"), choose)
-    monkeypatch.setattr("tensmith.api.compiling.Compilation._digest_definitions", lambda *_: None)
-    model = parsed("g(float[n] x, bool c) => (float[k] y) { [choose] t = my.Choose(c, x) [last] y = Neg(t) }")
-    model.opset_import.add(domain="my", version=1)
+def test_a_branch_is_one_node_and_its_case_has_what_it_reads(tmp_path):
+    model = parsed("""g(float[n] x, bool c) => (float[k] y) {
+        a = Neg(x)
+        [choose] t = If(c) <then_branch = one() => (float[n] p) { p = Tanh(a) },
+            else_branch = other() => (float[m] q) { q = Concat<axis = 0>(a, a) }>
+        y = Neg(t)
+    }""")
     feeds = {"x": [1], "c": False}
-    assert tensmith.watch(model, feeds)["y"].tolist() == [-1, -1]
-    for t, y, node in (([1, 1], [-1, -1], None), ([1], [-1], "choose"), ([1, 1], [-1, 5], "last")):
-        assert tensmith.compare(model, feeds, against={"t": t, "y": y}).node == node
+    assert tensmith.watch(model, feeds)["y"].tolist() == [1, 1]
+    report = tensmith.compare(model, feeds, against={"a": [-1], "t": [-1], "y": [1]})
+    assert report.divergence.nodes == ("choose",)
+    report.save_case(tmp_path)
+    with np.load(tmp_path / "inputs.npz") as inputs:
+        (t,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, dict(inputs))
+    assert t.tolist() == [-1, -1]
+
+
+def test_sequences_may_lie_between_tensors():
+    body = "s = SequenceConstruct(x, x) y = ConcatFromSequence<axis = 0>(s)"
+    model, feeds = parsed(f"g(float[n] x) => (float[k] y) {{ {body} }}"), {"x": [1]}
+    assert {name: x.tolist() for name, x in tensmith.watch(model, feeds, trap="nan").items()} == {"y": [1, 1]}
+    assert tensmith.compare(model, feeds, against="onnxruntime").ok
+    with pytest.raises(tensmith.InputError, match="'s' is a sequence"):
+        tensmith.watch(model, feeds, ["s"])
+    with pytest.raises(tensmith.UnsupportedError, match="'s' is not one"):
+        tensmith.watch(parsed(f"g(float[n] x) => (seq(float[n]) s) {{ {body} }}"), feeds)
 
 
 def test_drift_is_not_blamed_on_a_node(monkeypatch):

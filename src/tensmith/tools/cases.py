@@ -7,6 +7,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, external_data_helper, helper, numpy_helper
 
 from tensmith.base.npz import write_arrays
+from tensmith.frontend.onnx.subgraphs import all_graphs
 from tensmith.ir.expr.size import Poly
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.types import FRESH_PREFIX
@@ -22,7 +23,7 @@ def case_files(
     needed: set[str] = set()
     pending = list(steps)
     while pending:
-        for name in filter(None, pending.pop().proto.input):
+        for name in pending.pop().inputs:
             step = model.producers.get(name)
             if step is None or (step not in steps and name in known):
                 needed.add(name)
@@ -39,7 +40,11 @@ def case_files(
     )
     for node, step in zip(graph.node, in_order(steps)):
         node.name = step.name
-        node.input[:], node.output[:] = (list(map(plain_name, names)) for names in (node.input, node.output))
+    for each in all_graphs(graph):
+        for value in (*each.input, *each.output, *each.initializer):
+            value.name = plain_name(value.name)
+        for names in (names for node in each.node for names in (node.input, node.output)):
+            names[:] = list(map(plain_name, names))
     proto = ModelProto(ir_version=max(outline.ir_version, 4), opset_import=outline.opset_import, graph=graph)
     return {
         "model.onnx": proto.SerializeToString(),
@@ -51,9 +56,7 @@ def case_files(
 def _declared(model: Dissection, name: str) -> ValueInfoProto:
     node = model.values[name]
     shape = [size if isinstance(size, int) else _size_name(size) for size in node.shape]
-    return helper.make_tensor_value_info(
-        plain_name(name), helper.np_dtype_to_tensor_dtype(node.dtype.numpy), shape
-    )
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(node.dtype.numpy), shape)
 
 
 def _size_name(size: Poly) -> str:
@@ -72,9 +75,7 @@ def _weight(model: Dissection, name: str, array: Array | None) -> TensorProto:
             if external_data_helper.uses_external_data(tensor):
                 external_data_helper.load_external_data_for_tensor(tensor, str(file.folder))
             return tensor
-    return numpy_helper.from_array(
-        np.asarray(model.values[name].data if array is None else array), plain_name(name)
-    )
+    return numpy_helper.from_array(np.asarray(model.values[name].data if array is None else array), name)
 
 
 def _npz(arrays: Mapping[str, Array]) -> bytes:

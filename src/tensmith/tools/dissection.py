@@ -18,6 +18,7 @@ from tensmith.compiler.interpreter.sizes import Sizes, bind_inputs
 from tensmith.frontend.onnx.functions import inline_functions
 from tensmith.frontend.onnx.importer import import_values
 from tensmith.frontend.onnx.ordering import execution_order, node_name
+from tensmith.frontend.onnx.subgraphs import reads
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node
 from tensmith.lang import Expr, Module
@@ -38,6 +39,11 @@ class Step:
     def outputs(self) -> list[str]:
         return [name for name in self.proto.output if name]
 
+    @property
+    def inputs(self) -> list[str]:
+        """Those that its branches or its body read, too."""
+        return reads(self.proto)
+
 
 class Dissection:
     def __init__(self, source: SourceLike, feeds: Mapping[str, object], shapes: Shapes) -> None:
@@ -46,15 +52,10 @@ class Dissection:
         self.original = Source(source).read()
         self.file = inline_functions(self.original)
         self.graph, values = import_values(self.file, widen_lone_sizes(self.file, shapes))
-        nodes = self.file.outline.graph.node
-        names = (
-            *(name for node in nodes for name in node.output),
-            *(node.name for node in self.graph.inputs),
-        )
-        if others := [name for name in names if name and name not in values]:
-            raise UnsupportedError(
-                f"this handles only tensors, and {others[0]!r} is a sequence or an optional"
-            )
+        outline = self.file.outline.graph
+        if other := [each.name for each in (*outline.input, *outline.output) if each.name not in values]:
+            raise UnsupportedError(f"this needs tensors for inputs and outputs, and {other[0]!r} is not one")
+        nodes = outline.node
         made = {name for node in nodes for name in node.output}
         given = [name for name in values if name not in made and "\0" not in name]
         self.steps = [
@@ -62,10 +63,9 @@ class Dissection:
             for number, position in enumerate(execution_order(nodes, given))
         ]
         self.producers = {name: step for step in self.steps for name in step.outputs}
-        self.values = {name: values[name] for name in (*given, *self.producers)}
-        for name, value in self.values.items():
-            if not isinstance(value, Node) or value.structure is not None:
-                raise UnsupportedError(f"only tensors can be watched or compared, and {name!r} is not one")
+        # Only the tensors. Sequences and optionals are computed, but never shown.
+        self.values = {name: values[name] for name in (*given, *self.producers) if name in values}
+        self.computed = [name for name in self.values if name in self.producers]
         self.feeds = _checked_feeds(self.graph.inputs, feeds)
         self._arrays = [self.feeds.get(str(node.name)) for node in self.graph.inputs]
         self.sizes: Sizes = bind_inputs(self.graph, self._arrays)  # all but those that depend on data
@@ -78,6 +78,8 @@ class Dissection:
     def require_tensor(self, name: object) -> None:
         if isinstance(name, str) and name in self.values:
             return
+        if isinstance(name, str) and name in self.producers:
+            raise InputError(f"{name!r} is a sequence or an optional, not a tensor")
         if step := next((step for step in self.steps if step.name == name), None):
             raise InputError(f"{name!r} is a node, not a tensor; it gives {_listed(step.outputs)}")
         close = difflib.get_close_matches(str(name), self.values)

@@ -6,6 +6,7 @@ that finds a size from data has a graph to itself, since the others are given th
 
 import io
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -74,11 +75,11 @@ class Excerpts:
             if node.is_control or not self.varying.isdisjoint(node.inputs) or self._found_sizes(node):
                 self.varying.add(node)
         self._names: dict[Node, list[str]] = {}
-        for name in model.producers:
+        for name in model.computed:
             self._names.setdefault(model.values[name], []).append(name)
-        self._readers: dict[str, set[Step]] = {name: set() for name in model.values}
+        self._readers: dict[str, set[Step]] = defaultdict(set)
         for step in model.steps:
-            for name in filter(None, step.proto.input):
+            for name in step.inputs:
                 self._readers[name].add(step)
 
     def check(self, excerpts: Sequence[Collection[Step]]) -> list[Finding]:

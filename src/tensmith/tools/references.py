@@ -24,7 +24,7 @@ def from_onnxruntime(model: Dissection) -> dict[str, Array]:
         raise UnsupportedError("ONNX Runtime is not installed: run `pip install onnxruntime`") from None
     proto = ModelProto()
     proto.CopyFrom(model.original.proto)
-    made = (name for node in proto.graph.node for name in node.output if name)
+    made = (name for node in proto.graph.node for name in node.output if name in model.values)
     names = [name for name in made if model.values[name].dtype is not bfloat16]  # it cannot hand those over
     declared = [value.name for value in proto.graph.output]
     for name in names:

@@ -56,4 +56,4 @@ def _first_in_groups(excerpts: Excerpts, groups: Sequence[Group]) -> Finding | N
 
 
 def _sources(model: Dissection, step: Step) -> set[Step]:
-    return {model.producers[name] for name in step.proto.input if name in model.producers}
+    return {model.producers[name] for name in step.inputs if name in model.producers}

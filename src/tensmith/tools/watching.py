@@ -49,7 +49,7 @@ def watch(
         raise InputError(f"names must be a list of tensors' names, not {names!r}")
     model = Dissection(source, feeds, checked_options(shapes, "host").shapes)
     # The values inside a model's functions have no names that a user could give.
-    asked = [name for name in model.producers if "\0" not in name] if names is None else list(names)
+    asked = [name for name in model.computed if "\0" not in name] if names is None else list(names)
     for name in asked:
         model.require_tensor(name)
     wanted, suspects = set(asked), _suspects(model) if trap else set()
@@ -67,7 +67,7 @@ def watch(
 
 def _suspects(model: Dissection) -> set[str]:
     """Constants are left out: one that holds an infinity, as a mask or a limit does, is meant to."""
-    computed = (name for name, step in model.producers.items() if step.proto.op_type != "Constant")
+    computed = (name for name in model.computed if model.producers[name].proto.op_type != "Constant")
     return {name for name in (*model.feeds, *computed) if model.values[name].dtype.is_float}
 
 
@@ -80,7 +80,7 @@ def _trapped(
     name = plain_name(name)
     where = f"node {step.name!r} ({step.proto.op_type}) gives" if step else "the feeds hold"
     message = f"{where} {value[index]} in {name!r} at {list(index)}: {bad.sum():,} of {bad.size:,} elements"
-    for operand in filter(None, step.proto.input if step else ()):
+    for operand in filter(model.values.__contains__, step.inputs if step else ()):
         node = model.values[operand]
         if node.is_constant and node.data is not None and not np.isfinite(node.data).all():
             message += f"; its constant input {plain_name(operand)!r} is not finite"
