@@ -89,3 +89,12 @@ def test_sizes_stay_short_through_chains_of_broadcasts_and_slices():
     assert shortened(minimum(n + maximum(3 - n, 0), n)) == n
     assert shortened(minimum(n, 40)) == minimum(n, 40)
     assert shortened(maximum(n, 2)) == maximum(n, 2)
+
+
+def test_a_size_named_by_an_expression_is_a_size_of_its_own():
+    model = parse("""(float[p] past, float[t] new, float["p + t"] mask) => (float[] y) {
+        all = Concat <axis = 0> (past, new)
+        y = Mul (all, mask) }""")
+    agrees(
+        model, *({"past": numbers(p), "new": numbers(t), "mask": numbers(p + t)} for p, t in ((0, 3), (4, 1)))
+    )

@@ -20,6 +20,8 @@ from tensmith.ir.graph.node import Node, require
 from tensmith.ir.graph.types import fresh_size
 from tensmith.runtime.containers import MOST_AXES, ROW, SIZES, START
 
+_MOST_UNROLLED = 512  # items; more are made by a loop
+
 # The shapes that a sequence's items may have, with None for any size, or for any shape.
 Pattern: TypeAlias = tuple[int | None, ...] | None
 
@@ -131,9 +133,13 @@ def item(items: Items, position: Size) -> Node:
     return reshaped(sliced(whole.elements, 0, column(START), product(shape)), shape)
 
 
+def is_unrolled(length: Size) -> bool:
+    return isinstance(length, int) and 0 < length <= _MOST_UNROLLED
+
+
 def mapped(length: Size, make: Callable[[Size], Sequence[Node]]) -> list[Items]:
     """Sequences of this length. `make` gives the item of each for a position."""
-    if isinstance(length, int) and length > 0:
+    if isinstance(length, int) and is_unrolled(length):
         return [Listed(items[0].dtype, items) for items in zip(*map(make, range(length)))]
     with Block().open():
         samples = [Listed(x.dtype, (x,)) for x in make(fresh_size())]

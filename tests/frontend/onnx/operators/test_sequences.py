@@ -91,3 +91,8 @@ def test_reading_an_empty_optional_is_an_error():
     model = parse("(optional(float[2]) o) => (float[2] y) { y = OptionalGetElement (o) }")
     with tensmith.compile(model) as program, pytest.raises(InputError, match="the optional is empty"):
         program.run({"o": None})
+
+
+def test_a_long_split_is_a_loop():
+    model = parse("(float[1000000000] x) => (seq(float[1]) s) { s = SplitToSequence (x) }")
+    assert len(imported(model).nodes) < 50

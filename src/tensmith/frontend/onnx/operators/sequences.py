@@ -100,7 +100,7 @@ def sequence_map(call: Call, first: Items, *others: Items | Node) -> list[Items]
         difference = maximum(length - first.length, first.length - length)
         insist(difference, 0, "its sequences have the lengths {} and {}", first.length, length)
     operands = [
-        x if isinstance(x, Node) or isinstance(first, Listed) else ops.packed(x) for x in (first, *others)
+        x if isinstance(x, Node) or ops.is_unrolled(first.length) else ops.packed(x) for x in (first, *others)
     ]
 
     def results(at: Size) -> list[Node]:
