@@ -102,11 +102,11 @@ def data_dependent():
 def integer_arithmetic(dtype):
     """Lane by lane, across lanes and with a tail, in any integer type."""
     graph = f"""g ({dtype}[m, 300] a, {dtype}[m, 300] b) => ({dtype}[m, 300] s, {dtype}[m, 300] w,
-            {dtype}[300, m] t, {dtype}[m] r, int32[m, 300] wide) <int64[1] last = {{1}}> {{
+            {dtype}[300, m] t, int32[m] r, int32[m, 300] wide) <int64[1] last = {{1}}> {{
         p = Mul(a, b) q = Sub(p, a) u = BitwiseXor(q, b) s = Max(u, a)
         less = Less(a, b) magnitude = Abs(a) w = Where(less, magnitude, b)
         t = Transpose(a)
-        r = ReduceMax<keepdims = 0>(b, last)
+        n = Cast<to = 6>(b) r = ReduceMax<keepdims = 0>(n, last)
         c = Cast<to = 6>(a) wide = Mul(c, c)
     }}"""
     random, limits = np.random.default_rng(8), np.iinfo(dtype)

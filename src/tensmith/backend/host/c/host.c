@@ -33,6 +33,9 @@ enum { LINE_PAIR = 128, HUGE_PAGE = 2 << 20, LARGE_ARENA = 32 << 20, WORKER_STAC
 
 /* Errors */
 
+#ifdef __hexagon__
+__attribute__((tls_model("initial-exec"))) /* the general model crashes once it is linked statically */
+#endif
 static __thread char last_error[1024];
 
 __attribute__((format(printf, 1, 2))) static void say_more(const char *format, ...) {
