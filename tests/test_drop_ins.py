@@ -91,6 +91,22 @@ def test_the_backend_runs_a_node():
     assert backend.run_node(node, [FEEDS["x"], np.float32(2)])[0].tolist() == [[0, 1, 2], [2, 2, 2]]
 
 
+def test_sequences_and_optionals_pass_through():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 20]>
+        net (seq(float[n]) xs, optional(float[2]) maybe) => (seq(float[n]) ys, bool given) {
+            ys = SequenceErase(xs)
+            given = OptionalHasElement(maybe)
+        }""").SerializeToString()
+    feeds, seen = {"xs": [np.ones(2, "float32"), np.ones(3, "float32")], "maybe": None}, []
+    for ort in (tensmith.ort, onnxruntime):
+        session = ort.InferenceSession(model)
+        (ys, given), values = session.run(None, feeds), (*session.get_inputs(), *session.get_outputs())
+        seen.append(([y.tolist() for y in ys], given.item(), [(x.type, x.shape) for x in values]))
+    assert seen[0] == seen[1]
+    assert len(backend.run_model(model, list(feeds.values()))["ys"]) == 1
+
+
 def test_an_input_with_no_rank_takes_any():
     model = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["": 20]> net (float[] x) => (float[] y) { y = Neg(x) }'

@@ -1,8 +1,5 @@
 import subprocess
 import sys
-import tomllib
-from importlib.metadata import EntryPoint
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +7,6 @@ from torch import nn
 
 import tensmith
 from tensmith.dynamo import function
-
-PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-BACKEND = EntryPoint("tensmith", PROJECT["entry-points"]["torch_dynamo_backends"]["tensmith"], "").load()
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +32,7 @@ def packed(monkeypatch):
 @torch.no_grad()
 def test_changed_parameters_are_seen_and_the_rest_stay_packed(packed):
     module, x = nn.Sequential(nn.Linear(70, 70), nn.Linear(70, 2)), torch.randn(3, 70)
-    compiled, alias = torch.compile(module, backend=BACKEND), module[0].weight.detach().numpy()
+    compiled, alias = torch.compile(module, backend="tensmith"), module[0].weight.detach().numpy()
     changes = [
         lambda: None,
         lambda: None,
@@ -56,7 +50,7 @@ def test_changed_parameters_are_seen_and_the_rest_stay_packed(packed):
 @torch.no_grad()
 def test_modules_that_share_a_graph_keep_their_own_weights(packed):
     modules, x = [nn.Sequential(nn.Linear(4, 4)) for _ in range(2)], torch.randn(4)
-    compiled = torch.compile(lambda module: module(x), backend=BACKEND, options={"check_weights": "version"})
+    compiled = torch.compile(lambda module: module(x), backend="tensmith", options={"check_weights": "version"})
     for module in modules * 2:
         torch.testing.assert_close(compiled(module), module(x))
     modules[0][0].bias.add_(1)
@@ -70,7 +64,7 @@ def test_sizes_numbers_mutations_and_strides_are_as_in_eager():
         total += x.sum()
         return (x.t() * scale + shift), x[1:], x.shape[0] * 2
 
-    compiled = torch.compile(step, backend=BACKEND, dynamic=True)
+    compiled = torch.compile(step, backend="tensmith", dynamic=True)
     for rows, shift, scale in ((3, 4, 0.5), (6, -7, 1.5)):
         x, totals = torch.randn(rows, 5), [torch.ones(()), torch.ones(())]
         found, expected = (run(x, total, shift, scale) for run, total in zip((compiled, step), totals))
@@ -79,7 +73,7 @@ def test_sizes_numbers_mutations_and_strides_are_as_in_eager():
 
 def test_a_call_that_needs_gradients_says_so():
     module, x = nn.Sequential(nn.Linear(4, 4)), torch.randn(4)
-    compiled = torch.compile(module, backend=BACKEND)
+    compiled = torch.compile(module, backend="tensmith")
     with pytest.raises(tensmith.UnsupportedError, match=r"needs gradients.*no_grad"):
         compiled(x)
     module.requires_grad_(False)
@@ -87,7 +81,7 @@ def test_a_call_that_needs_gradients_says_so():
 
 
 def test_pytorch_may_be_imported_after_the_compiler():
-    """The other tests import it first. This one finds the backend by its name."""
+    """The other tests import it first."""
     source = """if True:
         import sys, tensmith.backend.codegen.machine, tensmith.compiler.pipeline
         assert "torch" not in sys.modules

@@ -5,6 +5,7 @@ from torch.export import Dim
 
 import tensmith
 from tensmith.frontend.aten.tensors import array_of, tensor_of
+from tests import test_docs
 from tests.pytorch.eager import assert_matches, export, run
 
 
@@ -64,3 +65,8 @@ def test_the_cache_misses_only_when_a_parameter_has_changed(empty_cache):
 def test_refusals_name_the_cause(function, message):
     with pytest.raises(tensmith.UnsupportedError, match=message):
         tensmith.compile(export(function, (torch.ones(2),)))
+
+
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, capsys):
+    test_docs.test_the_examples_run("pytorch.md", tmp_path, monkeypatch, capsys)
+    torch.compiler.reset()

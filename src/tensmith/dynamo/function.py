@@ -76,7 +76,7 @@ class CompiledFunction:
         """One that is dropped is not closed, as another thread may be running it: its last user frees it."""
         key = tuple(id(arguments[place]) for place in self._static)
         with self._lock:
-            if (variant := self._variants.get(key)) is not None:
+            if (variant := self._variants.get(key)) and _is_alive(variant):  # or the ids were reused
                 unchanged = [
                     place for place, held in variant.packed.items() if held.matches(arguments[place])
                 ]

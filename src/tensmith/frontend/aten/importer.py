@@ -16,7 +16,8 @@ from tensmith.frontend.aten.call import CONVERTERS, Call, tensor
 from tensmith.frontend.aten.sizes import SYMBOLIC, Sizes
 from tensmith.frontend.aten.tensors import array_of, dtype_of
 from tensmith.ir.expr.size import Check, Size, at_most
-from tensmith.ir.graph.control import body, field, if_, make_tuple, parameter, recording
+from tensmith.ir.graph.control import field, if_, make_tuple, parameter, recording
+from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import Node, constant, escape, origin
 
 # Where and how a result is stored, which its type and the compiler decide.
@@ -113,7 +114,8 @@ class Importer:
             own = {x: parameter(f"operand_{number}", x.type) for number, x in enumerate(passed)}
             with recording() as kept:
                 results = inner.run(branch, [own.get(x, x) for x in operands])
-                bodies.append(body(list(own.values()), make_tuple(*results), kept))
+                result = make_tuple(*results)
+            bodies.append(trace(list(own.values()), {"result": result}, inner.checks, kept))
         chosen = if_(reshaped(tensor(condition, boolean), ()), bodies[0], bodies[1], passed)
         return [field(chosen, number) for number in range(len(results))]
 

@@ -52,7 +52,7 @@ def mean(call: Call, x: Node, dims: Any = None, keepdim: bool = False) -> Node:
     return _result(call, ops.mean(convert(x, call.dtype), axes_of(dims, x)))
 
 
-@converts("var.correction", "var.default")
+@converts("var.correction")
 def variance(call: Call, x: Node, dims: Any = None, correction: Any = None, keepdim: bool = False) -> Node:
     x, axes = widen(x), axes_of(dims, x)
     centred, count = sub(x, ops.mean(x, axes)), scalar(product(x.shape[axis] for axis in axes), x.dtype)
