@@ -50,7 +50,9 @@ def test_changed_parameters_are_seen_and_the_rest_stay_packed(packed):
 @torch.no_grad()
 def test_modules_that_share_a_graph_keep_their_own_weights(packed):
     modules, x = [nn.Sequential(nn.Linear(4, 4)) for _ in range(2)], torch.randn(4)
-    compiled = torch.compile(lambda module: module(x), backend="tensmith", options={"check_weights": "version"})
+    compiled = torch.compile(
+        lambda module: module(x), backend="tensmith", options={"check_weights": "version"}
+    )
     for module in modules * 2:
         torch.testing.assert_close(compiled(module), module(x))
     modules[0][0].bias.add_(1)

@@ -132,7 +132,10 @@ def layers(x, y, n, mask):
         ),
         (x.softmax(0), x.log_softmax(1), F.layer_norm(x, (5,), y), F.rms_norm(x, (5,)), F.group_norm(q, 3)),
         (F.instance_norm(q), F.batch_norm(x, y, y.abs()), attend(q, q, q, is_causal=True)),
-        (attend(x, q[0, 0], q[0, 1], mask), attend(q, q[:, :1], q[:, :1], y[None], scale=0.3, enable_gqa=True)),
+        (
+            attend(x, q[0, 0], q[0, 1], mask),
+            attend(q, q[:, :1], q[:, :1], y[None], scale=0.3, enable_gqa=True),
+        ),
     ]
 
 
