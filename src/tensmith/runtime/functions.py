@@ -30,7 +30,7 @@ class StraightFunction:
         converters = self.signature.converters
         if len(arguments) != len(converters):
             raise wrong_count(self._name, [converter.name for converter in converters], arguments)
-        arrays: list[Any] = [converter.dense(argument) for converter, argument in zip(converters, arguments)]
+        arrays = [converter.dense(argument) for converter, argument in zip(converters, arguments)]
         results = state.run(self.signature, self._straight, arrays, threads)
         return results[0] if len(results) == 1 else tuple(results)
 

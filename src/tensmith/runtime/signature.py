@@ -63,7 +63,8 @@ class Signature:
         self.inputs = tuple(info for info in self._all_inputs if info.name not in self._defaults)
         self.outputs = tuple(map(_info, described.get("outputs", ())))
         self._output_positions = {info.name: index for index, info in enumerate(self.outputs)}
-        self.converters = [_container(x) or Converter(x["name"], TENSOR_DTYPES[x["dtype"]]) for x in entries]
+        self.converters = [Converter(entry["name"], TENSOR_DTYPES[entry["dtype"]]) for entry in entries]
+        self._readers = [_container(entry) or own for entry, own in zip(entries, self.converters)]
         self.containers = [*map(_container, described.get("outputs", ()))]  # None for a tensor
 
     def arrays(self, feeds: Mapping[str, object]) -> list[Any]:
@@ -75,7 +76,7 @@ class Signature:
             )
         arrays: list[Any] = []
         unused = len(feeds)
-        for converter in self.converters:
+        for converter in self._readers:
             if (name := converter.name) in feeds:
                 unused -= 1
                 arrays.append(converter.dense(feeds[name]))
