@@ -58,7 +58,8 @@ def main(path: str) -> None:
         for start in range(0, len(sound), WINDOW):
             features = processor(sound[start : start + WINDOW], sampling_rate=RATE, return_tensors="np")
             tokens = decode(decoder, listener.run({"input_features": features.input_features}), prompt, end)
-            print(processor.decode(tokens, skip_special_tokens=True).strip())
+            text = processor.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            print(text.strip())
 
 
 if __name__ == "__main__":
