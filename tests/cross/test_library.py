@@ -135,6 +135,12 @@ def test_a_path_that_is_no_library_is_refused_and_nothing_is_written(tmp_path, m
     assert not os.listdir(tmp_path)
 
 
+def test_a_model_that_gives_a_sequence_is_refused(tmp_path):
+    source = parse("g (float[n] x) => (seq(float[n]) y) { y = SequenceConstruct(x, x) }")
+    with tensmith.compile(source) as model, pytest.raises(tensmith.UnsupportedError, match="only tensors"):
+        model.export_library(tmp_path / "model.so")
+
+
 @pytest.mark.cross
 @pytest.mark.parametrize("target", EMULATORS)
 def test_a_static_library_runs_on_each_target(target, tmp_path):
