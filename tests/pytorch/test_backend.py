@@ -7,6 +7,7 @@ from torch import nn
 
 import tensmith
 from tensmith.dynamo import function
+from tensmith.dynamo.checksums import Snapshot, checksum_model
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +72,18 @@ def test_sizes_numbers_mutations_and_strides_are_as_in_eager():
         x, totals = torch.randn(rows, 5), [torch.ones(()), torch.ones(())]
         found, expected = (run(x, total, shift, scale) for run, total in zip((compiled, step), totals))
         torch.testing.assert_close((found, totals[0]), (expected, totals[1]), check_stride=True)
+
+
+def test_a_snapshot_sees_every_part_of_an_unaligned_tensor():
+    memory = bytearray(40_001)
+    tensor = torch.frombuffer(memory, dtype=torch.float32, offset=1)
+    with checksum_model(1) as summer:
+        snapshot = Snapshot(tensor, summer)
+        for place in (1, 4, 20_000, 40_000):
+            assert snapshot.matches(tensor)
+            memory[place] = 1
+            assert not snapshot.matches(tensor)
+            memory[place] = 0
 
 
 def test_a_call_that_needs_gradients_says_so():

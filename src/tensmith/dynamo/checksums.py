@@ -65,11 +65,14 @@ class Snapshot:
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
         length = span * tensor.element_size() if tensor.numel() else 0
         memory = np.frombuffer(memoryview((ctypes.c_char * length).from_address(self._address)), np.uint8)
-        whole = length - length % (4 * _ROW_WORDS)
-        self._rows, self._rest = memory[:whole].view(np.uint32).reshape(-1, _ROW_WORDS), memory[whole:]
+        # A tensor mapped from a file may start at any byte, and unaligned words would be copied at each call.
+        start = min(-self._address % 4, length)
+        end = length - (length - start) % (4 * _ROW_WORDS)
+        self._rows = memory[start:end].view(np.uint32).reshape(-1, _ROW_WORDS)
+        self._head, self._tail = memory[:start], memory[end:]
 
     def _read(self, tensor: Any) -> object:
         if self._summer is None:
             return self._address, None if tensor.is_inference() else tensor._version
         sums = self._summer.run({"words": self._rows})[0].tobytes() if len(self._rows) else None
-        return sums, self._rest.tobytes()
+        return sums, self._head.tobytes(), self._tail.tobytes()
