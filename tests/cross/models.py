@@ -122,3 +122,14 @@ def mirrored_rows(target):
     schedule.cache_read(x, y, "scratchpad").compute_at(row)
     schedule[y].vectorize(column)
     return te.build(schedule, [x], target=target)
+
+
+def casts():
+    """Floats to integers, which round toward zero."""
+    graph = """g (float[n] x, double[n] d) => (int32[n] a, int64[n] b, int8[n] c, int32[n] e, int64[n] f,
+            float[n] s) {
+        a = Cast<to = 6>(x) b = Cast<to = 7>(x) c = Cast<to = 3>(x) e = Cast<to = 6>(d) f = Cast<to = 7>(d)
+        whole = Floor(x) s = Sin(whole)
+    }"""
+    values = np.linspace(-100, 100, 77)
+    return parse(graph), {"x": values.astype(np.float32), "d": values}

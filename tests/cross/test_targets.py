@@ -62,6 +62,7 @@ def test_integers_of_every_width_are_exact(target):
     with served(target) as borrow, borrow() as session:
         for dtype in ("int8", "uint8", "int16", "uint32", "int64"):
             assert_matches_host(session, *models.integer_arithmetic(dtype))
+        assert_matches_host(session, *models.casts())
 
 
 def test_a_hexagon_kernel_keeps_its_tile_in_the_scratchpad(tmp_path, monkeypatch):

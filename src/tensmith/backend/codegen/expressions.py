@@ -12,7 +12,17 @@ from tensmith.base.dtypes import DType, boolean, float64, int32, int64, pointer,
 from tensmith.base.target import Target
 from tensmith.ir.expr import math
 from tensmith.ir.expr.dots import DOTS
-from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue, cast, operands_first, select, splat
+from tensmith.ir.expr.scalar import (
+    Const,
+    Expr,
+    Primitive,
+    SizeValue,
+    cast,
+    operands_first,
+    primitive,
+    select,
+    splat,
+)
 from tensmith.ir.expr.size import Atom, Operation
 from tensmith.ir.expr.size_values import operation_value, size_value
 
@@ -201,6 +211,8 @@ class ExpressionWriter:
             a, b = arguments
             return select(a < b if name == "max" else b < a, b, a)
         if name == "cast":
+            if self.target.architecture == "riscv64" and (rounded := _round_then_cast(node)) is not None:
+                return rounded
             return _expand_cast(arguments[0], node.dtype)
         if not node.dtype.is_float:
             if name == "fma":
@@ -254,6 +266,18 @@ class ExpressionWriter:
             return self.instruction(f"extractelement {self.typed(node.arguments[which])}, i64 {lane}")
         picks = f"<{node.lanes} x i32> <{', '.join(f'i32 {position}' for position in node.positions)}>"
         return self.instruction(f"shufflevector {self.typed(first)}, {self.typed(last)}, {picks}")
+
+
+def _round_then_cast(node: Primitive) -> Expr | None:
+    """A vector's cast to integers without RVV's truncating instructions, on which QEMU before 8.0 aborts."""
+    source = node.arguments[0]
+    truncates = source.dtype.is_float and not source.dtype.is_half and node.dtype in (int32, int64, uint64)
+    if node.lanes == 1 or not truncates:
+        return None
+    if isinstance(source, Primitive) and source.name in _ROUNDING_INTRINSICS:
+        return None  # LLVM makes the two into one conversion
+    up, down = (cast(primitive(name, source), node.dtype) for name in ("ceil", "floor"))
+    return select(source < 0, up, 0) | select(source < 0, 0, down)
 
 
 def _expand_cast(source: Expr, dtype: DType) -> Expr | None:
