@@ -27,6 +27,8 @@ HOST_TARGETS = [
     if target.architecture == host_level().architecture and host_features().issuperset(target.features)
 ]
 on_host_targets = pytest.mark.parametrize("target", HOST_TARGETS, ids=lambda target: target.name)
+# Hexagon has no divide instruction, so its image takes helpers from the toolchain, which the cross tests run.
+SELF_CONTAINED_LEVELS = [name for name in LEVELS if name != "hexagon"]
 
 
 def _c_type(dtype: DType | None) -> type | None:

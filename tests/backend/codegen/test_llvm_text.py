@@ -12,7 +12,15 @@ from tensmith.base.dtypes import boolean, float16, float32, float64, int8, int32
 from tensmith.base.target import LEVELS
 from tensmith.ir.expr.scalar import equal, expr, fma, iota, splat
 from tensmith.ir.loop.builder import Builder
-from tests.native import elementwise, guarded, loaded, on_host_targets, run, undefined_symbols
+from tests.native import (
+    SELF_CONTAINED_LEVELS,
+    elementwise,
+    guarded,
+    loaded,
+    on_host_targets,
+    run,
+    undefined_symbols,
+)
 
 on_storage = pytest.mark.parametrize("dtype", [boolean, int8, float16, float32, float64], ids=str)
 
@@ -156,7 +164,7 @@ def fill_and_copy():
     return b.finish()
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", SELF_CONTAINED_LEVELS)
 def test_no_statement_calls_a_library(level):
     for function in (fill_and_copy(), counter(), masked_copy(float16, 8), permutation(float32, "vector")):
         assert undefined_symbols(function, LEVELS[level]) == []

@@ -91,7 +91,9 @@ def test_an_epilogue_that_magnifies_subnormals_keeps_them():
 @pytest.mark.parametrize("columns", [1, 24, 64, 768, 1000])
 def test_tiles_fit_in_the_registers(target, columns):
     for tile in ranked_tiles(target, float32, 100, columns):
-        assert tile.lanes * 4 == target.vector_bytes
+        assert tile.lanes == (
+            1 if target.name == "hexagon" else target.vector_bytes // 4
+        )  # HVX has no floats
         assert tile.rows * tile.vectors + tile.vectors + 1 <= target.vector_registers
 
 

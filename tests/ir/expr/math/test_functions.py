@@ -14,7 +14,14 @@ from tensmith.base.dtypes import TENSOR_DTYPES, bfloat16, float16, float32, floa
 from tensmith.base.target import LEVELS
 from tensmith.ir.expr.math import FUNCTIONS, ROUNDINGS
 from tensmith.ir.expr.scalar import cast, primitive
-from tests.native import HOST_TARGETS, elementwise, evaluate, on_host_targets, undefined_symbols
+from tests.native import (
+    HOST_TARGETS,
+    SELF_CONTAINED_LEVELS,
+    elementwise,
+    evaluate,
+    on_host_targets,
+    undefined_symbols,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 on_floats = pytest.mark.parametrize("dtype", [float32, float64], ids=str)
@@ -182,7 +189,7 @@ def test_roundings_are_exact_and_keep_the_sign_of_zero(dtype, target):
         np.testing.assert_array_equal(np.signbit(result[x == x]), np.signbit(expected[x == x]))
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", SELF_CONTAINED_LEVELS)
 def test_no_target_calls_a_library(level):
     def everything(*values):
         results = [cast(value, half) for value in values for half in (float16, bfloat16)]
