@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NoReturn, Self
 import numpy as np
 
 from tensmith.base.errors import ModelError, UnsupportedError
+from tensmith.ir.graph.graph import reachable
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.types import TensorType, TupleType, Type
 from tensmith.lang.places import blame, caller
@@ -284,11 +285,5 @@ class Debug(Expr):
 
 def descendants(roots: Iterable[Expr]) -> list[Expr]:
     """`roots` and all that they are made of, in the order of making."""
-    seen = set(roots)
-    pending = list(seen)
-    while pending:
-        for operand in pending.pop().operands:
-            if operand not in seen:
-                seen.add(operand)
-                pending.append(operand)
+    seen = reachable(roots, lambda expression: expression.operands)
     return sorted(seen, key=lambda expression: expression.serial)

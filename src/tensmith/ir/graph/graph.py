@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from tensmith.ir.expr.size import Atom, Check, Size, Symbol, leaves
 from tensmith.ir.graph.node import Node, origin
 from tensmith.ir.graph.types import extents
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,16 +52,21 @@ class Graph:
         return "\n".join(lines)
 
 
-def ancestors(roots: Iterable[Node]) -> list[Node]:
-    """`roots` and all that they depend on, in execution order."""
+def reachable(roots: Iterable[T], operands: Callable[[T], Iterable[T]]) -> set[T]:
+    """`roots` and all that `operands` leads to. It does not recurse."""
     seen = set(roots)
     stack = list(seen)
     while stack:
-        for operand in stack.pop().inputs:
+        for operand in operands(stack.pop()):
             if operand not in seen:
                 seen.add(operand)
                 stack.append(operand)
-    return sorted(seen, key=lambda node: node.serial)
+    return seen
+
+
+def ancestors(roots: Iterable[Node]) -> list[Node]:
+    """`roots` and all that they depend on, in execution order."""
+    return sorted(reachable(roots, lambda node: node.inputs), key=lambda node: node.serial)
 
 
 def trace(
