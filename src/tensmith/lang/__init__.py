@@ -82,7 +82,16 @@ from tensmith.lang.operators.elementwise import (
     where,
 )
 from tensmith.lang.operators.elementwise import round_ as round
-from tensmith.lang.operators.indexing import argsort, argwhere, nonzero, sort, take, take_along_axis, unique
+from tensmith.lang.operators.indexing import (
+    argsort,
+    argwhere,
+    nonzero,
+    overwrite,
+    sort,
+    take,
+    take_along_axis,
+    unique,
+)
 from tensmith.lang.operators.layers import (
     attention,
     average_pool,
@@ -239,6 +248,7 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "overwrite",
     "pad",
     "power",
     "prod",

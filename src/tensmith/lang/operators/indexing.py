@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensmith.base.dtypes import boolean, int64
-from tensmith.compiler.ops import data_sizes, movement, ordering
+from tensmith.compiler.ops import data_sizes, indexing, movement, ordering
 from tensmith.compiler.ops import elementwise as ops
 from tensmith.compiler.ops.broadcasting import broadcast_shapes
 from tensmith.compiler.ops.creation import scalar
@@ -144,6 +144,17 @@ def take_along_axis(x: Node, indices: Any, axis: int = -1) -> Node:
     require(positions.rank == x.rank, "the data and the indices must have one rank")
     shape = broadcast_shapes(*(movement.replaced(each.shape, place, 1) for each in (x, positions)))
     return gather_elements(*(movement.expand(each, shape=shape) for each in (x, positions)), axis=place)
+
+
+@operator
+def overwrite(x: Node, update: Node, start: Any, axis: int = 0) -> Node:
+    """`x` with `update` laid over it along `axis`, from `start`: a size, or an integer scalar."""
+    place, first = axis_of(axis, x.rank), tensor(start, int64)
+    require(
+        first.rank == 0 and first.dtype.is_integer, f"the start must be an integer scalar, not {first.type}"
+    )
+    starts = movement.expand(convert(first, int64), shape=x.shape[:1])
+    return indexing.overwrite(x, update, starts, axis=place, wraps=False)
 
 
 @operator
