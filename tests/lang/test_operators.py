@@ -125,6 +125,7 @@ def test_layers_agree_with_pytorch(executors):
     x, y, s, c = lang.var("x", ("b", 4, "h", 6)), t(image), image[0, 0, 0], np.abs(image[0, :, 0, 0])
     angle = image[:1, 0, :, :3]
     cos, sin = (np.tile(each(angle), 2)[:, None] for each in (np.cos, np.sin))
+    behind = torch.arange(y.shape[2])[:, None] - torch.arange(y.shape[2])
     rows = {
         "conv": (lang.conv(x, weight, s, (2, 1), 1, 2, 2), f.conv2d(y, t(weight), t(s), (2, 1), 1, 2, 2)),
         "max_pool": (lang.max_pool(x, 3, 2, 1), f.max_pool2d(y, 3, 2, 1)),
@@ -143,6 +144,10 @@ def test_layers_agree_with_pytorch(executors):
         "attention": (
             lang.attention(x[:, :, -2:], x[:, :2], x[:, 2:], causal=True),
             f.scaled_dot_product_attention(y, y[:, :2], y[:, 2:], is_causal=True, enable_gqa=True)[:, :, -2:],
+        ),
+        "window": (
+            lang.attention(x[:, :, -2:], x, x, window=3),
+            f.scaled_dot_product_attention(y, y, y, (behind >= 0) & (behind < 3))[:, :, -2:],
         ),
         "rotary_embedding": (
             lang.rotary_embedding(x, np.cos(angle), np.sin(angle)),

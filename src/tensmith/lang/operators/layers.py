@@ -129,18 +129,27 @@ def group_norm(x: Node, scale: Node, bias: Node, groups: int, epsilon: float = 1
 
 @operator
 def attention(
-    q: Node, k: Node, v: Node, mask: Any = None, causal: bool = False, scale: float | None = None
+    q: Node,
+    k: Node,
+    v: Node,
+    mask: Any = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
 ) -> Node:
     """On `[batch, heads, tokens, width]`. `k` and `v` may have fewer heads, and earlier tokens too.
 
-    A bool mask says which keys a query may see; any other is added to the scores.
+    A bool mask says which keys a query may see; any other is added to the scores. With a `window`,
+    a query sees only itself and the `window - 1` keys before it, so that implies `causal`.
     """
     require(q.rank == k.rank == v.rank == 4, "the queries, keys and values need four axes each")
     given = None if mask is None else tensor(mask)
     allowed, bias = (given, None) if given is None or given.dtype is boolean else (None, given)
-    if causal:
+    behind = None if window is None else integer(window, "the window") - 1
+    require(behind is None or 0 <= behind < _LARGEST, f"the window must be from 1 to {_LARGEST}")
+    if causal or behind is not None:
         past = scalar(k.shape[2] - q.shape[2], int64)
-        allowed = heads.all_masks(allowed, heads.band(q.shape[2], k.shape[2], past, None, 0))
+        allowed = heads.all_masks(allowed, heads.band(q.shape[2], k.shape[2], past, behind, 0))
     factor = None if scale is None else _number(scale, "the scale")
     return heads.attend(q, k, v, scale=factor, bias=bias, allowed=allowed).result
 
