@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 
 from tensmith.base.target import Target
-from tensmith.ir.expr.dots import BFLOAT16_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, SMALL_BYTES, Dot
+from tensmith.ir.expr.dots import (
+    BFLOAT16_PAIRS,
+    BYTE_PAIRS,
+    INT16_PAIRS,
+    MIXED_BYTES,
+    SIGNED_BYTES,
+    SMALL_BYTES,
+    Dot,
+)
 
 
 @dataclass(frozen=True)
@@ -45,4 +53,6 @@ def dot_instruction(dot: Dot, target: Target) -> Instruction | None:
         return Instruction(pairs, "i16", accumulates=False)
     if dot is SMALL_BYTES and level in features:
         return Instruction(pairs, "i8", accumulates=False, first=small_bytes)
+    if dot is BYTE_PAIRS and level in features:
+        return Instruction(small_bytes, "i8", accumulates=False)
     return None

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from tensmith.backend.codegen.dot_instructions import dot_instruction
-from tensmith.base.dtypes import DType, boolean, float64, int32, int64, pointer, uint64
+from tensmith.base.dtypes import DType, boolean, float16, float32, float64, int32, int64, pointer, uint64
 from tensmith.base.target import Target
 from tensmith.ir.expr import math
 from tensmith.ir.expr.dots import DOTS
@@ -213,6 +213,8 @@ class ExpressionWriter:
         if name == "cast":
             if self.target.architecture == "riscv64" and (rounded := _round_then_cast(node)) is not None:
                 return rounded
+            if {arguments[0].dtype, node.dtype} == {float16, float32} and self._converts_float16:
+                return None
             return _expand_cast(arguments[0], node.dtype)
         if not node.dtype.is_float:
             if name == "fma":
@@ -223,8 +225,19 @@ class ExpressionWriter:
                 return select(arguments[0] < 0, -arguments[0], arguments[0])
         return None
 
+    @property
+    def _converts_float16(self) -> bool:
+        return self.target.architecture == "aarch64" or "f16c" in self.target.features
+
     def _cast(self, source: Expr, dtype: DType) -> str:
         result, signed = type_text(dtype, source.lanes), source.dtype.kind == "int"
+        half = "half" if source.lanes == 1 else f"<{source.lanes} x half>"
+        if source.dtype is float16:
+            narrow = self.instruction(f"bitcast {self.typed(source)} to {half}")
+            return self.instruction(f"fpext {half} {narrow} to {result}")
+        if dtype is float16:
+            narrow = self.instruction(f"fptrunc {self.typed(source)} to {half}")
+            return self.instruction(f"bitcast {half} {narrow} to {result}")
         if source.dtype.is_float and not dtype.is_float:
             verb = "fptosi" if dtype.kind == "int" else "fptoui"
             # Out of range, LLVM's result is poison, which would let it drop a later bounds check.
@@ -251,13 +264,20 @@ class ExpressionWriter:
             # Arm takes a lane only as the last operand, and it is the left one that is broadcast.
             ordered = operands[::-1] if dot.left is dot.right else operands
             return self.intrinsic(chosen.intrinsic, result, self.pair(total), *ordered)
+        pairs = f"<{2 * node.lanes} x i16>"
+        if dot.in_halves:
+            halves = self.instruction(f"bitcast {self.typed(total)} to {pairs}")
+            products = self.intrinsic(chosen.intrinsic, pairs, *operands)
+            added = self.instruction(f"add {pairs} {halves}, {products}")
+            return self._pinned(result, self.instruction(f"bitcast {pairs} {added} to {result}"))
         if chosen.first is not None:
-            pairs = f"<{2 * node.lanes} x i16>"
             operands = [(pairs, self.intrinsic(chosen.first, pairs, *operands)), (pairs, "splat (i16 1)")]
         products = self.intrinsic(chosen.intrinsic, result, *operands)
-        added = self.instruction(f"add {self.typed(total)}, {products}")
-        # An empty asm stops LLVM from regrouping a chain of these sums, which would spill a tile.
-        return self.instruction(f'call {result} asm sideeffect "", "=v,0"({result} {added}) nounwind')
+        return self._pinned(result, self.instruction(f"add {self.typed(total)}, {products}"))
+
+    def _pinned(self, kind: str, total: str) -> str:
+        """An empty asm stops LLVM from regrouping a chain of sums, which would spill a tile."""
+        return self.instruction(f'call {kind} asm sideeffect "", "=v,0"({kind} {total}) nounwind')
 
     def _shuffle(self, node: Primitive) -> str:
         first, last = node.arguments[0], node.arguments[-1]

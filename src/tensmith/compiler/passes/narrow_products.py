@@ -34,7 +34,8 @@ MOST_VIEWS = 16  # between a dequantisation and its product
 
 
 def narrow_quantised_products(graph: Graph, target: Target) -> Graph:
-    dots = [dot for dot in DOTS.values() if dot.total is int32 and dot_instruction(dot, target)]
+    whole = (dot for dot in DOTS.values() if dot.total is int32 and not dot.in_halves)
+    dots = [dot for dot in whole if dot_instruction(dot, target)]
     # Without a byte dot product, Winograd's fourfold saving in floats is worth more than the integers'.
     slow = MIXED_BYTES not in dots and SIGNED_BYTES not in dots
     narrowed = narrow_products(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tensmith.base.dtypes import DType, bfloat16, float32, int8, int16, int32, uint8, uint32
-from tensmith.ir.expr.scalar import Expr, bitcast, fma, primitive
+from tensmith.ir.expr.scalar import Expr, Operand, bitcast, fma, primitive
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Dot:
     right: DType
     total: DType
     largest_right: int | None = None  # it is exact only while the right numbers are no larger than this
+    in_halves: bool = False  # each pair of products goes to its own half of the lane, and those sums wrap
 
     @property
     def length(self) -> int:
@@ -32,6 +33,9 @@ class Dot:
 
     def spelled_out(self, left: Expr, right: Expr, total: Expr) -> Expr:
         """The same, for a CPU with no instruction for it."""
+        if self.in_halves:
+            terms = [_part(left, self.left, at) * _part(right, self.right, at) for at in range(self.length)]
+            return (total + terms[0] + terms[1] & 0xFFFF) | (total >> 16) + terms[2] + terms[3] << 16
         for place in range(self.length):
             total = fma(_part(left, self.left, place), _part(right, self.right, place), total)
         return total
@@ -50,6 +54,13 @@ MIXED_BYTES = Dot("dot_uint8_int8", uint8, int8, int32)
 SMALL_BYTES = Dot("dot_uint8_int7", uint8, int8, int32, 64)  # two products must fit in 16 bits
 SIGNED_BYTES = Dot("dot_int8", int8, int8, int32)
 BFLOAT16_PAIRS = Dot("dot_bfloat16", bfloat16, bfloat16, float32)
+# Exact only while each pair of products fits in int16. `joined_halves` finishes its totals.
+BYTE_PAIRS = Dot("dot_byte_pairs", uint8, int8, int32, in_halves=True)
 DOTS = {
-    dot.name: dot for dot in (MIXED_BYTES, SIGNED_BYTES, SMALL_BYTES, INT16_PAIRS, BFLOAT16_PAIRS)
+    dot.name: dot for dot in (MIXED_BYTES, SIGNED_BYTES, SMALL_BYTES, INT16_PAIRS, BFLOAT16_PAIRS, BYTE_PAIRS)
 }  # fastest first
+
+
+def joined_halves(halves: Expr, total: Operand = 0) -> Expr:
+    """`total`, plus the two int16 in each lane."""
+    return primitive(INT16_PAIRS.name, halves, 0x0001_0001, total)
