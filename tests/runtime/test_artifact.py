@@ -15,8 +15,9 @@ from tensmith.base.host import host_level
 from tensmith.base.resources import live_resources
 from tensmith.base.target import LEVELS
 from tensmith.runtime import artifact, loader
-from tensmith.runtime.artifact import FORMAT, Artifact, is_artifact
+from tensmith.runtime.artifact import FORMAT, Artifact, ArtifactWriter, is_artifact
 from tensmith.runtime.executable import Executable
+from tensmith.runtime.memory import HUGE_PAGE
 from tests.runtime.programs import artifact_bytes, check_lookup, load_lookup, lookup_artifact, lookup_program
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -59,6 +60,28 @@ def test_weights_are_a_shared_map_of_the_file_and_no_descriptor_stays_open(path)
         assert maps() == ["r--s"]
         assert str(path) not in map(os.path.realpath, Path("/proc/self/fd").iterdir())
     assert maps() == []
+
+
+def test_artifacts_are_written_and_copied_in_whole_huge_pages():
+    class Recorder(io.BytesIO):
+        def __init__(self):
+            super().__init__()
+            self.ends = []
+
+        def write(self, data):
+            self.ends.append(self.tell() + super().write(data))
+
+    items = [os.urandom(size) for size in (5, HUGE_PAGE - 128, 2 * HUGE_PAGE + 1, 0, 77)]
+    writer = ArtifactWriter(file := Recorder())
+    with writer.section("weights"):
+        offsets = [writer.append([item]) for item in items]
+    writer.finish({})
+    with closing(Artifact(file)) as loaded:
+        for offset, item in zip(offsets, items):
+            assert bytes(loaded.section("weights")[offset : offset + len(item)]) == item
+        loaded.write_to(copy := Recorder())
+    assert copy.getvalue() == file.getvalue()
+    assert file.ends[:3] == copy.ends[:3] == [HUGE_PAGE, 2 * HUGE_PAGE, 3 * HUGE_PAGE]
 
 
 def test_a_model_outlives_the_replacement_of_its_file(path):

@@ -14,7 +14,7 @@ import xxhash
 
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.runtime.abi import ALIGNMENT
-from tensmith.runtime.memory import Mapping
+from tensmith.runtime.memory import HUGE_PAGE, Mapping, cache_in_huge_pages
 
 FORMAT = 1
 
@@ -34,18 +34,28 @@ def is_artifact(path: str | os.PathLike[str]) -> bool:
 
 
 class ArtifactWriter:
-    """Writes from front to back, so the file need not be seekable."""
+    """Writes from front to back, so the file need not be seekable.
+
+    Linux caches a file in pages as large as the aligned writes that made it, so each write is one huge page.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._checksum = file, xxhash.xxh3_128()
+        self._block = memoryview(bytearray(HUGE_PAGE))
         self._position = self._section_start = 0
         self._sections: dict[str, tuple[int, int]] = {}
         self.write(_HEADER.pack(_MAGIC, FORMAT))
 
     def write(self, data: bytes | memoryview) -> None:
-        self._file.write(data)
         self._checksum.update(data)
-        self._position += len(data)
+        rest = memoryview(data)
+        while rest:
+            start = self._position % HUGE_PAGE
+            piece, rest = rest[: HUGE_PAGE - start], rest[HUGE_PAGE - start :]
+            self._block[start : start + len(piece)] = piece
+            self._position += len(piece)
+            if self._position % HUGE_PAGE == 0:
+                self._file.write(self._block)
 
     @contextmanager
     def section(self, name: str) -> Iterator[None]:
@@ -65,6 +75,7 @@ class ArtifactWriter:
     def finish(self, manifest: dict[str, Any]) -> None:
         text = json.dumps({"format": FORMAT, "sections": self._sections, **manifest}, separators=(",", ":"))
         self.write(text.encode() + _MANIFEST_EXTENT.pack(self._position, len(text)))
+        self._file.write(self._block[: self._position % HUGE_PAGE])
         self._file.write(self._checksum.digest())
         self._file.flush()
 
@@ -96,8 +107,8 @@ class Artifact:
 
     def write_to(self, file: BinaryIO) -> None:
         contents = self._mapping.view()
-        for start in range(0, len(contents), _READ_BYTES):
-            file.write(bytes(contents[start : start + _READ_BYTES]))  # a view could outlive the map
+        for start in range(0, len(contents), HUGE_PAGE):
+            file.write(bytes(contents[start : start + HUGE_PAGE]))  # a view could outlive the map
 
     def close(self) -> None:
         self._mapping.close()
@@ -120,6 +131,8 @@ class Artifact:
         header = file.read(_HEADER.size)
         if not header.startswith(_MAGIC):
             raise ModelError(f"{self.name} is {_describe_stranger(header)}")
+        with suppress(OSError):  # not a real file
+            cache_in_huge_pages(file.fileno(), size)
         # Reading, unlike hashing the map, leaves weights that a run never touches out of the process.
         checksum = xxhash.xxh3_128()
         for piece in _read(file, size - _CHECKSUM_BYTES):

@@ -7,6 +7,7 @@ import ctypes
 import mmap
 import os
 import sys
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,8 @@ from tensmith.base.resources import Resource
 from tensmith.runtime.abi import SLOT_BYTES
 from tensmith.runtime.libc import libc
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
+_MADV_POPULATE_READ = 22  # unlike a read of the page, it fails with no signal
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _ARRAY_DATA_OFFSET = object.__basicsize__
 
@@ -32,9 +34,9 @@ class Mapping:
     """Private zeroed memory, or a shared read-only view of an open file. Failure is an `OSError`."""
 
     def __init__(self, kind: str, size: int, descriptor: int | None = None) -> None:
-        huge = descriptor is None and size >= _HUGE_PAGE // 2
+        huge = descriptor is None and size >= HUGE_PAGE // 2
         # Huge pages must start and end on their own boundaries. The slack is never touched.
-        length = size + 2 * _HUGE_PAGE if huge else max(size, 1)
+        length = size + 2 * HUGE_PAGE if huge else max(size, 1)
         if descriptor is None:
             access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
             start = libc().mmap(None, length, access, flags, -1, 0)
@@ -43,7 +45,7 @@ class Mapping:
         if start == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self._resource = Resource(kind, partial(libc().munmap, start, length))
-        self.address: int = start + -start % _HUGE_PAGE if huge else start
+        self.address: int = start + -start % HUGE_PAGE if huge else start
         self.size = size
         if huge:
             libc().madvise(start, length, mmap.MADV_HUGEPAGE)  # only a hint, so a refusal is harmless
@@ -57,6 +59,15 @@ class Mapping:
 
     def close(self) -> None:
         self._resource.close()
+
+
+def cache_in_huge_pages(descriptor: int, size: int) -> None:
+    """Bring a file from disk into huge pages, where the system can. A plain read would use small ones."""
+    with closing(Mapping("artifacts", size, descriptor)) as mapping:
+        libc().madvise(mapping.address, size, mmap.MADV_HUGEPAGE)
+        for start in range(mapping.address, mapping.address + size - HUGE_PAGE + 1, HUGE_PAGE):
+            libc().madvise(start, mmap.PAGESIZE, _MADV_POPULATE_READ)
+            libc().madvise(start, HUGE_PAGE, mmap.MADV_DONTNEED)  # stays cached, but not in this process
 
 
 def map_code(image: bytes | memoryview) -> Mapping:
