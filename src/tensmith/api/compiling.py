@@ -5,7 +5,7 @@ import io
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
@@ -38,6 +38,7 @@ def compile(
     precision: str = "exact",
     threads: int | None = None,
     tuning: str | os.PathLike[str] | None = None,
+    donate: Iterable[str] = (),
 ) -> Model:
     """Compile a model to native code, or take the result from the compile cache.
 
@@ -49,8 +50,9 @@ def compile(
         precision: "exact" computes in the model's own types; "bf16" lets products round their operands.
         threads: The most threads that a run uses.
         tuning: A file of records that `tensmith tune` wrote.
+        donate: The inputs whose arrays a run may overwrite, to give them back as outputs with no copy.
     """
-    options = checked_options(shapes, target, precision, tuning)
+    options = checked_options(shapes, target, precision, tuning, donate)
     if isinstance(source, Program):
         count = None if threads is None else checked_thread_count(threads)
         with scratch_file() as file:

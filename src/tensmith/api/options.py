@@ -21,6 +21,7 @@ class Options:
     shapes: dict[str, int | tuple[int, ...]]
     target: Target
     tuning: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # see `compiler.kernels.choices`
+    donate: tuple[str, ...] = ()  # the inputs that a run may overwrite
 
 
 def checked_options(
@@ -28,6 +29,7 @@ def checked_options(
     target: str | Target,
     precision: str = "exact",
     tuning: str | os.PathLike[str] | None = None,
+    donate: Iterable[str] = (),
 ) -> Options:
     require_supported_host()
     if precision not in ("exact", "bf16"):
@@ -39,7 +41,14 @@ def checked_options(
     chosen = replace(resolve_target(target), bf16_products=precision == "bf16")
     best = {} if tuning is None else best_records(read_records(tuning, chosen)[0])
     pins = {name: _pin(name, shapes[name]) for name in sorted(shapes)}
-    return Options(pins, chosen, {key: record.choices for key, record in best.items()})
+    return Options(pins, chosen, {key: record.choices for key, record in best.items()}, _names(donate))
+
+
+def _names(donate: object) -> tuple[str, ...]:
+    names = [*donate] if isinstance(donate, Iterable) and not isinstance(donate, str) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise InputError(f"donate must be a list of input names, but is {donate!r}")
+    return tuple(sorted(set(names)))
 
 
 def _pin(name: str, pin: Any) -> int | tuple[int, ...]:

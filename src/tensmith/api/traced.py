@@ -29,7 +29,7 @@ def compile_traced(
 
     def write(file: BinaryIO) -> None:
         graph = import_traced(in_core() if in_core else traced, options.shapes)
-        compile_graph(graph, options.target, file, None, options.tuning)
+        compile_graph(graph, options.target, file, None, options.tuning, options.donate)
 
     return cached_model(_digest(traced), options, threads, write)
 

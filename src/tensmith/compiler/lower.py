@@ -1,14 +1,18 @@
 """Turns an optimised graph into a program: a buffer for each fused group's result, and a call to fill it."""
 
+from dataclasses import replace
+
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.build import KernelLibrary, describe
 from tensmith.compiler.kernels.choices import Tuning
+from tensmith.compiler.kernels.group import Group
 from tensmith.compiler.kernels.kernel import Packing
 from tensmith.compiler.kernels.traffic import unread_bytes
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.ops.movement import reshape
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.passes.fuse import fuse
+from tensmith.compiler.passes.reuse import find_reuses, readers_first
 from tensmith.compiler.vm.program import Buffer, Call, Program
 from tensmith.compiler.vm.weights import Weights
 from tensmith.ir.expr.size import Size, minimum, product
@@ -45,27 +49,39 @@ def lower(graph: Graph, target: Target, observer: Observer, shared: Shared | Non
             )
         return buffers[node, packing]
 
-    library, calls = shared.kernels, []
-    groups = fuse(graph, weights)
-    for group in groups:
-        kernel, nodes = library.kernel_for(group, observer)
-        used = (*(buffer(nodes[place], packing) for place, packing in kernel.operands), buffer(group.root))
-        calls.append(
-            Call(
-                name=describe(group),
-                kernel=kernel.function,
-                buffers=used,
-                sizes=kernel.sizes,
-                tasks=kernel.tasks * minimum(group.root.size, 1),
-                scratch_bytes=kernel.scratch_bytes,
-                flops=sum(node.definition.flops for node in group.members),
-                bytes=sum(_bytes(each) for each in used)
-                - sum(unread_bytes(group, nodes[place]) for place, packing in kernel.operands if not packing),
-                nodes=tuple(dict.fromkeys(name for node in group.nodes for name in node.sources)),
-                failures=tuple(_placed(nodes[place], message) for place, message in kernel.failures),
-            )
+    def call(group: Group, result: Buffer) -> Call:
+        kernel, nodes = shared.kernels.kernel_for(group, observer)
+        read = [buffer(nodes[place], packing) for place, packing in kernel.operands]
+        written = group.root.inputs[1] if group.in_place else group.root
+        working = group.members - {group.root} if group.in_place else group.members
+        return Call(
+            name=describe(group),
+            kernel=kernel.function,
+            buffers=(*read, result),
+            sizes=kernel.sizes,
+            tasks=kernel.tasks * minimum(written.size, 1),
+            scratch_bytes=kernel.scratch_bytes,
+            flops=sum(node.definition.flops for node in working),
+            bytes=sum(map(_bytes, read), _bytes(written))
+            - sum(unread_bytes(group, nodes[place]) for place, packing in kernel.operands if not packing),
+            nodes=tuple(dict.fromkeys(name for node in group.nodes for name in node.sources)),
+            failures=tuple(_placed(nodes[place], message) for place, message in kernel.failures),
         )
-        observer.progress("Building kernels", len(calls), len(groups))
+
+    groups = readers_first(fuse(graph, weights))
+    reuses = find_reuses(groups, {*weights, *graph.outputs.values()})
+    for new, old in reversed(reuses.items()):
+        if not old.is_input:
+            buffers[old, None] = buffer(new)
+    calls = []
+    for done, group in enumerate(groups, 1):
+        root = group.root
+        if group.in_place and (root not in reuses or reuses[root].is_input):
+            hands_over = root in reuses and buffer(root).role == "output" and root.size != 0
+            calls.append(replace(call(_copy(root), buffer(root)), name="copy", hands_over=hands_over))
+        if not group.in_place or root.inputs[1].size != 0:
+            calls.append(call(group, buffer(root)))
+        observer.progress("Building kernels", done, len(groups))
     inputs, outputs = graph.inputs, graph.outputs.values()
     return Program(tuple(map(buffer, inputs)), tuple(map(buffer, outputs)), tuple(calls), graph.checks)
 
@@ -81,8 +97,15 @@ def _with_own_outputs(graph: Graph, weights: set[Node]) -> Graph:
     return trace(graph.inputs, outputs, graph.checks)
 
 
-def _bytes(buffer: Buffer) -> Size:
-    return product(buffer.shape) * buffer.dtype.itemsize
+def _copy(update: Node) -> Group:
+    """The group that gives an update its old value."""
+    with origin(update.sources):
+        node = reshape(update.inputs[0], shape=update.shape)
+    return Group(node, members={node})
+
+
+def _bytes(tensor: Buffer | Node) -> Size:
+    return product(tensor.shape) * tensor.dtype.itemsize
 
 
 def _placed(node: Node, message: str) -> str:

@@ -1,9 +1,11 @@
 """The whole compiler, top to bottom."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import BinaryIO
 
+from tensmith.base.errors import InputError
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.choices import Tuning
 from tensmith.compiler.lower import Shared, lower
@@ -17,7 +19,7 @@ from tensmith.compiler.passes.simplify import simplify
 from tensmith.compiler.passes.split_reductions import split_reductions
 from tensmith.compiler.passes.widen_products import widen_products
 from tensmith.compiler.vm.modules import compile_regions, debug_functions
-from tensmith.compiler.vm.program import Program
+from tensmith.compiler.vm.program import Contents, Program
 from tensmith.compiler.vm.writer import write_artifact
 from tensmith.ir.expr.size import Atom
 from tensmith.ir.graph.control import Function, Module
@@ -62,14 +64,16 @@ def compile_graph(
     file: BinaryIO,
     observer: Observer | None = None,
     tuning: Tuning | None = None,
+    donated: Collection[str] = (),
 ) -> None:
-    """Write `graph` to `file` as an artifact for `target`."""
+    """Write `graph` to `file` as an artifact for `target`. A run may overwrite the `donated` inputs."""
     if any(node.is_control for node in graph.nodes):
-        compile_module(Module({"main": Function(graph)}), target, file, observer)
+        compile_module(Module({"main": Function(graph)}), target, file, observer, donated=donated)
         return
+    _require_inputs(graph, donated)
     observer = observer or Observer()
     program = lower(optimise(graph, target, observer), target, observer, Shared(target, tuning))
-    write_artifact(program, target, file, observer)
+    write_artifact(Contents({"main": program}, donated=donated), target, file, observer)
 
 
 def compile_module(
@@ -78,12 +82,22 @@ def compile_module(
     file: BinaryIO,
     observer: Observer | None = None,
     tuning: Tuning | None = None,
+    donated: Collection[str] = (),
 ) -> dict[str, HostCallable]:
     """Write `module` to `file` as an artifact, and give the host functions that its `debug`s need."""
+    if donated:
+        _require_inputs(module.functions["main"].graph, donated)
     observer, shared = observer or Observer(), Shared(target, tuning)
 
     def compile_region(region: Region) -> Program:
         return lower(optimise(region.graph, target, observer, region.symbols), target, observer, shared)
 
-    write_artifact(compile_regions(module, compile_region, shared.weights), target, file, observer)
+    contents = compile_regions(module, compile_region, shared.weights)
+    write_artifact(replace(contents, donated=donated), target, file, observer)
     return debug_functions(module)
+
+
+def _require_inputs(graph: Graph, donated: Collection[str]) -> None:
+    tensors = [node.name for node in graph.inputs if node.structure is None]
+    if unknown := [name for name in donated if name not in tensors]:
+        raise InputError(f"donate names {unknown[0]!r}, but the inputs that are tensors are {tensors}")

@@ -33,7 +33,7 @@ def write_model(source: Expr | Module, options: Options, file: BinaryIO) -> Mapp
     types = _pinned(parameters, options.shapes)
     label = reference.name if reference is not None else source.name if isinstance(source, Function) else None
     lowered = lower(parameters, body, module, label or ENTRY, defines=reference, types=types, as_model=True)
-    return compile_module(lowered.module, options.target, file, tuning=options.tuning)
+    return compile_module(lowered.module, options.target, file, tuning=options.tuning, donated=options.donate)
 
 
 def _pinned(parameters: list[Var], shapes: Shapes) -> list[TensorType]:

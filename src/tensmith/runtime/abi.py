@@ -134,6 +134,7 @@ class Block(IntEnum):
 
 
 IMMORTAL = 1 << 62
+DONATED = 3 << 61  # in place of that, at the start of a run: the run may write the tensor's elements
 DTYPE_NAMES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64"),

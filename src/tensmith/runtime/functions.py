@@ -11,6 +11,7 @@ from tensmith.runtime.marshalling import Marshaller, Procedure
 from tensmith.runtime.requests import HostFunctions
 from tensmith.runtime.run_state import RunState
 from tensmith.runtime.signature import Signature
+from tensmith.runtime.straight import Straight
 from tensmith.runtime.values import Closure, Value
 
 _NO_SIGNATURE = Signature()
@@ -21,17 +22,17 @@ class StraightFunction:
 
     def __init__(self, artifact: Artifact, name: str) -> None:
         self._name, self.signature = name, Signature(artifact, name)
-        self._straight = artifact.manifest["functions"][name]["straight"]
+        self._straight = Straight(artifact.manifest, name, self.signature)
 
     def run(self, state: RunState, feeds: Mapping[str, object], threads: int) -> list[NDArray[Any]]:
-        return state.run(self.signature, self._straight, self.signature.arrays(feeds), threads)
+        return state.run(self._straight, self.signature.arrays(feeds), threads)
 
     def call(self, state: RunState, arguments: Sequence[object], threads: int) -> Value:
         converters = self.signature.converters
         if len(arguments) != len(converters):
             raise wrong_count(self._name, [converter.name for converter in converters], arguments)
         arrays = [converter.dense(argument) for converter, argument in zip(converters, arguments)]
-        results = state.run(self.signature, self._straight, arrays, threads)
+        results = state.run(self._straight, arrays, threads)
         return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError
 from tensmith.runtime import abi
-from tensmith.runtime.abi import DTYPE_NAMES, IMMORTAL, SLOT_BYTES, Block, Kind
+from tensmith.runtime.abi import DONATED, DTYPE_NAMES, IMMORTAL, SLOT_BYTES, Block, Kind
 from tensmith.runtime.conversion import Converter
+from tensmith.runtime.donation import unwritable
 from tensmith.runtime.libc import libc
 from tensmith.runtime.memory import BYTES_FROM_ONE, WORDS, address_of
 from tensmith.runtime.signature import Shape, shape_text
@@ -24,6 +25,7 @@ _ADOPTED_BYTES = 256 * 1024  # a result this large keeps its block, and is not c
 # Plain integers, which are several times faster to look up than members of an enum.
 _KIND, _COUNT, _TAG, _DATA, _REFERENCES, _ITEMS = map(int, abi.Value)
 _TENSOR, _TUPLE, _CLOSURE = int(Kind.TENSOR), int(Kind.TUPLE), int(Kind.CLOSURE)
+_DATA_TO_REFERENCES, _DATA_TO_ITEMS = _REFERENCES - _DATA, _ITEMS - _DATA
 _BLOCK_BYTES = Block.BYTES - Block.VALUE  # counted from the value
 
 
@@ -40,8 +42,8 @@ class Slot:
 
 
 class Procedure:
-    def __init__(self, name: str, entry: Mapping[str, Any]) -> None:
-        self.name = name
+    def __init__(self, name: str, function: Mapping[str, Any]) -> None:
+        self.name, entry = name, function["procedure"]
         self.entry: int = entry["entry"]
         self.position: int = entry["position"]
         self.type: str = entry["type"]
@@ -52,6 +54,8 @@ class Procedure:
         converters = [slot.converter for slot in self.slots if slot.converter]
         flat = len(converters) == len(self.slots) - 1 and not self.captures
         self.converters = converters if flat else None  # if it takes only tensors, and captures none
+        tensors = (each for each in function.get("inputs", ()) if "kind" not in each)
+        self.donated = [place for place, each in enumerate(tensors) if each.get("donated")]  # in `arrays`
 
 
 @dataclass(slots=True)
@@ -64,20 +68,34 @@ class Packed:
     closure: object
     closure_address: int
 
+    def donate(self, donated: Sequence[int]) -> dict[int, NDArray[Any]]:
+        """Let the next call write those of these arrays that it safely can. Gives them by their values."""
+        words, arrays, places = self.words, self.arrays, [place for place, _ in self.tensors]
+        refused = unwritable(donated, arrays, [*map(words.__getitem__, places)])
+        lent, base = {}, words.buffer_info()[0] - SLOT_BYTES * _DATA
+        for position in donated:
+            place = places[position]
+            if position in refused:
+                words[place + _DATA_TO_REFERENCES] = IMMORTAL
+            else:
+                words[place + _DATA_TO_REFERENCES] = DONATED
+                lent[base + SLOT_BYTES * place] = arrays[position]
+        return lent
+
 
 class Marshaller:
     """For the values of one artifact."""
 
     def __init__(self, manifest: Mapping[str, Any]) -> None:
         self.procedures = {
-            name: Procedure(name, function["procedure"])
+            name: Procedure(name, function)
             for name, function in manifest["functions"].items()
             if "procedure" in function
         }
         self.by_position = {procedure.position: procedure for procedure in self.procedures.values()}
 
     def pack(self, procedure: Procedure, values: Sequence[object], last: Packed | None) -> Packed:
-        """A call's closure and arguments. `last` is reused if only the tensors' addresses have changed."""
+        """A call's closure and arguments. `last` is reused if only addresses and sizes have changed."""
         if (
             last is not None
             and last.closure is values[0]
@@ -87,7 +105,11 @@ class Marshaller:
             for converter, value, (place, shape) in zip(converters, values[1:], last.tensors):
                 arrays.append(tensor := converter.dense(value))
                 if tensor.shape != shape:
-                    break
+                    if tensor.ndim != len(shape):
+                        break
+                    for word, size in enumerate(tensor.shape, place + _DATA_TO_ITEMS):
+                        words[word] = size
+                    last.tensors[len(arrays) - 1] = place, tensor.shape
                 words[place] = address_of(tensor)
             else:
                 words[_ITEMS] = last.closure_address
@@ -141,15 +163,22 @@ class Marshaller:
             raise InputError(f"input '{slot.name}' must be {slot.function}, but is {procedure.type}")
         return procedure
 
-    def unpack(self, address: int, adopted: list[NDArray[Any]] | None = None) -> Value:
+    def unpack(
+        self,
+        address: int,
+        adopted: list[NDArray[Any]] | None = None,
+        lent: dict[int, NDArray[Any]] | None = None,
+    ) -> Value:
         """A copy of a value. Given `adopted`, large tensors keep their blocks and are added to that list,
-        which must outlive the sweep."""
+        which must outlive the sweep. Each of the arrays that were `lent` is given back once."""
+        if lent and address in lent:
+            return lent.pop(address)
         kind, count = WORDS[(start := address // SLOT_BYTES) + _KIND], WORDS[start + _COUNT]
         if kind == _TENSOR:
             return _copy_tensor(address, adopted)
         if kind == _TUPLE:  # it nests only as deep as its type
             return tuple(
-                [self.unpack(item, adopted) for item in WORDS[start + _ITEMS : start + _ITEMS + count]]
+                [self.unpack(item, adopted, lent) for item in WORDS[start + _ITEMS : start + _ITEMS + count]]
             )
         return self._unpack_closure(address, adopted)
 

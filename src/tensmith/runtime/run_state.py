@@ -11,6 +11,7 @@ from tensmith.base.host import spare_memory, usable_memory
 from tensmith.runtime import abi
 from tensmith.runtime.abi import SWEEP_POSITION, Failure, Register, Status
 from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.donation import unwritable
 from tensmith.runtime.failures import amount, explain, out_of_memory, shape_of, tensors_of, too_large
 from tensmith.runtime.libc import function_address
 from tensmith.runtime.loader import LoadedCode
@@ -18,7 +19,8 @@ from tensmith.runtime.marshalling import Marshaller, Packed, Procedure
 from tensmith.runtime.memory import address_of
 from tensmith.runtime.pool import POOL
 from tensmith.runtime.requests import Callers, HostFunctions
-from tensmith.runtime.signature import Shape, Signature
+from tensmith.runtime.signature import Shape
+from tensmith.runtime.straight import Straight
 from tensmith.runtime.trace import Recorder
 from tensmith.runtime.values import Value
 from tensmith.runtime.workspace import LARGE_ARENA_BYTES, Workspace, isolated_slots
@@ -28,7 +30,9 @@ _CODE, _RESULT = int(Failure.CODE), int(abi.Value.ITEMS)
 _FRAME, _HOST_FUNCTIONS, _ARENA_PEAK = map(
     int, (Register.FRAME, Register.HOST_FUNCTIONS, Register.ARENA_PEAK)
 )
-_HEAP_LIMIT = int(Register.HEAP_LIMIT)
+_HEAP_LIMIT, _POSITION, _NEEDS_MEMORY = map(
+    int, (Register.HEAP_LIMIT, Register.POSITION, Status.NEEDS_MEMORY)
+)
 
 _FIRST_HEAP_BYTES = 64 << 20  # that a run may take before the host asks how much is spare
 
@@ -55,7 +59,7 @@ class RunState:
         self._adopted: list[NDArray[Any]] = []
         self.owns_heap = True  # not in a forked child, where another thread may have left it half changed
         # Set by `_prepare`: a straight function and input shapes for which the prologue has run.
-        self._prepared: tuple[Signature, list[Shape]] | None = None
+        self._prepared: tuple[Straight, list[Shape]] | None = None
         self._body = 0
         self._outputs: list[tuple[int, Shape, np.dtype[Any]]] = []
 
@@ -72,35 +76,47 @@ class RunState:
             self._recorder = None
             recorder.finish(self._registers)
 
-    def run(
-        self, signature: Signature, straight: Mapping[str, Any], arrays: Sequence[NDArray[Any]], threads: int
-    ) -> list[NDArray[Any]]:
+    def run(self, function: Straight, arrays: Sequence[NDArray[Any]], threads: int) -> list[NDArray[Any]]:
         """Run a straight function: its prologue when the shapes change, and otherwise only its calls."""
         registers = self._registers
         shapes: list[Shape] = []
-        for array, register in zip(arrays, straight["input_registers"]):
+        addresses = []
+        for array, register in zip(arrays, function.input_registers):
             shapes.append(array.shape)
-            registers[register] = address_of(array)
-        if changed := (signature, shapes) != self._prepared or threads != self._workspace.threads:
-            self._prepare(signature, straight, shapes, threads)
+            registers[register] = address = address_of(array)
+            addresses.append(address)
+        if changed := (function, shapes) != self._prepared or threads != self._workspace.threads:
+            self._prepare(function, shapes, threads)
         try:
             results = []
-            for register, shape, dtype in self._outputs:
-                try:
+            try:
+                for register, shape, dtype in self._outputs:
                     results.append(result := np.empty(shape, dtype))
-                except (MemoryError, ValueError):
-                    tensors = tensors_of(self._manifest["regions"][straight["region"]])
-                    raise too_large(tensors, registers, "the system refused the memory") from None
-                registers[register] = address_of(result)
+                    registers[register] = address_of(result)
+                if function.updates:
+                    self._add_updates(function, arrays, addresses, results)
+            except (MemoryError, ValueError):
+                reason = "the system refused the memory"
+                raise too_large(tensors_of(function.region), registers, reason) from None
             self._failure[_CODE] = 0
             if status := self._vm(self._address, self._body):
                 self._serve(status, None)
             return results
         finally:
             if changed:
-                self._workspace.settle(
-                    registers[self._manifest["regions"][straight["region"]]["arena_register"]]
-                )
+                self._workspace.settle(registers[function.region["arena_register"]])
+
+    def _add_updates(
+        self, function: Straight, arrays: Sequence[NDArray[Any]], addresses: list[int], results: list[Any]
+    ) -> None:
+        """An output that is given its input's address is updated in place. Any other starts as a copy."""
+        registers, refused = self._registers, unwritable(function.updated, arrays, addresses)
+        for new, old, register in function.updates:
+            result, registers[register] = arrays[old], addresses[old]
+            if old in refused:
+                result = np.empty(result.shape, result.dtype)
+                registers[register] = address_of(result)
+            results.insert(new, result)
 
     def call(
         self,
@@ -117,14 +133,14 @@ class RunState:
         if threads != workspace.threads:
             self._prepared = None
             workspace.supply(0, 0, threads)
-        words = packed.words
+        words, lent = packed.words, packed.donate(procedure.donated) if procedure.donated else None
         registers[_FRAME], registers[_HOST_FUNCTIONS] = words.buffer_info()[0], host.address
         registers[_HEAP_LIMIT], self._failure[_CODE] = _FIRST_HEAP_BYTES, 0
         try:
             if status := self._vm(self._address, procedure.entry):
                 self._serve(status, host)
             try:
-                return marshaller.unpack(words[_RESULT], self._adopted)
+                return marshaller.unpack(words[_RESULT], self._adopted, lent)
             except (MemoryError, ValueError) as error:
                 raise InputError(f"the result of '{procedure.name}' is too large: {error}") from None
         finally:
@@ -141,33 +157,29 @@ class RunState:
             self._sweep(self._address, SWEEP_POSITION)
         self._workspace.close()
 
-    def _prepare(
-        self, signature: Signature, straight: Mapping[str, Any], shapes: list[Shape], threads: int
-    ) -> None:
-        registers, region = self._registers, self._manifest["regions"][straight["region"]]
-        sizes = signature.bind(shapes)
+    def _prepare(self, function: Straight, shapes: list[Shape], threads: int) -> None:
+        registers, region = self._registers, function.region
+        sizes = function.signature.bind(shapes)
         self._prepared = None
         for name, size in sizes.items():
             registers[region["symbols"][name]] = size
-        if (status := self._vm(self._address, straight["entry"])) != Status.NEEDS_MEMORY:
+        if (status := self._vm(self._address, function.entry)) != _NEEDS_MEMORY:
             raise explain(status, self._manifest, registers, self._failure)
-        self._body = registers[Register.POSITION]
-        self._outputs = [
-            (register, shape_of(entry, registers), info.dtype)
-            for register, entry, info in zip(
-                straight["output_registers"], region["outputs"], signature.outputs
-            )
-        ]
-        self._supply(region, 0, 0, threads)
-        self._prepared = signature, shapes
+        self._body, self._outputs, held = registers[_POSITION], [], 0
+        for register, entry, dtype in function.fresh:
+            self._outputs.append((register, shape_of(entry, registers), dtype))
+            held += registers[entry["bytes_register"]]
+        self._supply(region, held, 0, 0, threads)
+        self._prepared = function, shapes
 
-    def _supply(self, region: Mapping[str, Any], temporaries: int, scratch: int, threads: int) -> None:
-        """Make room for `region`, and for at least this much."""
+    def _supply(
+        self, region: Mapping[str, Any], held: int, temporaries: int, scratch: int, threads: int
+    ) -> None:
+        """Make room for `region`, and for at least this much. The run has `held` bytes elsewhere."""
         registers, self._prepared = self._registers, None
         temporaries = max(temporaries, registers[region["arena_register"]])
         scratch = max(scratch, registers[region["scratch_register"]])
-        total = temporaries + threads * scratch + registers[Register.HEAP_BYTES]
-        total += sum(registers[entry["bytes_register"]] for entry in region["outputs"])
+        total = temporaries + threads * scratch + held
         # Linux would often grant the addresses, and kill the process when it touched them.
         if total > LARGE_ARENA_BYTES and total > (usable := usable_memory()):
             reason = f"the run needs {amount(total)}, and this process may use {amount(usable)}"
@@ -195,8 +207,10 @@ class RunState:
                 # If there are fewer than were asked for, the next run prepares afresh and asks again.
                 workspace.threads = registers[Register.THREADS] = POOL.start(workspace.threads)
             elif status == Status.NEEDS_MEMORY:
-                held = registers[Register.ARENA_PEAK], registers[Register.SCRATCH_BYTES]
-                self._supply(self._manifest["regions"][detail], *held, workspace.threads)
+                region = self._manifest["regions"][detail]
+                outputs = sum(registers[entry["bytes_register"]] for entry in region["outputs"])
+                least = registers[Register.ARENA_PEAK], registers[Register.SCRATCH_BYTES]
+                self._supply(region, registers[Register.HEAP_BYTES] + outputs, *least, workspace.threads)
             elif status == Status.NEEDS_HEAP:
                 self._grow_heap(registers[detail] if detail else 0)
             elif host and status == Status.REQUEST:

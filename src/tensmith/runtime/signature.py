@@ -60,12 +60,18 @@ class Signature:
             for info, entry in zip(self._all_inputs, entries)
             if artifact and entry["default"] is not None
         }
+        for default in self._defaults.values():
+            default.flags.writeable = False
+        self.donated = [place for place, entry in enumerate(entries) if entry.get("donated")]
         self.inputs = tuple(info for info in self._all_inputs if info.name not in self._defaults)
         self.outputs = tuple(map(_info, described.get("outputs", ())))
         self._output_positions = {info.name: index for index, info in enumerate(self.outputs)}
         self.converters = [Converter(entry["name"], TENSOR_DTYPES[entry["dtype"]]) for entry in entries]
         self._readers = [_container(entry) or own for entry, own in zip(entries, self.converters)]
         self.containers = [*map(_container, described.get("outputs", ()))]  # None for a tensor
+        # For `bind`: each distinct shape with its first input, and which of those each input has.
+        self._forms: dict[tuple[int | str, ...], int] = {}
+        self._models = [self._forms.setdefault(x.shape, place) for place, x in enumerate(self._all_inputs)]
 
     def arrays(self, feeds: Mapping[str, object]) -> list[Any]:
         """A dense array for each input. A default is a view of the artifact. Shapes are left to `bind`."""
@@ -94,7 +100,10 @@ class Signature:
         """The value of each symbolic size, given the shape of each input that is a tensor."""
         sizes: dict[str, int] = {}
         setters: dict[str, str] = {}
-        for info, shape in zip(self._all_inputs, shapes):
+        # Inputs that are declared alike, as a model's caches are, need only be checked against each other.
+        alike = [*map(shapes.__getitem__, self._models)] == shapes
+        for place in self._forms.values() if alike else range(len(shapes)):
+            info, shape = self._all_inputs[place], shapes[place]
             if shape is None:
                 continue
             if len(shape) != len(info.shape):

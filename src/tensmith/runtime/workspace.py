@@ -12,6 +12,7 @@ from tensmith.runtime.memory import Mapping, address_of
 LARGE_ARENA_BYTES = 32 << 20
 _ONE_OFF_RATIO = 4
 _LINE_PAIR_BYTES = 128  # what two threads write stays this far apart, since CPUs fetch lines in pairs
+_ARENA_BYTES, _SCRATCH_BYTES = int(Register.ARENA_BYTES), int(Register.SCRATCH_BYTES)
 _RANDOM = slice(Context.DRAWS, Context.ENTROPY + 1)
 
 
@@ -32,8 +33,12 @@ class Workspace:
 
     def supply(self, temporaries: int, scratch: int, threads: int) -> None:
         """Lay each thread's scratch and then the temporaries in one mapping. Failure is an `OSError`."""
-        self.threads, registers = 0, self._registers
-        scratch = _whole_line_pairs(max(scratch, 0))
+        registers = self._registers
+        if scratch > registers[_SCRATCH_BYTES]:
+            scratch += scratch // 4  # room to grow
+        elif threads == self.threads and temporaries <= registers[_ARENA_BYTES] and not self.is_large:
+            return
+        self.threads, scratch = 0, _whole_line_pairs(max(scratch, 0))
         needed = threads * scratch + temporaries
         if not needed <= self.size <= max(LARGE_ARENA_BYTES, _ONE_OFF_RATIO * needed):
             self.close()

@@ -49,6 +49,11 @@ class Opcode(IntEnum):
     # Slot, source of a vector, slot of a tensor, then registers: the result's size, the vector's bytes, the
     # result's, and the bytes to allocate if the vector is shared or has no room.
     APPEND = 28
+    # Position, slot, slot of a tensor, register of its bytes. If the tensor's elements may be written, and
+    # nothing else holds it, share it and jump.
+    REUSE = 29
+
+    JUMP_IF_EQUAL = 30  # position, two registers; straight functions use it too
 
 
 class CallField(IntEnum):

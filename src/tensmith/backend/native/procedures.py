@@ -6,12 +6,13 @@ from tensmith.backend.native import tracing
 from tensmith.backend.native.heap import Heap, address
 from tensmith.backend.native.instructions import Opcode
 from tensmith.backend.native.machine import Machine
-from tensmith.base.dtypes import int64, pointer, uint8
-from tensmith.ir.expr.scalar import Expr, Operand, bitcast, equal, expr, larger, not_equal, select
+from tensmith.base.dtypes import boolean, int64, pointer, uint8
+from tensmith.ir.expr.scalar import Const, Expr, Operand, bitcast, equal, expr, larger, not_equal, select
 from tensmith.ir.loop.builder import Array
 from tensmith.runtime.abi import (
     ASK_HOST,
     CALL_AGAIN,
+    DONATED,
     Block,
     Failure,
     HostFunction,
@@ -53,6 +54,7 @@ class Procedures:
             Opcode.HOST: self._host,
             Opcode.SWEEP: self._sweep,
             Opcode.APPEND: self._append,
+            Opcode.REUSE: self._reuse,
         }
 
     def _frame(self) -> Array:
@@ -112,12 +114,8 @@ class Procedures:
         b, registers, old = self._b, self._registers, self._value(words[2] >> 1)
         held, wanted = registers[words[5]], registers[words[6]]
         result = b.cell(expr(0), "result")
-        # The elements of a constant lie outside its block, and the host's values are never unique.
-        with b.if_(equal(words[2] & 1, 1) & equal(old[Value.REFERENCES], 1)):
-            block = old.shifted(-Block.VALUE)
-            start = old[Value.DATA] - address(block)
-            with b.if_((start > 0) & (start + wanted <= block[Block.BYTES])):
-                result.value = self._take(words[2])
+        with b.if_(equal(words[2] & 1, 1) & self._is_sole_owner(old, wanted)):
+            result.value = self._take(words[2])
         with b.if_(equal(result.value, 0)):
             new = self.heap.allocate(Kind.TENSOR, old[Value.TAG], expr(1), words[7])
             self._copy(new[Value.DATA], old[Value.DATA], held)
@@ -127,6 +125,26 @@ class Procedures:
         self._copy(vector[Value.DATA] + held, self._value(words[3])[Value.DATA], wanted - held)
         vector[Value.ITEMS] = registers[words[4]]
         self._finish(words, result.value, 8)
+
+    def _reuse(self, words: Array) -> None:
+        b, old = self._b, self._value(words[3])
+        donated = equal(old[Value.REFERENCES], DONATED + 1)
+        with b.if_(donated | self._is_sole_owner(old, self._registers[words[4]])):
+            self.heap.retain(address(old))
+            self._finish(words.shifted(1), address(old), 0)
+            self._machine.position.value = words[1]
+        with b.else_():
+            self._machine.position.value += 5
+
+    def _is_sole_owner(self, tensor: Array, size: Expr) -> Expr:
+        """Whether a tensor has one reference, and `size` bytes for its elements in its own block."""
+        owns = self._b.cell(Const(False, boolean), "owns")
+        # The elements of a constant lie outside its block, and the host's values have no block.
+        with self._b.if_(equal(tensor[Value.REFERENCES], 1)):
+            block = tensor.shifted(-Block.VALUE)
+            start = tensor[Value.DATA] - address(block)
+            owns.value = (start > 0) & (start + size <= block[Block.BYTES])
+        return owns.value
 
     def _copy(self, destination: Expr, source: Expr, count: Expr) -> None:
         b = self._b

@@ -26,6 +26,7 @@ def vm_function(procedures: bool) -> Function:
         Opcode.REQUIRE: partial(_require, machine),
         Opcode.YIELD: partial(_yield, machine),
         Opcode.CALL: partial(_call, machine),
+        Opcode.JUMP_IF_EQUAL: partial(_jump_if_equal, machine),
     }
     extension = Procedures(machine) if procedures else None
     if extension:
@@ -77,6 +78,11 @@ def _require(machine: Machine, words: Array) -> None:
 def _yield(machine: Machine, words: Array) -> None:
     machine.position.value += 3
     machine.leave(words[1], words[2])
+
+
+def _jump_if_equal(machine: Machine, words: Array) -> None:
+    same = equal(machine.registers[words[2]], machine.registers[words[3]])
+    machine.position.value = select(same, words[1], machine.position.value + 4)
 
 
 def _call(machine: Machine, words: Array) -> None:

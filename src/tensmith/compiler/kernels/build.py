@@ -11,6 +11,7 @@ from tensmith.compiler.kernels.default import default_kernel
 from tensmith.compiler.kernels.depthwise import depthwise_kernel, is_depthwise
 from tensmith.compiler.kernels.group import Group, is_view
 from tensmith.compiler.kernels.kernel import Kernel, KernelBuilder, immediate
+from tensmith.compiler.kernels.overwrite import overwrite_kernel
 from tensmith.compiler.kernels.rows import rows_kernel
 from tensmith.compiler.kernels.winograd import ranked_forms, winograd_kernel
 from tensmith.compiler.observer import Observer
@@ -66,6 +67,8 @@ def _emit(kernel: KernelBuilder) -> None:
     group, product = kernel.group, kernel.group.product
     if group.root.op is not None and group.root.op.kernel is not None:
         group.root.op.kernel(kernel, node=group.root)
+    elif group.in_place:
+        overwrite_kernel(kernel)
     elif group.scores is not None:
         attention_kernel(kernel)
     elif product is None:

@@ -1,35 +1,45 @@
 """The kernel for a group with no template: its formulas, under a schedule chosen from their accesses."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
 from tensmith.compiler.kernels.kernel import KernelBuilder
-from tensmith.ir.expr.index import Index
+from tensmith.ir.expr.index import Index, Shape
 from tensmith.ir.expr.size import Atom, Size, Variable, at_most, atom_of, estimate, leaves, lift, linear_in
 from tensmith.ir.schedule.lanes import SCALAR, Lanes
 from tensmith.ir.schedule.schedule import Loop, Schedule
 
 TASK_ELEMENTS = 2048  # a longer innermost loop is split, so that threads can share it
 
+Body: TypeAlias = Callable[[KernelBuilder, Index, Lanes], None]
+
 
 def default_kernel(kernel: KernelBuilder) -> None:
     root = kernel.group.root
-    schedule = _choose_schedule(kernel)
 
-    def body(index: Index, lanes: Lanes) -> None:
+    def body(kernel: KernelBuilder, index: Index, lanes: Lanes) -> None:
         kernel.write(index, kernel.read(root, index, lanes), lanes)
 
+    visit(kernel, root.shape, body)
+
+
+def visit(kernel: KernelBuilder, shape: Shape, body: Body) -> None:
+    """Make the kernel's tasks run `body` at each index of `shape`."""
+    schedule = _choose_schedule(kernel, shape, body)
     with kernel.task_loop(schedule.tasks) as task:
-        schedule.emit(kernel.b, task, body)
+        schedule.emit(kernel.b, task, partial(body, kernel))
 
 
-def _choose_schedule(kernel: KernelBuilder) -> Schedule:
+def _choose_schedule(kernel: KernelBuilder, shape: Shape, body: Body) -> Schedule:
     nodes = kernel.group.nodes
     reduces = any(node.definition.reductions for node in nodes)
     native = min(kernel.lanes_of(node.dtype) for node in nodes)
     if native > 1:  # otherwise the target has no vectors of one of the types
         native = max(native, kernel.lanes_of(kernel.group.root.dtype) // 2)
-    schedule = _fuse_contiguous(kernel, Schedule.over(kernel.group.root.shape))
-    offsets = _offsets(kernel, schedule.index)
+    schedule = _fuse_contiguous(kernel, Schedule.over(shape), body)
+    offsets = _offsets(kernel, schedule.index, body)
     outer = {atom_of(loop.index) for loop in schedule.loops}
 
     def cost(loop: Loop) -> float:
@@ -63,15 +73,13 @@ def _width(extent: Size, native: int, most_registers: int) -> int:
     return width
 
 
-def _offsets(kernel: KernelBuilder, index: Index) -> list[Size]:
-    return kernel.offsets(
-        lambda probe: probe.write(index, probe.read(kernel.group.root, index, SCALAR), SCALAR)
-    )
+def _offsets(kernel: KernelBuilder, index: Index, body: Body) -> list[Size]:
+    return kernel.offsets(lambda probe: body(probe, index, SCALAR))
 
 
-def _fuse_contiguous(kernel: KernelBuilder, schedule: Schedule) -> Schedule:
+def _fuse_contiguous(kernel: KernelBuilder, schedule: Schedule, body: Body) -> Schedule:
     """Fuse each run of loops that walk every operand as one loop would."""
-    offsets, loops = _offsets(kernel, schedule.index), schedule.loops
+    offsets, loops = _offsets(kernel, schedule.index, body), schedule.loops
 
     def continues(outer: Loop, inner: Loop) -> bool:
         steps = ([linear_in(offset, atom_of(loop.index)) for loop in (outer, inner)] for offset in offsets)

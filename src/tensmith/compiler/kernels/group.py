@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from tensmith.compiler.ops.contraction import conv, matmul
 from tensmith.compiler.ops.movement import reshape, transpose
+from tensmith.compiler.ops.overwriting import overwrite
+from tensmith.compiler.ops.scatter import update_rows
 from tensmith.ir.expr.formula import Read, data_indices
 from tensmith.ir.expr.index import Index, flatten, unflatten
 from tensmith.ir.expr.scalar import Primitive
@@ -26,6 +28,7 @@ class Group:
     product: Node | None = None  # a matmul or a convolution
     epilogue: Sequence[Node] = ()  # applied to each element of `product` as it is finished
     members: set[Node] = field(default_factory=set)
+    in_place: bool = False  # `root` is an update, whose memory already holds its first operand
 
     @property
     def stages(self) -> list[Node]:
@@ -34,6 +37,16 @@ class Group:
     @property
     def nodes(self) -> list[Node]:
         return sorted(self.members, key=lambda node: node.serial)
+
+    @property
+    def operands(self) -> list[Node]:
+        """What it reads from memory, once for each place that names it."""
+        return [operand for node in self.nodes for operand in node.inputs if operand not in self.members]
+
+
+def is_update(node: Node) -> bool:
+    """Whether `node` is its first operand, but for as many elements as its second has."""
+    return node.op in (overwrite, update_rows)
 
 
 def is_product(node: Node) -> bool:

@@ -80,6 +80,10 @@ class KernelBuilder:
         """This thread's `Context` record, for the slots that a kernel may change."""
         return replace(self._context, invariant=False)
 
+    @property
+    def in_place(self) -> bool:
+        return self.group.in_place
+
     def lanes_of(self, dtype: DType) -> int:
         return self.target.lanes(dtype)
 

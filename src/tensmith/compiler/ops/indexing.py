@@ -8,7 +8,7 @@ from tensmith.compiler.ops.movement import replaced
 from tensmith.ir.expr.formula import Fail, Formula, Tensor, compute, lookup, when
 from tensmith.ir.expr.index import Index
 from tensmith.ir.expr.scalar import Expr, cast, expr, in_range, select
-from tensmith.ir.expr.size import Size, maximum
+from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import op, require, require_at_most, require_equal
 
 
@@ -80,26 +80,3 @@ def checked(indices: Tensor, *, extent: Size, from_end: bool = True) -> Formula:
         return at_index(indices[i], extent, expr, from_end)
 
     return compute(int64, indices.shape, element)
-
-
-@op
-def overwrite(x: Tensor, update: Tensor, starts: Tensor, *, axis: int, wraps: bool) -> Formula:
-    """`x` with `update` laid over it along `axis`, from a start for each position of the first axis."""
-    require(update.dtype is x.dtype and update.rank == x.rank, "the operands' types or ranks differ")
-    require(starts.rank == 1 and starts.dtype is int64, "the starts must be a vector of int64")
-    extent, count = x.shape[axis], update.shape[axis]
-    for a, b in zip((x.shape[0], *replaced(x.shape, axis, count)), (*starts.shape, *update.shape)):
-        require_equal(a, b, "sizes off the written axis")
-    require_at_most(count, extent, "{} positions cannot be written to an axis of size {}", count, extent)
-
-    def element(*i: Size) -> Expr:
-        start = starts[i[0]]
-        source = i[axis] - start
-        if wraps:
-            period = maximum(extent, 1)
-            source = (source % period + period) % period
-        value = when(in_range(source, count), update[replaced(i, axis, lookup(source, count))], x[i])
-        failure = Fail(value.dtype, "writing from {value} overruns an axis of size {limit}", start, extent)
-        return value if wraps else when(in_range(start, extent - count + 1), value, failure)
-
-    return compute(x.dtype, x.shape, element)

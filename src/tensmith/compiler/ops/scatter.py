@@ -13,7 +13,7 @@ from tensmith.compiler.ops.precision import convert
 from tensmith.compiler.ops.remainder import modulo, truncated
 from tensmith.compiler.ops.routine import Loops, routine
 from tensmith.ir.expr.formula import Combiner, Tensor, combine
-from tensmith.ir.expr.index import Shape
+from tensmith.ir.expr.index import Shape, unflatten
 from tensmith.ir.expr.size import Size, product, variable
 from tensmith.ir.graph.node import Node, require
 from tensmith.ir.graph.types import TensorType
@@ -24,21 +24,23 @@ Reduction: TypeAlias = Combiner | Literal["mean"] | None
 _LANES = 8
 
 
-def _same_type(x: Tensor, rows: Tensor, updates: Tensor, *, combiner: Combiner | None) -> TensorType:
+def _same_type(
+    x: Tensor, updates: Tensor, rows: Tensor, *, combiner: Combiner | None, axes: int
+) -> TensorType:
     require(x.dtype is updates.dtype, "the types of the data and the updates differ")
     return TensorType(x.dtype, x.shape)
 
 
 @routine(_same_type)
 def update_rows(kernel: Loops, node: Node) -> None:
-    """Copy a matrix, and then combine each row of the updates into the row that is `checked` for it."""
-    b, (x, rows, updates), combiner = kernel.b, node.inputs, node.attributes["combiner"]
-    width = x.shape[1]
+    """Combine each row of the updates into the row that is `checked` for it, of `x` taken as a matrix."""
+    b, (x, updates, rows), combiner = kernel.b, node.inputs, node.attributes["combiner"]
+    height, width = product(x.shape[: node.attributes["axes"]]), updates.shape[1]
     column = variable("column", width) if width != 1 else 0
 
     def write(row: Size, source: Node, source_row: Size, combines: bool) -> None:
         def step(lanes: Lanes) -> None:
-            value = kernel.read(source, (source_row, column), lanes)
+            value = kernel.read(source, unflatten(source_row * width + column, source.shape), lanes)
             if combines:
                 value = combine(combiner, lanes.load(kernel.output, row * width + column), value)
             lanes.store(kernel.output, row * width + column, value)
@@ -46,10 +48,11 @@ def update_rows(kernel: Loops, node: Node) -> None:
         step(SCALAR) if width == 1 else vector_loop(b, column, width, _LANES, step)
 
     with kernel.task_loop(1):
-        with b.loop(x.shape[0], "row") as row:
-            write(row, x, row, False)
+        if not kernel.in_place:
+            with b.loop(height, "row") as row:
+                write(row, x, row, False)
         with b.loop(updates.shape[0], "update") as number:
-            row = b.index(kernel.read(rows, (number,), SCALAR), "row", x.shape[0])
+            row = b.index(kernel.read(rows, (number,), SCALAR), "row", height)
             write(row, updates, number, combiner is not None)
 
 
@@ -61,10 +64,11 @@ def scatter_rows(x: Node, axes: int, rows: Node, updates: Node, reduction: Reduc
     if x.dtype is boolean and reduction == "sum":
         reduction = "max"
     width = product(x.shape[axes:])
-    matrix = reshaped(convert(x, wide), (product(x.shape[:axes]), width))
     updates = reshaped(convert(updates, wide), (rows.size, width))
-    result = update_rows(matrix, reshaped(rows, (rows.size,)), updates, combiner=reduction)
-    return convert(reshaped(result, x.shape), x.dtype)
+    result = update_rows(
+        convert(x, wide), updates, reshaped(rows, (rows.size,)), combiner=reduction, axes=axes
+    )
+    return convert(result, x.dtype)
 
 
 def _mean(x: Node, axes: int, rows: Node, updates: Node) -> Node:

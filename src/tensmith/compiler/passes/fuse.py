@@ -14,8 +14,9 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from tensmith.compiler.kernels.group import Group, forward_index, is_product, is_view, read_index
+from tensmith.compiler.kernels.group import Group, forward_index, is_product, is_update, is_view, read_index
 from tensmith.compiler.ops.contraction import matmul
 from tensmith.compiler.ops.movement import concat, pad
 from tensmith.compiler.ops.reduction import reduce
@@ -33,7 +34,7 @@ from tensmith.ir.expr.size import (
     linear_in,
     product,
 )
-from tensmith.ir.graph.graph import Graph
+from tensmith.ir.graph.graph import Graph, reachable
 from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lanes import Lanes
 
@@ -189,6 +190,14 @@ def _inline(graph: Graph, weights: Collection[Node], claimed: dict[Node, Group])
                     if operand not in group.members:
                         uses[operand].append(use)
             continue
+        if is_update(node):
+            groups.append(Group(node, members={node}, in_place=True))
+            old, update, *positions = node.inputs
+            outputs.update((old, *positions))
+            if old in reachable([update], partial(_inlinable_inputs, claimed)):
+                outputs.add(update)  # or the kernel would read what it is writing
+            uses[update].append(_Use(groups[-1], index_variables(update.shape)))
+            continue
         if node in outputs or not _can_inline(node, own):
             groups.append(Group(node))
             own = [_Use(groups[-1], index_variables(node.shape))]
@@ -197,6 +206,10 @@ def _inline(graph: Graph, weights: Collection[Node], claimed: dict[Node, Group])
             for operand, inner in _reads(node, use):
                 uses[operand].append(inner)
     return groups[::-1]
+
+
+def _inlinable_inputs(claimed: Collection[Node], node: Node) -> Sequence[Node]:
+    return () if node in claimed or node.is_routine or is_update(node) else node.inputs
 
 
 def _can_inline(node: Node, uses: Sequence[_Use]) -> bool:

@@ -171,8 +171,14 @@ class Body:
         needs = entry["arena_register"], entry["scratch_register"]
         code.emit(Opcode.RESERVE, writer.index, *needs, first, end - first)
         results = [self._frame.new_slot() for _ in region.results]
-        for slot, output in zip(results, entry["outputs"], strict=True):
+        olds = {new: region.operands[old] for new, old in program.reusable.items()}
+        for place, (slot, output) in enumerate(zip(results, entry["outputs"], strict=True)):
+            skip = None
+            if place in olds and self._uses[olds[place]] == 1:
+                skip = code.emit(Opcode.REUSE, 0, slot, self._slots[olds[place]], output["bytes_register"])
             self._tensor(slot, output["dtype"], output["bytes_register"], output["shape_registers"])
+            if skip is not None:
+                code.words[skip + 1] = len(code.words)
         slots = [*(self._slots[node] for node in region.operands), *results]
         for slot, buffer in zip(slots, (*program.inputs, *program.outputs), strict=True):
             code.emit(Opcode.LOAD_FIELD, writer.address_register(buffer), slot, Value.DATA)

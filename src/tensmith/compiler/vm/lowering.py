@@ -26,6 +26,9 @@ def lower(
             functions[name] = functions.get(name, {}) | _write_straight(listing, program)
     except OverflowError as error:
         raise UnsupportedError(f"{listing.place} is too large: {error}") from None
+    if contents.donated:
+        for entry in functions["main"]["inputs"]:
+            entry["donated"] = entry["name"] in contents.donated
     return listing.code, {"functions": functions, **listing.manifest()}
 
 
@@ -52,5 +55,6 @@ def _write_straight(listing: Listing, program: Program) -> dict[str, Any]:
             "region": writer.index,
             "input_registers": [writer.address_register(buffer) for buffer in program.inputs],
             "output_registers": [writer.address_register(buffer) for buffer in program.outputs],
+            "reusable": [*program.reusable.items()],
         },
     }

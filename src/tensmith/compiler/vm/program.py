@@ -1,6 +1,6 @@
 """Compiled code before assembly: buffers, the kernel calls that fill them, and the control flow around."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from tensmith.ir.loop.nodes import Function
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Dense row-major memory. Each output and each temporary is written by exactly one call."""
+    """Dense row-major memory. An output or a temporary is filled by one call, and may then be updated."""
 
     role: Literal["input", "output", "weight", "temporary"]
     name: str
@@ -42,6 +42,8 @@ class Call:
     nodes: tuple[str, ...]  # the source model's names for what this call computes
     failures: tuple[str, ...]  # the message for each error code from 1, with `{value}` and `{limit}` in it
     scratchpad_bytes: int = 0  # for each thread
+    # It copies an input that no later call reads to an output, and is skipped if the two have one address.
+    hands_over: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,12 @@ class Program:
     outputs: tuple[Buffer, ...]
     calls: tuple[Call, ...]
     checks: tuple[Check, ...]  # must hold before any call runs
+
+    @property
+    def reusable(self) -> dict[int, int]:
+        """For each output that may be given an input's memory, that input. Both are positions."""
+        copies = (call.buffers for call in self.calls if call.hands_over)
+        return {self.outputs.index(new): self.inputs.index(old) for old, new in copies}
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,7 @@ class Contents:
 
     straight: Mapping[str, Program]  # the functions that the host can run with no heap and no frame
     procedures: Procedures | None = None
+    donated: Collection[str] = ()  # the inputs of "main" that a run may overwrite
 
     @property
     def programs(self) -> list[Program]:

@@ -58,8 +58,13 @@ class RegionWriter:
         return entry
 
     def write_calls(self) -> None:
-        for call in self._calls:
-            self._code.call(*call)
+        code = self._code
+        for call, operands in zip(self._program.calls, self._calls, strict=True):
+            if call.hands_over:
+                skip = code.emit(Opcode.JUMP_IF_EQUAL, 0, *map(self.address_register, call.buffers))
+            code.call(*operands)
+            if call.hands_over:
+                code.words[skip + 1] = len(code.words)
 
     def _measure(self, buffer: Buffer) -> Entry:
         return describe_tensor(buffer) | measure(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensmith.base.dtypes import boolean, int64
-from tensmith.compiler.ops import data_sizes, indexing, movement, ordering
+from tensmith.compiler.ops import data_sizes, movement, ordering, overwriting
 from tensmith.compiler.ops import elementwise as ops
 from tensmith.compiler.ops.broadcasting import broadcast_shapes
 from tensmith.compiler.ops.creation import scalar
@@ -149,12 +149,13 @@ def take_along_axis(x: Node, indices: Any, axis: int = -1) -> Node:
 @operator
 def overwrite(x: Node, update: Node, start: Any, axis: int = 0) -> Node:
     """`x` with `update` laid over it along `axis`, from `start`: a size, or an integer scalar."""
-    place, first = axis_of(axis, x.rank), tensor(start, int64)
+    place = axis_of(axis, x.rank)
+    if not isinstance(start, Node):
+        return overwriting.overwrite(x, update, axis=place, start=size_of(start))
     require(
-        first.rank == 0 and first.dtype.is_integer, f"the start must be an integer scalar, not {first.type}"
+        start.rank == 0 and start.dtype.is_integer, f"the start must be an integer scalar, but is {start}"
     )
-    starts = movement.expand(convert(first, int64), shape=x.shape[:1])
-    return indexing.overwrite(x, update, starts, axis=place, wraps=False)
+    return overwriting.overwrite_at(x, update, convert(start, int64), place)
 
 
 @operator

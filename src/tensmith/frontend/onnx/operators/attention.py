@@ -6,8 +6,9 @@ from tensmith.base.dtypes import boolean, float64, int64
 from tensmith.compiler.ops import attention as ops
 from tensmith.compiler.ops.creation import iota, scalar
 from tensmith.compiler.ops.elementwise import less, sub
-from tensmith.compiler.ops.indexing import gather, overwrite
-from tensmith.compiler.ops.movement import concat, expand, pad_axis, reshaped
+from tensmith.compiler.ops.indexing import gather
+from tensmith.compiler.ops.movement import concat, pad_axis, reshaped
+from tensmith.compiler.ops.overwriting import overwrite, overwrite_at
 from tensmith.compiler.ops.precision import convert
 from tensmith.frontend.onnx.call import Call, axis_of, require_fits
 from tensmith.frontend.onnx.registry import converts
@@ -86,6 +87,8 @@ def rotary_embedding(call: Call, x: Node, cos: Node, sin: Node, positions: Node 
 def tensor_scatter(call: Call, cache: Node, update: Node, starts: Node | None = None) -> Node:
     axis = axis_of(call["axis"], cache.rank)
     require(axis > 0, "its axis cannot be the batch's")
-    starts = starts or expand(scalar(0, int64), shape=cache.shape[:1])
     wraps = call.choice("mode", "linear", "circular") == "circular"
-    return overwrite(cache, update, starts, axis=axis, wraps=wraps)
+    if starts is None:
+        return overwrite(cache, update, axis=axis)
+    require(starts.rank == 1, "the starts must be a vector of int64")
+    return overwrite_at(cache, update, starts, axis, wraps)

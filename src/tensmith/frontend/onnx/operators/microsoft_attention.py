@@ -19,8 +19,9 @@ from tensmith.compiler.ops.elementwise import (
     sub,
     where,
 )
-from tensmith.compiler.ops.indexing import gather, overwrite
+from tensmith.compiler.ops.indexing import gather
 from tensmith.compiler.ops.movement import along, concat, pad_axis, reshaped, sliced
+from tensmith.compiler.ops.overwriting import overwrite_at
 from tensmith.compiler.ops.precision import convert, widen
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.operators.microsoft import plus
@@ -234,7 +235,7 @@ def group_query_attention(
         zero, past = scalar(0, new.dtype), past or sliced(new, 2, 0, 0)
         kept = less(along(iota(count=keys, dtype=int64), 2, 4), along(starts, 0, 4))
         cache = where(kept, pad_axis(past, zero, 2, 0, keys - past.shape[2]), zero)
-        return overwrite(cache, new, starts, axis=2, wraps=False)
+        return overwrite_at(cache, new, starts, axis=2)
 
     k, v, window = extended(past_k, k), extended(past_v, v), call["local_window_size"]
     near = ops.band(
