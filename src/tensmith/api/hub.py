@@ -19,7 +19,7 @@ class HubFile:
         """Fetch a file that this one refers to, from the same commit."""
         name = posixpath.normpath(posixpath.join(posixpath.dirname(self.name), location))
         commit = self.path.parents[self.name.count("/")].name
-        _download(self.repository, name, commit)
+        download_file(self.repository, name, commit)
 
 
 def download(address: str) -> HubFile:
@@ -27,10 +27,10 @@ def download(address: str) -> HubFile:
     if len(parts) < 3 or {"", ".", ".."} & set(parts):
         raise ModelError(f"{address!r} does not name a file: write it as hf://OWNER/REPO/FILE")
     repository, name = "/".join(parts[:2]), "/".join(parts[2:])
-    return HubFile(repository, name, _download(repository, name))
+    return HubFile(repository, name, download_file(repository, name))
 
 
-def _download(repository: str, name: str, commit: str | None = None) -> Path:
+def download_file(repository: str, name: str, commit: str | None = None) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     try:

@@ -130,7 +130,7 @@ def _catch_up(search_path: Sequence[str]) -> None:
 
 def load_model(paths: Sequence[str]) -> Model:
     worker = current_worker()
-    return _keep_model(load(paths[worker.rank], threads=worker.threads))
+    return keep_model(load(paths[worker.rank], threads=worker.threads))
 
 
 def receive_model(artifact: memoryview | None) -> Model:
@@ -154,10 +154,10 @@ def receive_model(artifact: memoryview | None) -> Model:
         stack.callback(os.close, shared := share_descriptor(descriptor, broadcast))
         # Copies of a descriptor share one position, so each worker opens the file afresh to read it.
         file = stack.enter_context(open(os.open(f"/proc/self/fd/{shared}", os.O_RDONLY), "rb"))
-        return _keep_model(Model(Executable(file, worker.threads)))
+        return keep_model(Model(Executable(file, worker.threads)))
 
 
-def _keep_model(model: Model) -> Model:
+def keep_model(model: Model) -> Model:
     HOLDINGS.models[id(model)] = model
     return model
 

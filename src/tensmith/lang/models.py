@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 from tensmith.api.options import Options, Shapes
 from tensmith.base.errors import InputError
+from tensmith.compiler.observer import Observer
 from tensmith.compiler.pipeline import compile_module
 from tensmith.ir.expr.size import Atom, Size, lift, substitute
 from tensmith.ir.graph.types import TensorType, lone_symbol, lone_symbols
@@ -14,7 +15,9 @@ from tensmith.lang.module import Module
 from tensmith.runtime.requests import HostCallable
 
 
-def write_model(source: Expr | Module, options: Options, file: BinaryIO) -> Mapping[str, HostCallable]:
+def write_model(
+    source: Expr | Module, options: Options, file: BinaryIO, observer: Observer | None = None
+) -> Mapping[str, HostCallable]:
     """Write the artifact, and give the Python functions that it calls."""
     module, reference = source if isinstance(source, Module) else Module(), None
     if isinstance(source, Module):
@@ -33,7 +36,7 @@ def write_model(source: Expr | Module, options: Options, file: BinaryIO) -> Mapp
     types = _pinned(parameters, options.shapes)
     label = reference.name if reference is not None else source.name if isinstance(source, Function) else None
     lowered = lower(parameters, body, module, label or ENTRY, defines=reference, types=types, as_model=True)
-    return compile_module(lowered.module, options.target, file, tuning=options.tuning, donated=options.donate)
+    return compile_module(lowered.module, options.target, file, observer, options.tuning, options.donate)
 
 
 def _pinned(parameters: list[Var], shapes: Shapes) -> list[TensorType]:

@@ -1,0 +1,181 @@
+"""What the programs of all architectures are made of. It hides the cache, the workers and the weights' form.
+
+A program takes the next `tokens` ids after `past` earlier ones, and gives logits for the last `rows` of them.
+Activations are float32 `[tokens, width]`, and heads are `[1, heads, tokens, head width]`.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith import lang
+from tensmith.base.errors import UnsupportedError
+from tensmith.lang.expressions import Expr
+from tensmith.llm.architectures.settings import Settings
+from tensmith.llm.matrices import BLOCK, Matrix
+from tensmith.llm.sharding import shards
+from tensmith.llm.steps import cache_names
+from tensmith.llm.tensor_files import Tensors
+
+_HEAD = "lm_head.weight"
+_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # that old checkpoints saved
+
+
+def _gelu_tanh(x: Expr) -> Expr:
+    return 0.5 * x * (1 + lang.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+
+
+_ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
+    "gelu": lang.gelu,
+    "gelu_tanh": _gelu_tanh,
+    "relu": lang.relu,
+    "silu": lang.silu,
+}
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A whole layer as it is stored, whose weight is `[outputs, inputs]`."""
+
+    weight: NDArray[Any]
+    bias: NDArray[Any] | None = None
+
+    def outputs(self, part: range, each: int = 1) -> Dense:
+        kept = slice(part.start * each, part.stop * each)
+        return Dense(self.weight[kept], None if self.bias is None else self.bias[kept])
+
+
+class Decoder:
+    """Builds one worker's function. With several workers, each holds the whole residual stream."""
+
+    def __init__(
+        self, settings: Settings, tensors: Tensors, weights: str, cache_dtype: str, rank: int, workers: int
+    ) -> None:
+        self.settings, self.tensors, self._weights = settings, tensors, weights
+        self._shards = shards(settings, workers, BLOCK)
+        self._shard = self._shards[rank]
+        self._ids = lang.var("ids", ("tokens",), "int64")
+        # Empty inputs, whose shapes say it all. Sizes, unlike values, keep the program in one region.
+        self._sizes = [lang.var(name, (name, 0)) for name in ("past", "rows")]
+        self._tokens, self._past, self._rows = (each.shape[0] for each in (self._ids, *self._sizes))
+        shape = (2, len(self._shard.groups), "capacity", settings.head_width)
+        self._caches = [lang.var(name, shape, cache_dtype) for name in cache_names(settings.layers)]
+        self._updated: list[Expr] = []
+        self.positions: Expr = lang.arange(self._past, self._past + self._tokens)
+        self.activate = _ACTIVATIONS[settings.activation]
+
+    def function(self, logits: Expr) -> Expr:
+        self._refuse_unread()
+        return lang.function(
+            [self._ids, *self._sizes, *self._caches], (logits, *self._updated), name="decode"
+        )
+
+    def vector(self, name: str, size: int | None = None) -> NDArray[np.float32]:
+        return self.tensors.read(name, size or self.settings.width).astype(np.float32)
+
+    def vocabulary(self, embedding: str, final_scale: NDArray[np.float32]) -> tuple[Matrix, Matrix]:
+        """This worker's rows of the embedding and of the head, which are one matrix if they are tied."""
+        shape, part = (self.settings.vocabulary, self.settings.width), self._shard.vocabulary
+        names = [embedding, _HEAD]
+        if self.settings.tied:  # either can stand for both. If both are there and differ, both are used
+            names = [name for name in names if name in self.tensors] or [embedding]
+        first, last = (self.tensors.read(name, *shape) for name in (names[0], names[-1]))
+        head = Matrix(last[part.start : part.stop], self._weights, final_scale)
+        if self.settings.tied and (len(names) == 1 or np.array_equal(first, last)):
+            return head, head
+        return Matrix(first[part.start : part.stop], self._weights), head
+
+    def embed(self, embedding: Matrix) -> Expr:
+        if self._shard.workers == 1:
+            return embedding.rows(self._ids)
+        own = self._ids - self._shard.vocabulary.start
+        nearest = lang.clip(own, 0, len(self._shard.vocabulary) - 1)
+        return lang.allreduce(lang.where((own == nearest)[:, None], embedding.rows(nearest), 0))
+
+    def heads(self, x: Expr, q: Dense, k: Dense, v: Dense, scale: NDArray[np.float32]) -> list[Expr]:
+        """This worker's queries, keys and values, from one product. `scale` is that of `x`'s norm."""
+        shard, width = self._shard, self.settings.head_width
+        parts = [
+            q.outputs(shard.heads, width),
+            k.outputs(shard.groups, width),
+            v.outputs(shard.groups, width),
+        ]
+        biases = [part.bias for part in parts if part.bias is not None]
+        joined = Dense(_joined([part.weight for part in parts]), _joined(biases) if biases else None)
+        heads = self._apply(joined, x, scale).reshape(1, self._tokens, -1, width).transpose(0, 2, 1, 3)
+        keys, values = len(shard.heads), len(shard.heads) + len(shard.groups)
+        return [heads[:, :keys], heads[:, keys:values], heads[:, values:]]
+
+    def attend(self, x: Expr, q: Expr, k: Expr, v: Expr, output: Dense) -> Expr:
+        """Add the next layer's attention to `x`. After the last layer's, only the wanted rows are left."""
+        layer, width, heads = len(self._updated), self.settings.head_width, self._shard.heads
+        cache = self._caches[layer]
+        cache = lang.overwrite(cache, lang.concatenate([k, v]).astype(cache.dtype), self._past, axis=2)
+        self._updated.append(cache)
+        if layer == self.settings.layers - 1:
+            wanted = lang.arange(self._tokens - self._rows, self._tokens)
+            x, q = x[wanted], lang.take(q, wanted, axis=2)
+        # Where a worker has only some of a group's query heads, idle ones make its groups equal.
+        sharers = self._shard.sharers
+        before, after = max(sharers) - sharers[0], max(sharers) - sharers[-1]
+        if before or after:
+            q = lang.pad(q, ((0, 0), (before, after), (0, 0), (0, 0)))
+        seen = cache[:, :, : self._past + self._tokens].astype("float32")
+        scale, window = self.settings.scales[layer], self.settings.windows[layer]
+        y = lang.attention(q, seen[:1], seen[1:], causal=True, scale=scale, window=window)
+        y = y.transpose(0, 2, 1, 3).reshape(x.shape[0], y.shape[1] * width)
+        inputs = range(heads.start * width, heads.stop * width)
+        return self._add(x, y[:, before * width : before * width + len(inputs)], output, inputs)
+
+    def expand(self, x: Expr, layer: Dense, scale: NDArray[np.float32]) -> Expr:
+        """This worker's units of an MLP's first layer. `scale` is that of `x`'s norm."""
+        return self._apply(layer.outputs(self._shard.mlp), x, scale)
+
+    def contract(self, x: Expr, hidden: Expr, layer: Dense) -> Expr:
+        """Add an MLP's second layer to `x`."""
+        return self._add(x, hidden, layer, self._shard.mlp)
+
+    def logits(self, x: Expr, head: Matrix) -> Expr:
+        own = head.times(x)
+        if self._shard.workers == 1:
+            return own
+        sizes = [len(shard.vocabulary) for shard in self._shards]
+        if missing := max(sizes) - own.shape[1]:
+            own = lang.pad(own, ((0, 0), (0, missing)))
+        gathered = lang.allgather(own, len(sizes))
+        return lang.concatenate([gathered[rank, :, :size] for rank, size in enumerate(sizes)], axis=1)
+
+    def _apply(self, layer: Dense, x: Expr, scale: NDArray[np.float32] | None = None) -> Expr:
+        y = Matrix(layer.weight, self._weights, scale).times(x)
+        return y if layer.bias is None else y + layer.bias.astype(np.float32)
+
+    def _add(self, x: Expr, y: Expr, layer: Dense, inputs: range) -> Expr:
+        """The first worker adds the bias and `x` as part of its product, so nothing follows the allreduce."""
+        weight = layer.weight[:, inputs.start : inputs.stop]
+        first = self._shard.rank == 0
+        total = self._apply(Dense(weight, layer.bias), y) + x if first else self._apply(Dense(weight), y)
+        return total if self._shard.workers == 1 else lang.allreduce(total)
+
+    def _refuse_unread(self) -> None:
+        """A tensor in a layer that runs, such as a bias or a scale, is surely meant to change its answer."""
+        for short, name in self.tensors.unread().items():
+            layer = re.match(r"\w+\.(\d{1,9})\.", short)
+            runs = int(layer[1]) < self.settings.layers if layer else short.startswith("lm_head.")
+            if runs and not name.endswith(_BUFFERS):
+                raise UnsupportedError(
+                    f"the checkpoint has a tensor {name!r}, for which config.json has no use"
+                )
+
+
+def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
+    dtypes = {part.dtype for part in parts}
+    joined = np.concatenate(parts if len(dtypes) == 1 else [part.astype(np.float32) for part in parts])
+    joined.flags.writeable = False  # or a constant would copy it
+    return joined

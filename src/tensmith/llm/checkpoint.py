@@ -1,0 +1,70 @@
+"""Finds a checkpoint, and identifies its contents."""
+
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import xxhash
+
+from tensmith.api.digests import CHUNK_BYTES, MAX_THREADS
+from tensmith.base.errors import ModelError
+from tensmith.base.files import checked_path
+from tensmith.llm.architectures import read_settings
+from tensmith.llm.hub import snapshot
+from tensmith.llm.tensor_files import weight_files
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """A folder as it is, or the snapshot of a model on the hub."""
+    text = checked_path(source, "a folder, or the name of a model on the hub")
+    path = os.path.expanduser(text)
+    if os.path.isdir(path):
+        return Path(path)
+    if os.path.exists(path):
+        raise ModelError(f"'{text}' is a file: give the folder that holds config.json and the weights")
+    if not isinstance(source, str) or not _HUB_NAME.fullmatch(text):
+        raise ModelError(f"there is no folder '{text}'")
+    return snapshot(text)
+
+
+class Checkpoint:
+    """A folder's settings and weight files. No tensor has been read yet."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.settings = read_settings(folder)
+        self.files = weight_files(folder)
+        self._stamps = _stamps(self.files)
+
+    def digest(self) -> str:
+        """A hash of all that decides the answers. Every byte is read: times and sizes can stay the same."""
+        try:
+            parts = [repr(self.settings), *map(_digest_file, self.files)]
+        except OSError as error:
+            raise ModelError(f"cannot read the weights in '{self.folder}': {error}") from None
+        return xxhash.xxh3_128_hexdigest("".join(parts).encode())
+
+    def require_unchanged(self) -> None:
+        """Refuse what was built from other content than was hashed, as it would poison the cache."""
+        if _stamps(self.files) != self._stamps:
+            raise ModelError(f"the weights in '{self.folder}' changed while they were being compiled")
+
+
+def _stamps(files: Sequence[Path]) -> list[tuple[int, ...]]:
+    try:
+        return [(each.st_ino, each.st_size, each.st_ctime_ns) for each in map(os.stat, files)]
+    except OSError as error:
+        raise ModelError(f"cannot read '{error.filename}': {error.strerror}") from None
+
+
+def _digest_file(path: Path) -> str:
+    """XXH3 keeps up with memory, where SHA-256 would add a second for each gigabyte or two."""
+    threads = min(MAX_THREADS, len(os.sched_getaffinity(0)))
+    with path.open("rb", buffering=0) as file, ThreadPoolExecutor(threads) as pool:
+        offsets = range(0, os.fstat(file.fileno()).st_size, CHUNK_BYTES)
+        parts = pool.map(lambda at: xxhash.xxh3_128_digest(os.pread(file.fileno(), CHUNK_BYTES, at)), offsets)
+        return xxhash.xxh3_128_hexdigest(b"".join(parts))

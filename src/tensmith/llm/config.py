@@ -1,0 +1,80 @@
+"""Reads `config.json`, and names the setting in every complaint."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensmith.base.errors import ModelError, UnsupportedError
+
+CONFIG = "config.json"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not os.path.isfile(path):
+        raise ModelError(f"'{path.parent}' has no {path.name}")
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"cannot read '{path}': {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"'{path}' is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"'{path}' must hold a JSON object")
+    return content
+
+
+class Config:
+    """Typed access to settings. One that is absent or null has its default, or else is required."""
+
+    def __init__(self, values: Mapping[str, Any], section: str = "") -> None:
+        self.values, self._section = values, section
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 31) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not least <= value <= most:
+            raise self.malformed(key, f"a whole number from {least} to {most}")
+        return value
+
+    def number(self, key: str, default: float | None = None, above: float = 0) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not above < value <= sys.float_info.max:
+            raise self.malformed(key, f"a number above {above:g}")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        """Null is false, as it is to `transformers`."""
+        value = self.values.get(key, default)
+        if value not in (True, False, None):
+            raise self.malformed(key, "true or false")
+        return bool(value)
+
+    def choice(self, key: str, default: str | None, choices: Mapping[str, Any]) -> Any:
+        value = self.get(key, default)
+        if not isinstance(value, str):
+            raise self.malformed(key, "a name")
+        if value not in choices:
+            raise self.unsupported(key, f"the choices are {', '.join(choices)}")
+        return choices[value]
+
+    def refuse(self, key: str, *harmless: object) -> None:
+        """For a setting that is not implemented. Null is always harmless."""
+        if self.get(key) not in (None, *harmless):
+            raise self.unsupported(key)
+
+    def malformed(self, key: str, wanted: str) -> ModelError:
+        return ModelError(f"{CONFIG}: {self._section}{key} must be {wanted}, but is {self._shown(key)}")
+
+    def unsupported(self, key: str, advice: str = "") -> UnsupportedError:
+        message = f"{CONFIG}: {self._section}{key} = {self._shown(key)} is not supported"
+        return UnsupportedError(f"{message}; {advice}" if advice else message)
+
+    def _shown(self, key: str) -> str:
+        text = json.dumps(self.values[key]) if key in self.values else "missing"
+        return text if len(text) <= 120 else f"{text[:120]}..."

@@ -1,0 +1,226 @@
+"""Generates ids from ids: checks prompts, cuts them into chunks, and lends caches to streams."""
+
+import itertools
+import operator
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.api.compiling import Watch
+from tensmith.api.options import checked_options
+from tensmith.base.errors import ClosedError, InputError, TensmithError, UnsupportedError
+from tensmith.base.numbers import checked_count
+from tensmith.base.resources import close_all
+from tensmith.llm.architectures.settings import Settings
+from tensmith.llm.backends import Backend, Chooser, InProcess, Request
+from tensmith.llm.checkpoint import Checkpoint
+from tensmith.llm.programs import Variant, open_program
+from tensmith.llm.sharding import require_enough_to_share
+from tensmith.runtime.pool import checked_thread_count
+
+if TYPE_CHECKING:
+    from tensmith.distributed import Group
+
+__all__ = ["WEIGHTS", "Chooser", "Engine", "Generation", "open_engine"]
+
+WEIGHTS = ("native", "int8", "int4")
+CHUNK_TOKENS = 256
+_MOST_IDLE_CACHES = 4
+
+
+def open_engine(
+    folder: Path,
+    *,
+    weights: str = "native",
+    workers: "int | Group" = 1,
+    threads: int | None = None,
+    precision: str = "exact",
+    watch: Watch = nullcontext,
+) -> "Engine":
+    """`threads` is for each worker. `watch` is entered only to really compile."""
+    if not isinstance(weights, str) or weights not in WEIGHTS:
+        raise UnsupportedError(f"weights {weights!r} are not supported; choose 'native', 'int8' or 'int4'")
+    checked_options(None, "host", precision)
+    threads = None if threads is None else checked_thread_count(threads)
+    if not hasattr(workers, "num_workers"):
+        workers = checked_count(workers, "workers, unless it is a session,", 1)
+    checkpoint, variant = Checkpoint(folder), Variant(weights, precision)
+    settings = checkpoint.settings
+    if workers == 1:
+        model = open_program(checkpoint, checkpoint.digest(), variant, threads, watch)
+        return Engine(settings, InProcess(model, settings.context_length))
+    from tensmith.llm.workers import OnWorkers  # one worker starts sooner without sessions
+
+    require_enough_to_share(settings, workers if isinstance(workers, int) else workers.num_workers)
+    return Engine(settings, OnWorkers(checkpoint, variant, workers, threads, watch))
+
+
+class _Sequence:
+    """A cache, and the ids that it is known to hold.
+
+    A run writes only past them, and they grow only once it has ended, so an interrupted run spoils nothing.
+    """
+
+    def __init__(self, cache: Any) -> None:
+        self.cache = cache
+        self.ids: list[int] = []
+
+    def shared_with(self, prompt: Sequence[int]) -> int:
+        differences = (place for place, (ours, theirs) in enumerate(zip(self.ids, prompt)) if ours != theirs)
+        return next(differences, min(len(self.ids), len(prompt)))
+
+
+class Engine:
+    """Any number of threads may use it."""
+
+    def __init__(self, settings: Settings, backend: Backend) -> None:
+        self.context_length, self.vocabulary_size = settings.context_length, settings.vocabulary
+        self._backend = backend
+        self._lock = threading.Lock()
+        self._closed = False
+        self._sequences: weakref.WeakSet[_Sequence] = weakref.WeakSet()
+        # The garbage collector appends to this, on any thread and without the lock.
+        self._idle: deque[_Sequence] = deque(maxlen=_MOST_IDLE_CACHES)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """What one decoded token streams, over all workers."""
+        self.require_open()
+        return self._backend.weight_bytes()
+
+    def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
+        """`[tokens, vocabulary]`. It uses a cache of its own, and leaves those of earlier prompts alone."""
+        tokens = self._checked(ids)
+        with self._lock:
+            sequence = self._new_sequence()
+        try:
+            result = np.empty((len(tokens), self.vocabulary_size), np.float32)
+            for chunk in _chunks(0, len(tokens)):
+                rows = chunk.stop - chunk.start
+                result[chunk] = self._backend.run(sequence.cache, tokens[chunk], chunk.start, rows)
+            return result
+        finally:
+            self._backend.free(sequence.cache)
+
+    def generate(
+        self, prompt: Sequence[int], sampler: Chooser, limit: int, stop_ids: frozenset[int]
+    ) -> "Generation":
+        history = self._checked(prompt)
+        request = Request(sampler, stop_ids, min(len(history) + limit, self.context_length))
+        sequence = self._borrow(history)
+        del sequence.ids[min(sequence.shared_with(history), len(history) - 1) :]  # the last gives the logits
+        return Generation(self, sequence, self._ids(sequence, history, request))
+
+    def close(self) -> None:
+        """Free the caches, the weights and the workers. Streams that are open then raise `ClosedError`."""
+        with self._lock:
+            self._closed = True
+            caches = [sequence.cache for sequence in self._sequences]
+            self._idle.clear()
+        close_all([*(partial(self._backend.free, cache) for cache in caches), self._backend.close])
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise ClosedError("the model is closed")
+
+    def _ids(self, sequence: _Sequence, history: list[int], request: Request) -> Iterator[int]:
+        if len(history) >= request.end:
+            return
+        for chunk in _chunks(len(sequence.ids), len(history))[:-1]:
+            self._backend.run(sequence.cache, history[chunk], chunk.start, 0)
+            sequence.ids += history[chunk]
+        first = True
+        while first or not request.is_met(history):
+            chosen = self._backend.extend(sequence.cache, history, len(sequence.ids), request, first)
+            history += chosen
+            sequence.ids += history[len(sequence.ids) : -1]
+            first = False
+            yield from chosen
+
+    def _borrow(self, prompt: Sequence[int]) -> _Sequence:
+        """The idle cache that holds most of `prompt`, or a new one if all are in use."""
+        with self._lock:
+            self.require_open()
+            if not (idle := self._idle.copy()):
+                return self._new_sequence()
+            best = max(idle, key=lambda sequence: sequence.shared_with(prompt))
+            with suppress(ValueError):  # it has just been pushed out
+                self._idle.remove(best)
+            return best
+
+    def _new_sequence(self) -> _Sequence:
+        self.require_open()
+        self._sequences.add(sequence := _Sequence(self._backend.new_cache()))
+        return sequence
+
+    def _checked(self, ids: Any) -> list[int]:
+        self.require_open()
+        try:
+            if isinstance(ids, str | bytes | set | frozenset | dict):
+                raise TypeError(f"they are a {type(ids).__name__}")
+            tokens = [_integer(each) for each in ids]
+        except TypeError as error:
+            raise InputError(f"token ids must be a flat sequence of integers: {error}") from None
+        if not tokens:
+            raise InputError("the prompt is empty: it needs at least one token")
+        if len(tokens) > self.context_length:
+            raise InputError(
+                f"the prompt has {len(tokens)} tokens, past the context length of {self.context_length}"
+            )
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self.vocabulary_size:
+                raise InputError(
+                    f"token id {token} is outside the vocabulary, 0 to {self.vocabulary_size - 1}"
+                )
+        return tokens
+
+
+class Generation:
+    """Ids, computed as they are asked for. Its cache goes back to the engine when it ends or is dropped."""
+
+    def __init__(self, engine: Engine, sequence: _Sequence, ids: Iterator[int]) -> None:
+        self.cached_tokens = len(sequence.ids)  # of the prompt, that need not be computed again
+        self._engine, self._ids = engine, ids
+        self._lock = threading.RLock()  # the cache must not be lent again while a step is writing to it
+        self._give_back = weakref.finalize(self, engine._idle.append, sequence)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> int:
+        with self._lock:
+            try:
+                if self._give_back.alive:
+                    self._engine.require_open()
+                return next(self._ids)
+            except BaseException as error:
+                self.close()
+                if isinstance(error, TensmithError):  # whatever failed, it may be because of this
+                    self._engine.require_open()
+                raise
+
+    def close(self) -> None:
+        with self._lock:
+            self._ids = iter(())
+            self._give_back()
+
+
+def _integer(value: Any) -> int:
+    if isinstance(value, bool):
+        raise TypeError(f"{value} is not one")
+    return operator.index(value)
+
+
+def _chunks(start: int, stop: int) -> list[slice]:
+    """As even as they can be, since every chunk streams all the weights."""
+    count = -((start - stop) // CHUNK_TOKENS)
+    cuts = [start + (stop - start) * index // count for index in range(count + 1)]
+    return [slice(*pair) for pair in itertools.pairwise(cuts)]

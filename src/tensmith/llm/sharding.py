@@ -1,0 +1,55 @@
+"""Divides a model's heads, MLP and vocabulary among workers."""
+
+import itertools
+from dataclasses import dataclass
+
+from tensmith.base.errors import InputError
+from tensmith.llm.architectures.settings import Settings
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What one worker holds. A key-value head is held by every worker that has one of its query heads."""
+
+    rank: int
+    workers: int
+    heads: range
+    groups: range
+    sharers: tuple[int, ...]  # how many of `heads` use each of `groups`
+    mlp: range
+    vocabulary: range
+
+
+def require_enough_to_share(settings: Settings, workers: int) -> None:
+    counts = {
+        "attention heads": settings.heads,
+        "MLP units": settings.mlp_width,
+        "tokens": settings.vocabulary,
+    }
+    for what, count in counts.items():
+        if count < workers:
+            raise InputError(
+                f"{workers} workers cannot share this model's {count} {what}: use at most {count}"
+            )
+
+
+def shards(settings: Settings, workers: int, block: int) -> list[Shard]:
+    """The MLP and the vocabulary are cut at multiples of `block`, if that leaves each worker some."""
+    sharing = settings.heads // settings.groups
+    parts = zip(
+        _split(settings.heads, workers, 1),
+        _split(settings.mlp_width, workers, block),
+        _split(settings.vocabulary, workers, block),
+    )
+    found = []
+    for rank, (heads, mlp, vocabulary) in enumerate(parts):
+        groups = range(heads[0] // sharing, heads[-1] // sharing + 1)
+        sharers = tuple(sum(head // sharing == group for head in heads) for group in groups)
+        found.append(Shard(rank, workers, heads, groups, sharers, mlp, vocabulary))
+    return found
+
+
+def _split(total: int, parts: int, block: int) -> list[range]:
+    unit = block if total >= parts * block else 1
+    cuts = [total // unit * part // parts * unit for part in range(parts)]
+    return [range(start, stop) for start, stop in itertools.pairwise([*cuts, total])]

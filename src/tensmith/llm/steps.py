@@ -1,0 +1,81 @@
+"""Runs one worker's compiled program over its key-value cache."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.api.model import Model
+from tensmith.base.errors import ClosedError, InputError
+from tensmith.base.resources import Resource
+
+_LEAST_CAPACITY = 256
+
+
+def cache_names(layers: int) -> list[str]:
+    return [f"cache{layer}" for layer in range(layers)]
+
+
+def streamed_bytes(model: Model) -> int:
+    """What its kernels touch when there are no tokens: all the weights, but for tables that are looked up."""
+    feeds = {
+        each.name: np.empty([size if isinstance(size, int) else 0 for size in each.shape], each.dtype)
+        for each in model.inputs
+    }
+    return sum(int(call.bytes) for call in model.profile(feeds, runs=1, warmup=0).calls)
+
+
+class KeyValueCache:
+    """One sequence's keys and values. It does not know which of them are valid: each run is told."""
+
+    def __init__(self, model: Model, context_length: int) -> None:
+        self._model, self._context_length = model, context_length
+        _, _, _, *self._inputs = model.inputs
+        self._names = [each.name for each in self._inputs]
+        self._layers: list[NDArray[Any]] = []
+        self._resource = Resource("caches", self._layers.clear)
+
+    def run(self, ids: Sequence[int], past: int, rows: int) -> NDArray[np.float32]:
+        """Put `ids` after the first `past` tokens, which stay as they are. Gives the last `rows` logits."""
+        feeds: dict[str, object] = dict(zip(self._names, self._with_room(past, past + len(ids))))
+        feeds["ids"] = np.array(ids, np.int64)
+        feeds["past"], feeds["rows"] = np.empty((past, 0), np.float32), np.empty((rows, 0), np.float32)
+        logits, *layers = self._model.run(feeds)
+        self._keep(layers)
+        return logits
+
+    def close(self) -> None:
+        self._resource.close()
+
+    def _with_room(self, past: int, needed: int) -> list[NDArray[Any]]:
+        layers = self._layers.copy()
+        if self._resource.closed:
+            raise ClosedError("the model is closed")
+        if layers and layers[0].shape[2] >= needed:
+            return layers
+        grown = self._allocate(min(max(2 * needed, _LEAST_CAPACITY), self._context_length))
+        for old, new in zip(layers, grown):
+            new[:, :, :past] = old[:, :, :past]
+        self._keep(grown)
+        return grown
+
+    def _allocate(self, capacity: int) -> list[NDArray[Any]]:
+        """Pages take memory only once they are written."""
+        _, groups, _, width = self._inputs[0].shape
+        shape, dtype = (len(self._inputs), 2, int(groups), capacity, int(width)), self._inputs[0].dtype
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        try:
+            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError:
+            raise InputError(
+                f"there is no memory for a cache of {capacity:,} tokens ({size:,} bytes)"
+            ) from None
+        return list(np.frombuffer(memory, dtype).reshape(shape))
+
+    def _keep(self, layers: list[NDArray[Any]]) -> None:
+        self._layers[:] = layers
+        if self._resource.closed:  # by another thread, meanwhile
+            self._layers.clear()

@@ -1,0 +1,113 @@
+"""A checkpoint's safetensors files, and their tensors as read-only views of mapped memory."""
+
+import json
+import mmap
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.base.dtypes import bfloat16, float16, float32
+from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
+from tensmith.llm.config import read_json
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_DTYPES = {"F32": float32, "F16": float16, "BF16": bfloat16}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if os.path.isfile(folder / SINGLE):
+        return [folder / SINGLE]
+    if not os.path.isfile(folder / INDEX):
+        raise no_weights(str(folder), [path.name for path in folder.glob("*")])
+    files = [folder / name for name in files_in_index(folder / INDEX)]
+    for file in files:
+        if not os.path.isfile(file):
+            raise ModelError(f"'{file}' is missing, though {INDEX} lists it")
+    return files
+
+
+def files_in_index(index: Path) -> list[str]:
+    places = read_json(index).get("weight_map")
+    if not (places and isinstance(places, dict) and all(isinstance(name, str) for name in places.values())):
+        raise ModelError(f"'{index}' has no weight_map from tensors to the names of files")
+    names = sorted(set(places.values()))
+    for name in names:
+        # Links are followed, since the hub's cache is made of them.
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise ModelError(f"'{index}' names the file {name!r}, which is outside the checkpoint's folder")
+    return names
+
+
+def no_weights(place: str, files: Iterable[str]) -> TensmithError:
+    if pickles := sorted(file for file in files if file.endswith(_PICKLES) and "training_args" not in file):
+        return UnsupportedError(
+            f"'{place}' has its weights only as a pickle ({pickles[0]}), and loading one can run any code: "
+            "convert it to safetensors"
+        )
+    return ModelError(f"'{place}' has neither {SINGLE} nor {INDEX}")
+
+
+class _Entry(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]
+
+
+class Tensors:
+    """Known by their names without `prefix`, which checkpoints may or may not have."""
+
+    def __init__(self, files: Sequence[Path], prefix: str) -> None:
+        self._prefix = prefix
+        self._entries: dict[str, _Entry] = {}
+        self._read: set[str] = set()
+        for entry in (entry for file in files for entry in _entries(file)):
+            if self._entries.setdefault(entry.name.removeprefix(prefix), entry) is not entry:
+                raise ModelError(f"the checkpoint holds the tensor {entry.name!r} twice")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def read(self, name: str, *shape: int) -> NDArray[Any]:
+        if (entry := self._entries.get(name)) is None:
+            usual = name if name.startswith("lm_head.") else self._prefix + name
+            raise ModelError(f"the checkpoint has no tensor {usual!r}")
+        if entry.dtype not in _DTYPES:
+            raise UnsupportedError(
+                f"the tensor {entry.name!r} is stored as {entry.dtype}, and only {', '.join(_DTYPES)} are "
+                "supported: load the original of a quantised checkpoint"
+            )
+        if entry.shape != shape:
+            raise ModelError(
+                f"the tensor {entry.name!r} has the shape {entry.shape}, but config.json implies {shape}"
+            )
+        self._read.add(name)
+        return entry.data.view(_DTYPES[entry.dtype].numpy).reshape(shape)
+
+    def unread(self) -> dict[str, str]:
+        """From the short name of each tensor that nothing has asked for, to its name in the file."""
+        return {name: entry.name for name, entry in self._entries.items() if name not in self._read}
+
+
+def _entries(path: Path) -> list[_Entry]:
+    """The library checks the header against the file, but would give only copies of the tensors."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"'{path}' is damaged, or is not a safetensors file: {error}") from None
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    header, data = json.loads(content[8:start].tobytes()), content[start:]
+    header.pop("__metadata__", None)
+    return [
+        _Entry(name, each["dtype"], tuple(each["shape"]), data[slice(*each["data_offsets"])])
+        for name, each in header.items()
+    ]

@@ -1,0 +1,103 @@
+"""Every architecture and setting, against `transformers`."""
+
+import numpy as np
+import pytest
+
+from tensmith.distributed import ThreadSession
+from tensmith.llm.engine import CHUNK_TOKENS, open_engine
+from tests.llm.checkpoints import (
+    BFLOAT16,
+    greedy,
+    random_ids,
+    random_tensors,
+    relative_error,
+    small_config,
+    write_checkpoint,
+)
+from tests.llm.oracle import Oracle
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = "original_max_position_embeddings"
+CASES = {
+    "llama": (
+        small_config(
+            num_attention_heads=9,
+            hidden_size=72,
+            tie_word_embeddings=True,
+            rope_theta=500,
+            rope_scaling={"rope_type": "llama3", ORIGINAL: 64, **LLAMA3},
+        ),
+        BFLOAT16,
+    ),
+    "llama with biases": (
+        small_config(
+            attention_bias=True, mlp_bias=True, head_dim=10, num_key_value_heads=None, hidden_act="gelu"
+        ),
+        np.float32,
+    ),
+    "mistral": (
+        small_config("mistral", sliding_window=7, num_key_value_heads=1, rms_norm_eps=0.01),
+        np.float16,
+    ),
+    "qwen2": (
+        small_config(
+            "qwen2",
+            use_sliding_window=True,
+            sliding_window=20,
+            max_window_layers=1,
+            rope_scaling={"type": "yarn", "factor": 4.0, ORIGINAL: 175},
+        ),
+        BFLOAT16,
+    ),
+    "qwen3": (small_config("qwen3", head_dim=16, attention_bias=True, tie_word_embeddings=True), BFLOAT16),
+    "gpt2": (small_config("gpt2"), np.float32),
+    "gpt2 with settings": (
+        small_config(
+            "gpt2",
+            n_inner=70,
+            activation_function="relu",
+            scale_attn_weights=False,
+            scale_attn_by_inverse_layer_idx=True,
+            reorder_and_upcast_attn=True,
+            tie_word_embeddings=False,
+            layer_norm_epsilon=0.01,
+        ),
+        np.float16,
+    ),
+}
+
+
+def check(folder, workers=1):
+    oracle, prompt = Oracle(folder), random_ids(CHUNK_TOKENS + 9)
+    engine = open_engine(folder, workers=workers)
+    try:
+        assert relative_error(engine.logits(prompt), oracle.logits(prompt)) < 2e-5
+        for start in (prompt[:1], prompt):
+            ids = list(greedy(engine, start, 24))
+            assert len(ids) == 24 and ids == oracle.would_choose(start, ids)
+    finally:
+        engine.close()
+
+
+def written(folder, case):
+    config, dtype = CASES[case]
+    return write_checkpoint(folder, config, random_tensors(config, dtype), files=1 + (dtype is BFLOAT16))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_worker_matches_transformers(tmp_path, case):
+    check(written(tmp_path, case))
+
+
+@pytest.mark.parametrize(
+    "case", ["llama", *(pytest.param(case, marks=pytest.mark.distributed) for case in list(CASES)[1:])]
+)
+def test_two_workers_match_transformers(tmp_path, case):
+    check(written(tmp_path, case), workers=2)
+
+
+@pytest.mark.distributed
+@pytest.mark.parametrize("workers", [4, 9])
+def test_many_workers_match_transformers(tmp_path, workers):
+    with ThreadSession(workers) as session:
+        check(written(tmp_path, "llama"), session)
