@@ -20,12 +20,17 @@ def cache_names(layers: int) -> list[str]:
 
 
 def streamed_bytes(model: Model) -> int:
-    """What its kernels touch when there are no tokens: all the weights, but for tables that are looked up."""
-    feeds = {
-        each.name: np.empty([size if isinstance(size, int) else 0 for size in each.shape], each.dtype)
-        for each in model.inputs
-    }
-    return sum(int(call.bytes) for call in model.profile(feeds, runs=1, warmup=0).calls)
+    """The weights that a token reads: what the kernels touch, less the part that grows with the tokens."""
+
+    def touched(tokens: int) -> int:
+        sizes = {"tokens": tokens, "rows": tokens, "past": 0, "capacity": 2}
+        feeds = {
+            each.name: np.zeros([sizes[size] if isinstance(size, str) else size for size in each.shape], each.dtype)
+            for each in model.inputs
+        }
+        return sum(call.bytes for call in model._executable.trace(feeds).calls)
+
+    return 2 * touched(1) - touched(2)
 
 
 class KeyValueCache:
