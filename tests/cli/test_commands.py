@@ -13,6 +13,7 @@ import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_array_equal
 
+import tensmith
 from tensmith.cli import main
 from tests.small_models import X, lookup, parse, save, scaler
 
@@ -103,6 +104,20 @@ def test_a_compiled_artifact_can_be_run_and_inspected():
     assert sum(facts["kernels"].values()) >= 1
     for command in ("run scaler.tsm --shape n=2", "inspect scaler.tsm --show llvm", "compile scaler.tsm"):
         assert "already compiled" in fail(command)
+
+
+def test_compile_records_donations():
+    save(
+        parse("g (float[4] x, int64[1,1] i, float[1] u) => (float[4] y) { y = ScatterND(x, i, u) }"),
+        Path("put.onnx"),
+    )
+    succeed("compile put.onnx --donate x")
+    x = np.zeros(4, "float32")
+    with tensmith.load("put.tsm") as model:
+        assert model.run({"x": x, "i": [[2]], "u": [5]})[0] is x
+    assert x.tolist() == [0, 0, 5, 0]
+    assert "donate names 'z'" in fail("compile put.onnx --donate z")
+    assert "--donate cannot apply" in fail("compile put.tsm --library --donate x")
 
 
 def test_an_artifact_for_another_cpu_can_be_made_and_inspected():

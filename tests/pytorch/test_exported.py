@@ -27,6 +27,21 @@ def test_sizes_may_be_derived_or_come_from_data():
     assert_matches(function, *samples, dynamic=[{0: 2 * Dim("half", min=2)}, None])
 
 
+def test_donated_caches_are_updated_in_place():
+    def function(keys, values, new, positions):
+        keys = keys.clone()
+        keys[:, :, 2:4] = new.sin()
+        return keys, values.index_copy(2, positions, new)
+
+    sample = (torch.randn(2, 3, 7, 8), torch.randn(2, 3, 7, 8), torch.randn(2, 3, 2, 8), torch.tensor([5, 1]))
+    program, expected = export(function, sample), function(*sample)
+    names = program.graph_signature.user_inputs
+    with tensmith.compile(program, donate=names[:2]) as model:
+        outputs = model.run(dict(zip(names, sample)))
+    assert [output.ctypes.data for output in outputs] == [cache.data_ptr() for cache in sample[:2]]
+    torch.testing.assert_close(sample[:2], expected)
+
+
 def test_what_the_export_assumed_is_checked(tmp_path):
     def function(x, y):
         return {"twice": x * 2, "branch": y + 1 if y.shape[0] % 2 == 0 else y}

@@ -16,7 +16,7 @@ def build(model: ModelFile, options: Options, file: BinaryIO, observer: Observer
     observer = observer or Observer()
     try:
         observer.progress("importing", 0, 1)
-        graph = import_model(model, widen_lone_sizes(model, options.shapes))
+        graph = import_model(model, widen_lone_sizes(model, options.shapes), options.donate)
         compile_graph(graph, options.target, file, observer, options.tuning, options.donate)
     except MemoryError as error:
         raise TensmithError(f"there is not enough memory to compile the model: {error}") from None

@@ -28,6 +28,9 @@ from tensmith.cli.display import print_json
     is_flag=True,
     help="Write a library and a C header instead: shared, or static if FILE ends in .a. Default: libNAME.so.",
 )
+@click.option(
+    "--donate", multiple=True, metavar="NAME", help="An input that a run may update in place. Repeatable."
+)
 @options.recipe_options
 @options.json_option
 def compile_command(

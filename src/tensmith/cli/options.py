@@ -108,6 +108,7 @@ class Recipe:
     target: str | Target
     precision: str
     tuning: Path | None
+    donate: tuple[str, ...] = ()
 
     def first_set(self) -> str | None:
         """The first option that is not at its default."""
@@ -116,11 +117,12 @@ class Recipe:
             "--target": self.target != "host",
             "--precision": self.precision != "exact",
             "--tuning": self.tuning,
+            "--donate": self.donate,
         }
         return next((option for option, value in changed.items() if value), None)
 
     def checked(self) -> Options:
-        return checked_options(self.shapes, self.target, self.precision, self.tuning)
+        return checked_options(self.shapes, self.target, self.precision, self.tuning, self.donate)
 
     def on(self, device: Target) -> "Recipe":
         """For a device, the target "host" means the device's own."""
@@ -136,7 +138,9 @@ def recipe_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> Any:
-        recipe = Recipe(**{each.name: arguments.pop(each.name) for each in fields(Recipe)})
+        recipe = Recipe(
+            **{each.name: arguments.pop(each.name) for each in fields(Recipe) if each.name in arguments}
+        )
         return command(recipe=recipe, **arguments)
 
     return shape_option(target_option(precision_option(_tuning_option(wrapper))))

@@ -1,7 +1,7 @@
 """Turns an ONNX graph into Tensmith's, a node at a time."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from onnx import NodeProto, ValueInfoProto
 from onnx.defs import OpSchema
@@ -12,7 +12,7 @@ from tensmith.frontend.onnx import operators  # noqa: F401  (fills the registry)
 from tensmith.frontend.onnx.files import ModelFile
 from tensmith.frontend.onnx.functions import inline_functions
 from tensmith.frontend.onnx.idioms import recognise_idioms
-from tensmith.frontend.onnx.inputs import import_inputs
+from tensmith.frontend.onnx.inputs import as_donated, import_inputs
 from tensmith.frontend.onnx.ordering import execution_order, node_name
 from tensmith.frontend.onnx.registry import OPERATORS
 from tensmith.frontend.onnx.schemas import find_schemas
@@ -28,12 +28,14 @@ _FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer had to be listed as 
 _REIMPORTS = 32  # how often the average node in a loop may be imported
 
 
-def import_model(model: ModelFile, shapes: Pins | None = None) -> Graph:
+def import_model(model: ModelFile, shapes: Pins | None = None, donated: Collection[str] = ()) -> Graph:
     """The model's graph. `shapes` maps inputs to shapes, or symbolic sizes to values."""
-    return import_values(model, shapes)[0]
+    return import_values(model, shapes, donated)[0]
 
 
-def import_values(model: ModelFile, shapes: Pins | None = None) -> tuple[Graph, Mapping[str, Node]]:
+def import_values(
+    model: ModelFile, shapes: Pins | None = None, donated: Collection[str] = ()
+) -> tuple[Graph, Mapping[str, Node]]:
     """The model's graph, and the node behind each of its named tensors, whether or not an output needs it."""
     count_nodes(model.outline)
     model = recognise_idioms(inline_functions(model))
@@ -49,6 +51,7 @@ def import_values(model: ModelFile, shapes: Pins | None = None) -> tuple[Graph, 
         fixed &= _needed_at_compile_time([(graph.node[position], schemas[position]) for position in order])
     declared = [value for value in graph.input if value.name not in fixed and value.name not in narrow]
     inputs = import_inputs(declared, arrays, {} if shapes is None else shapes)
+    inputs = [as_donated(node) if node.name in donated else node for node in inputs]
 
     values: dict[str, Value] = {**{name: constant(array) for name, array in arrays.items()}, **narrow}
     scope = Scope(model.outline, tensors, Budget(_REIMPORTS * (size + 10)), ChainMap(values))

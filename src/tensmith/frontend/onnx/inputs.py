@@ -1,6 +1,7 @@
 """A model's inputs: their declared sizes, and the sizes that the user pins."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from onnx import ValueInfoProto
 
@@ -43,6 +44,15 @@ def import_inputs(values: Sequence[ValueInfoProto], defaults: Mapping[str, Array
         sizes = tuple(size if isinstance(size, int) else pinned.get(size, symbol(size)) for size in shape)
         inputs[name] = placeholder(name, dtypes[name], sizes, defaults.get(name))
     return [inputs[value.name] for value in values]
+
+
+def as_donated(node: Node) -> Node:
+    """Marks an input for the operators that act differently when it is also their output's buffer."""
+    return replace(node, attributes={"donated": True})
+
+
+def is_donated(node: Node) -> bool:
+    return "donated" in node.attributes
 
 
 def _declaration(

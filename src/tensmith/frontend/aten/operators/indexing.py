@@ -6,7 +6,7 @@ from typing import Any
 from tensmith.base.dtypes import boolean, int64, uint8
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops import data_sizes
-from tensmith.compiler.ops.creation import scalar
+from tensmith.compiler.ops.creation import iota, scalar
 from tensmith.compiler.ops.elementwise import add, div, maximum, mul, sub, where
 from tensmith.compiler.ops.indexing import checked, gather, gather_elements
 from tensmith.compiler.ops.movement import concat, expand, inverse, reshaped, sliced, transpose
@@ -98,13 +98,18 @@ def index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node,
     sizes, place, depth = [x.shape[axis] for axis in chosen.others], chosen.place, chosen.offsets.rank
     shape = (*sizes[:place], *chosen.offsets.shape, *sizes[place:])
     values = expand(reshaped(values, values.shape[max(values.rank - len(shape), 0) :]), shape=shape)
+    reduction, end = _REDUCTIONS["sum" if adds else None], chosen.axes[-1] + 1
+    if end - place == len(
+        chosen.axes
+    ):  # neighbouring axes need no transposes, so `x` can be updated in place
+        blocks = reshaped(iota(count=product(sizes[:place]), dtype=int64), (*sizes[:place], *(1,) * depth))
+        firsts = mul(blocks, scalar(product(x.shape[place:end]), int64))
+        return scatter_rows(x, end, add(firsts, chosen.offsets), values, reduction)
     values = transpose(
         values, order=(*range(place, place + depth), *range(place), *range(place + depth, len(shape)))
     )
     order = (*chosen.axes, *chosen.others)
-    result = scatter_rows(
-        transpose(x, order=order), len(chosen.axes), chosen.offsets, values, "sum" if adds else None
-    )
+    result = scatter_rows(transpose(x, order=order), len(chosen.axes), chosen.offsets, values, reduction)
     return transpose(result, order=inverse(order))
 
 

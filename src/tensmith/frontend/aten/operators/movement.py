@@ -15,6 +15,7 @@ from tensmith.compiler.ops.creation import iota, scalar
 from tensmith.compiler.ops.einsum import diagonal
 from tensmith.compiler.ops.elementwise import add, equal, mul, where
 from tensmith.compiler.ops.indexing import checked, gather
+from tensmith.compiler.ops.overwriting import overwrite
 from tensmith.compiler.ops.precision import convert
 from tensmith.frontend.aten.call import Call, axes_of, axis_of, converts, tensor
 from tensmith.ir.expr.size import Size, at_most, maximum, minimum
@@ -106,9 +107,11 @@ def slice_scatter(
     if count in (0, extent):
         return x if count == 0 else update
     first = _slice_start(start, extent)
+    if step == 1:
+        return overwrite(x, update, axis=axis, start=first)
 
     def spread(part: Node) -> Node:
-        part = part if step == 1 else ops.repeat(part, axis=axis, times=step)
+        part = ops.repeat(part, axis=axis, times=step)
         return ops.pad_axis(part, scalar(0, part.dtype), axis, first, extent - first - count * step)
 
     sources = ops.reshaped(iota(count=count, dtype=int64), ops.replaced((1,) * x.rank, axis, count))

@@ -6,6 +6,7 @@ from itertools import accumulate
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.compiler.ops import attention as ops
+from tensmith.compiler.ops.blocks import current_block
 from tensmith.compiler.ops.contraction import matmul
 from tensmith.compiler.ops.creation import iota, scalar
 from tensmith.compiler.ops.elementwise import (
@@ -24,11 +25,12 @@ from tensmith.compiler.ops.movement import along, concat, pad_axis, reshaped, sl
 from tensmith.compiler.ops.overwriting import overwrite_at
 from tensmith.compiler.ops.precision import convert, widen
 from tensmith.frontend.onnx.call import Call
+from tensmith.frontend.onnx.inputs import is_donated
 from tensmith.frontend.onnx.operators.microsoft import plus
 from tensmith.frontend.onnx.registry import extension
 from tensmith.ir.expr import size
-from tensmith.ir.expr.size import Size
-from tensmith.ir.graph.node import Node, require
+from tensmith.ir.expr.size import Check, Size
+from tensmith.ir.graph.node import Node, placed, require
 
 
 def _refuse(**features: object) -> None:
@@ -170,6 +172,21 @@ def rotary_embedding(call: Call, x: Node, positions: Node, cos: Node, sin: Node)
     return ops.join_heads(_rotated(heads, cos, sin, positions, call["interleaved"]))
 
 
+def _shares_buffer(past: Node | None, total: Size) -> bool:
+    """Whether the present cache is the past one, whose other rows are then kept and not cleared.
+
+    That is so for a donated cache, unless the model plainly makes it grow.
+    """
+    if past is None or not is_donated(past) or past.rank != 4:
+        return False
+    capacity = past.shape[2]
+    if size.at_most(capacity, total):
+        return capacity == total
+    message = "total_sequence_length is {}, but a donated cache cannot grow, and this one holds {}"
+    current_block().checks.append(placed(Check(capacity - total, message, (total, capacity))))
+    return True
+
+
 @extension(
     "com.microsoft.GroupQueryAttention",
     outputs=3,
@@ -222,7 +239,6 @@ def group_query_attention(
     q, k, v = ops.split_heads(q, heads), ops.split_heads(k, groups), ops.split_heads(v, groups)
     batch, _, queries, _ = q.shape
     (total,) = call.sizes(reshaped(total_length, ()), "total_sequence_length")
-    keys = size.maximum(total, past_k.shape[2] if past_k else 0)
     lengths = add(reshaped(convert(last_keys, int64), (batch,)), scalar(1, int64))
     starts = maximum(sub(lengths, scalar(queries, int64)), scalar(0, int64))
     if call["do_rotary"]:
@@ -231,13 +247,17 @@ def group_query_attention(
         places = positions or add(along(starts, 0, 2), iota(count=queries, dtype=int64))
         q, k = (_rotated(x, cos, sin, places, call["rotary_interleaved"]) for x in (q, k))
 
-    def extended(past: Node | None, new: Node) -> Node:
-        zero, past = scalar(0, new.dtype), past or sliced(new, 2, 0, 0)
-        kept = less(along(iota(count=keys, dtype=int64), 2, 4), along(starts, 0, 4))
-        cache = where(kept, pad_axis(past, zero, 2, 0, keys - past.shape[2]), zero)
-        return overwrite_at(cache, new, starts, axis=2)
+    shared = _shares_buffer(past_k, total), _shares_buffer(past_v, total)
+    keys = size.maximum(total, past_k.shape[2] if past_k else 0)
 
-    k, v, window = extended(past_k, k), extended(past_v, v), call["local_window_size"]
+    def extended(past: Node | None, new: Node, in_place: bool) -> Node:
+        zero, past = scalar(0, new.dtype), past or sliced(new, 2, 0, 0)
+        if not in_place:
+            kept = less(along(iota(count=keys, dtype=int64), 2, 4), along(starts, 0, 4))
+            past = where(kept, pad_axis(past, zero, 2, 0, keys - past.shape[2]), zero)
+        return overwrite_at(past, new, starts, axis=2)
+
+    (k, v), window = map(extended, (past_k, past_v), (k, v), shared), call["local_window_size"]
     near = ops.band(
         queries,
         total,
@@ -247,7 +267,10 @@ def group_query_attention(
     )
     allowed = ops.all_masks(near, less(iota(count=total, dtype=int64), along(lengths, 0, 4)))
     sink = along(sink, 0, 3) if sink else scalar(0, q.dtype) if call["smooth_softmax"] == 1 else None
-    used = (sliced(each, 2, 0, total) for each in (k, v))
+    used = [sliced(each, 2, 0, total) for each in (k, v)]
+    if shared[1]:  # past a sequence's end there may be anything, and 0 * NaN is NaN
+        held = less(along(iota(count=total, dtype=int64), 2, 4), along(lengths, 0, 4))
+        used[1] = where(held, used[1], scalar(0, v.dtype))
     bias = bias and sliced(bias, 3, 0, total)
     found = ops.attend(
         q, *used, scale=call.get("scale") or None, cap=call["softcap"], bias=bias, allowed=allowed, sink=sink
