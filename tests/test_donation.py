@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import tensmith
 from tensmith import lang
+from tensmith.runtime import workspace
 
 SHAPE = (2, 3, 7, 20)
 
@@ -131,3 +132,15 @@ def test_a_saved_model_keeps_its_donations(model, tmp_path):
 def test_wrong_names_are_refused(cut, donate, message):
     with pytest.raises(tensmith.InputError, match=message):
         tensmith.compile(step(cut), donate=donate)
+
+
+def test_a_growing_size_seldom_needs_a_new_arena(cut, monkeypatch):
+    x = lang.var("x", ("n",))
+    y = lang.cumsum(lang.softmax(lang.cumsum(x)))  # which takes both temporaries and scratch
+    mapped, mapping = [], workspace.Mapping
+    monkeypatch.setattr(workspace, "Mapping", lambda *given: mapped.append(given) or mapping(*given))
+    with tensmith.compile(lang.function([x], lang.if_(x[0] < 1, y, x) if cut else y)) as model:
+        for size in range(1000, 2000):
+            [sums] = model.run({"x": np.zeros(size, "float32")})
+            assert abs(sums[-1] - 1) < 1e-3
+    assert 1 <= len(mapped) <= 5

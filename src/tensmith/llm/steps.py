@@ -25,7 +25,9 @@ def streamed_bytes(model: Model) -> int:
     def touched(tokens: int) -> int:
         sizes = {"tokens": tokens, "rows": tokens, "past": 0, "capacity": 2}
         feeds = {
-            each.name: np.zeros([sizes[size] if isinstance(size, str) else size for size in each.shape], each.dtype)
+            each.name: np.zeros(
+                [sizes[size] if isinstance(size, str) else size for size in each.shape], each.dtype
+            )
             for each in model.inputs
         }
         return sum(call.bytes for call in model._executable.trace(feeds).calls)

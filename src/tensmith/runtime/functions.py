@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from tensmith.base.errors import InputError
 from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.conversion import Converter
 from tensmith.runtime.marshalling import Marshaller, Procedure
 from tensmith.runtime.requests import HostFunctions
 from tensmith.runtime.run_state import RunState
@@ -31,7 +32,7 @@ class StraightFunction:
         converters = self.signature.converters
         if len(arguments) != len(converters):
             raise wrong_count(self._name, [converter.name for converter in converters], arguments)
-        arrays = [converter.dense(argument) for converter, argument in zip(converters, arguments)]
+        arrays = [*map(Converter.dense, converters, arguments)]
         results = state.run(self._straight, arrays, threads)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -48,16 +49,30 @@ class ProcedureFunction:
     def run(self, state: RunState, feeds: Mapping[str, object], threads: int) -> list[Any]:
         signature = self.signature
         arguments = signature.arrays(feeds)
-        signature.bind([getattr(argument, "shape", None) for argument in arguments])  # for its clearer errors
-        result: Any = self.call(state, arguments, threads)
-        results = [result] if len(signature.outputs) == 1 else result
-        return [kind.unpack(x) if kind else x for kind, x in zip(signature.containers, results)]
+        try:
+            result: Any = self._call(state, arguments, threads)
+        except InputError:  # the procedure checks its inputs' shapes, but this has clearer words
+            try:
+                signature.bind([getattr(argument, "shape", None) for argument in arguments])
+            except InputError as clearer:
+                raise clearer from None
+            raise
+        results = [result] if len(signature.outputs) == 1 else [*result]
+        for place, container in signature.containers:
+            results[place] = container.unpack(results[place])
+        return results
 
     def call(self, state: RunState, arguments: Sequence[object], threads: int) -> Value:
-        procedure, values = self._procedure, (self._closure, *arguments)
-        if len(values) != len(procedure.slots):
+        procedure = self._procedure
+        if len(arguments) + 1 != len(procedure.slots):
             raise wrong_count(procedure.name, [slot.name for slot in procedure.slots[1:]], arguments)
-        return state.call(procedure, values, self._marshaller, self._host.on_this_thread(), threads)
+        if procedure.converters is not None:
+            arguments = [*map(Converter.dense, procedure.converters, arguments)]
+        return self._call(state, arguments, threads)
+
+    def _call(self, state: RunState, arguments: Sequence[Any], threads: int) -> Value:
+        host = self._host.on_this_thread()
+        return state.call(self._procedure, self._closure, arguments, self._marshaller, host, threads)
 
 
 def load_functions(

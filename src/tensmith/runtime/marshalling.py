@@ -63,15 +63,30 @@ class Packed:
     """A tuple in the host's memory, which the VM takes as the frame that makes the first call."""
 
     words: "array[int]"
-    arrays: list[NDArray[Any]]  # must stay alive until the call ends
-    tensors: list[tuple[int, Shape]]  # the word that holds each one's address, and its shape
+    arrays: Sequence[NDArray[Any]]  # must stay alive until the call ends
+    places: list[int]  # the word that holds each one's address
+    shapes: list[Shape]
     closure: object
     closure_address: int
 
+    def refill(self, arrays: Sequence[NDArray[Any]]) -> bool:
+        """Describe other dense arrays, unless their ranks differ."""
+        words, self.arrays = self.words, arrays
+        for position, (tensor, place, old) in enumerate(zip(arrays, self.places, self.shapes)):
+            words[place] = address_of(tensor)
+            if (shape := tensor.shape) != old:
+                if len(shape) != len(old):
+                    return False
+                self.shapes[position] = shape
+                for word, size in enumerate(shape, place + _DATA_TO_ITEMS):
+                    words[word] = size
+        words[_ITEMS] = self.closure_address
+        return True
+
     def donate(self, donated: Sequence[int]) -> dict[int, NDArray[Any]]:
         """Let the next call write those of these arrays that it safely can. Gives them by their values."""
-        words, arrays, places = self.words, self.arrays, [place for place, _ in self.tensors]
-        refused = unwritable(donated, arrays, [*map(words.__getitem__, places)])
+        words, arrays, places = self.words, self.arrays, self.places
+        refused = unwritable(donated, arrays, [words[place] for place in places])
         lent, base = {}, words.buffer_info()[0] - SLOT_BYTES * _DATA
         for position in donated:
             place = places[position]
@@ -94,39 +109,19 @@ class Marshaller:
         }
         self.by_position = {procedure.position: procedure for procedure in self.procedures.values()}
 
-    def pack(self, procedure: Procedure, values: Sequence[object], last: Packed | None) -> Packed:
-        """A call's closure and arguments. `last` is reused if only addresses and sizes have changed."""
-        if (
-            last is not None
-            and last.closure is values[0]
-            and (converters := procedure.converters) is not None
-        ):
-            words, arrays = last.words, last.arrays
-            for converter, value, (place, shape) in zip(converters, values[1:], last.tensors):
-                arrays.append(tensor := converter.dense(value))
-                if tensor.shape != shape:
-                    if tensor.ndim != len(shape):
-                        break
-                    for word, size in enumerate(tensor.shape, place + _DATA_TO_ITEMS):
-                        words[word] = size
-                    last.tensors[len(arrays) - 1] = place, tensor.shape
-                words[place] = address_of(tensor)
-            else:
-                words[_ITEMS] = last.closure_address
-                return last
-        return self._pack(procedure.slots, values)
-
-    def _pack(self, slots: Sequence[Slot], values: Sequence[object]) -> Packed:
+    def pack(self, procedure: Procedure, values: Sequence[object]) -> Packed:
+        """A call's closure and arguments."""
+        slots = procedure.slots
         words = [_TUPLE, len(values), 0, 0, IMMORTAL, *[0] * len(values)]
         pending = [*zip(range(_ITEMS, len(words)), slots, values)]  # each with the word that points to it
-        arrays, tensors, closures = [], [], dict[int, int]()
+        arrays, places, closures = [], [], dict[int, int]()
         for place, slot, value in pending:
             words[place] = start = len(words)
             if converter := slot.converter:
                 arrays.append(tensor := converter.dense(value))
                 if tensor.ndim != len(slot.shape):
                     raise _wrong_rank(slot, tensor)
-                tensors.append((start + _DATA, tensor.shape))
+                places.append(start + _DATA)
                 words += (_TENSOR, tensor.ndim, slot.tag, address_of(tensor), IMMORTAL, *tensor.shape)
                 continue
             if slot.function is None:
@@ -148,7 +143,7 @@ class Marshaller:
         base = packed.buffer_info()[0]
         for place, _, _ in pending:
             packed[place] = base + SLOT_BYTES * words[place]
-        return Packed(packed, arrays, tensors, values[0], packed[_ITEMS])
+        return Packed(packed, arrays, places, [each.shape for each in arrays], values[0], packed[_ITEMS])
 
     def _procedure_of(self, slot: Slot, value: object) -> Procedure:
         if not isinstance(value, Closure):
@@ -177,8 +172,9 @@ class Marshaller:
         if kind == _TENSOR:
             return _copy_tensor(address, adopted)
         if kind == _TUPLE:  # it nests only as deep as its type
+            items = WORDS[start + _ITEMS : start + _ITEMS + count]
             return tuple(
-                [self.unpack(item, adopted, lent) for item in WORDS[start + _ITEMS : start + _ITEMS + count]]
+                [lent.pop(x) if lent and x in lent else self.unpack(x, adopted, lent) for x in items]
             )
         return self._unpack_closure(address, adopted)
 

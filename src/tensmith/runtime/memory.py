@@ -21,12 +21,12 @@ from tensmith.runtime.libc import libc
 HUGE_PAGE = 2 << 20
 _MADV_POPULATE_READ = 22  # unlike a read of the page, it fails with no signal
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_ARRAY_DATA_OFFSET = object.__basicsize__
 
 # Views of the whole address space, which follow pointers several times faster than ctypes does. It
 # would also make a type for each size of array, which only the garbage collector frees.
 _EVERYTHING = memoryview((ctypes.c_char * (sys.maxsize & -SLOT_BYTES)).from_address(0)).cast("B")
 WORDS = _EVERYTHING.cast("q")  # indexed by address over `SLOT_BYTES`
+_FIRST_FIELDS = WORDS[object.__basicsize__ // SLOT_BYTES :]  # of Python's objects, after their headers
 BYTES_FROM_ONE = _EVERYTHING[1:]  # NumPy takes a buffer at address 0 for no buffer
 
 
@@ -87,4 +87,4 @@ def address_of(array: NDArray[Any]) -> int:
 
     `array.ctypes.data` is several times slower, and ctypes' buffer protocol refuses read-only arrays.
     """
-    return WORDS[(id(array) + _ARRAY_DATA_OFFSET) // SLOT_BYTES]
+    return _FIRST_FIELDS[id(array) >> 3]

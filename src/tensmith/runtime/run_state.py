@@ -22,7 +22,7 @@ from tensmith.runtime.requests import Callers, HostFunctions
 from tensmith.runtime.signature import Shape
 from tensmith.runtime.straight import Straight
 from tensmith.runtime.trace import Recorder
-from tensmith.runtime.values import Value
+from tensmith.runtime.values import Closure, Value
 from tensmith.runtime.workspace import LARGE_ARENA_BYTES, Workspace, isolated_slots
 
 # Plain integers, which are several times faster to look up than members of an enum.
@@ -121,15 +121,17 @@ class RunState:
     def call(
         self,
         procedure: Procedure,
-        values: Sequence[object],
+        closure: Closure,
+        arguments: Sequence[Any],
         marshaller: Marshaller,
         host: HostFunctions,
         threads: int,
     ) -> Value:
-        """Run a procedure. `values` are its closure and then its arguments."""
+        """Run a procedure. If it takes only tensors, the arguments must be dense arrays."""
         registers, workspace = self._registers, self._workspace
-        last, self._packed = self._packed, None
-        packed = marshaller.pack(procedure, values, last)
+        packed, self._packed = self._packed, None
+        if packed is None or packed.closure is not closure or not packed.refill(arguments):
+            packed = marshaller.pack(procedure, (closure, *arguments))
         if threads != workspace.threads:
             self._prepared = None
             workspace.supply(0, 0, threads)
@@ -149,7 +151,7 @@ class RunState:
             self._sweep(self._address, SWEEP_POSITION)
             self._adopted.clear()
             if procedure.converters is not None:
-                packed.arrays.clear()
+                packed.arrays = []
                 self._packed = packed
 
     def close(self) -> None:

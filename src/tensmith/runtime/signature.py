@@ -68,7 +68,8 @@ class Signature:
         self._output_positions = {info.name: index for index, info in enumerate(self.outputs)}
         self.converters = [Converter(entry["name"], TENSOR_DTYPES[entry["dtype"]]) for entry in entries]
         self._readers = [_container(entry) or own for entry, own in zip(entries, self.converters)]
-        self.containers = [*map(_container, described.get("outputs", ()))]  # None for a tensor
+        outputs = enumerate(described.get("outputs", ()))
+        self.containers = [(place, Container(entry)) for place, entry in outputs if "kind" in entry]
         # For `bind`: each distinct shape with its first input, and which of those each input has.
         self._forms: dict[tuple[int | str, ...], int] = {}
         self._models = [self._forms.setdefault(x.shape, place) for place, x in enumerate(self._all_inputs)]

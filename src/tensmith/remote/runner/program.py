@@ -139,7 +139,7 @@ class LoadedArtifact:
         if len(values) != len(slots):
             raise wrong_count(name, [slot.name for slot in slots], values)
         frame = arguments.frame(
-            self._marshaller.pack(procedure, (closure, *map(arguments.value, values, slots)), None)
+            self._marshaller.pack(procedure, (closure, *map(arguments.value, values, slots)))
         )
         first_item = frame + SLOT_BYTES * Value.ITEMS
         stack.callback(self._runner.tell, Request.SWEEP, self._model)

@@ -112,7 +112,7 @@ class Arguments:
         words, base = packed.words.tolist(), packed.words.buffer_info()[0]
         copy = self._buffers.empty(np.dtype(np.int64), (len(words),), "the arguments")
         self._stack.callback(copy.close)
-        for (place, _), array in zip(packed.tensors, packed.arrays):
+        for place, array in zip(packed.places, packed.arrays):
             assert words[place] == address_of(array)
             words[place] = self.address(array)
         start = 0
