@@ -48,7 +48,7 @@ LAYERS = {
     "padded": ((2, 7, 7, 19), (3, 3), 50, 1, 1, 1, (1, 1)),
     "unpadded": ((1, 8, 9, 12), (3, 2), 16, 1, 1, 1, (0, 0)),
     "first layer": ((1, 17, 19, 3), (7, 7), 16, 1, 2, 1, (3, 3)),
-    "dilated": ((1, 9, 11, 5), (3, 3), 7, 1, 2, 2, (0, 3)),
+    "dilated": ((1, 9, 11, 5), (3, 3), 9, 1, 2, 2, (0, 3)),
     "grouped": ((1, 6, 5, 12), (2, 3), 15, 3, 1, 1, (0, 0)),
     "line": ((2, 41, 10), (5,), 17, 1, 3, 1, (2, 1)),
     "volume": ((1, 4, 5, 6, 9), (3, 2, 3), 9, 1, 1, 1, (1, 0)),
@@ -58,13 +58,32 @@ LAYERS = {
     "dilated depthwise line": ((1, 50, 71), (4,), 71, 71, 1, 9, (27, 0)),
     "depthwise volume": ((1, 3, 4, 5, 9), (2, 3, 3), 9, 9, 1, 1, (2, 2)),
 }
+NARROW_LAYERS = {
+    "groups of two": ((1, 2, 19, 22), (2, 3), 22, 11, 1, 1, (1, 1)),
+    "groups of four": ((2, 3, 11, 20), (3, 3), 20, 5, 2, 1, (1, 0)),
+    "groups of eight": ((1, 21, 24), (3,), 24, 3, 1, 2, (2, 2)),
+    "widening groups": ((1, 3, 9, 15), (1, 2), 72, 3, 1, 1, (0, 1)),
+    "few filters": ((1, 4, 19, 11), (3, 3), 3, 1, 1, 1, (1, 1)),
+}
 
 
 @on_targets
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("form", ["static", "symbolic", "weights as input"])
 def test_convolution(target, layer, form):
-    shape, taps, filters, groups, *geometry = LAYERS[layer]
+    check_layer(target, layer, form)
+
+
+@on_targets
+@pytest.mark.parametrize(
+    ("layer", "form"), list(zip(NARROW_LAYERS, itertools.cycle(["static", "symbolic", "weights as input"])))
+)
+def test_narrow_convolution(target, layer, form):
+    check_layer(target, layer, form)
+
+
+def check_layer(target, layer, form):
+    shape, taps, filters, groups, *geometry = (LAYERS | NARROW_LAYERS)[layer]
     weights, bias = normal(*taps, shape[-1] // groups, filters), normal(filters)
     x, shapes = tensor("x", *shape), [shape]
     if form == "symbolic":

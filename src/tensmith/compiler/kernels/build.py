@@ -8,7 +8,7 @@ from tensmith.compiler.kernels.attention import attention_kernel
 from tensmith.compiler.kernels.choices import Choices, Tuning
 from tensmith.compiler.kernels.contraction import contraction_kernel
 from tensmith.compiler.kernels.default import default_kernel
-from tensmith.compiler.kernels.depthwise import depthwise_kernel, is_depthwise
+from tensmith.compiler.kernels.direct import direct_kernel, is_depthwise, is_direct
 from tensmith.compiler.kernels.group import Group, is_view
 from tensmith.compiler.kernels.kernel import Kernel, KernelBuilder, immediate
 from tensmith.compiler.kernels.overwrite import overwrite_kernel
@@ -73,8 +73,8 @@ def _emit(kernel: KernelBuilder) -> None:
         attention_kernel(kernel)
     elif product is None:
         (rows_kernel if group.rows else default_kernel)(kernel)
-    elif is_depthwise(product):
-        depthwise_kernel(kernel)
+    elif is_direct(product):
+        direct_kernel(kernel)
     elif kernel.is_weight(product.inputs[1]) and (
         form := kernel.choices.among("algorithm", ranked_forms(product, kernel.target))
     ):

@@ -11,7 +11,7 @@ from functools import partial
 from tensmith.backend.codegen.dot_instructions import dot_instruction
 from tensmith.base.dtypes import DType, bfloat16, float32, int8, int16, int32, uint8
 from tensmith.base.target import Target
-from tensmith.compiler.kernels.depthwise import is_depthwise
+from tensmith.compiler.kernels.direct import is_depthwise
 from tensmith.compiler.kernels.group import is_product, is_view
 from tensmith.compiler.kernels.products import needs_padding
 from tensmith.compiler.kernels.winograd import choose_transforms

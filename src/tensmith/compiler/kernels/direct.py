@@ -1,0 +1,202 @@
+"""Convolutions too narrow for the contraction: depthwise, in small groups, or with few filters.
+
+Filters fill the vectors, and a run of neighbouring pixels shares each load of the input and of the weights.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
+
+from tensmith.compiler.kernels.kernel import CACHE_LINE, KernelBuilder
+from tensmith.compiler.kernels.panels import Panels
+from tensmith.compiler.ops.contraction import conv
+from tensmith.compiler.ops.windows import Window
+from tensmith.ir.expr.formula import all_of
+from tensmith.ir.expr.index import flatten, unflatten
+from tensmith.ir.expr.scalar import Const, Expr, fma, in_range, less, select, shuffle, splat
+from tensmith.ir.expr.size import Size, at_most, ceil_div, estimate, maximum, minimum, product, variable
+from tensmith.ir.graph.evaluate import static_shape
+from tensmith.ir.graph.node import Node
+from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
+
+MOST_PIXELS = 8
+MOST_UNROLLED_EDGES = 2
+TASK_VECTORS = 4  # of channels, where there is only one line for the threads to share
+MOST_TAPS = 7  # along a line, where they are unrolled
+FEW_FILTERS = 8
+GROUP_FILTERS = (8, 16, 24, 32)  # each is a whole number of vectors, or of half vectors
+
+
+def is_depthwise(node: Node) -> bool:
+    if node.op is not conv or node.rank < 3:
+        return False
+    depth, filters = node.inputs[1].shape[-2:]
+    return depth == 1 and filters == node.attributes["groups"] > 1
+
+
+def is_direct(node: Node) -> bool:
+    """Whether this template computes a product."""
+    if is_depthwise(node):
+        return True
+    if node.op is not conv or node.rank < 3 or node.attributes.get("dot") or not node.dtype.is_float:
+        return False
+    *taps, depth, filters = static_shape(node.inputs[1].shape)
+    groups = node.attributes["groups"]
+    if taps[-1] > MOST_TAPS:
+        return False
+    if groups > 1:
+        return filters // groups in GROUP_FILTERS or filters // groups == depth in (2, 4)
+    return math.prod(taps) > 1 and filters <= FEW_FILTERS
+
+
+def direct_kernel(kernel: KernelBuilder) -> None:
+    """A task is one line of the result. Only the runs at its ends pay for padding."""
+    b, node = kernel.b, kernel.group.product
+    assert node is not None
+    window: Window = node.attributes["windows"][-1]
+    pixels = kernel.choices.number("pixels", *_run_lengths(window.count))
+    runs = ceil_div(window.count, pixels)
+    step, reach = pixels * window.stride, window.position(pixels - 1, window.size - 1)
+    inside_from = minimum(ceil_div(maximum(window.before, 0), step), runs)
+    inside_to = minimum(ceil_div(node.inputs[0].shape[-2] - reach, step), window.count // pixels)
+    inside_to = maximum(inside_to, inside_from)
+    operands = _Operands(kernel, node)
+    vectors = -(-operands.filters // operands.width)
+    share = vectors if estimate(product(node.shape[1:-2])) > 1 else TASK_VECTORS
+    tasks = (*node.shape[:-2], ceil_div(vectors, share))
+    with kernel.task_loop(product(tasks)) as task:
+        *line, part = unflatten(task, tasks)
+        emit = partial(_run, operands, line, (part * share, share), pixels)
+        for begin, end, inside in (
+            (0, inside_from, False),
+            (inside_from, inside_to, True),
+            (inside_to, runs, False),
+        ):
+            if (
+                isinstance(begin, int)
+                and isinstance(end, int)
+                and not inside
+                and end - begin <= MOST_UNROLLED_EDGES
+            ):
+                for edge in range(begin, end):
+                    emit(edge * pixels, inside)
+            elif begin != end:
+                with b.loop(end, "run", begin=begin, within=runs) as run:
+                    emit(run * pixels, inside)
+
+
+def _run_lengths(count: Size) -> list[int]:
+    """From the longest that wastes least at the end of a line."""
+    line = estimate(count)
+    return sorted(range(MOST_PIXELS, 0, -1), key=lambda length: -(-line // length) * (length + 2))[:3]
+
+
+class _Operands:
+    """Reads what a vector of filters multiplies, for one of the `depth` channels of each filter's group."""
+
+    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+        self.kernel, self.node = kernel, node
+        *self.taps, self.depth, self.filters = static_shape(node.inputs[1].shape)
+        self.filter = variable("filter", self.filters)
+        self._per_group = self.filters // node.attributes["groups"]
+        self.width = kernel.lanes_of(node.dtype)
+        self.spans_groups = False  # whether a vector holds several
+        if self._per_group < self.filters and self._per_group % self.width:
+            self.spans_groups = self._per_group == self.depth and self.width % self.depth == 0
+            self.width = self.width if self.spans_groups else math.gcd(self.width, self._per_group)
+
+    def for_each_channel(self, body: Callable[[Size], None]) -> None:
+        if self.spans_groups:  # each has its own shuffle
+            for channel in range(self.depth):
+                body(channel)
+        else:
+            with self.kernel.b.loop(self.depth, "channel") as each:
+                body(each)
+
+    def input(self, pixel: Sequence[Size], channel: Size, lanes: Lanes) -> Expr:
+        x = self.node.inputs[0]
+        if not self.spans_groups:
+            group = 0 if self._per_group == self.filters else lanes.start // self._per_group
+            return self.kernel.read(x, (*pixel, group * self.depth + channel), SCALAR)
+        assert isinstance(channel, int)
+        value = splat(self.kernel.read(x, (*pixel, self.filter), lanes), self.width)
+        picks = [lane - lane % self.depth + channel for lane in range(self.width)]
+        return shuffle(picks, value) if self.depth > 1 else value
+
+    def weight(self, taps: Sequence[Size], channel: Size, lanes: Lanes) -> Expr:
+        w = self.node.inputs[1]
+        if self.depth == 1 or not self.kernel.is_weight(w):
+            return self.kernel.read(w, (*taps, channel, self.filter), lanes)
+        terms = math.prod(self.taps) * self.depth
+        panels = self.kernel.array(w, Panels(1, terms, 1, self.filters, self.width))
+        term = flatten((*taps, channel), w.shape[:-1])
+        return panels.load(lanes.start * terms + term * self.width, self.width)
+
+
+def _run(
+    operands: _Operands,
+    line: Sequence[Size],
+    vectors: tuple[Size, int],
+    pixels: int,
+    first: Size,
+    inside: bool,
+) -> None:
+    kernel, node = operands.kernel, operands.node
+    b, x = kernel.b, node.inputs[0]
+    *outer, window = node.attributes["windows"]
+    extent = x.shape[-2]
+    uses = defaultdict(list)  # the pixels and taps that need each column of the input
+    for pixel in range(pixels):
+        for tap in range(window.size):
+            uses[pixel * window.stride + tap * window.dilation].append((pixel, tap))
+
+    def accumulate(lanes: Lanes) -> None:
+        if not at_most(x.size * x.dtype.itemsize, kernel.target.l2_bytes):
+            _prefetch_next_run(operands, line, first + pixels, pixels, lanes)
+        totals = [b.cell(Const(0, node.dtype, lanes.width), "sum") for _ in range(pixels)]
+        with ExitStack() as loops:
+            above = [loops.enter_context(b.loop(size, "tap")) for size in operands.taps[:-1]]
+            source = [each.position(step, tap) for each, step, tap in zip(outer, line[1:], above)]
+            loops.enter_context(b.if_(all_of([*map(in_range, source, x.shape[1:]), less(0, extent)])))
+
+            def include(channel: Size) -> None:
+                weight = cache(lambda tap: operands.weight((*above, tap), channel, lanes))
+                for distance in sorted(uses):
+                    column = window.position(first, 0) + distance
+                    if at_most(column, -1) or at_most(extent, column):
+                        continue
+                    safe = column if inside else maximum(minimum(column, extent - 1), 0)
+                    value = operands.input((line[0], *source, safe), channel, lanes)
+                    if not inside:
+                        value = select(in_range(column, extent), value, 0)
+                    for pixel, tap in uses[distance]:
+                        totals[pixel].value = fma(value, weight(tap), totals[pixel].value)
+
+            operands.for_each_channel(include)
+        for pixel, total in enumerate(totals):
+            with b.if_(less(0 if inside else first + pixel, 1 if inside else window.count)):
+                kernel.finish_product((*line, first + pixel, operands.filter), total.value, lanes)
+
+    vector_loop(b, operands.filter, operands.filters, operands.width, accumulate, vectors)
+
+
+def _prefetch_next_run(
+    operands: _Operands, line: Sequence[Size], first: Size, pixels: int, lanes: Lanes
+) -> None:
+    """Fetch this vector's share of the result, and of the input that the line before did not read.
+
+    A run walks dozens of pixels at once, which is more streams than the CPU's own prefetcher follows.
+    """
+    kernel, node = operands.kernel, operands.node
+    x, (*outer, window) = node.inputs[0], node.attributes["windows"]
+    streams = [(kernel.output, flatten((*line, first, 0), node.shape), pixels)]
+    if len(outer) == 1 and x not in kernel.group.members and x.shape[-1] == operands.filters:
+        (above,), column = outer, window.position(first + 1, window.size - 1) + 1 - 2 * window.stride
+        for tap in range(above.size)[-above.stride :]:
+            start = flatten((line[0], above.position(line[1], tap), column, 0), x.shape)
+            streams.append((kernel.array(x), start, pixels * window.stride))
+    for array, start, count in streams:
+        for offset in range(0, count * lanes.width, CACHE_LINE // array.dtype.itemsize):
+            kernel.b.prefetch(array.address(start + lanes.start * count + offset), 2)
