@@ -98,7 +98,7 @@ class Engine:
 
     def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
         """`[tokens, vocabulary]`. It uses a cache of its own, and leaves those of earlier prompts alone."""
-        tokens = self._checked(ids)
+        tokens = self.checked_ids(ids)
         with self._lock:
             sequence = self._new_sequence()
         try:
@@ -113,7 +113,7 @@ class Engine:
     def generate(
         self, prompt: Sequence[int], sampler: Chooser, limit: int, stop_ids: frozenset[int]
     ) -> "Generation":
-        history = self._checked(prompt)
+        history = self.checked_ids(prompt)
         request = Request(sampler, stop_ids, min(len(history) + limit, self.context_length))
         sequence = self._borrow(history)
         del sequence.ids[min(sequence.shared_with(history), len(history) - 1) :]  # the last gives the logits
@@ -161,7 +161,7 @@ class Engine:
         self._sequences.add(sequence := _Sequence(self._backend.new_cache()))
         return sequence
 
-    def _checked(self, ids: Any) -> list[int]:
+    def checked_ids(self, ids: Any) -> list[int]:
         self.require_open()
         try:
             if isinstance(ids, str | bytes | set | frozenset | dict):

@@ -1,0 +1,96 @@
+"""Checks the options of one generation."""
+
+import secrets
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import TypedDict
+
+from tensmith.base.errors import InputError
+from tensmith.base.numbers import checked_count
+from tensmith.llm.sampling import Sampler
+
+DEFAULT_MAX_TOKENS = 512
+_LARGEST = sys.float_info.max
+_MOST_PENALTY = 1e6  # and its reciprocal the least, so that no logit overflows
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `generate`, `chat` and `generate_ids`. None is the default, except as noted."""
+
+    max_tokens: int | None  # None goes on until the context is full
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | Iterable[str] | None
+    stop_ids: int | Iterable[int] | None
+    stop_at_eos: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_tokens: int | None
+    sampler: Sampler
+    stop_strings: tuple[str, ...]
+    stop_ids: frozenset[int]
+
+
+def checked_settings(options: Options, end_ids: frozenset[int], vocabulary_size: int) -> Settings:
+    if unknown := sorted(options.keys() - Options.__annotations__.keys()):
+        raise InputError(
+            f"there is no option {unknown[0]!r}; choose from {', '.join(Options.__annotations__)}"
+        )
+    limit, stop_at_eos = options.get("max_tokens", DEFAULT_MAX_TOKENS), options.get("stop_at_eos", True)
+    if not isinstance(stop_at_eos, bool):
+        raise InputError(f"stop_at_eos must be True or False, not {stop_at_eos!r}")
+    stop_ids = frozenset(
+        checked_count(each, "each of stop_ids", 0, vocabulary_size - 1)
+        for each in _one_or_many(options.get("stop_ids"))
+    )
+    return Settings(
+        None if limit is None else checked_count(limit, "max_tokens", 0),
+        checked_sampler(options),
+        checked_stop_strings(options.get("stop")),
+        stop_ids | end_ids if stop_at_eos else stop_ids,
+    )
+
+
+def checked_sampler(options: Options) -> Sampler:
+    top_k, top_p, seed = options.get("top_k"), options.get("top_p"), options.get("seed")
+    filters = top_k is not None or top_p is not None  # which would do nothing to a greedy choice
+    return Sampler(
+        _number(options, "temperature", float(filters), 0, _LARGEST),
+        0 if top_k is None else checked_count(top_k, "top_k", 0),
+        _number(options, "top_p", 1, 0, 1),
+        _number(options, "repetition_penalty", 1, 1 / _MOST_PENALTY, _MOST_PENALTY),
+        secrets.randbits(64) if seed is None else checked_count(seed, "seed", 0),
+    )
+
+
+def checked_stop_strings(stop: object) -> tuple[str, ...]:
+    strings = []
+    for each in _one_or_many(stop):
+        if not isinstance(each, str) or not each:
+            advice = "; token ids go in stop_ids" if isinstance(each, Integral) else ""
+            raise InputError(f"stop must hold strings that are not empty, not {each!r}{advice}")
+        strings.append(each)
+    return tuple(strings)
+
+
+def _one_or_many(value: object) -> list[object]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+
+
+def _number(options: Options, name: str, default: float, least: float, most: float) -> float:
+    value = options.get(name)
+    if value is None:
+        return default
+    if isinstance(value, bool) or not isinstance(value, Real) or value < least or not value <= most:
+        span = f"of at least {least:g}" if most == _LARGEST else f"from {least:g} to {most:g}"
+        raise InputError(f"{name} must be a finite number {span}, not {value!r}")
+    return float(value)

@@ -1,0 +1,184 @@
+"""Reads a checkpoint's tokenizer and chat templates, and makes prompts with them."""
+
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tensmith.base.errors import InputError, ModelError, TensmithError, UnsupportedError
+from tensmith.llm.config import read_json
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+
+
+def require_extra() -> None:
+    if missing := [name for name in ("tokenizers", "jinja2") if importlib.util.find_spec(name) is None]:
+        raise UnsupportedError(
+            f"working with text needs {' and '.join(missing)}: run pip install 'tensmith[llm]', "
+            "or in a clone of Tensmith, pip install '.[llm]'"
+        )
+
+
+def end_ids(folder: Path) -> frozenset[int]:
+    """Every token that either configuration says ends a text."""
+    found: set[int] = set()
+    for name in ("config.json", "generation_config.json"):
+        value = _read_if_present(folder / name).get("eos_token_id")
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(each) is int for each in ids):
+            raise ModelError(f"eos_token_id in {name} must be an integer or a list of them, not {value!r}")
+        found.update(ids)
+    return frozenset(found)
+
+
+class TextFormat:
+    def __init__(self, folder: Path) -> None:
+        require_extra()
+        try:
+            config = _read_config(folder)
+            self._special_tokens = {
+                name: _content(token)
+                for name, token in config.items()
+                if name.endswith("_token") and isinstance(token, str | dict)
+            }
+            self._templates = _read_templates(folder, config)
+            self.tokenizer = _read_tokenizer(folder, config)
+            _add_missing_tokens(self.tokenizer, config, list(self._special_tokens.values()))
+        except TensmithError:
+            raise
+        except Exception as error:  # `tokenizers` raises the base class itself
+            reason = f"{type(error).__name__}: {error}".removeprefix("Exception: ")
+            raise ModelError(f"the tokenizer's files in '{folder}' are malformed: {reason}") from error
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._templates)
+
+    def require_template(self) -> None:
+        if not self._templates:
+            raise UnsupportedError(
+                "this model has no chat template, and only continues text: chat needs an instruct model"
+            )
+
+    def encode(self, prompt: object) -> list[int]:
+        if not isinstance(prompt, str):
+            raise InputError(
+                f"the prompt must be a string, not {type(prompt).__name__}: "
+                "chat takes messages, and generate_ids takes ids"
+            )
+        return self._encode(prompt, add_special_tokens=True)
+
+    def encode_chat(self, messages: object, variables: object) -> list[int]:
+        from tensmith.llm.templates import render_chat
+
+        self.require_template()
+        prompt = render_chat(self._templates, self._special_tokens, messages, variables)
+        return self._encode(prompt, add_special_tokens=False)  # the template writes those it wants
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid Unicode: it holds {text[error.start]!a}") from None
+        try:
+            return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:
+            raise InputError(f"the tokenizer cannot encode the prompt: {error}") from error
+
+
+def _read_if_present(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.exists() else {}
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    config = _read_if_present(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:  # an older checkpoint, which has these in files of their own
+        config |= _read_if_present(folder / "special_tokens_map.json")
+        added = _read_if_present(folder / "added_tokens.json")
+        config["added_tokens_decoder"] = {id: {"content": content} for content, id in added.items()}
+    if (
+        not config.get("tokenizer_class")
+        and _read_if_present(folder / "config.json").get("model_type") == "gpt2"
+    ):
+        config["tokenizer_class"] = "GPT2Tokenizer"
+    return _GPT2_TOKENS | config if _is_gpt2(config) else config
+
+
+def _is_gpt2(config: dict[str, Any]) -> bool:
+    return config.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast")
+
+
+def _content(token: str | dict[str, Any]) -> str:
+    return token if isinstance(token, str) else str(token["content"])
+
+
+def _read_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    """By name. Files take the place of all that the configuration has."""
+    files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    templates = (
+        {name: file.read_text("utf-8") for name, file in files.items()} or config.get("chat_template") or {}
+    )
+    if isinstance(templates, str):
+        templates = {"default": templates}
+    elif isinstance(templates, list):
+        templates = {each["name"]: each["template"] for each in templates}
+    if not isinstance(templates, dict) or not all(isinstance(each, str) for each in templates.values()):
+        raise ModelError("chat_template in tokenizer_config.json must be a string, or a list of named ones")
+    return templates
+
+
+def _read_tokenizer(folder: Path, config: dict[str, Any]) -> "Tokenizer":
+    from tokenizers import Tokenizer
+
+    if (folder / "tokenizer.json").exists():
+        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+        tokenizer.no_truncation()  # left over from training, and would silently change a prompt
+        tokenizer.no_padding()
+        return tokenizer
+    if _is_gpt2(config) and (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
+        return _gpt2_tokenizer(folder, config)
+    for pattern in ("*.model", "*.tiktoken", "tekken.json", "vocab.*"):
+        if file := next(folder.glob(pattern), None):
+            raise UnsupportedError(
+                f"a tokenizer stored only as {file.name} is not supported. To add its tokenizer.json, "
+                "call AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER) in transformers"
+            )
+    raise ModelError(f"'{folder}' has no tokenizer.json, so only logits and generate_ids can use this model")
+
+
+def _gpt2_tokenizer(folder: Path, config: dict[str, Any]) -> "Tokenizer":
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+    tokenizer = Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+    tokenizer.decoder = decoders.ByteLevel()
+    if config.get("add_bos_token"):
+        first = _content(config["bos_token"])
+        _add_missing_tokens(tokenizer, config, [first])
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=[first, "$A"], special_tokens=[(first, tokenizer.token_to_id(first))]
+        )
+    return tokenizer
+
+
+def _add_missing_tokens(tokenizer: "Tokenizer", config: dict[str, Any], special: list[str]) -> None:
+    """The configuration may list added tokens that the tokenizer's own file lacks."""
+    from tokenizers import AddedToken
+
+    listed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
+    special = [*special, *map(_content, listed.values() if isinstance(listed, dict) else listed)]
+    tokens: dict[str, AddedToken] = {}
+    for _, token in sorted(config["added_tokens_decoder"].items(), key=lambda item: int(item[0])):
+        flags = {"special": token["content"] in special} | {
+            flag: token[flag] for flag in _ADDED_TOKEN_FLAGS if flag in token
+        }
+        tokens[token["content"]] = AddedToken(token["content"], **flags)
+    tokens |= {content: AddedToken(content, special=True) for content in special if content not in tokens}
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    if missing := [token for content, token in tokens.items() if content not in known]:
+        tokenizer.add_tokens(missing)
