@@ -10,6 +10,7 @@ from tensmith.cli.bench import bench
 from tensmith.cli.compare import compare
 from tensmith.cli.compile import compile_command
 from tensmith.cli.doctor import doctor
+from tensmith.cli.generate import generate
 from tensmith.cli.inspect import inspect
 from tensmith.cli.profile import profile
 from tensmith.cli.run import run
@@ -35,7 +36,19 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, compile_command, bench, profile, compare, tune, inspect, server, tracker, doctor],
+    commands=[
+        run,
+        compile_command,
+        bench,
+        profile,
+        compare,
+        tune,
+        inspect,
+        generate,
+        server,
+        tracker,
+        doctor,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="tensmith", message="tensmith %(version)s")

@@ -158,7 +158,7 @@ def refuse_overwriting(output: Path, *sources: str | Path | None) -> None:
             raise InputError(f"--output '{output}' would overwrite the model or one of its inputs")
 
 
-def _watch() -> "AbstractContextManager[Observer | None]":
+def watch_on_terminal() -> "AbstractContextManager[Observer | None]":
     if not sys.stderr.isatty():
         return nullcontext()
     from tensmith.cli.progress import progress_bar
@@ -174,4 +174,4 @@ def open_model(source: str, recipe: Recipe, threads: int | None) -> Model:
 
 
 def compile_model(source: str, recipe: Recipe, threads: int | None = None) -> Model:
-    return Compilation(source, recipe.checked(), threads, _watch).model()
+    return Compilation(source, recipe.checked(), threads, watch_on_terminal).model()
