@@ -5,7 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-cross test-distributed conformance lint bench verify
+.PHONY: help demo test test-cross test-distributed conformance lint bench bench-llm verify
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
@@ -17,6 +17,7 @@ help:
 	@echo "make lint     run ruff, mypy and import-linter"
 	@echo "make verify   check real models against ONNX Runtime"
 	@echo "make bench    race ONNX Runtime and OpenVINO on those models"
+	@echo "make bench-llm    race llama.cpp at generating text"
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -45,6 +46,9 @@ verify: $(VENV)/.installed-bench
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-llm: $(VENV)/.installed-bench-llm
+	$(BIN)/python -m benchmarks.llm $(ARGS)
 
 $(BIN)/pip:
 	$(or $(PYTHON),$(error Tensmith needs Python 3.11 or later: install it, or pass PYTHON=/path/to/python)) -m venv $(VENV)

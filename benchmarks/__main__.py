@@ -10,18 +10,13 @@ from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks.arguments import positive
 from benchmarks.chart import draw
 from benchmarks.engines import ENGINES
 from benchmarks.measure import CaseResult, measure_bandwidth, measure_case
 from benchmarks.report import markdown
 from benchmarks.suites import SUITES, Case, Suite
 from tensmith.base.host import default_threads, host_target
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 def parse_options() -> argparse.Namespace:

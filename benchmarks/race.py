@@ -21,16 +21,16 @@ def _peak_megabytes() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
-def _best_of_burst(run: Run, seconds: float) -> float:
+def _best_of_burst(run: Run, seconds: float, least_runs: int) -> float:
     times: list[float] = []
-    while len(times) < 2 or sum(times) < seconds:  # the first run finds the caches cold
+    while len(times) < least_runs or sum(times) < seconds:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
     return min(times)
 
 
-def _serve(load: Callable[[], Run], parent: Connection) -> None:
+def _serve(load: Callable[[], Run], least_runs: int, parent: Connection) -> None:
     start = time.perf_counter()
     run = load()
     loaded = time.perf_counter()
@@ -39,16 +39,17 @@ def _serve(load: Callable[[], Run], parent: Connection) -> None:
     peak = _peak_megabytes()
     parent.send((loaded - start, first_result - start, peak, output))
     while True:
-        parent.send((_best_of_burst(run, parent.recv()), _peak_megabytes()))
+        parent.send((_best_of_burst(run, parent.recv(), least_runs), _peak_megabytes()))
 
 
 class Contestant:
     """A fresh process that has loaded and run once. It is suspended between bursts: idle workers spin."""
 
-    def __init__(self, load: Callable[[], Run]) -> None:
+    def __init__(self, load: Callable[[], Run], least_runs: int = 2) -> None:
+        """A burst has two runs by default, since its first finds the caches cold."""
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(load, far_end))
+        self._process = context.Process(target=_serve, args=(load, least_runs, far_end))
         self._process.start()
         far_end.close()
         try:

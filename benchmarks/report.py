@@ -7,7 +7,7 @@ from benchmarks.measure import CaseResult
 from benchmarks.suites import Suite
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
     rule = ["---", *["--:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
@@ -28,7 +28,7 @@ def _speed(results: list[CaseResult]) -> str:
     means = [f"{statistics.geometric_mean(each.speed_up for each in rival):.2f}x" for rival in rivals]
     if means and len(results) > 1:
         rows.append(["geometric mean", *[""] * len(engines), *means])
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def _details(results: list[CaseResult]) -> str:
@@ -46,7 +46,7 @@ def _details(results: list[CaseResult]) -> str:
         for result in results
         for each in result.engines
     )
-    return _table(header, rows)
+    return table(header, rows)
 
 
 def _compilation(results: list[CaseResult]) -> str:
@@ -62,9 +62,7 @@ def _compilation(results: list[CaseResult]) -> str:
         if (each := result.compilation)
     ]
     return (
-        _table(
-            ["Case", "Cold compile (s)", "To first result (s)", "Its peak MB", "Load from cache (s)"], rows
-        )
+        table(["Case", "Cold compile (s)", "To first result (s)", "Its peak MB", "Load from cache (s)"], rows)
         if rows
         else ""
     )
@@ -80,7 +78,7 @@ def _summary(suites: list[tuple[Suite, list[CaseResult]]]) -> str:
         met = mean >= suite.mean and least >= suite.least and all(result.is_right for result in results)
         return [suite.title, aim, f"{mean:.2f}x", f"{least:.2f}x", "met" if met else "missed"]
 
-    return _table(
+    return table(
         ["Against the faster rival", "Aim", "Geometric mean", "Least", ""], (row(*each) for each in suites)
     )
 

@@ -1,0 +1,1 @@
+"""Races text generation against llama.cpp."""
