@@ -126,6 +126,19 @@ def test_a_loop_repeats_its_collective():
         assert model.run({"x": np.array([1, 3], np.int32)})[0].numpy(1).tolist() == [1024, 3072]
 
 
+def test_caches_are_updated_in_place_between_collectives():
+    caches, x = [lang.var(name, shape=(4,), dtype="int32") for name in "ab"], lang.var("x", (1,), "int32")
+    first = lang.overwrite(caches[0], x + caches[0][1] + lang.worker_rank().astype("int32"), 1)
+    second = lang.overwrite(caches[1], lang.allreduce(first[1:2]), 2)
+    with ThreadSession(2) as session:
+        model = session.compile(lang.function([*caches, x], (first, second)), donate=["a", "b"])
+        a, b = np.zeros(4, np.int32), session.scatter(np.zeros((2, 4), np.int32))
+        outputs = model.run({"a": a, "b": b, "x": [5]})
+        assert [outputs[0].numpy(rank).tolist() for rank in (0, 1)] == [[0, 5, 0, 0], [0, 6, 0, 0]]
+        assert b.numpy(1).tolist() == [0, 0, 11, 0]
+        assert not a.any()  # each worker was sent a copy
+
+
 def test_a_program_is_refused_outside_a_session_or_on_the_wrong_number_of_workers(saved):
     def body(c):
         programs.connect(c)

@@ -123,6 +123,15 @@ def test_names_stay_text_and_an_output_may_be_the_next_input(tmp_path):
         assert name in net(X)
 
 
+def test_a_library_copies_what_was_donated(tmp_path):
+    source = parse("g (float[4] x, int64[1,1] i, float[1] u) => (float[4] y) { y = ScatterND(x, i, u) }")
+    x, seven = np.ones(4, np.float32), np.float32([7])
+    with Library(source, tmp_path, donate=["x"]) as net:
+        assert_array_equal(net(x, np.array([[2]]), seven), [1, 1, 7, 1])
+        assert_array_equal(net(net.output(net.model, 0).contents, np.array([[0]]), seven), [7, 1, 7, 1])
+    assert_array_equal(x, 1)
+
+
 def test_a_path_that_is_no_library_is_refused_and_nothing_is_written(tmp_path, monkeypatch):
     with tensmith.compile(scaler()) as model:
         with pytest.raises(tensmith.InputError, match=r"must end in \.so"):

@@ -1,3 +1,6 @@
+import os
+import random
+
 import numpy as np
 import pytest
 
@@ -58,3 +61,36 @@ def test_a_value_that_is_shared_or_constant_is_not_updated():
             rest = 0 if taken else 1
             assert [each.tolist() for each in outputs] == [[rest, 7, rest], [rest, 7, rest], [0, 0, 0]]
             assert not np.shares_memory(*outputs[:2])
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TENSMITH_TEST_SEEDS", "6"))))
+def test_random_updates_keep_every_value_that_is_still_needed(seed):
+    rng = random.Random(seed)
+    inputs = [lang.var(name, (6, 11), "int32") for name in "abc"]
+    feeds = {
+        x.name: np.random.default_rng([seed, ord(x.name)]).integers(-9, 9, (6, 11), "int32") for x in inputs
+    }
+    values = [(x, feeds[x.name].copy()) for x in inputs]
+    for _ in range(12):
+        (x, own), (y, other) = rng.choice(values[-4:]), rng.choice(values)
+        kind = rng.choice(["update", "update", "update", "view", "sum", "branch"])
+        if kind == "update":
+            count = rng.randrange(7)
+            source, start = rng.randint(0, 6 - count), rng.randint(0, 6 - count)
+            new = own.copy()
+            new[start : start + count] = other[source : source + count]
+            values.append((lang.overwrite(x, y[source : source + count], start), new))
+        elif kind == "branch":
+            inner, new = lang.overwrite(x, y[:, :2], 3, axis=1), own.copy()
+            new[:, 3:5] = other[:, :2]
+            values.append((lang.if_(y[0, 0] > 0, inner, y), new if other[0, 0] > 0 else other))
+        else:
+            values.append((x[::-1], own[::-1]) if kind == "view" else (x + y, own + other))
+    results, expected = zip(*rng.sample(values, 2), values[-1])
+    donated = rng.sample("abc", 2)
+    with tensmith.compile(lang.function(inputs, results), donate=donated) as model:
+        outputs = model.run(feeds)
+    np.testing.assert_array_equal(outputs, expected)
+    assert not any(np.shares_memory(outputs[i], outputs[i - 1]) for i in range(3))
+    for x, original in values[:3]:
+        assert x.name in donated or np.array_equal(feeds[x.name], original)
