@@ -12,6 +12,7 @@ from tensmith.compiler.lower import Shared, lower
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.passes.common_subexpressions import merge_common_subexpressions
 from tensmith.compiler.passes.fold_constants import fold_constants
+from tensmith.compiler.passes.fold_requantisation import fold_requantisation
 from tensmith.compiler.passes.fold_scales import fold_scales
 from tensmith.compiler.passes.layout import pad_thin_convolutions, sink_transposes
 from tensmith.compiler.passes.narrow_products import narrow_quantised_products, round_products
@@ -37,6 +38,7 @@ def passes(target: Target) -> list[Callable[[Graph], Graph]]:
         simplify,
         sink_transposes,
         partial(narrow_quantised_products, target=target),
+        fold_requantisation,
         fold_scales,
         partial(round_products, target=target),
         pad_thin_convolutions,

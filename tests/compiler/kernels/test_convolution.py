@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tensmith.compiler.kernels.winograd import choose_transforms
+from tensmith.compiler.kernels.winograd import ranked_forms
 from tensmith.compiler.kernels.winograd_transforms import FOUR_BY_FOUR, TWO_BY_TWO
 from tensmith.compiler.ops.contraction import conv
 from tensmith.compiler.ops.elementwise import add
@@ -113,7 +113,7 @@ def check_layer(target, layer, form):
 def test_winograd(target, shape, filters, padding, form):
     x, weights, geometry = tensor("x", *shape), normal(3, 3, shape[-1], filters), (1, 1, padding)
     y = conv(x, constant(weights), windows=windows_for(x.shape, (3, 3), *geometry), groups=1)
-    assert choose_transforms(y, target) is form
+    assert next(iter(ranked_forms(y, target).values())) is form
     shapes = [(0, 5, 5, 37), (1, 1, 1, 37), (2, 7, 10, 37), (1, 33, 23, 37)] if "n" in shape else [shape]
     check([x], y, lambda a: convolve(a, weights, 1, *geometry), [[normal(*each)] for each in shapes], target)
 

@@ -9,14 +9,17 @@ from tensmith.backend.codegen.llvm_text import llvm_text
 from tensmith.backend.codegen.machine import assembly
 from tensmith.base.dtypes import float32, int32
 from tensmith.base.host import host_target, resolve_target
+from tensmith.compiler.observer import Observer
 from tensmith.compiler.ops.contraction import conv, matmul
-from tensmith.compiler.ops.elementwise import cast, mul, sub
+from tensmith.compiler.ops.elementwise import add, cast, mul, sub
 from tensmith.compiler.ops.movement import transpose
+from tensmith.compiler.ops.quantization import dequantize
 from tensmith.compiler.passes.narrow_products import narrow_products
+from tensmith.compiler.pipeline import optimise
 from tensmith.ir.expr.dots import BFLOAT16_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, SMALL_BYTES
 from tensmith.ir.graph.graph import ancestors, trace
 from tensmith.ir.graph.node import constant
-from tests.compiler.harness import TARGETS, check, normal, program_of, tensor
+from tests.compiler.harness import TARGETS, check, normal, program_of, run_program, tensor
 from tests.compiler.kernels.test_convolution import convolve, windows_for
 
 # A dot product that the target has no instruction for is spelled out, so every host checks every packing.
@@ -94,6 +97,31 @@ def test_a_dequantised_convolution_pads_with_its_zero_point(target, dot, channel
     assert used
 
 
+def test_small_quantised_weights_are_not_folded_to_floats():
+    x, w = tensor("x", 5, 16, dtype="uint8"), stored("int8", 16, 8)
+    y = matmul(
+        dequantize(x, constant(np.float32(2)), None), dequantize(constant(w), constant(normal(8)), None)
+    )
+    graph = optimise(trace([x], {"y": y}), resolve_target("x86-64"), Observer())
+    assert any(node.attributes.get("dot") for node in graph.nodes)
+    check([x], y, lambda a: 2.0 * a @ (w * normal(8)), [[stored("uint8", 5, 16)]], host_target())
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("x86-64:znver4", "int8"), ("aarch64:cortex-a76", "uint8")])
+def test_bytes_of_the_wrong_sign_are_stored_once_in_the_right_one(name, dtype):
+    x, w = tensor("x", 7, 64, dtype=dtype), cast(constant(stored("int8", 64, 64)), dtype=int32)
+    first = cast(matmul(cast(x, dtype=int32), w), dtype=x.dtype)
+    y = add(matmul(cast(first, dtype=int32), w), cast(first, dtype=int32))
+    target = resolve_target(name)
+    program = program_of([x], y, target=target)
+    assert len(program.calls) == 3
+    a, weights = stored(dtype, 7, 64), stored("int8", 64, 64).astype(int)
+    between = (a @ weights).astype(dtype)
+    np.testing.assert_array_equal(
+        run_program(program, [[a]], host_target())[0][0], between @ weights + between
+    )
+
+
 @on_dot_targets
 def test_bfloat16_rounds_the_operands_and_sums_in_float32(target):
     def rounded(array):
@@ -109,8 +137,8 @@ def test_bfloat16_rounds_the_operands_and_sums_in_float32(target):
     ("name", "quantised", "instruction"),
     [
         ("x86-64", True, r"\bpmaddwd"),
-        ("x86-64-v3", True, r"vpmaddwd.*%ymm"),
-        ("x86-64-v4", True, r"vpmaddwd.*%zmm"),
+        ("x86-64-v3", True, r"vpmaddubsw.*%ymm"),
+        ("x86-64-v4", True, r"vpmaddubsw.*%zmm"),
         ("x86-64:alderlake", True, r"\{vex\}\s+vpdpbusd.*%ymm"),
         ("x86-64:znver4", True, r"vpdpbusd.*%zmm"),
         ("x86-64:znver4", False, r"vdpbf16ps.*%zmm"),

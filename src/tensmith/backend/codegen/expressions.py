@@ -238,6 +238,11 @@ class ExpressionWriter:
         if dtype is float16:
             narrow = self.instruction(f"fptrunc {self.typed(source)} to {half}")
             return self.instruction(f"bitcast {half} {narrow} to {result}")
+        rounded = isinstance(source, Primitive) and source.name == "round"
+        if rounded and (source.dtype, dtype, self.target.architecture) == (float32, int32, "x86-64"):
+            assert isinstance(source, Primitive)  # LLVM would not make the two into one instruction
+            name = f"lrint.{type_suffix(dtype, source.lanes)}.{type_suffix(float32, source.lanes)}"
+            return self.intrinsic(name, result, self.pair(source.arguments[0]))
         if source.dtype.is_float and not dtype.is_float:
             verb = "fptosi" if dtype.kind == "int" else "fptoui"
             # Out of range, LLVM's result is poison, which would let it drop a later bounds check.

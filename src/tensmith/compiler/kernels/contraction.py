@@ -7,9 +7,10 @@ panel too deep for L2 is taken in slabs, and the sums wait in scratch between th
 
 from collections.abc import Callable
 
-from tensmith.compiler.kernels.kernel import KernelBuilder
-from tensmith.compiler.kernels.panels import pack_panel
+from tensmith.compiler.kernels.kernel import KernelBuilder, Packing
+from tensmith.compiler.kernels.panels import Panels, pack_panel
 from tensmith.compiler.kernels.products import Convolution, MatrixProduct, Product
+from tensmith.compiler.kernels.short_sums import BoundedPanels, ShortSums
 from tensmith.compiler.kernels.tile import (
     Terms,
     Tile,
@@ -19,6 +20,7 @@ from tensmith.compiler.kernels.tile import (
     split_evenly,
 )
 from tensmith.compiler.ops.contraction import matmul
+from tensmith.ir.expr.dots import BYTE_PAIRS
 from tensmith.ir.expr.index import unflatten
 from tensmith.ir.expr.scalar import Expr, equal, expr, less, not_equal
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product, variable
@@ -34,6 +36,9 @@ def contraction_kernel(kernel: KernelBuilder) -> None:
     node = kernel.group.product
     assert node is not None
     problem = MatrixProduct(kernel, node) if node.op is matmul else Convolution(kernel, node)
+    if problem.dot is BYTE_PAIRS:
+        _ShortSumContraction(kernel, problem).stream_bands()
+        return
     contraction = _Contraction(kernel, problem)
     if not kernel.is_weight(problem.right):
         contraction.pack_bands()
@@ -50,10 +55,15 @@ class _Contraction:
         self.tiles = split_evenly(problem.rows, tile.rows)
         self.l2_size = kernel.target.l2_bytes // tile.dtype.itemsize  # sizes are in elements
         self.band_size = self.l2_size // kernel.choices.number("band share", BAND_SHARE, 2, 8, 1, 16)
-        self.panel_size = problem.segments * problem.depth * tile.width
+        self.panel_size, self.trips = self._panel()
         band_panels = maximum(self.band_size // maximum(self.panel_size, 1), 1)
         self.bands = split_evenly(ceil_div(problem.columns, tile.width), band_panels)
         problem.prepare(tile)
+
+    def _panel(self) -> tuple[Size, Size]:
+        """The size of a panel, and the trips that the innermost loop takes over it."""
+        segments, depth = self.problem.segments, self.problem.depth
+        return segments * depth * self.tile.width, segments * (depth // self.tile.unroll)
 
     def stream_bands(self) -> None:
         """A task is one tile by one band of weights. Neighbouring tasks share the band."""
@@ -61,7 +71,7 @@ class _Contraction:
         fitting = BLOCK_SHARE * self.l2_size // (problem.depth * self.tile.rows)
         blocks = split_evenly(self.tiles.count, maximum(fitting, LONG_TASK_TILES))
         shape = (problem.batches, blocks.count, self.bands.count, blocks.longest)
-        steps = problem.segments * (problem.depth // self.tile.unroll)
+        steps = self.trips
         pace = b.index(prefetch_pace(self.tile, self.panel_size, blocks.longest * steps), "pace")
         with self.kernel.task_loop(product(shape)) as task:
             batch, block, band, turn = unflatten(task, shape)
@@ -136,9 +146,12 @@ class _Contraction:
                 )
 
     def _weights(self, batch: Size, panel: Size) -> Array:
-        packing, matrix = self.problem.weight_panels(self.tile, batch)
-        weights = self.kernel.array(self.problem.right, packing).view(self.tile.dtype)
+        panels, matrix = self.problem.weight_panels(self.tile, batch)
+        weights = self.kernel.array(self.problem.right, self._packing(panels)).view(self.tile.dtype)
         return weights.shifted((matrix * self.bands.total + panel) * self.panel_size)
+
+    def _packing(self, panels: Panels) -> Packing:
+        return panels
 
     def _tile_by_band(
         self,
@@ -169,6 +182,37 @@ class _Contraction:
         multiply(
             self.b, tile, height, heights, terms, lambda row: sums.shifted(row * tile.width), resume, prefetch
         )
+
+
+class _ShortSumContraction(_Contraction):
+    """The same tasks, with the products of `short_sums`."""
+
+    def __init__(self, kernel: KernelBuilder, problem: Product) -> None:
+        super().__init__(kernel, problem)
+        self.short_sums = ShortSums(kernel, problem, self.tile, self.tiles.lengths(self.tile.rows)[0])
+
+    def _panel(self) -> tuple[Size, Size]:
+        packing = self._packing(self.problem.weight_panels(self.tile, 0)[0])
+        return packing.size, packing.runs
+
+    def _packing(self, panels: Panels) -> BoundedPanels:
+        return BoundedPanels(panels)
+
+    def _tile_by_band(
+        self,
+        batch: Size,
+        number: Size,
+        band: tuple[Size, Size],
+        panels: Array,
+        ahead: Callable[[Size], tuple[Array, Size] | None],
+    ) -> None:
+        b, problem, tile = self.b, self.problem, self.tile
+        first, height = self.tiles.run(b, number)
+        self.short_sums.take(problem.tile_rows(tile, batch, first), height)
+        sums = b.allocate(tile.dtype, tile.rows * tile.width, "sums")
+        with b.loop(band[1], "panel") as panel:
+            self.short_sums.multiply(height, panels.shifted(panel * self.panel_size), sums, ahead(panel))
+            finish_tile(self.kernel, problem, tile, batch, (first, height), band[0] + panel, sums)
 
 
 def finish_tile(

@@ -11,7 +11,7 @@ from tensmith.backend.codegen.dot_instructions import dot_instruction
 from tensmith.base.dtypes import DType
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.kernel import CACHE_LINE, KernelBuilder
-from tensmith.ir.expr.dots import Dot
+from tensmith.ir.expr.dots import BYTE_PAIRS, Dot
 from tensmith.ir.expr.scalar import Const, Expr, equal, fma, shuffle
 from tensmith.ir.expr.size import Size, ceil_div, estimate, maximum, minimum, round_up
 from tensmith.ir.loop.builder import Array, Builder
@@ -19,6 +19,7 @@ from tensmith.ir.loop.builder import Array, Builder
 MOST_ROWS = 8  # each row needs a general register for its address
 MOST_VECTORS = 4
 MOST_OFFERED = 4
+RUN = 4  # steps that `short_sums` adds up in 16 bits
 SUMS_IN_FLIGHT = 8  # two FMA units, with a latency of four cycles
 
 
@@ -69,6 +70,8 @@ def ranked_tiles(
     def tallest(vectors: int) -> Tile:
         free = target.vector_registers - vectors
         fitting = (free - 2) // (vectors + 1) if by_lane else (free - spare) // vectors
+        if dot is BYTE_PAIRS:  # a run's weights stay in registers, and the sums in L1
+            fitting = MOST_ROWS if (RUN + 1) * vectors + spare <= target.vector_registers else 1
         return Tile(dtype, max(min(fitting, MOST_ROWS, estimate(rows)), 1), vectors, lanes, dot, by_lane)
 
     def speed(tile: Tile) -> tuple[float, int, int]:

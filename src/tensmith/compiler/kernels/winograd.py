@@ -8,16 +8,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.base.dtypes import float32, pointer
+from tensmith.base.dtypes import DType, float32, int16, pointer
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.kernel import CACHE_LINE, KernelBuilder
 from tensmith.compiler.kernels.panels import Panels
 from tensmith.compiler.kernels.products import zeros
 from tensmith.compiler.kernels.tile import Terms, choose_tile, multiply, prefetch_pace, split_evenly
-from tensmith.compiler.kernels.winograd_transforms import FOUR_BY_FOUR, TAPS, TWO_BY_TWO, Transforms
+from tensmith.compiler.kernels.winograd_transforms import (
+    EXACT_FOUR_BY_FOUR,
+    EXACT_TWO_BY_TWO,
+    FOUR_BY_FOUR,
+    TAPS,
+    TWO_BY_TWO,
+    Transforms,
+)
 from tensmith.compiler.ops.contraction import conv
 from tensmith.ir.expr.formula import all_of
 from tensmith.ir.expr.index import Index, unflatten
@@ -34,36 +40,40 @@ BAND_COLUMNS = 64
 TRANSFORM_COST = 48  # for each element of a transformed patch
 WEIGHT_COST_PER_LANE = 2.5  # to bring one weight from memory, for each lane of the target's vectors
 WORTHWHILE = 0.8
-
-
-def choose_transforms(node: Node, target: Target) -> Transforms | None:
-    """The cheapest form for a product with constant weights, if any clearly beats the direct one."""
-    return next(iter(ranked_forms(node, target).values()))
+FLOAT_FORMS = {"winograd 2x2": TWO_BY_TWO, "winograd 4x4": FOUR_BY_FOUR}
+EXACT_FORMS = {"winograd 2x2": EXACT_TWO_BY_TWO, "winograd 4x4": EXACT_FOUR_BY_FOUR}
 
 
 def ranked_forms(node: Node, target: Target) -> dict[str, Transforms | None]:
-    if (
-        node.op is not conv
-        or node.rank != 4
-        or node.inputs[0].dtype is not float32
-        or node.attributes["groups"] != 1
-    ):
+    """The forms of a product with constant weights, cheapest first."""
+    if node.attributes.get("winograd"):
+        return _ranked(node, target, int16)
+    return _ranked(node, target, float32) if node.inputs[0].dtype is float32 else {"direct": None}
+
+
+def gains_in_int16(node: Node, target: Target, speed: float) -> bool:
+    """Whether an exact form clearly beats direct products that are `speed` times as fast as its own."""
+    return next(iter(_ranked(node, target, int16, speed).values())) is not None
+
+
+def _ranked(node: Node, target: Target, dtype: DType, speed: float = 1) -> dict[str, Transforms | None]:
+    if node.op is not conv or node.rank != 4 or node.attributes["groups"] != 1:
         return {"direct": None}
     *taps, channels, filters = static_shape(node.inputs[1].shape)
     plain = all(window.stride == window.dilation == 1 for window in node.attributes["windows"])
     if not plain or taps != [TAPS, TAPS] or min(channels, filters) < FEWEST_CHANNELS:
         return {"direct": None}
     batch, height, width = estimate(node.shape[0], 1), *(estimate(extent, 256) for extent in node.shape[1:3])
-    fetch = WEIGHT_COST_PER_LANE * target.lanes(float32)
+    fetch = WEIGHT_COST_PER_LANE * target.lanes(float32) * dtype.itemsize / float32.itemsize
 
     def cost(form: Transforms | None) -> float:
         if form is None:
-            return WORTHWHILE * TAPS**2 * channels * filters * max(batch * height * width, fetch)
+            return WORTHWHILE * TAPS**2 * channels * filters * max(batch * height * width, fetch) / speed
         patches = batch * -(-height // form.outputs) * -(-width // form.outputs)
         products = channels * filters * max(patches, fetch)
         return form.inputs**2 * (products + patches * (channels + filters) * TRANSFORM_COST / 2)
 
-    forms = {"direct": None, "winograd 2x2": TWO_BY_TWO, "winograd 4x4": FOUR_BY_FOUR}
+    forms = {"direct": None, **(FLOAT_FORMS if dtype is float32 else EXACT_FORMS)}
     return dict(sorted(forms.items(), key=lambda item: cost(item[1])))
 
 
@@ -77,9 +87,7 @@ class _TransformedPanels:
         return self.panels.shape
 
     def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
-        matrix = self.form.weights()
-        lines = np.einsum("ay,yxcf->axcf", matrix, np.ascontiguousarray(weight, np.float64))
-        return self.panels(np.einsum("bx,axcf->abcf", matrix, lines).astype(np.float32))
+        return self.panels(self.form.filters(weight))
 
 
 def winograd_kernel(kernel: KernelBuilder, form: Transforms) -> None:
@@ -92,10 +100,12 @@ class _Winograd:
         self.kernel, self.b, self.form, self.node = kernel, kernel.b, form, kernel.group.product
         self.channels, self.filters = static_shape(self.node.inputs[1].shape[2:])
         self.grid = (self.node.shape[0], *(ceil_div(extent, form.outputs) for extent in self.node.shape[1:3]))
-        self.positions = form.inputs**2
-        self.tile = tile = choose_tile(kernel, float32, product(self.grid), self.filters)
+        self.positions, dot = form.inputs**2, self.node.attributes.get("dot")
+        self.length = dot.length if dot else 1  # channels in a lane
+        self.depth = self.channels // self.length
+        self.tile = tile = choose_tile(kernel, self.node.dtype, product(self.grid), self.filters, dot)
         self.tiles = split_evenly(product(self.grid), tile.rows)
-        self.pitch = -(-self.channels // tile.lanes) * tile.lanes
+        self.pitch = -(-self.depth // tile.lanes) * tile.lanes
         fitting = kernel.target.l2_bytes // 2 // (self.positions * tile.rows * self.pitch * float32.itemsize)
         block_tiles = kernel.choices.number(
             "block tiles", min(max(fitting, BLOCK_TILES[0]), BLOCK_TILES[1]), 2, 6, 1, 9
@@ -105,9 +115,9 @@ class _Winograd:
         line = CACHE_LINE // float32.itemsize
         self.patch_plane = round_up(block_tiles * tile.rows * self.pitch, 2 * line) + line
         self.sum_plane = round_up(block_tiles * tile.rows * tile.width, 2 * line) + line
-        self.patches = kernel.scratch(float32, self.positions * self.patch_plane)
-        self.sums = kernel.scratch(float32, self.positions * self.sum_plane)
-        self.zeros = zeros(kernel, tile, self.channels)
+        self.patches = kernel.scratch(tile.dtype, self.positions * self.patch_plane)
+        self.sums = kernel.scratch(tile.dtype, self.positions * self.sum_plane)
+        self.zeros = zeros(kernel, tile, self.depth)
 
     def emit(self) -> None:
         b, tile = self.b, self.tile
@@ -141,33 +151,34 @@ class _Winograd:
             array, offset = self.kernel.locate(x, (corner[0], *source, 0))
             inside = all_of([in_range(position, extent) for position, extent in zip(source, x.shape[1:])])
             table[down * size + across] = select(inside, array.address(offset), self.zeros.base)
-        channel = variable("channel", self.channels)
+        channel, plane = variable("channel", self.channels), self.patch_plane * self.length
 
         def transform(lanes: Lanes) -> None:
-            target = self.patches.shifted(patch * self.pitch + lanes.start)
+            target = self.patches.shifted(patch * self.pitch).view(x.dtype).shifted(lanes.start)
             self._both_ways(
                 self.form.input,
                 size,
-                lambda position: lanes.load(b.array(table[position], float32), channel),
-                lambda down, across, value: target.store((down * size + across) * self.patch_plane, value),
+                x.dtype,
+                lambda position: lanes.load(b.array(table[position], x.dtype), channel),
+                lambda down, across, value: target.store((down * size + across) * plane, value),
             )
 
-        vector_loop(b, channel, self.channels, self.tile.lanes, transform)
+        vector_loop(b, channel, self.channels, self.tile.lanes * self.length, transform)
 
     def _multiply(self, panel: Size, tiles: tuple[Size, Size], top: Size) -> None:
-        b, tile, size = self.b, self.tile, self.channels * self.tile.width
+        b, tile, size = self.b, self.tile, self.depth * self.tile.width
         packing = _TransformedPanels(
-            self.form, Panels(1, self.positions * self.channels, 1, self.filters, tile.width)
+            self.form, Panels(1, self.positions * self.depth, 1, self.filters, tile.width, self.length)
         )
-        weights = self.kernel.array(self.node.inputs[1], packing)
-        steps = self.channels // self.tile.unroll
+        weights = self.kernel.array(self.node.inputs[1], packing).view(tile.dtype)
+        steps = self.depth // self.tile.unroll
         pace = b.index(prefetch_pace(tile, size, tiles[1] * steps), "pace")
         with b.loop(self.positions, "position") as position, b.loop(tiles[1], "tile") as turn:
             first, height = self.tiles.run(b, tiles[0] + turn)
             left = self.patches.shifted(position * self.patch_plane + (first - top) * self.pitch)
             sums = self.sums.shifted(position * self.sum_plane + (first - top) * tile.width)
             right = weights.shifted((panel * self.positions + position) * size)
-            terms = Terms(lambda _, row: left.shifted(row * self.pitch), self.channels, right)
+            terms = Terms(lambda _, row: left.shifted(row * self.pitch), self.depth, right)
             ahead = right.shifted(size + turn * steps * pace), pace
             heights = self.tiles.lengths(tile.rows)
             multiply(
@@ -176,7 +187,7 @@ class _Winograd:
 
     def _finish_patch(self, corner: Index, patch: Size, panel: Size) -> None:
         b, tile, size = self.b, self.tile, self.form.outputs
-        pixels = b.allocate(float32, size * size * tile.width, "pixels")
+        pixels = b.allocate(tile.dtype, size * size * tile.width, "pixels")
         with b.loop(tile.vectors, "vector") as vector:
             sums, target = (
                 self.sums.shifted(patch * tile.width + vector * tile.lanes),
@@ -185,6 +196,7 @@ class _Winograd:
             self._both_ways(
                 self.form.output,
                 size,
+                tile.dtype,
                 lambda position: sums.load(position * self.sum_plane, tile.lanes),
                 lambda down, across, value: target.store((down * size + across) * tile.width, value),
             )
@@ -195,7 +207,9 @@ class _Winograd:
             with b.loop(height, "y") as down, b.loop(width, "x") as across:
                 value = pixels.load((down * size + across - panel) * tile.width + lanes.start, lanes.width)
                 self.kernel.finish_product(
-                    (corner[0], corner[1] + down, corner[2] + across, column), value, lanes
+                    (corner[0], corner[1] + down, corner[2] + across, column),
+                    self.form.finished(value),
+                    lanes,
                 )
 
         count = tile.width // tile.chunk
@@ -205,12 +219,17 @@ class _Winograd:
         self,
         transform: Callable[[Sequence[Expr]], list[Expr]],
         results: int,
+        dtype: DType,
         load: Callable[[Size], Expr],
         store: Callable[[Size, Size, Expr], None],
     ) -> None:
         """Transform a square's columns and then its rows, through L1, as the registers cannot hold it."""
-        b, size, lanes = self.b, self.form.inputs, self.tile.lanes
-        between = b.allocate(float32, results * size * lanes, "between")
+        b, size, lanes = (
+            self.b,
+            self.form.inputs,
+            self.tile.lanes * self.tile.dtype.itemsize // dtype.itemsize,
+        )
+        between = b.allocate(dtype, results * size * lanes, "between")
         with b.loop(size, "x") as across:
             for down, value in enumerate(transform([load(down * size + across) for down in range(size)])):
                 between.store((down * size + across) * lanes, value)

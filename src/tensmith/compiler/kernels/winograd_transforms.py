@@ -69,9 +69,54 @@ class Transforms:
             for power in range(self.outputs)
         ]
 
+    def filters(self, weight: NDArray[Any]) -> NDArray[Any]:
+        """Transform `[3, 3, channels, filters]` along both of its taps."""
+        matrix, taps = self.weights(), np.ascontiguousarray(weight, np.float64)
+        both = np.kron(matrix, matrix) @ taps.reshape(TAPS**2, -1)
+        return both.astype(weight.dtype)
+
+    def finished(self, value: Expr) -> Expr:
+        """A result, from its two output transforms."""
+        return value
+
+
+@dataclass(frozen=True)
+class ExactTransforms(Transforms):
+    """For int16 operands. The taps are scaled to whole numbers, and the sums are known modulo 2**32.
+
+    That is enough: the odd part of the scale has an inverse, and the rest is a shift.
+    """
+
+    scale: int
+
+    def weights(self) -> NDArray[Any]:
+        """The last row leaves a factor of 2 to the output transform, or its corner would pass int16."""
+        matrix = super().weights() * self.scale
+        matrix[-1] /= 2
+        return np.asarray(np.rint(matrix))
+
+    def output(self, values: Sequence[Expr]) -> list[Expr]:
+        return super().output([*values[:-1], values[-1] + values[-1]])
+
+    def finished(self, value: Expr) -> Expr:
+        inverse = pow(self.scale**2 >> self._shift, -1, 2**32)
+        return value * ((inverse + 2**31) % 2**32 - 2**31) >> self._shift
+
+    @property
+    def _shift(self) -> int:
+        return 2 * ((self.scale & -self.scale).bit_length() - 1)
+
+    def is_exact(self, weight: NDArray[Any]) -> bool:
+        """For inputs from a range of 256 numbers that includes 0, whose transforms always fit."""
+        growth = abs(self.weights()).sum(1).max() ** 2
+        sides = (np.maximum(sign * weight, 0).sum((0, 1, 2), np.int64).max() for sign in (1, -1))
+        return bool(growth * abs(weight).max() < 2**15 and 255 * max(sides) < 2 ** (31 - self._shift))
+
 
 TWO_BY_TWO = Transforms((1.0,))
 FOUR_BY_FOUR = Transforms((0.625, 1.5))  # these points round several times less than the usual 1 and 2
+EXACT_TWO_BY_TWO = ExactTransforms((1.0,), 2)
+EXACT_FOUR_BY_FOUR = ExactTransforms((1.0, 2.0), 24)
 
 
 def _weighted(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:

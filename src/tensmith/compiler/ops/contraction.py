@@ -70,9 +70,18 @@ def chosen_matmul(x: Tensor, w: Tensor, choices: Tensor) -> Formula:
 
 @op
 def conv(
-    x: Tensor, w: Tensor, *, windows: tuple[Window, ...], groups: int, dot: Dot | None = None
+    x: Tensor,
+    w: Tensor,
+    *,
+    windows: tuple[Window, ...],
+    groups: int,
+    dot: Dot | None = None,
+    winograd: bool = False,
 ) -> Formula:
-    """Convolve `[batch, *space, channels]`, zero-padded, with `[*window, channels / groups, filters]`."""
+    """Convolve `[batch, *space, channels]`, zero-padded, with `[*window, channels / groups, filters]`.
+
+    `winograd` promises that its int16 operands are small enough for Winograd's method to be exact.
+    """
     dtype = _result_type(x, w, dot)
     require(x.rank == w.rank == len(windows) + 2, "the input, weights and window differ in rank")
     depth, filters = w.shape[-2:]

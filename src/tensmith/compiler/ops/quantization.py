@@ -7,9 +7,22 @@ import math
 
 import numpy as np
 
-from tensmith.base.dtypes import DType, float32, int32, uint8
+from tensmith.base.dtypes import DType, float32, int8, int32, uint8
 from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.elementwise import add, cast, div, equal, maximum, minimum, mul, round_, sub, where
+from tensmith.compiler.ops.elementwise import (
+    FLOATS,
+    add,
+    cast,
+    div,
+    elementwise,
+    equal,
+    maximum,
+    minimum,
+    mul,
+    round_,
+    sub,
+    where,
+)
 from tensmith.compiler.ops.movement import reshaped, slice_
 from tensmith.compiler.ops.precision import convert, widen
 from tensmith.compiler.ops.reduction import reduce
@@ -18,7 +31,20 @@ from tensmith.ir.expr.formula import Formula, Tensor, compute
 from tensmith.ir.expr.scalar import Expr
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.evaluate import Array
-from tensmith.ir.graph.node import Node, constant, op
+from tensmith.ir.graph.node import Node, Op, constant, op
+
+multiply_add = elementwise("multiply_add", FLOATS, scalars.fma)
+nearest_integer = elementwise(
+    "nearest_integer", FLOATS, lambda x: scalars.cast(scalars.primitive("round", x), int32), int32
+)
+
+
+def _flipped(x: Tensor) -> Formula:
+    dtype, top = (uint8, -128) if x.dtype is int8 else (int8, 128)
+    return compute(dtype, x.shape, lambda *i: scalars.bitcast(x[i] ^ top, dtype))
+
+
+flipped = Op("flipped", _flipped, elementwise=True)  # signed bytes plus 128 as unsigned, or the reverse
 
 
 def centred(q: Node, zero: Node | None) -> Node:

@@ -100,8 +100,17 @@ class _Claims:
 
         # Stop short of a transpose that would scatter the stores: its reader can do it on the way in.
         chains = self._closed_chains(node, follows)
-        chain = next(chain for chain in chains if _has_step(indices[chain[-1]], chain[-1], indices[node][-1]))
+        chains = (chain for chain in chains if _has_step(indices[chain[-1]], chain[-1], indices[node][-1]))
+        chain = next(chains)
+        if self._feeds_an_epilogue(chain[-1]):  # which can do any widening itself
+            chain = min((chain, *chains), key=lambda chain: min(chain[-1].dtype.itemsize, 4))
         return Group(chain[-1], product=node, epilogue=chain[1:])
+
+    def _feeds_an_epilogue(self, node: Node) -> bool:
+        users = self._graph.users[node]
+        if len(users) != 1 or node in self._outputs or users[0] not in self.groups:
+            return False
+        return users[0] in self.groups[users[0]].epilogue and users[0].shape == node.shape
 
     def _rows(self, node: Node) -> Group | None:
         shape = node.inputs[0].shape

@@ -14,34 +14,43 @@ from tensmith.base.target import Target
 from tensmith.compiler.kernels.direct import is_depthwise
 from tensmith.compiler.kernels.group import is_product, is_view
 from tensmith.compiler.kernels.products import needs_padding
-from tensmith.compiler.kernels.winograd import choose_transforms
-from tensmith.compiler.kernels.winograd_transforms import FOUR_BY_FOUR
+from tensmith.compiler.kernels.winograd import EXACT_FORMS, gains_in_int16
 from tensmith.compiler.ops.contraction import conv, matmul
 from tensmith.compiler.ops.creation import scalar, settle
 from tensmith.compiler.ops.elementwise import cast, mul, sub
 from tensmith.compiler.ops.movement import pad, reshaped, transpose
 from tensmith.compiler.ops.precision import convert
+from tensmith.compiler.ops.quantization import flipped
 from tensmith.compiler.ops.reduction import reduce
 from tensmith.compiler.passes.fold_constants import find_weights
-from tensmith.ir.expr.dots import BFLOAT16_PAIRS, DOTS, MIXED_BYTES, SIGNED_BYTES, Dot
+from tensmith.ir.expr.dots import (
+    BFLOAT16_PAIRS,
+    BYTE_PAIRS,
+    INT16_PAIRS,
+    MIXED_BYTES,
+    SIGNED_BYTES,
+    SMALL_BYTES,
+    Dot,
+)
 from tensmith.ir.expr.size import Size, at_most, maximum, product
 from tensmith.ir.graph.evaluate import evaluate
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
 
+INTEGER_DOTS = (MIXED_BYTES, SIGNED_BYTES, BYTE_PAIRS, SMALL_BYTES, INT16_PAIRS)  # fastest first
+SPEEDS = {BYTE_PAIRS: 1.6, SMALL_BYTES: 1.3, INT16_PAIRS: 1.0}  # on x86 without VNNI
+HIGHEST_SHORT_ZERO = 32  # above it, most runs would be too large for 16-bit sums
 DEEPEST_EXACT_SUM = 2**31 // 255**2
 MOST_VIEWS = 16  # between a dequantisation and its product
 
 
 def narrow_quantised_products(graph: Graph, target: Target) -> Graph:
-    whole = (dot for dot in DOTS.values() if dot.total is int32 and not dot.in_halves)
-    dots = [dot for dot in whole if dot_instruction(dot, target)]
-    # Without a byte dot product, Winograd's fourfold saving in floats is worth more than the integers'.
-    slow = MIXED_BYTES not in dots and SIGNED_BYTES not in dots
-    narrowed = narrow_products(
-        graph, dots, lambda node: slow and choose_transforms(node, target) is FOUR_BY_FOUR
-    )
-    return _share_centring(narrowed)
+    dots = [dot for dot in INTEGER_DOTS if dot_instruction(dot, target)]
+
+    def prefers_winograd(node: Node, dot: Dot) -> bool:
+        return MIXED_BYTES not in dots and dot in SPEEDS and gains_in_int16(node, target, SPEEDS[dot])
+
+    return _share_centring(narrow_products(graph, dots, prefers_winograd))
 
 
 def round_products(graph: Graph, target: Target) -> Graph:
@@ -51,7 +60,7 @@ def round_products(graph: Graph, target: Target) -> Graph:
 
 
 def narrow_products(
-    graph: Graph, dots: Sequence[Dot], keeps: Callable[[Node], bool] = lambda _: False
+    graph: Graph, dots: Sequence[Dot], prefers_winograd: Callable[[Node, Dot], bool] = lambda *_: False
 ) -> Graph:
     """Give each product with weights the first of `dots` that suits its operands."""
     weights = find_weights(graph)
@@ -64,23 +73,32 @@ def narrow_products(
             or is_depthwise(node)
         ):
             return None
-        if "dot" in node.attributes or keeps(node):
+        if "dot" in node.attributes:
             return None
-        options = (_with_dot(node, dot) for dot in dots if _takes_whole_lanes(node, dot))
-        return next(filter(None, options), None)
+        for dot in dots:
+            if _takes_whole_lanes(node, dot) and (narrow := _with_dot(node, dot)):
+                if prefers_winograd(node, dot) and _suits_winograd(node):
+                    return _with_dot(
+                        replace(node, attributes={**node.attributes, "winograd": True}), INT16_PAIRS
+                    )
+                return narrow
+        return None
 
     return rewrite(graph, rule)
 
 
 def _share_centring(graph: Graph) -> Graph:
-    """Let other readers start from the 16-bit form that a product reads, so that only it is stored."""
+    """Let other readers start from the form that a product reads, so that only it is stored."""
 
     def rule(node: Node, original: Node) -> Node | None:
         if node.dtype is not int32:
             return None
         if node.op is cast and node.inputs[0].dtype in (int8, uint8):
-            shared = any(user.op is cast and user.dtype is int16 for user in graph.users[original.inputs[0]])
-            return cast(cast(node.inputs[0], dtype=int16), dtype=int32) if shared else None
+            x, users = node.inputs[0], graph.users[original.inputs[0]]
+            if any(user.op is flipped for user in users):
+                return sub(cast(flipped(x), dtype=int32), scalar(128 if x.dtype is int8 else -128, int32))
+            shared = any(user.op is cast and user.dtype is int16 for user in users)
+            return cast(cast(x, dtype=int16), dtype=int32) if shared else None
         if node.op is sub and node.inputs[0].op is cast and _is_byte_valued(node.inputs[1]):
             half = node.inputs[0].inputs[0]
             if half.dtype is int16 and _is_byte_valued(half):
@@ -98,11 +116,9 @@ class _Quantised:
     zero: Node | None = None  # int32
     scale: Node | None = None
 
-    def centred(self, dtype: DType, shift: int = 0) -> Node:
-        """`stored - zero`, or with a `shift`, `stored + shift`."""
+    def centred(self, dtype: DType) -> Node:
         wide = convert(self.stored, int16)
-        offset = scalar(-shift, int16) if shift else self.zero and convert(self.zero, int16)
-        return convert(wide if offset is None else sub(wide, offset), dtype)
+        return convert(wide if self.zero is None else sub(wide, convert(self.zero, int16)), dtype)
 
 
 def _quantised(node: Node, views: int = 0) -> _Quantised | None:
@@ -119,7 +135,7 @@ def _quantised(node: Node, views: int = 0) -> _Quantised | None:
         inner = _quantised(node.inputs[0], views + 1)
         if inner is None or any(part.size != 1 for part in (inner.zero, inner.scale) if part):
             return None
-        zero, scale = (part and reshaped(part, ()) for part in (inner.zero, inner.scale))
+        zero, scale = (part and settle(reshaped(part, ())) for part in (inner.zero, inner.scale))
         return _Quantised(node.op(inner.stored, **node.attributes), zero, scale)
     shape, scale, zero = node.shape, None, None
     if node.op is mul and node.dtype is float32 and node.inputs[0].op is cast:
@@ -145,7 +161,7 @@ def _is_byte_valued(node: Node) -> bool:
 
 
 def _transposed(node: Node, order: tuple[int, ...]) -> Node:
-    full = reshaped(node, (1,) * (len(order) - node.rank) + node.shape)
+    full = settle(reshaped(node, (1,) * (len(order) - node.rank) + node.shape))
     return settle(transpose(full, order=order))
 
 
@@ -170,8 +186,15 @@ def _with_dot(node: Node, dot: Dot) -> Node | None:
     )
     if sums is None or left.scale is None or right.scale is None:
         return sums
-    scale = settle(mul(reshaped(left.scale, ()), reshaped(right.scale, (right.scale.size,))))
+    scale = settle(mul(settle(reshaped(left.scale, ())), settle(reshaped(right.scale, (right.scale.size,)))))
     return mul(convert(sums, float32), scale)
+
+
+def _suits_winograd(node: Node) -> bool:
+    left, right = map(_quantised, node.inputs)
+    assert left is not None and right is not None
+    values = evaluate(right.centred(int16))
+    return _stores_its_zero(left) and all(form.is_exact(values) for form in EXACT_FORMS.values())
 
 
 def _scales_factor_out(node: Node, left: _Quantised, right: _Quantised) -> bool:
@@ -191,30 +214,36 @@ def _of_bytes(node: Node, left: _Quantised, right: _Quantised, dot: Dot) -> Node
     w = right.centred(int16)
     values = evaluate(w)
     lowest, highest = (-dot.largest_right, dot.largest_right) if dot.largest_right else dot.right.limits
-    if values.min() < lowest or values.max() > highest or (left.zero is not None and left.zero.size != 1):
+    if values.min() < lowest or values.max() > highest:
+        return None
+    if not _stores_its_zero(left):  # which must stand in the padding
         return None
     shift = int(dot.left.limits[0] - left.stored.dtype.limits[0])
-    x = left.centred(dot.left, shift) if shift else left.stored
-    zero = settle(
-        sub(scalar(0, int32) if left.zero is None else reshaped(left.zero, ()), scalar(-shift, int32))
-    )
-    if not _is_in_range(zero, left, dot):
+    x = flipped(left.stored) if shift else left.stored
+    zero = scalar(0, int32) if left.zero is None else settle(reshaped(left.zero, ()))
+    zero = settle(sub(zero, scalar(-shift, int32)))
+    if dot is BYTE_PAIRS and (zero.data is None or zero.data > HIGHEST_SHORT_ZERO):
         return None
     if node.op is conv:
         x, node = _padded_with(x, convert(zero, dot.left), node)
+    sums = _product(node, x, convert(w, int8), dot)
+    if zero.data is not None and zero.data == 0:
+        return sums
     axes = (w.rank - 2,) if node.op is matmul else tuple(range(w.rank - 1))
     totals = reduce(convert(w, int32), combiner="sum", axes=axes)
-    return sub(_product(node, x, convert(w, int8), dot), mul(zero, totals))
+    return sub(sums, mul(zero, totals))
 
 
-def _is_in_range(zero: Node, left: _Quantised, dot: Dot) -> bool:
-    """Whether the zero point can stand in the padding."""
-    if zero.data is not None:
-        return bool(dot.left.limits[0] <= zero.data <= dot.left.limits[1])
-    source = left.zero
+def _stores_its_zero(numbers: _Quantised) -> bool:
+    """Whether there is one zero point, and it is in the range of the stored type."""
+    if numbers.zero is not None and numbers.zero.size != 1:
+        return False
+    source, (lowest, highest) = numbers.zero, numbers.stored.dtype.limits
     while source is not None and source.op is not cast:
+        if source.data is not None:
+            return bool(((lowest <= source.data) & (source.data <= highest)).all())
         source = source.inputs[0]
-    return source is not None and source.inputs[0].dtype is left.stored.dtype
+    return source is None or source.inputs[0].dtype is numbers.stored.dtype
 
 
 def _padded_with(x: Node, zero: Node, node: Node) -> tuple[Node, Node]:
