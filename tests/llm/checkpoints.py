@@ -14,9 +14,9 @@ LLAMA = {
     "num_hidden_layers": 2,
     "num_attention_heads": 6,
     "num_key_value_heads": 3,
-    "max_position_embeddings": 700,
+    "max_position_embeddings": 1100,
 }
-GPT2 = {"vocab_size": 101, "n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 700}
+GPT2 = {"vocab_size": 101, "n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 1100}
 
 
 def small_config(model_type="llama", **settings):

@@ -6,17 +6,24 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from typing import TypeAlias
 
 CHUNK_BYTES = 1 << 20  # stays in L2 between being read and being hashed
 MAX_THREADS = 8  # more only wait for memory
 
+Hash: TypeAlias = Callable[[bytes | memoryview], bytes]
 
-def _digest_chunks(size: int, read: Callable[[int], bytes | memoryview]) -> str:
-    """The SHA-256 of the chunks' SHA-256s. Reading and hashing both release the GIL."""
+
+def _sha256(content: bytes | memoryview) -> bytes:
+    return hashlib.sha256(content).digest()
+
+
+def _digest_chunks(size: int, read: Callable[[int], bytes | memoryview], hash_: Hash = _sha256) -> str:
+    """The hash of the chunks' hashes. Reading and hashing both release the GIL."""
     offsets = range(0, size, CHUNK_BYTES)
     with ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
-        parts = pool.map(lambda offset: hashlib.sha256(read(offset)).digest(), offsets)
-        return hashlib.sha256(b"".join(parts)).hexdigest()
+        parts = pool.map(lambda offset: hash_(read(offset)), offsets)
+        return hash_(b"".join(parts)).hex()
 
 
 def digest_bytes(content: bytes | memoryview) -> str:
@@ -24,11 +31,11 @@ def digest_bytes(content: bytes | memoryview) -> str:
     return _digest_chunks(len(view), lambda offset: view[offset : offset + CHUNK_BYTES])
 
 
-def digest_file(path: Path) -> str:
-    """Equal to `digest_bytes` of the file's content."""
+def digest_file(path: Path, hash_: Hash = _sha256) -> str:
+    """By default, equal to `digest_bytes` of the file's content."""
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        return _digest_chunks(size, lambda offset: os.pread(file.fileno(), CHUNK_BYTES, offset))
+        return _digest_chunks(size, lambda offset: os.pread(file.fileno(), CHUNK_BYTES, offset), hash_)
 
 
 @cache

@@ -3,12 +3,11 @@
 import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import xxhash
 
-from tensmith.api.digests import CHUNK_BYTES, MAX_THREADS
+from tensmith.api.digests import digest_file
 from tensmith.base.errors import ModelError
 from tensmith.base.files import checked_path
 from tensmith.llm.architectures import read_settings
@@ -41,9 +40,12 @@ class Checkpoint:
         self._stamps = _stamps(self.files)
 
     def digest(self) -> str:
-        """A hash of all that decides the answers. Every byte is read: times and sizes can stay the same."""
+        """A hash of all that decides the answers. Every byte is read: times and sizes can stay the same.
+
+        XXH3 keeps up with memory, where SHA-256 would add a second for each gigabyte or two.
+        """
         try:
-            parts = [repr(self.settings), *map(_digest_file, self.files)]
+            parts = [repr(self.settings), *(digest_file(file, xxhash.xxh3_128_digest) for file in self.files)]
         except OSError as error:
             raise ModelError(f"cannot read the weights in '{self.folder}': {error}") from None
         return xxhash.xxh3_128_hexdigest("".join(parts).encode())
@@ -59,12 +61,3 @@ def _stamps(files: Sequence[Path]) -> list[tuple[int, ...]]:
         return [(each.st_ino, each.st_size, each.st_ctime_ns) for each in map(os.stat, files)]
     except OSError as error:
         raise ModelError(f"cannot read '{error.filename}': {error.strerror}") from None
-
-
-def _digest_file(path: Path) -> str:
-    """XXH3 keeps up with memory, where SHA-256 would add a second for each gigabyte or two."""
-    threads = min(MAX_THREADS, len(os.sched_getaffinity(0)))
-    with path.open("rb", buffering=0) as file, ThreadPoolExecutor(threads) as pool:
-        offsets = range(0, os.fstat(file.fileno()).st_size, CHUNK_BYTES)
-        parts = pool.map(lambda at: xxhash.xxh3_128_digest(os.pread(file.fileno(), CHUNK_BYTES, at)), offsets)
-        return xxhash.xxh3_128_hexdigest(b"".join(parts))

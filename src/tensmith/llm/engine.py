@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tensmith.api.compiling import Watch
 from tensmith.api.options import checked_options
-from tensmith.base.errors import ClosedError, InputError, TensmithError, UnsupportedError
+from tensmith.base.errors import ClosedError, InputError, TensmithError, UnsupportedError, WorkerError
 from tensmith.base.numbers import checked_count
 from tensmith.base.resources import close_all
 from tensmith.llm.architectures.settings import Settings
@@ -202,6 +202,8 @@ class Generation:
                     self._engine.require_open()
                 return next(self._ids)
             except BaseException as error:
+                if isinstance(error, WorkerError):  # the workers may not even have made the cache
+                    self._give_back.detach()
                 self.close()
                 if isinstance(error, TensmithError):  # whatever failed, it may be because of this
                     self._engine.require_open()

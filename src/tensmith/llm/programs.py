@@ -34,7 +34,8 @@ def open_program(
             _build(checkpoint, variant, options, file, observer)
         checkpoint.require_unchanged()
 
-    return cached_model(f"{digest} {variant}", options, threads, write)
+    # The digest finds changes, but could be matched on purpose: the folder keeps strangers' models apart.
+    return cached_model(f"{checkpoint.folder.resolve()} {digest} {variant}", options, threads, write)
 
 
 def _build(

@@ -12,7 +12,7 @@ from tensmith.api.model import Model
 from tensmith.base.errors import ClosedError, InputError
 from tensmith.base.resources import Resource
 
-_LEAST_CAPACITY = 256
+LEAST_CAPACITY = 1024
 
 
 def cache_names(layers: int) -> list[str]:
@@ -63,7 +63,7 @@ class KeyValueCache:
             raise ClosedError("the model is closed")
         if layers and layers[0].shape[2] >= needed:
             return layers
-        grown = self._allocate(min(max(2 * needed, _LEAST_CAPACITY), self._context_length))
+        grown = self._allocate(min(max(2 * needed, LEAST_CAPACITY), self._context_length))
         for old, new in zip(layers, grown):
             new[:, :, :past] = old[:, :, :past]
         self._keep(grown)

@@ -38,21 +38,16 @@ class OnWorkers:
         self._context_length = checkpoint.settings.context_length
         with ExitStack() as stack:
             if isinstance(workers, int):
-                self._group: Group = stack.enter_context(ProcessSession(workers, threads=threads))
-            else:
-                self._group = workers
-                stack.callback(self._settle)
-            opener = self._group.call(_Opener, checkpoint.folder.absolute(), variant, threads)
-            self._model = self._group.call(_Opener.open, opener, None, False)
-            stack.callback(lambda: self._model.free())
+                workers = stack.enter_context(ProcessSession(workers, threads=threads))
+            self._group = workers
+            opener = workers.call(_Opener, checkpoint.folder.absolute(), variant, threads)
+            self._model = workers.call(_Opener.open, opener, compiles=False)
+            stack.callback(self._model.free)
             if not all(self._outcomes(opener)):
                 with watch():
-                    cached, self._model = (
-                        self._model,
-                        self._group.call(_Opener.open, opener, self._model, True),
-                    )
+                    self._model = workers.call(_Opener.open, opener, compiles=True)
+                    stack.callback(self._model.free)
                     self._outcomes(opener)
-                del cached
             self._owned = stack.pop_all()
 
     def weight_bytes(self) -> int:
@@ -77,9 +72,7 @@ class OnWorkers:
     def close(self) -> None:
         with suppress(WorkerError):  # raised only once all is freed
             self._owned.close()
-
-    def _settle(self) -> None:
-        with suppress(ClosedError):
+        with suppress(ClosedError, WorkerError):  # the end of a session frees its workers' models too
             self._group.sync()
 
     def _each(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
@@ -112,29 +105,28 @@ class _Opener:
         self._variant = replace(variant, rank=worker.rank, workers=worker.size)
         self._threads = threads or worker.threads
         self._error: TensmithError | None = None
-        self._digest, self._opened = "", False
+        self._model: Model | None = None
+        self._digest = ""
         try:
             self._checkpoint = Checkpoint(folder)
             self._digest = self._checkpoint.digest()
         except TensmithError as error:
             self._error = error
 
-    def open(self, model: Model | None, compiles: bool) -> Model | None:
-        if model is None and self._error is None:
+    def open(self, compiles: bool) -> Model | None:
+        if self._model is None and self._error is None:
             watch = nullcontext if compiles else _refuse_to_compile
             try:
-                model = keep_model(
-                    open_program(self._checkpoint, self._digest, self._variant, self._threads, watch)
-                )
-                self._opened = True
+                model = open_program(self._checkpoint, self._digest, self._variant, self._threads, watch)
+                self._model = keep_model(model)
             except _NotCachedError:
                 pass
             except TensmithError as error:
                 self._error = error
-        return model
+        return self._model
 
     def outcome(self) -> tuple[TensmithError | None, str, bool]:
-        return self._error, self._digest, self._opened
+        return self._error, self._digest, self._model is not None
 
 
 def _burst(
