@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from tensmith.base.errors import ModelError, UnsupportedError
 
 CONFIG = "config.json"
+_LARGEST = 1e37
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -44,8 +44,8 @@ class Config:
 
     def number(self, key: str, default: float | None = None, above: float = 0) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not above < value <= sys.float_info.max:
-            raise self.malformed(key, f"a number above {above:g}")
+        if type(value) not in (int, float) or not max(above, 1 / _LARGEST) < value < _LARGEST:
+            raise self.malformed(key, f"a number above {above:g} that float32 can hold")
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:

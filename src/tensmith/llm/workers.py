@@ -1,5 +1,6 @@
 """Runs a model that is sharded over a session's workers."""
 
+import copy
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
@@ -89,6 +90,11 @@ class OnWorkers:
         return list(opened)
 
 
+def _detached(error: TensmithError) -> TensmithError:
+    """A copy for the controller to raise. The original's traceback would keep memory alive, in a cycle."""
+    return copy.copy(error)
+
+
 class _NotCachedError(Exception):
     pass
 
@@ -111,7 +117,7 @@ class _Opener:
             self._checkpoint = Checkpoint(folder)
             self._digest = self._checkpoint.digest()
         except TensmithError as error:
-            self._error = error
+            self._error = _detached(error)
 
     def open(self, compiles: bool) -> Model | None:
         if self._model is None and self._error is None:
@@ -122,7 +128,7 @@ class _Opener:
             except _NotCachedError:
                 pass
             except TensmithError as error:
-                self._error = error
+                self._error = _detached(error)
         return self._model
 
     def outcome(self) -> tuple[TensmithError | None, str, bool]:
@@ -142,7 +148,7 @@ def _burst(
             try:
                 decision[:] = request.sampler.choose(logits, history), time.monotonic() >= deadline
             except TensmithError as error:
-                decision[:], refusal = (0, True), error
+                decision[:], refusal = (0, True), _detached(error)
         worker.broadcast(decision, decision)
         token, late = decision.tolist()
         history.append(token)
