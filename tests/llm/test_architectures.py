@@ -1,5 +1,7 @@
 """Every architecture and setting, against `transformers`."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -33,7 +35,7 @@ CASES = {
         small_config(
             attention_bias=True, mlp_bias=True, head_dim=10, num_key_value_heads=None, hidden_act="gelu"
         ),
-        np.float32,
+        None,  # mixed types
     ),
     "mistral": (
         small_config("mistral", sliding_window=7, num_key_value_heads=1, rms_norm_eps=0.01),
@@ -81,23 +83,41 @@ def check(folder, workers=1):
 
 def written(folder, case):
     config, dtype = CASES[case]
-    return write_checkpoint(folder, config, random_tensors(config, dtype), files=1 + (dtype is BFLOAT16))
+    tensors = random_tensors(config, dtype or np.float32)
+    if dtype is None:
+        types = itertools.cycle([np.float32, np.float16, np.float16, BFLOAT16, BFLOAT16])
+        tensors = {name: each.astype(next(types)) for name, each in tensors.items()}
+    return write_checkpoint(folder, config, tensors, files=1 + (dtype is BFLOAT16))
 
 
-@pytest.mark.parametrize("case", CASES)
+# Each takes seconds to compile. `test_engine.py` checks a Llama, on one worker and two, in every run.
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=() if case == "gpt2" else pytest.mark.llm) for case in CASES]
+)
 def test_one_worker_matches_transformers(tmp_path, case):
     check(written(tmp_path, case))
 
 
-@pytest.mark.parametrize(
-    "case", ["llama", *(pytest.param(case, marks=pytest.mark.distributed) for case in list(CASES)[1:])]
-)
+@pytest.mark.distributed
+@pytest.mark.parametrize("case", CASES)
 def test_two_workers_match_transformers(tmp_path, case):
     check(written(tmp_path, case), workers=2)
 
 
 @pytest.mark.distributed
-@pytest.mark.parametrize("workers", [4, 9])
-def test_many_workers_match_transformers(tmp_path, workers):
-    with ThreadSession(workers) as session:
-        check(written(tmp_path, "llama"), session)
+def test_as_many_workers_as_heads_match_transformers(tmp_path):
+    with ThreadSession(3) as session:
+        check(written(tmp_path, "gpt2"), session)
+
+
+@pytest.mark.llm
+@pytest.mark.parametrize("head", ["only", "different"])
+def test_tensors_are_found_as_transformers_finds_them(tmp_path, head):
+    """With no prefix, with old buffers and a spare layer, and with a head though it is said to be tied."""
+    config = small_config("gpt2", n_layer=1, activation_function="silu")
+    stored = random_tensors(config | {"n_layer": 2, "tie_word_embeddings": False})
+    tensors = {name.removeprefix("transformer."): each for name, each in stored.items()}
+    tensors["h.0.attn.bias"] = np.ones((1, 1, 4, 4), bool)
+    if head == "only":
+        del tensors["wte.weight"]
+    check(write_checkpoint(tmp_path, config, tensors))

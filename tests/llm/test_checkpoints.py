@@ -23,7 +23,9 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 def test_tensors_are_read_only_views_in_their_stored_types(tmp_path):
     types = [np.float32, np.float16, BFLOAT16]
-    stored = {name: each.astype(types[i % 3]) for i, (name, each) in enumerate(random_tensors(CONFIG).items())}
+    stored = {
+        name: each.astype(types[i % 3]) for i, (name, each) in enumerate(random_tensors(CONFIG).items())
+    }
     tensors = Tensors(Checkpoint(write_checkpoint(tmp_path, CONFIG, stored, files=2)).files, "model.")
     for name, expected in stored.items():
         found = tensors.read(name.removeprefix("model."), *expected.shape)
@@ -52,7 +54,8 @@ def test_a_wrong_tensor_is_named(tmp_path, empty_cache, change, error, message):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:20], lambda data: data[:9] + data[10:]]
+    "damage",
+    [lambda data: b"", lambda data: data[:-1], lambda data: data[:20], lambda data: data[:9] + data[10:]],
 )
 def test_a_damaged_file_is_named(tmp_path, damage):
     file = write_checkpoint(tmp_path, CONFIG) / "model.safetensors"

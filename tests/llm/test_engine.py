@@ -28,6 +28,7 @@ from tests.llm.checkpoints import (
     small_config,
     write_checkpoint,
 )
+from tests.llm.oracle import Oracle
 
 CONFIG = small_config(num_attention_heads=9, hidden_size=72)
 CONTEXT = CONFIG["max_position_embeddings"]
@@ -72,6 +73,11 @@ def ours(resources):
 
 def refuse_to_compile():
     raise AssertionError("the program should have been in the cache")
+
+
+def test_logits_match_transformers(engine, folder):
+    ids = random_ids(CHUNK_TOKENS + 9)
+    assert relative_error(engine.logits(ids), Oracle(folder).logits(ids)) < 2e-5
 
 
 def test_a_cache_grows_as_far_as_the_context(engine, is_greedy):
@@ -293,9 +299,9 @@ def test_workers_refuse_a_checkpoint_as_one_worker_does(tmp_path):
 
 @pytest.mark.parametrize("kind", MPI)
 def test_mpi_ranks_with_a_compile_cache_of_their_own(folder, kind, is_greedy, tmp_path):
-    with open_session(kind, 3) as session:
+    with open_session(kind, 2 + (kind == "paired")) as session:
         session.call(lambda: os.environ.update(TENSMITH_CACHE_DIR=str(tmp_path / str(os.getpid()))))
         with closing(open_engine(folder, workers=session)) as engine:
             prompt = random_ids(CHUNK_TOKENS + 9)
             assert is_greedy(prompt, list(greedy(engine, prompt, 20)))
-        assert not any(ours(session.call(tensmith.live_resources).value(2)).values())
+        assert not any(ours(session.call(tensmith.live_resources).value(1)).values())
