@@ -12,9 +12,11 @@ from tensmith.compiler.kernels.direct import direct_kernel, is_depthwise, is_dir
 from tensmith.compiler.kernels.group import Group, is_view
 from tensmith.compiler.kernels.kernel import Kernel, KernelBuilder, immediate
 from tensmith.compiler.kernels.overwrite import overwrite_kernel
+from tensmith.compiler.kernels.renaming import anonymised, renamed
 from tensmith.compiler.kernels.rows import rows_kernel
 from tensmith.compiler.kernels.winograd import ranked_forms, winograd_kernel
 from tensmith.compiler.observer import Observer
+from tensmith.ir.expr.size import Atom
 from tensmith.ir.graph.node import Node
 
 MOST_NAME_PARTS = 4
@@ -26,6 +28,7 @@ class KernelLibrary:
     ) -> None:
         self._target, self._is_weight, self._tuning = target, is_weight, tuning or {}
         self._kernels: dict[Hashable, Kernel] = {}
+        self._twins: dict[Hashable, tuple[Kernel, list[Atom]]] = {}
 
     def kernel_for(self, group: Group, observer: Observer | None = None) -> tuple[Kernel, list[Node]]:
         """The kernel, and the list of nodes that its operands and failures point into."""
@@ -38,11 +41,16 @@ class KernelLibrary:
             name = f"{describe(group)}_{len(self._kernels)}"
             builder = KernelBuilder(name, group, self._target, self._is_weight)
             stable_key = hashlib.sha256(ascii((key, group.root.shape)).encode()).hexdigest()[:16]
+            form, symbols = anonymised(key)
+            if form in self._twins and stable_key not in self._tuning:
+                self._kernels[key] = renamed(*self._twins[form], symbols)
+                return self._kernels[key], nodes
             builder.choices = Choices(self._tuning.get(stable_key))
             _emit(builder)
             if observer is not None:
                 observer.offered(name, stable_key, builder.choices.offered)
             self._kernels[key] = builder.finish(places)
+            self._twins.setdefault(form, (self._kernels[key], symbols))
         return self._kernels[key], nodes
 
     def _signature(self, node: Node, group: Group, places: dict[Node, int]) -> Hashable:
