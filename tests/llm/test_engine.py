@@ -246,7 +246,7 @@ from tensmith.llm.engine import open_engine
 engine = open_engine(pathlib.Path({str(folder)!r}))
 engine.logits([1])
 engine.close()
-print([name for name in ("tensmith.lang", "tensmith.compiler", "llvmlite", "onnx", "torch") if name in sys.modules])
+print([*sys.modules.keys() & "tensmith.lang tensmith.compiler llvmlite onnx torch".split()])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 

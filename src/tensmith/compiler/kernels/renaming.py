@@ -1,7 +1,8 @@
 """Lets groups that differ only in the names of their symbolic sizes share a kernel."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, replace
+from typing import Any
 
 from tensmith.compiler.kernels.kernel import Kernel
 from tensmith.ir.expr.size import Atom, Poly, Size, leaves, lift, substitute, symbol
@@ -11,15 +12,16 @@ def anonymised(key: Hashable) -> tuple[Hashable, list[Atom]]:
     """`key` with its symbols numbered in order of appearance, and those symbols."""
     numbered: dict[Atom, Size] = {}
 
-    def visit(part: object) -> Hashable:
+    def visit(part: Hashable) -> Hashable:
         if isinstance(part, Poly):
             for atom in sorted(leaves(part)):
                 numbered.setdefault(atom, symbol(f"#{len(numbered)}"))
             return substitute(part, numbered)
         if isinstance(part, tuple):
             return tuple(map(visit, part))
-        if is_dataclass(part) and type(part).__eq__ is not object.__eq__:
-            return type(part), *(visit(getattr(part, field.name)) for field in fields(part))
+        kind: Any = type(part)
+        if hasattr(kind, "__dataclass_fields__") and kind.__eq__ is not object.__eq__:
+            return kind, *(visit(getattr(part, field.name)) for field in fields(kind))
         return part
 
     return visit(key), list(numbered)
