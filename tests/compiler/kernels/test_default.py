@@ -46,6 +46,26 @@ def test_transposes(target, order):
 
 
 @on_targets
+@pytest.mark.parametrize(
+    ("channels", "length", "dtype"),
+    [(2, "n", "float32"), (3, 37, "float32"), (4, 1031, "int8"), (37, 19, "float64"), ("c", "n", "float32")],
+)
+def test_planes_become_padded_pixels(target, channels, length, dtype):
+    x = tensor("x", 2, channels, length, dtype=dtype)
+    y = pad(transpose(x, order=(0, 2, 1)), constant(7, x.dtype), before=(0, 3, 0), after=(0, 1, 0))
+    cases = [
+        [(9 * normal(2, c, n)).astype(dtype)]
+        for c in ((1, 16, 23) if channels == "c" else [channels])
+        for n in (SIZES if length == "n" else [length])
+    ]
+
+    def oracle(a):
+        return np.pad(a.swapaxes(1, 2), [(0, 0), (3, 1), (0, 0)], constant_values=7)
+
+    assert len(check([x], y, oracle, cases, target, 0)) == 1
+
+
+@on_targets
 @pytest.mark.parametrize("axis", [0, 1])
 def test_concat_pad_and_slice_read_only_what_exists(target, axis):
     x, y = tensor("x", "n", "n"), tensor("y", *(("n", 1) if axis else (1, "n")))
@@ -75,7 +95,7 @@ def test_reductions(target, axes, combiner, function, start):
         cases,
         target,
     )
-    assert names[0] == "mul_reduce"
+    assert names[0].startswith("mul_")
 
 
 @on_targets

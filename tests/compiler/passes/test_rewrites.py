@@ -7,8 +7,10 @@ from tensmith.base.dtypes import float16, float32
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.ops.contraction import conv, matmul
 from tensmith.compiler.ops.elementwise import add, cast, div, erf, exp, mul, power, sub
-from tensmith.compiler.ops.movement import expand, reshape, slice_, transpose
+from tensmith.compiler.ops.movement import expand, repeat, reshape, slice_, transpose
+from tensmith.compiler.ops.normalization import group_norm
 from tensmith.compiler.ops.reduction import reduce
+from tensmith.compiler.ops.resize import Method, Scaling, resize
 from tensmith.compiler.ops.windows import Window, pool
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.pipeline import optimise
@@ -107,8 +109,27 @@ def test_images_stay_channels_last_between_convolutions():
     assert names == ["transpose", "conv", "add", "exp", "add", "pool", "conv", "transpose"]
 
 
+def test_images_stay_channels_last_through_resizing_tokens_and_group_norms():
+    x, (scale, bias) = tensor("x", 2, 35, 12), normal(2, 12)
+    y = reshape(transpose(x, order=(0, 2, 1)), shape=(2, 12, 5, 7))
+    y = resize(y, 3, Scaling(14, 2, 1), Method("linear"))
+    y = group_norm(repeat(y, axis=2, times=3), constant(scale), constant(bias), 4, 1e-5)
+    y = transpose(reshape(y, shape=(2, 12, 210)), order=(0, 2, 1))
+    assert "transpose" not in operators(x, y)
+
+    def oracle(a):
+        image = a.swapaxes(1, 2).reshape(2, 12, 5, 7)
+        wide = np.apply_along_axis(lambda row: np.interp(np.arange(14) / 2 - 0.25, range(7), row), 3, image)
+        groups = wide.repeat(3, 2).reshape(2, 4, -1)
+        groups = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)
+        return groups.reshape(2, 12, 210).swapaxes(1, 2) * scale + bias
+
+    assert "sub" not in check([x], y, oracle, [[normal(2, 35, 12) + 3]], HOST)
+
+
 @pytest.mark.parametrize(
-    ("shape", "axes"), [((3, 500, 301), (0, 1, 2)), ((2, 1 << 21), (1,)), ((1 << 21, 2), (0,))]
+    ("shape", "axes"),
+    [((2, 131, 257, 11), (1, 2)), ((3, 500, 301), (0, 1, 2)), ((2, 1 << 21), (1,)), ((1 << 21, 2), (0,))],
 )
 def test_a_long_sum_is_split_and_stays_accurate(shape, axes):
     x = tensor("x", *shape)

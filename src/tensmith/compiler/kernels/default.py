@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tensmith.compiler.kernels.kernel import KernelBuilder
+from tensmith.compiler.kernels.transposing import find_turn, transposing_kernel
 from tensmith.ir.expr.index import Index, Shape
 from tensmith.ir.expr.size import Atom, Size, Variable, at_most, atom_of, estimate, leaves, lift, linear_in
 from tensmith.ir.schedule.lanes import SCALAR, Lanes
@@ -22,24 +23,29 @@ def default_kernel(kernel: KernelBuilder) -> None:
     def body(kernel: KernelBuilder, index: Index, lanes: Lanes) -> None:
         kernel.write(index, kernel.read(root, index, lanes), lanes)
 
-    visit(kernel, root.shape, body)
+    schedule, offsets = _fuse_contiguous(kernel, Schedule.over(root.shape), body)
+    if turn := find_turn(kernel, schedule, offsets):
+        transposing_kernel(kernel, turn)
+    else:
+        _emit(kernel, _vectorise(kernel, schedule, offsets), body)
 
 
 def visit(kernel: KernelBuilder, shape: Shape, body: Body) -> None:
     """Make the kernel's tasks run `body` at each index of `shape`."""
-    schedule = _choose_schedule(kernel, shape, body)
+    _emit(kernel, _vectorise(kernel, *_fuse_contiguous(kernel, Schedule.over(shape), body)), body)
+
+
+def _emit(kernel: KernelBuilder, schedule: Schedule, body: Body) -> None:
     with kernel.task_loop(schedule.tasks) as task:
         schedule.emit(kernel.b, task, partial(body, kernel))
 
 
-def _choose_schedule(kernel: KernelBuilder, shape: Shape, body: Body) -> Schedule:
+def _vectorise(kernel: KernelBuilder, schedule: Schedule, offsets: list[Size]) -> Schedule:
     nodes = kernel.group.nodes
     reduces = any(node.definition.reductions for node in nodes)
     native = min(kernel.lanes_of(node.dtype) for node in nodes)
     if native > 1:  # otherwise the target has no vectors of one of the types
         native = max(native, kernel.lanes_of(kernel.group.root.dtype) // 2)
-    schedule = _fuse_contiguous(kernel, Schedule.over(shape), body)
-    offsets = _offsets(kernel, schedule.index, body)
     outer = {atom_of(loop.index) for loop in schedule.loops}
 
     def cost(loop: Loop) -> float:
@@ -77,8 +83,8 @@ def _offsets(kernel: KernelBuilder, index: Index, body: Body) -> list[Size]:
     return kernel.offsets(lambda probe: body(probe, index, SCALAR))
 
 
-def _fuse_contiguous(kernel: KernelBuilder, schedule: Schedule, body: Body) -> Schedule:
-    """Fuse each run of loops that walk every operand as one loop would."""
+def _fuse_contiguous(kernel: KernelBuilder, schedule: Schedule, body: Body) -> tuple[Schedule, list[Size]]:
+    """Fuse each run of loops that walk every operand as one loop would, and give the accesses' offsets."""
     offsets, loops = _offsets(kernel, schedule.index, body), schedule.loops
 
     def continues(outer: Loop, inner: Loop) -> bool:
@@ -91,7 +97,7 @@ def _fuse_contiguous(kernel: KernelBuilder, schedule: Schedule, body: Body) -> S
             if end - place > 1:
                 schedule = schedule.fuse(place, end - place)
             end = place
-    return schedule
+    return schedule, _offsets(kernel, schedule.index, body)
 
 
 def _reduction_axes(offset: Size, outer: set[Atom]) -> list[Variable]:

@@ -105,14 +105,14 @@ def _pack_transposed(
 
         def turn(lanes: Lanes) -> None:
             square = [splat(matrix.element(kernel, k, column, lanes), tile.lanes) for column in sources]
-            for at, row in enumerate(_transposed(square)):
+            for at, row in enumerate(transposed(square)):
                 with b.if_(lanes.has(at)):
                     panel.store((lanes.start + at) * tile.width + vector * tile.lanes, row)
 
         vector_loop(b, k, depth, tile.lanes, turn)
 
 
-def _transposed(rows: list[Expr]) -> list[Expr]:
+def transposed(rows: list[Expr]) -> list[Expr]:
     """Transpose a square by swapping ever larger blocks across its diagonal."""
     size, block = len(rows), 1
     while block < size:

@@ -2,10 +2,10 @@
 
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.elementwise import add, cast, div, exp_of_nonpositive, mul, sqrt, sub, where
-from tensmith.compiler.ops.movement import along, reshaped
+from tensmith.compiler.ops.movement import along, channels_first, channels_last, expand, reshaped, sliced
 from tensmith.compiler.ops.precision import convert, rounds_once, widen
 from tensmith.compiler.ops.reduction import log_of_powers, mean, reduce, total
-from tensmith.ir.expr.size import Size, maximum, product
+from tensmith.ir.expr.size import Size, maximum, minimum, product
 from tensmith.ir.graph.node import Node
 
 
@@ -66,6 +66,30 @@ def standardize(x: Node, axis: int, epsilon: float) -> tuple[Node, Node, Node]:
     return reshaped(mul(centred, factor), x.shape), reshaped(centre, kept), reshaped(factor, kept)
 
 
+def standardize_groups(x: Node, groups: Size, epsilon: float) -> tuple[Node, Node, Node]:
+    """Like `standardize`, over each group of the channels on axis 1. The statistics are `[batch, groups, 1]`.
+
+    It works channels-last, as the convolutions around it do: each channel is summed, and then each group.
+    """
+    batch, channels, *space = x.shape
+    grouped = (batch, groups, channels // maximum(groups, 1))
+    count = scalar(grouped[2] * product(space), x.dtype.arithmetic)
+
+    def group_means(y: Node) -> Node:
+        """One for each channel, so that what uses them reads whole vectors."""
+        sums = total(reshaped(total(y, tuple(range(1, x.rank - 1))), grouped), (2,))
+        return div(reshaped(expand(sums, shape=grouped), (batch, *(1,) * len(space), channels)), count)
+
+    image = channels_last(widen(x))
+    centre = group_means(image)
+    centred = sub(image, centre)
+    factor = reciprocal(sqrt(add(group_means(mul(centred, centred)), scalar(epsilon, image.dtype))))
+    centre_of_group, factor_of_group = (
+        sliced(reshaped(y, grouped), 2, 0, minimum(grouped[2], 1)) for y in (centre, factor)
+    )
+    return channels_first(mul(centred, factor)), centre_of_group, factor_of_group
+
+
 def scale_and_shift(x: Node, scale: Node, bias: Node | None) -> Node:
     scaled = mul(x, convert(scale, x.dtype))
     return scaled if bias is None else add(scaled, convert(bias, x.dtype))
@@ -102,6 +126,5 @@ def batch_norm(x: Node, scale: Node, bias: Node, centre: Node, variance: Node, e
 @rounds_once
 def group_norm(x: Node, scale: Node, bias: Node, groups: Size, epsilon: float) -> Node:
     """With channels on axis 1, and a scale and a bias for each."""
-    grouped = reshaped(x, (x.shape[0], groups, x.shape[1] // maximum(groups, 1), *x.shape[2:]))
-    standard = reshaped(standardize(grouped, 2, epsilon)[0], x.shape)
+    standard = standardize_groups(x, groups, epsilon)[0]
     return scale_and_shift(standard, along(scale, 1, x.rank), along(bias, 1, x.rank))

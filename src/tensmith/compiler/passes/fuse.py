@@ -4,8 +4,9 @@ First the templates claim their nodes, going forward: a product takes its epilog
 the rest of its row. A claimed set is closed: only its last node is used outside it. The groups can
 therefore run in the order of their last nodes.
 
-Then, going backward, each other node joins the groups that read it if that repeats no arithmetic, and
-otherwise starts a group of its own. Every read is tracked by its symbolic index, which shows repetition.
+Then, going backward, each other node joins the groups that read it if that repeats no arithmetic (but
+for subtracting a mean), and otherwise starts a group of its own. Every read is tracked by its symbolic index,
+which shows repetition.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from functools import partial
 
 from tensmith.compiler.kernels.group import Group, forward_index, is_product, is_update, is_view, read_index
 from tensmith.compiler.ops.contraction import matmul
+from tensmith.compiler.ops.elementwise import sub
 from tensmith.compiler.ops.movement import concat, pad
 from tensmith.compiler.ops.reduction import reduce
 from tensmith.ir.expr.formula import index_variables
@@ -42,6 +44,7 @@ MOST_STAGES = 48
 DEEPEST_INLINING = 24  # bounds both a kernel's size and the recursion that builds it
 MOST_MEMBERS = 256
 MOST_INDEX_OPERATIONS = 24  # each reshape in a chain can multiply them, and the time to compile with them
+CENTRED_SHARE = 16
 WIDEST_HEAD = 512  # attention packs whole operands, which only pays while they are narrow
 
 
@@ -234,11 +237,18 @@ def _can_inline(node: Node, uses: Sequence[_Use]) -> bool:
         return False
     if not node.inputs:
         return True
+    if _is_centring(node) and not any(each.repeated for each in uses):
+        return True
     if any(each.repeated or (each.group, each.index) != (use.group, use.index) for each in uses):
         return False
     if not node.definition.reductions:
         return True
     return not use.group.stages and not any(member.definition.reductions for member in use.group.members)
+
+
+def _is_centring(node: Node) -> bool:
+    """Whether it subtracts a few numbers from many, which costs less to repeat than to store and load."""
+    return node.op is sub and estimate(node.inputs[1].size) * CENTRED_SHARE <= estimate(node.size)
 
 
 def _keeps_run(view: Node, use: _Use) -> bool:

@@ -9,7 +9,20 @@ from dataclasses import replace
 from tensmith.compiler.kernels.products import needs_padding
 from tensmith.compiler.ops.contraction import conv
 from tensmith.compiler.ops.creation import settle
-from tensmith.compiler.ops.movement import concat, inverse, pad, reshape, slice_, transpose
+from tensmith.compiler.ops.indexing import gather
+from tensmith.compiler.ops.interpolation import blend
+from tensmith.compiler.ops.movement import (
+    channels_first,
+    concat,
+    extend,
+    inverse,
+    pad,
+    repeat,
+    reshape,
+    slice_,
+    transpose,
+)
+from tensmith.compiler.ops.pooling import adaptive_mean
 from tensmith.compiler.ops.reduction import reduce
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.passes.simplify import merge_views
@@ -28,7 +41,7 @@ def sink_transposes(graph: Graph) -> Graph:
         if original in weights:
             return node
         fixed = [operand in weights for operand in original.inputs]
-        return _sink(node, fixed) or merge_views(node)
+        return _sink(node, fixed) or _sink_along(node) or _sink_reshape(node) or merge_views(node)
 
     return rewrite(graph, rule)
 
@@ -42,7 +55,7 @@ def _sink(node: Node, fixed: list[bool]) -> Node | None:
     if order is None:
         return None
     # Beside an image it is worth transposing another operand, to keep the image channels-last.
-    is_image = node.rank > 3 and order == (0, node.rank - 1, *range(1, node.rank - 1))
+    is_image = node.rank > 3 and _puts_channels_first(order)
     others = (x for x in moving if x.op is not transpose or x.attributes["order"] != order)
     if not is_image and any(estimate(x.size) >= estimate(node.size) or node.op is concat for x in others):
         return None
@@ -56,6 +69,36 @@ def _sink(node: Node, fixed: list[bool]) -> Node | None:
     if node.op is pad:
         attributes = {side: tuple(amounts[axis] for axis in back) for side, amounts in attributes.items()}
     return transpose(node.op(*(_transposed(x, back) for x in node.inputs), **attributes), order=order)
+
+
+def _puts_channels_first(order: tuple[int, ...]) -> bool:
+    return len(order) > 2 and order == (0, len(order) - 1, *range(1, len(order) - 1))
+
+
+def _image(node: Node) -> Node | None:
+    """The channels-last form of `node`, if that is what it was transposed from."""
+    return node.inputs[0] if node.op is transpose and _puts_channels_first(node.attributes["order"]) else None
+
+
+def _sink_along(node: Node) -> Node | None:
+    """Resizing and its like work along one axis, and any other operands are tables for that axis."""
+    if node.op not in (blend, repeat, extend, adaptive_mean, gather) or node.rank != node.inputs[0].rank:
+        return None
+    x, *tables = node.inputs
+    if (image := _image(x)) is None:
+        return None
+    axis = x.attributes["order"][node.attributes["axis"]]
+    return channels_first(node.op(image, *tables, **{**node.attributes, "axis": axis}))
+
+
+def _sink_reshape(node: Node) -> Node | None:
+    """One that only regroups pixels, as between an image and its tokens."""
+    if node.op is not reshape or node.rank < 3 or node.shape[:2] != node.inputs[0].shape[:2]:
+        return None
+    if (image := _image(node.inputs[0])) is None:
+        return None
+    batch, channels, *space = node.shape
+    return channels_first(merge_views(reshape(image, shape=(batch, *space, channels))))
 
 
 def _transposed(node: Node, order: tuple[int, ...]) -> Node:

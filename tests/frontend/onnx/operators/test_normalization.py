@@ -35,6 +35,16 @@ CASES = {
         "y = BatchNormalization <spatial = 0> (x, s, s, s, p)",
     ),
     "instance norm": (7, "float[N,3,M,K] x, float[3] s, float[3] b", "y = InstanceNormalization(x, s, b)"),
+    "group norm as exporters write it": (
+        17,
+        "float[N,6,M,5] x, float[2] s, float[2] b",
+        "to = Constant <value_ints = [0, 2, -1]> () g = Reshape(x, to) y = InstanceNormalization(g, s, b)",
+    ),
+    "instance norm whose rows split channels": (
+        17,
+        "float[N,3,4,5] x, float[2] s, float[2] b",
+        "to = Constant <value_ints = [0, 2, 30]> () g = Reshape(x, to) y = InstanceNormalization(g, s, b)",
+    ),
     "group norm": (
         21,
         "float[N,6,M] x, float[6] s, float[6] b",

@@ -110,9 +110,8 @@ def layer_norm(
 @converts("native_group_norm")
 def group_norm(call: Call, x: Node, scale: Node | None, bias: Node | None, *sizes: Any) -> list[Node]:
     *_, groups, epsilon = sizes
-    grouped = reshaped(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    standard, *statistics = normalization.standardize(grouped, 2, epsilon)
-    return _with_statistics(call, _affine(call, reshaped(standard, x.shape), scale, bias, 1), *statistics)
+    standard, *statistics = normalization.standardize_groups(x, groups, epsilon)
+    return _with_statistics(call, _affine(call, standard, scale, bias, 1), *statistics)
 
 
 @converts("_native_batch_norm_legit_no_training")

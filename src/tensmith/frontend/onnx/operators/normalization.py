@@ -7,14 +7,14 @@ from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops import normalization as ops
 from tensmith.compiler.ops.creation import iota, scalar
 from tensmith.compiler.ops.elementwise import absolute, add, div, equal, mul, power, sqrt, sub, where
-from tensmith.compiler.ops.movement import along, expand, reshaped
+from tensmith.compiler.ops.movement import along, expand, reshape, reshaped
 from tensmith.compiler.ops.precision import convert, rounds_once, widen
 from tensmith.compiler.ops.reduction import mean, position_of_extreme, total
 from tensmith.compiler.ops.windows import Window, pool
 from tensmith.frontend.onnx.call import Call, axes_of, axis_of, require_fits
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
-from tensmith.ir.expr.size import product
+from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph.node import Node, require
 
 
@@ -94,7 +94,18 @@ def _blended(old: Node, new: Node, share: float) -> Node:
 @converts("InstanceNormalization")
 def instance_normalization(call: Call, x: Node, scale: Node, bias: Node) -> Node:
     scale, bias = _per_channel(x, scale, bias)
-    return ops.group_norm(x, scale, bias, x.shape[1], call["epsilon"])
+    image, groups = x.inputs[0] if x.op is reshape else x, x.shape[1]
+    # Exporters write a group norm as this, on a reshaped image. Going back to the image keeps its layout.
+    if image.rank < 3 or image.shape[0] != x.shape[0] or groups == 0 or image.shape[1] % groups != 0:
+        image = x
+    scale, bias = (_for_each_channel(vector, image, groups) for vector in (scale, bias))
+    return reshaped(ops.group_norm(image, scale, bias, groups, call["epsilon"]), x.shape)
+
+
+def _for_each_channel(vector: Node, x: Node, groups: Size) -> Node:
+    if groups == x.shape[1]:
+        return reshaped(vector, (groups,))
+    return reshaped(expand(reshaped(vector, (groups, 1)), shape=(groups, x.shape[1] // groups)), x.shape[1:2])
 
 
 @converts("GroupNormalization")
@@ -102,8 +113,7 @@ def group_normalization(call: Call, x: Node, scale: Node, bias: Node) -> Node:
     groups = call["num_groups"]
     require(groups > 0 and x.rank >= 2, f"{x} cannot have {groups} groups of channels")
     if call.version < 21:  # it had a scale and a bias for each group
-        shape = (groups, x.shape[1] // groups)
-        scale, bias = (expand(reshaped(vector, (groups, 1)), shape=shape) for vector in (scale, bias))
+        scale, bias = (_for_each_channel(vector, x, groups) for vector in (scale, bias))
     scale, bias = _per_channel(x, scale, bias)
     return ops.group_norm(x, scale, bias, groups, call["epsilon"])
 
