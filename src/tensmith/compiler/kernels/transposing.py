@@ -1,7 +1,7 @@
 """The default kernel where operands lie along one loop and the result along another.
 
-Elements are computed along the first, so that loads are whole vectors, and turned in registers, so that stores
-are too.
+Elements are computed along the first, so that loads are whole vectors, and turned in registers, so that
+stores are too.
 """
 
 from collections.abc import Sequence

@@ -10,14 +10,16 @@ from tensmith.compiler.ops.movement import flip, moved, pad_axis
 from tensmith.compiler.ops.routine import Loops, routine
 from tensmith.compiler.ops.transcendental import log_add_exp
 from tensmith.ir.expr.formula import Combiner, Tensor, combine, identity
-from tensmith.ir.expr.index import unflatten
-from tensmith.ir.expr.scalar import Expr, cast, equal, expr, not_equal, select, smaller, splat
+from tensmith.ir.expr.index import Index, unflatten
+from tensmith.ir.expr.scalar import Expr, any_lane, cast, equal, expr, less, not_equal, select, smaller, splat
 from tensmith.ir.expr.size import Size, ceil_div, minimum, product, variable
 from tensmith.ir.graph.node import Node, require, require_at_most
 from tensmith.ir.graph.types import TensorType
 from tensmith.ir.loop.builder import Array, Builder
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
 
+MOST_INSERTED = 512  # even at its worst, insertion is no slower than merging up to about here
+SIFTED = 16  # elements that are compared with the bar at once
 SCAN_BYTES = 64  # of each row that a running total takes at once: a cache line
 
 
@@ -63,30 +65,75 @@ def _positions_type(x: Tensor, *, descending: bool, count: "Size | None" = None)
 
 @routine(_positions_type)
 def argsort(kernel: Loops, node: Node) -> None:
-    """Along the last axis, or only the first `count` of that. Equal elements keep their order.
+    """Along the last axis, or only the first `count` of that. Equal elements keep their order."""
+    *outer, count = node.shape
+    with kernel.task_loop(product(outer)) as row:
+        index, result = unflatten(row, outer), kernel.output.shifted(row * count)
+        with kernel.b.if_(less(MOST_INSERTED, count)):
+            _select_by_merging(kernel, node, index, result)
+        with kernel.b.if_(less(count, MOST_INSERTED + 1)):
+            _select_by_insertion(kernel, node, index, result)
 
-    Whenever twice `count` candidates have gathered, the worse half goes, and sets the bar for the rest.
-    """
-    b, (x,), (*outer, count) = kernel.b, node.inputs, node.shape
+
+def _select_by_insertion(kernel: Loops, node: Node, row: Index, result: Array) -> None:
+    """Keep the best so far in order. Most vectors hold nothing that beats the last of those."""
+    b, (x,), count = kernel.b, node.inputs, node.shape[-1]
+    extent, descending = x.shape[-1], node.attributes["descending"]
+    column, held = variable("column", extent), b.cell(expr(0), "held")
+    bar = b.cell(_key(kernel, x, *row, 0), "bar")
+    keys = kernel.scratch(bar.value.dtype, minimum(count, MOST_INSERTED))
+
+    def wanted(key: Expr) -> Expr:
+        return (held.value < count) | _precedes(key, bar.value, descending)
+
+    def insert(key: Expr, position: Size) -> None:
+        held.value = smaller(held.value + 1, count)
+        place = b.cell(held.value - 1, "place")
+        with b.forever():
+            with b.if_(equal(place.value, 0)):
+                b.break_()
+            before = keys[place.value - 1]
+            with b.if_(~_precedes(key, before, descending)):
+                b.break_()
+            keys[place.value], result[place.value] = before, result[place.value - 1]
+            place.value -= 1
+        keys[place.value], result[place.value] = key, position
+        bar.value = keys[held.value - 1]
+
+    def sift(lanes: Lanes) -> None:
+        candidates = cast(kernel.read(x, (*row, column), lanes), keys.dtype)
+        with (
+            b.if_(any_lane(wanted(candidates))),
+            b.loop(minimum(extent - lanes.start, lanes.width), "lane") as lane,
+        ):
+            key = _key(kernel, x, *row, b.index(lanes.start + lane, "at", extent))
+            with b.if_(wanted(key)):
+                insert(key, lanes.start + lane)
+
+    vector_loop(b, column, extent, SIFTED, sift)
+
+
+def _select_by_merging(kernel: Loops, node: Node, row: Index, result: Array) -> None:
+    """Whenever twice `count` candidates have gathered, the worse half goes, and sets the bar for the rest."""
+    b, (x,), count = kernel.b, node.inputs, node.shape[-1]
     extent, descending = x.shape[-1], node.attributes["descending"]
     order = kernel.scratch(int64, 2 * minimum(2 * count, extent))
-    with kernel.task_loop(product(outer)) as row:
 
-        def key(at: Expr) -> Expr:
-            return _key(kernel, x, *unflatten(row, outer), b.index(at, "at", extent))
+    def key(at: Expr) -> Expr:
+        return _key(kernel, x, *row, b.index(at, "at", extent))
 
-        held, bar, barred = b.cell(expr(0)), b.cell(key(expr(0))), b.cell(expr(False, boolean))
-        with b.loop(extent) as i:
-            with b.if_(~barred.value | _precedes(key(expr(i)), bar.value, descending)):
-                order[held.value] = i
-                held.value += 1
-            with b.if_(equal(held.value, 2 * count) | equal(i, extent - 1)):
-                best = merge_sort(
-                    b, order, b.index(held.value), lambda p, q: _precedes(key(p), key(q), descending)
-                )
-                with b.loop(count, "j") as j:
-                    kernel.output[row * count + j] = order[j] = best[j]
-                held.value, bar.value, barred.value = count, key(order[count - 1]), True
+    held, bar, barred = b.cell(expr(0)), b.cell(key(expr(0))), b.cell(expr(False, boolean))
+    with b.loop(extent) as i:
+        with b.if_(~barred.value | _precedes(key(expr(i)), bar.value, descending)):
+            order[held.value] = i
+            held.value += 1
+        with b.if_(equal(held.value, 2 * count) | equal(i, extent - 1)):
+            best = merge_sort(
+                b, order, b.index(held.value), lambda p, q: _precedes(key(p), key(q), descending)
+            )
+            with b.loop(count, "j") as j:
+                result[j] = order[j] = best[j]
+            held.value, bar.value, barred.value = count, key(order[count - 1]), True
 
 
 @routine(lambda x: TensorType(int64, x.shape[:1]))
