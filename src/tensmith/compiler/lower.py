@@ -1,5 +1,6 @@
 """Turns an optimised graph into a program: a buffer for each fused group's result, and a call to fill it."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tensmith.base.target import Target
@@ -7,6 +8,7 @@ from tensmith.compiler.kernels.build import KernelLibrary, describe
 from tensmith.compiler.kernels.choices import Tuning
 from tensmith.compiler.kernels.group import Group
 from tensmith.compiler.kernels.kernel import Packing
+from tensmith.compiler.kernels.stored import tied_layouts
 from tensmith.compiler.kernels.traffic import unread_bytes
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.ops.movement import reshape
@@ -23,14 +25,14 @@ from tensmith.ir.graph.node import Node, escape, origin
 class Shared:
     """The kernels and weights of one artifact, which all of its programs draw on."""
 
-    def __init__(self, target: Target, tuning: Tuning | None = None) -> None:
+    def __init__(self, target: Target, tuning: Tuning | None = None, nodes: Iterable[Node] = ()) -> None:
         self.weights = Weights()
         self.foldable: set[Node] = set()
-        self.kernels = KernelLibrary(target, self.foldable.__contains__, tuning)
+        self.kernels = KernelLibrary(target, self.foldable.__contains__, tuning, tied_layouts(nodes, target))
 
 
 def lower(graph: Graph, target: Target, observer: Observer, shared: Shared | None = None) -> Program:
-    shared, weights = shared or Shared(target), find_weights(graph)
+    shared, weights = shared or Shared(target, nodes=graph.nodes), find_weights(graph)
     shared.foldable |= weights
     graph = _with_own_outputs(graph, weights)
     buffers: dict[tuple[Node, Packing | None], Buffer] = {}
@@ -63,7 +65,7 @@ def lower(graph: Graph, target: Target, observer: Observer, shared: Shared | Non
             scratch_bytes=kernel.scratch_bytes,
             flops=sum(node.definition.flops for node in working),
             bytes=sum(map(_bytes, read), _bytes(written))
-            - sum(unread_bytes(group, nodes[place]) for place, packing in kernel.operands if not packing),
+            - sum(unread_bytes(group, nodes[place]) for place, _ in kernel.operands),
             nodes=tuple(dict.fromkeys(name for node in group.nodes for name in node.sources)),
             failures=tuple(_placed(nodes[place], message) for place, message in kernel.failures),
         )

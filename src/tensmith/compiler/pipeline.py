@@ -16,6 +16,7 @@ from tensmith.compiler.passes.fold_requantisation import fold_requantisation
 from tensmith.compiler.passes.fold_scales import fold_scales
 from tensmith.compiler.passes.layout import pad_thin_convolutions, sink_transposes
 from tensmith.compiler.passes.narrow_products import narrow_quantised_products, round_products
+from tensmith.compiler.passes.prepare_linear import prepare_linear
 from tensmith.compiler.passes.simplify import simplify
 from tensmith.compiler.passes.split_reductions import split_reductions
 from tensmith.compiler.passes.widen_products import widen_products
@@ -41,6 +42,7 @@ def passes(target: Target) -> list[Callable[[Graph], Graph]]:
         fold_requantisation,
         fold_scales,
         partial(round_products, target=target),
+        partial(prepare_linear, target=target),
         pad_thin_convolutions,
         split_reductions,
         merge_common_subexpressions,
@@ -74,7 +76,7 @@ def compile_graph(
         return
     _require_inputs(graph, donated)
     observer = observer or Observer()
-    program = lower(optimise(graph, target, observer), target, observer, Shared(target, tuning))
+    program = lower(optimise(graph, target, observer), target, observer, Shared(target, tuning, graph.nodes))
     write_artifact(Contents({"main": program}, donated=donated), target, file, observer)
 
 
@@ -89,7 +91,7 @@ def compile_module(
     """Write `module` to `file` as an artifact, and give the host functions that its `debug`s need."""
     if donated:
         _require_inputs(module.functions["main"].graph, donated)
-    observer, shared = observer or Observer(), Shared(target, tuning)
+    observer, shared = observer or Observer(), Shared(target, tuning, module.nodes())
 
     def compile_region(region: Region) -> Program:
         return lower(optimise(region.graph, target, observer, region.symbols), target, observer, shared)

@@ -43,12 +43,13 @@ def _build(
 ) -> None:
     from tensmith.lang.models import write_model
     from tensmith.llm.architectures.decoder import Decoder
+    from tensmith.llm.matrices import open_quantiser
     from tensmith.llm.tensor_files import Tensors
 
     architecture = importlib.import_module(f"tensmith.llm.architectures.{checkpoint.settings.program}")
     tensors = Tensors(checkpoint.files, architecture.PREFIX)
     cache_dtype = "float32" if (variant.weights, variant.precision) == ("native", "exact") else "float16"
-    decoder = Decoder(
-        checkpoint.settings, tensors, variant.weights, cache_dtype, variant.rank, variant.workers
-    )
-    write_model(decoder.function(architecture.logits(decoder)), options, file, observer)
+    with open_quantiser(variant.weights) as quantiser:
+        decoder = Decoder(checkpoint.settings, tensors, quantiser, cache_dtype, variant.rank, variant.workers)
+        function = decoder.function(architecture.logits(decoder))
+    write_model(function, options, file, observer)

@@ -1,7 +1,7 @@
 """Chooses a template for each group, and builds each distinct kernel once."""
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.attention import attention_kernel
@@ -10,12 +10,14 @@ from tensmith.compiler.kernels.contraction import contraction_kernel
 from tensmith.compiler.kernels.default import default_kernel
 from tensmith.compiler.kernels.direct import direct_kernel, is_depthwise, is_direct
 from tensmith.compiler.kernels.group import Group, is_view
-from tensmith.compiler.kernels.kernel import Kernel, KernelBuilder, immediate
+from tensmith.compiler.kernels.kernel import Kernel, KernelBuilder, Layout, immediate
+from tensmith.compiler.kernels.linear import linear_kernel
 from tensmith.compiler.kernels.overwrite import overwrite_kernel
 from tensmith.compiler.kernels.renaming import anonymised, renamed
 from tensmith.compiler.kernels.rows import rows_kernel
 from tensmith.compiler.kernels.winograd import ranked_forms, winograd_kernel
 from tensmith.compiler.observer import Observer
+from tensmith.compiler.ops.linear import linear
 from tensmith.ir.expr.size import Atom
 from tensmith.ir.graph.node import Node
 
@@ -24,9 +26,14 @@ MOST_NAME_PARTS = 4
 
 class KernelLibrary:
     def __init__(
-        self, target: Target, is_weight: Callable[[Node], bool], tuning: Tuning | None = None
+        self,
+        target: Target,
+        is_weight: Callable[[Node], bool],
+        tuning: Tuning | None = None,
+        layouts: Mapping[Node, Layout] | None = None,
     ) -> None:
         self._target, self._is_weight, self._tuning = target, is_weight, tuning or {}
+        self._layouts = layouts or {}
         self._kernels: dict[Hashable, Kernel] = {}
         self._twins: dict[Hashable, tuple[Kernel, list[Atom]]] = {}
 
@@ -39,7 +46,7 @@ class KernelLibrary:
         key = stages, tuple(self._signature(node, group, places) for node in nodes)
         if key not in self._kernels:
             name = f"{describe(group)}_{len(self._kernels)}"
-            builder = KernelBuilder(name, group, self._target, self._is_weight)
+            builder = KernelBuilder(name, group, self._target, self._is_weight, self._layouts)
             stable_key = hashlib.sha256(ascii((key, group.root.shape)).encode()).hexdigest()[:16]
             form, symbols = anonymised(key)
             if form in self._twins and stable_key not in self._tuning:
@@ -61,7 +68,8 @@ class KernelLibrary:
                 tuple(sorted(node.attributes.items())),
             )
         value = node.data.tobytes() if node.data is not None and immediate(node) else None
-        return node.dtype, node.shape, self._is_weight(node), value
+        layout = (self._layouts[node],) if node in self._layouts else ()
+        return node.dtype, node.shape, self._is_weight(node), value, *layout
 
 
 def describe(group: Group) -> str:
@@ -81,6 +89,8 @@ def _emit(kernel: KernelBuilder) -> None:
         attention_kernel(kernel)
     elif product is None:
         (rows_kernel if group.rows else default_kernel)(kernel)
+    elif product.op is linear:
+        linear_kernel(kernel)
     elif is_direct(product):
         direct_kernel(kernel)
     elif kernel.is_weight(product.inputs[1]) and (

@@ -6,6 +6,7 @@ panel too deep for L2 is taken in slabs, and the sums wait in scratch between th
 """
 
 from collections.abc import Callable
+from typing import Protocol
 
 from tensmith.compiler.kernels.kernel import KernelBuilder, Packing
 from tensmith.compiler.kernels.panels import Panels, pack_panel
@@ -21,7 +22,7 @@ from tensmith.compiler.kernels.tile import (
 )
 from tensmith.compiler.ops.contraction import matmul
 from tensmith.ir.expr.dots import BYTE_PAIRS
-from tensmith.ir.expr.index import unflatten
+from tensmith.ir.expr.index import Index, unflatten
 from tensmith.ir.expr.scalar import Expr, equal, expr, less, not_equal
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product, variable
 from tensmith.ir.loop.builder import Array
@@ -215,9 +216,16 @@ class _ShortSumContraction(_Contraction):
             finish_tile(self.kernel, problem, tile, batch, (first, height), band[0] + panel, sums)
 
 
+class Results(Protocol):
+    rows: Size
+    columns: Size
+
+    def result_index(self, batch: Size, row: Size, column: Size) -> Index: ...
+
+
 def finish_tile(
     kernel: KernelBuilder,
-    problem: Product,
+    problem: Results,
     tile: Tile,
     batch: Size,
     rows: tuple[Size, Size],

@@ -34,6 +34,12 @@ class Packing(Hashable, Protocol):
     def __call__(self, weight: NDArray[Any]) -> NDArray[Any]: ...
 
 
+class Layout(Packing, Protocol):
+    """A packing that any formula can read through."""
+
+    def offset(self, index: Index) -> Size: ...
+
+
 @dataclass(frozen=True)
 class Kernel:
     """Finished code. It names nodes by their place in a list, so equal groups can share it."""
@@ -52,8 +58,16 @@ def immediate(node: Node) -> bool:
 
 
 class KernelBuilder:
-    def __init__(self, name: str, group: Group, target: Target, is_weight: Callable[[Node], bool]) -> None:
+    def __init__(
+        self,
+        name: str,
+        group: Group,
+        target: Target,
+        is_weight: Callable[[Node], bool],
+        layouts: Mapping[Node, Layout] | None = None,
+    ) -> None:
         self.group, self.target, self.is_weight = group, target, is_weight
+        self._layouts = layouts or {}
         self.b = Builder(name)
         self.reduction_width = 1
         self.choices = Choices()
@@ -124,9 +138,10 @@ class KernelBuilder:
             if node in self.group.members:
                 value = self._compute(node, index, lanes)
             else:
-                offset = flatten(index, node.shape)
+                layout = self._layouts.get(node)
+                offset = flatten(index, node.shape) if layout is None else layout.offset(index)
                 self._offsets.append(offset)
-                value = lanes.load(self.array(node), offset)
+                value = lanes.load(self.array(node, layout), offset)
             self.remember(node, index, lanes, value)
         return value
 
@@ -136,7 +151,7 @@ class KernelBuilder:
 
     def offsets(self, build: Callable[["KernelBuilder"], object]) -> list[Size]:
         """Every offset and index that `build` uses, found by running it on a kernel that is thrown away."""
-        probe = KernelBuilder("probe", self.group, self.target, self.is_weight)
+        probe = KernelBuilder("probe", self.group, self.target, self.is_weight, self._layouts)
         build(probe)
         return probe._offsets
 

@@ -20,6 +20,7 @@ from functools import partial
 from tensmith.compiler.kernels.group import Group, forward_index, is_product, is_update, is_view, read_index
 from tensmith.compiler.ops.contraction import matmul
 from tensmith.compiler.ops.elementwise import sub
+from tensmith.compiler.ops.linear import linear
 from tensmith.compiler.ops.movement import concat, pad
 from tensmith.compiler.ops.reduction import reduce
 from tensmith.ir.expr.formula import index_variables
@@ -58,7 +59,7 @@ class _Claims:
     def __init__(self, graph: Graph, weights: Collection[Node]) -> None:
         self._graph, self._weights, self._outputs = graph, weights, set(graph.outputs.values())
         self.groups: dict[Node, Group] = {}
-        for seeks, claim in ((is_product, self._product), (_reduces_rows, self._rows)):
+        for seeks, claim in ((_has_epilogue, self._product), (_reduces_rows, self._rows)):
             for node in graph.nodes:
                 if node not in weights and node not in self.groups and seeks(node) and (group := claim(node)):
                     group.members = set(group.stages)
@@ -145,6 +146,10 @@ class _Claims:
             escapes = MOST_STAGES if node in self._outputs else 0
             reach = max(reach, escapes, *(places.get(user, MOST_STAGES) for user in users[node]))
         return reversed(closed)
+
+
+def _has_epilogue(node: Node) -> bool:
+    return node.op is linear or is_product(node)
 
 
 def _reduces_rows(node: Node) -> bool:
@@ -274,7 +279,7 @@ def _reads(node: Node, use: _Use) -> Iterator[tuple[Node, _Use]]:
 def _stage_reads(group: Group) -> Iterator[tuple[Node, _Use]]:
     """What the template's own nodes read."""
     for node in filter(None, (group.scores, group.product)):
-        left, right = (_Use(group, index_variables(operand.shape)) for operand in node.inputs)
+        left, right = (_Use(group, index_variables(operand.shape)) for operand in node.inputs[:2])
         yield node.inputs[0], left if group.scores else replace(left, run=left.index[-1], repeated=True)
         yield node.inputs[1], replace(right, repeated=node.op is not matmul)
     if group.rows:

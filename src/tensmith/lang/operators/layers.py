@@ -5,6 +5,7 @@ from typing import Any
 from tensmith.base.dtypes import boolean, float32, int64
 from tensmith.compiler.ops import attention as heads
 from tensmith.compiler.ops import contraction, normalization, pooling, quantization, windows
+from tensmith.compiler.ops import linear as stored
 from tensmith.compiler.ops.creation import scalar
 from tensmith.compiler.ops.elementwise import add, div
 from tensmith.compiler.ops.movement import channels_first, channels_last, reshaped, transpose
@@ -22,6 +23,37 @@ _LARGEST = 1 << 31  # keeps the products in an address within 64 bits
 @operator
 def matmul(a: Node, b: Node) -> Node:
     return contraction.any_matmul(a, b)
+
+
+@operator
+def linear(
+    x: Node,
+    weight: Node,
+    scales: Node | None = None,
+    zero_points: Node | None = None,
+    bits: int = 8,
+    round_inputs: bool = False,
+) -> Node:
+    """`x @ weight.T` in float32, where a constant weight stays as narrow in memory as it is given.
+
+    The weight is floats, or with `scales`, codes as `dequantize_blocks` takes them. `round_inputs` lets `x`
+    be rounded too, to 8 bits or more in blocks of 32 or fewer, so that the sums can use integer instructions.
+    """
+    if scales is None:
+        require(zero_points is None, "zero points need scales")
+        return stored.linear(x, weight)
+    return stored.quantized_linear(x, weight, scales, zero_points, integer(bits, "bits"), round_inputs)
+
+
+@operator
+def dequantize_blocks(codes: Node, scales: Node, zero_points: Node | None = None, bits: int = 8) -> Node:
+    """`(code - zero_point) * scale` as float32, where each row of uint8 holds codes of 2, 4 or 8 `bits`.
+
+    Codes fill a byte from its low end. A row has a scale and a zero point for each of its equal blocks, and
+    the zero point is `2 ** (bits - 1)` by default.
+    """
+    coding = stored.coding_of(codes, scales, zero_points, integer(bits, "bits"))
+    return stored.decode_blocks(codes, *filter(None, (scales, zero_points)), coding=coding)
 
 
 def _per_axis(value: Any, count: int, least: int, what: str) -> tuple[int, ...]:

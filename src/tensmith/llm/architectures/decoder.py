@@ -19,7 +19,8 @@ from tensmith import lang
 from tensmith.base.errors import UnsupportedError
 from tensmith.lang.expressions import Expr
 from tensmith.llm.architectures.settings import Settings
-from tensmith.llm.matrices import BLOCK, Matrix
+from tensmith.llm.matrices import Matrix
+from tensmith.llm.quantising import BLOCK, Quantiser
 from tensmith.llm.sharding import shards
 from tensmith.llm.steps import cache_names
 from tensmith.llm.tensor_files import Tensors
@@ -56,9 +57,15 @@ class Decoder:
     """Builds one worker's function. With several workers, each holds the whole residual stream."""
 
     def __init__(
-        self, settings: Settings, tensors: Tensors, weights: str, cache_dtype: str, rank: int, workers: int
+        self,
+        settings: Settings,
+        tensors: Tensors,
+        quantiser: Quantiser | None,
+        cache_dtype: str,
+        rank: int,
+        workers: int,
     ) -> None:
-        self.settings, self.tensors, self._weights = settings, tensors, weights
+        self.settings, self.tensors, self._quantiser = settings, tensors, quantiser
         self._shards = shards(settings, workers, BLOCK)
         self._shard = self._shards[rank]
         self._ids = lang.var("ids", ("tokens",), "int64")
@@ -87,10 +94,10 @@ class Decoder:
         if self.settings.tied:  # either can stand for both. If both are there and differ, both are used
             names = [name for name in names if name in self.tensors] or [embedding]
         first, last = (self.tensors.read(name, *shape) for name in (names[0], names[-1]))
-        head = Matrix(last[part.start : part.stop], self._weights, final_scale)
+        head = Matrix(last[part.start : part.stop], self._quantiser, final_scale)
         if self.settings.tied and (len(names) == 1 or np.array_equal(first, last)):
             return head, head
-        return Matrix(first[part.start : part.stop], self._weights), head
+        return Matrix(first[part.start : part.stop], self._quantiser), head
 
     def embed(self, embedding: Matrix) -> Expr:
         if self._shard.workers == 1:
@@ -153,7 +160,7 @@ class Decoder:
         return lang.concatenate([gathered[rank, :, :size] for rank, size in enumerate(sizes)], axis=1)
 
     def _apply(self, layer: Dense, x: Expr, scale: NDArray[np.float32] | None = None) -> Expr:
-        y = Matrix(layer.weight, self._weights, scale).times(x)
+        y = Matrix(layer.weight, self._quantiser, scale).times(x)
         return y if layer.bias is None else y + layer.bias.astype(np.float32)
 
     def _add(self, x: Expr, y: Expr, layer: Dense, inputs: range) -> Expr:

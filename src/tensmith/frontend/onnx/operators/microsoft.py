@@ -6,18 +6,21 @@ from tensmith.base.dtypes import float32, int32, int64, uint8
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops import elementwise, normalization
 from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import add, cast, equal, mul, sub
+from tensmith.compiler.ops.elementwise import add, cast, equal, mul
 from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.movement import expand, moved, reshaped, sliced, transpose
+from tensmith.compiler.ops.linear import quantized_linear
+from tensmith.compiler.ops.movement import expand, moved, reshaped, same_shape, sliced
 from tensmith.compiler.ops.precision import convert, rounds_once, widen
-from tensmith.compiler.ops.quantization import dequantize, quantize_dynamically, unpacked
+from tensmith.compiler.ops.quantization import quantize_dynamically, unpacked
 from tensmith.compiler.ops.reduction import total
 from tensmith.frontend.onnx.call import Call, axis_of
 from tensmith.frontend.onnx.operators.activation import gelu, swish
 from tensmith.frontend.onnx.operators.contraction import matmul, scaled
 from tensmith.frontend.onnx.operators.quantization import matmul_integer
 from tensmith.frontend.onnx.registry import extension
-from tensmith.ir.graph.node import Node, require
+from tensmith.ir.graph.node import Node, constant, require
+
+_INT8_ACCURACY = 4  # the `accuracy_level` at which MatMulNBits may round its input to int8
 
 
 def plus(x: Node, term: Node | None) -> Node:
@@ -147,7 +150,6 @@ def dynamic_quantize_matmul(
     accuracy_level=0,
     weight_prepacked=0,
 )
-@rounds_once
 def matmul_n_bits(
     call: Call,
     a: Node,
@@ -162,21 +164,17 @@ def matmul_n_bits(
     depth, width, block, bits = call["K"], call["N"], call["block_size"], call.choice("bits", 4, 2, 8)
     require(min(depth, width, block) > 0 and block % 8 == 0, "its K, N or block_size is not valid")
     count = -(-depth // block)
-
-    def rows(packed: Node, length: int, what: str) -> Node:
-        """Each row starts a new byte."""
-        size = -(-length * bits // 8)
-        require(packed.dtype is uint8 and packed.size == width * size, f"its {what} cannot be {packed}")
-        return sliced(
-            unpacked(call.array(packed, what), bits, uint8, (width, size * 8 // bits)), 1, 0, length
+    if a.shape[-1:] != (depth,):
+        a = same_shape(a, shape=(*a.shape[:-1], depth))
+    size = count * block * bits // 8
+    require(weights.dtype is uint8 and weights.size == width * size, f"its weights cannot be {weights}")
+    codes = constant(call.array(weights, "weights").reshape(width, size))
+    if zeros is not None and not zeros.dtype.is_float:
+        size = -(-count * bits // 8)  # each row starts a new byte
+        require(zeros.dtype is uint8 and zeros.size == width * size, f"its zeros cannot be {zeros}")
+        zeros = sliced(
+            unpacked(call.array(zeros, "zeros"), bits, uint8, (width, size * 8 // bits)), 1, 0, count
         )
-
-    codes = reshaped(rows(weights, count * block, "weights"), (width, count, block))
-    scales = reshaped(scales, (width, count, 1))
-    if zeros is not None and zeros.dtype.is_float:
-        values = mul(sub(convert(codes, scales.dtype), reshaped(zeros, scales.shape)), scales)
-    else:
-        zero = reshaped(rows(zeros, count, "zeros"), scales.shape) if zeros else scalar(1 << bits - 1, uint8)
-        values = dequantize(codes, scales, zero)
-    matrix = transpose(sliced(reshaped(values, (width, count * block)), 1, 0, depth), order=(1, 0))
-    return plus(matmul(call, a, matrix), bias)
+    scales, zeros = reshaped(scales, (width, count)), zeros and reshaped(zeros, (width, count))
+    product = quantized_linear(widen(a), codes, scales, zeros, bits, call["accuracy_level"] == _INT8_ACCURACY)
+    return convert(plus(product, bias), a.dtype)
