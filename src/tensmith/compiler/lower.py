@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from tensmith.base.dtypes import uint8
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.build import KernelLibrary, describe
 from tensmith.compiler.kernels.choices import Tuning
@@ -54,12 +55,13 @@ def lower(graph: Graph, target: Target, observer: Observer, shared: Shared | Non
     def call(group: Group, result: Buffer) -> Call:
         kernel, nodes = shared.kernels.kernel_for(group, observer)
         read = [buffer(nodes[place], packing) for place, packing in kernel.operands]
+        common = [Buffer("temporary", "%shared", uint8, (kernel.shared_bytes,))] * (kernel.shared_bytes != 0)
         written = group.root.inputs[1] if group.in_place else group.root
         working = group.members - {group.root} if group.in_place else group.members
         return Call(
             name=describe(group),
             kernel=kernel.function,
-            buffers=(*read, result),
+            buffers=(*read, *common, result),
             sizes=kernel.sizes,
             tasks=kernel.tasks * minimum(written.size, 1),
             scratch_bytes=kernel.scratch_bytes,

@@ -19,6 +19,7 @@ from tensmith.compiler.passes.narrow_products import narrow_quantised_products, 
 from tensmith.compiler.passes.prepare_linear import prepare_linear
 from tensmith.compiler.passes.simplify import simplify
 from tensmith.compiler.passes.split_reductions import split_reductions
+from tensmith.compiler.passes.visible_keys import find_visible_keys
 from tensmith.compiler.passes.widen_products import widen_products
 from tensmith.compiler.vm.modules import compile_regions, debug_functions
 from tensmith.compiler.vm.program import Contents, Program
@@ -44,6 +45,7 @@ def passes(target: Target) -> list[Callable[[Graph], Graph]]:
         partial(round_products, target=target),
         partial(prepare_linear, target=target),
         pad_thin_convolutions,
+        find_visible_keys,
         split_reductions,
         merge_common_subexpressions,
     ]

@@ -40,6 +40,7 @@ class Failure(IntEnum):
     CODE = 0
     VALUE = 1
     LIMIT = 2
+    ARRIVALS = 3  # no failure: a count of finished tasks, which is 0 between calls
 
 
 class Register(IntEnum):

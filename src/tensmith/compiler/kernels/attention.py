@@ -1,132 +1,176 @@
-"""A matmul, passes over its rows, and a second matmul, as one kernel whose scores never leave the cache.
+"""Attention with a softmax: both products and all between them, a block of keys at a time.
 
-This is attention in whatever form an exporter wrote it, since the passes may hold any mask, scale or softmax.
+The logits may be any elementwise formula of the scores, so any mask, scale or cap is part of the kernel.
 """
 
-from functools import partial
+from abc import ABC, abstractmethod
 
-from tensmith.compiler.kernels.contraction import finish_tile
+from tensmith.compiler.kernels.attention_operands import Operands
+from tensmith.compiler.kernels.attention_products import Packed, Products, Rows, Streamed
+from tensmith.compiler.kernels.attention_reach import Reach, Span
+from tensmith.compiler.kernels.attention_rows import whole_rows_kernel
+from tensmith.compiler.kernels.attention_softmax import RunningSoftmax
 from tensmith.compiler.kernels.kernel import CACHE_LINE, KernelBuilder
-from tensmith.compiler.kernels.panels import pack_panel
-from tensmith.compiler.kernels.products import MatrixProduct
-from tensmith.compiler.kernels.rows import RowPasses
-from tensmith.compiler.kernels.tile import Terms, Tile, choose_tile, multiply, split_evenly
+from tensmith.compiler.kernels.softmax_form import Softmax, find_softmax
+from tensmith.compiler.kernels.tile import split_evenly
+from tensmith.compiler.ops.reduction import reduce
 from tensmith.ir.expr.index import unflatten
-from tensmith.ir.expr.scalar import Expr, expr, not_equal
-from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum, round_up, variable
-from tensmith.ir.loop.builder import Array
-from tensmith.ir.schedule.lanes import Lanes, vector_loop
+from tensmith.ir.expr.scalar import equal, expr
+from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum, round_up
 
-TASK_TILES = 40  # enough rows to pay for packing the keys and values
-MOST_STRIP_TILES = 8
-STRIP_SHARE = 3  # a strip of scores takes this fraction of L2 at most
+FEW_ROWS = 8  # up to here, packing the keys and values costs more than it saves
+WANTED_TASKS = 16
+TASK_TILES = 24, 64  # enough rows to pay for packing, but not so many that they leave the cache
+PART_KEYS = 128  # enough keys to pay for merging a row's parts
 
 
 def attention_kernel(kernel: KernelBuilder) -> None:
-    _Attention(kernel).emit()
+    group = kernel.group
+    form = find_softmax(group.rows[-1])
+    if form is None or {node for node in group.rows if node.op is reduce} != {form.peak, form.total}:
+        whole_rows_kernel(kernel)
+        return
+    operands = Operands(kernel)
+    streams = all(map(operands.lies_by_key, (operands.first, operands.second)))
+    few = max(operands.sharing, FEW_ROWS) if streams else 0
+    plans: list[_Plan] = []
+    if streams and not at_most(few + 1, operands.rows):
+        plans.append(_FewRows(operands, form, minimum(operands.rows, few)))
+    if not plans or not at_most(operands.rows, few):
+        plans.append(_ManyRows(operands, form))
+    many = minimum(maximum(operands.rows - few, 0), 1)
+    with kernel.task_loop(plans[0].tasks + many * (plans[-1].tasks - plans[0].tasks)) as task:
+        if len(plans) == 1:
+            plans[0].emit(task)
+            return
+        with kernel.b.if_(equal(many, 0)):
+            plans[0].emit(task)
+        with kernel.b.else_():
+            plans[1].emit(task)
 
 
-class _Attention:
-    """A task is some rows of one head. It takes them in strips, each of which reuses every panel from L1."""
+class _Plan(ABC):
+    """A way to cut the work into tasks, each of which has `rows` rows at most."""
 
-    def __init__(self, kernel: KernelBuilder) -> None:
-        group = kernel.group
-        assert group.scores is not None and group.product is not None
-        self.kernel, self.b = kernel, kernel.b
-        self.first = MatrixProduct(kernel, group.scores, merge_rows=False)
-        self.second = MatrixProduct(kernel, group.product, merge_rows=False)
-        dtype = group.scores.dtype
-        self.tile = tile = choose_tile(kernel, dtype, self.second.rows, self.second.columns)
-        self.tiles = split_evenly(self.first.rows, tile.rows)
-        self.passes = RowPasses(kernel)
-        # The passes touch whole vectors; the extra line keeps rows from sharing a cache set.
-        self.pitch = round_up(self.first.columns, 2 * tile.width) + CACHE_LINE // dtype.itemsize
-        self.query_pitch = round_up(self.first.depth, tile.lanes)
-        fitting = kernel.target.l2_bytes // STRIP_SHARE // (self.pitch * tile.rows * dtype.itemsize)
-        self.strip = minimum(
-            maximum(fitting, 2), kernel.choices.number("strip tiles", MOST_STRIP_TILES, 4, 2, 16)
-        )
-        self.keys, self.values = (
-            kernel.scratch(dtype, round_up(problem.columns, tile.width) * problem.depth)
-            for problem in (self.first, self.second)
-        )
-        self.queries = kernel.scratch(dtype, self.strip * tile.rows * self.query_pitch)
-        self.scores = kernel.scratch(dtype, self.strip * tile.rows * self.pitch)
+    tasks: Size
 
-    def emit(self) -> None:
-        b, blocks = self.b, split_evenly(self.tiles.count, TASK_TILES)
-        packed = b.cell(expr(-1), "packed")
-        with self.kernel.task_loop(self.first.batches * blocks.count) as task:
-            head, block = unflatten(task, (self.first.batches, blocks.count))
-            with b.if_(not_equal(packed.value, head)):
-                self._pack(self.first, head, self.keys)
-                self._pack(self.second, head, self.values)
-            packed.value = head
-            first_tile, tile_count = blocks.run(b, block)
-            strip = b.index(self.strip, "strip")
-            with b.loop(ceil_div(tile_count, strip), "strip") as number:
-                count = b.index(minimum(strip, tile_count - number * strip), "tiles")
-                self._strip(head, b.index(first_tile + number * strip, "tile"), count)
+    def __init__(self, products: Products, form: Softmax, rows: Size, *, bounds_products: bool) -> None:
+        self.products, self.operands = products, products.operands
+        self.kernel, self.b, operands = products.kernel, products.b, products.operands
+        self.reach = Reach(operands, form.logits, rows, bounds_products=bounds_products)
+        self.softmax = RunningSoftmax(operands, form, self.reach.logits, products.granule)
+        # The extra line keeps rows from sharing a cache set.
+        pitch = products.block + self.softmax.width + CACHE_LINE // operands.dtype.itemsize
+        self._scores = self._scratch(products.height, pitch)
+        self._queries = self._scratch(rows + products.height, operands.query_pitch)
 
-    def _pack(self, problem: MatrixProduct, head: Size, panels: Array) -> None:
-        with self.b.loop(ceil_div(problem.columns, self.tile.width), "panel") as number:
-            panel = panels.shifted(number * problem.depth * self.tile.width)
-            pack_panel(self.kernel, self.tile, problem.right_matrix(head), number, panel)
+    @abstractmethod
+    def emit(self, task: Size) -> None: ...
 
-    def _strip(self, head: Size, first_tile: Size, count: Size) -> None:
-        b, tile, rows = self.b, self.tile, self.first.rows
-        top, height = self.tiles.span(b, first_tile, count)
-        heights = self.tiles.lengths(tile.rows)
+    def _scratch(self, rows: Size, pitch: Size) -> Rows:
+        return Rows(self.kernel.scratch(self.operands.dtype, rows * pitch), pitch)
 
+    def _start(self, group: Size, top: Size, height: Size, records: Rows) -> Span:
+        """Get a task's rows ready, and give the keys that they see."""
+        find_reach = self.reach.finder(group)
+        with self.b.loop(height, "row") as row:
+            index = self.operands.index(group, self.b.index(top + row, "row"))
+            self.operands.copy_query(index, self._queries[row])
+            find_reach(row, index, self._queries[row])
+            self.softmax.start(records[row])
+        return self.reach.of(0, height, Span(0, self.operands.keys))
+
+    def _attend(self, group: Size, top: Size, tiles: tuple[Size, Size], span: Span, records: Rows) -> None:
+        """Add the keys in `span` to the records of a run of tiles, which starts at row `top`."""
+        b, products = self.b, self.products
+        origin = b.index(products.origin(span), "origin")
+        with b.loop(ceil_div(span.end - origin, products.block), "block") as number:
+            start = b.index(origin + number * products.block, "start")
+            first, end = maximum(start, span.first), minimum(start + products.block, span.end)
+            block = Span(b.index(first, "first"), b.index(end, "end"))
+            products.prepare(group, start, block)
+            with b.loop(tiles[1], "tile") as turn:
+                row, height = products.tiles.run(b, tiles[0] + turn)
+                own = b.index(row - top, "row")
+                seen = self.reach.of(own, height, block)
+                with b.if_(expr(seen.first) < seen.end):
+                    self._tile(group, (row, own, height), start, seen, records.beyond(own))
+
+    def _tile(
+        self, group: Size, rows: tuple[Size, Size, Size], start: Size, span: Span, records: Rows
+    ) -> None:
+        """`rows` is the tile's first row in its group, that row in its task, and its height."""
+        b, (top, own, height) = self.b, rows
+        scores = Rows(self._scores.first.shifted(-start), self._scores.pitch)
+        self.products.score(group, start, span, height, self._queries.beyond(own), scores)
+        # In two loops, so that no row waits for its own peak.
         with b.loop(height, "row") as row:
-            self._copy_query(
-                head, b.index(top + row, "row", rows), self.queries.shifted(row * self.query_pitch)
-            )
-
-        with (
-            b.loop(ceil_div(self.first.columns, tile.width), "panel") as panel,
-            b.loop(count, "tile") as turn,
-        ):
-            first, length = self.tiles.run(b, first_tile + turn)
-            terms = _terms(
-                tile, self.queries, self.query_pitch, first - top, self.first.depth, self.keys, panel
-            )
-            corner = self.scores.shifted((first - top) * self.pitch + panel * tile.width)
-            multiply(b, tile, length, heights, terms, lambda row: corner.shifted(row * self.pitch))
-
+            index = self.operands.index(group, b.index(top + row, "row"))
+            self.softmax.find_peak(records[row], index, scores[row], self.reach.of(own + row, 1, span))
         with b.loop(height, "row") as row:
-            line = self.scores.shifted(row * self.pitch)
-            index = self.first.result_index(head, b.index(top + row, "row", rows), 0)[:-1]
-            self.passes.emit(index, {self.first.node: line}, partial(_store_padded, line))
+            self.softmax.weigh(records[row], scores[row], self.reach.of(own + row, 1, span), span)
+        self.products.add(group, start, span, height, scores, records)
 
-        sums = b.allocate(tile.dtype, tile.rows * tile.width, "sums")
+
+class _ManyRows(_Plan):
+    """A task is some tiles of one group."""
+
+    def __init__(self, operands: Operands, form: Softmax) -> None:
+        products = Packed(operands)
+        tiles = products.tiles.count
+        most = minimum(maximum(operands.groups * tiles // WANTED_TASKS, TASK_TILES[0]), TASK_TILES[1])
+        self._runs = split_evenly(tiles, most)
+        rows = minimum(tiles, most) * products.height
+        super().__init__(products, form, rows, bounds_products=True)
+        self._records = self._scratch(rows, self.softmax.record_size)
+        self.tasks = operands.groups * self._runs.count
+
+    def emit(self, task: Size) -> None:
+        b, operands, runs = self.b, self.operands, self._runs
+        count = b.index(runs.count, "runs")
+        group = b.index(task // count, "group", operands.groups)
+        # Under a causal mask the last rows cost most, so they go first.
+        tiles = runs.run(b, b.index(count - 1 - task % count, "run"))
+        top, height = self.products.tiles.span(b, *tiles)
+        self._attend(group, top, tiles, self._start(group, top, height, self._records), self._records)
+        with b.loop(height, "row") as row:
+            self.softmax.finish(self._records[row], 1, 0, operands.index(group, b.index(top + row, "row")))
+
+
+class _FewRows(_Plan):
+    """A task is a part of one group's keys, for all of its rows. The last task to end merges the parts."""
+
+    def __init__(self, operands: Operands, form: Softmax, rows: Size) -> None:
+        super().__init__(Streamed(operands), form, rows, bounds_products=False)
+        # An even number, so that two threads can share an odd number of groups.
+        wanted = round_up(WANTED_TASKS // maximum(operands.groups, 1), 2)
+        self._parts = maximum(minimum(operands.keys // (2 * PART_KEYS) * 2, wanted), 1)
+        self.tasks = operands.groups * self._parts
+        self._stride = rows * self.softmax.record_size
+        self._records = self.kernel.shared(operands.dtype, self.tasks * self._stride)
+
+    def emit(self, task: Size) -> None:
+        b, operands, size = self.b, self.operands, self.softmax.record_size
+        parts, stride = b.index(self._parts, "parts", low=1), b.index(self._stride, "stride")
+        group, part = unflatten(task, (operands.groups, parts))
+        group = b.index(group, "group", operands.groups)
+        records = Rows(self._records.shifted(task * stride), size)
+        span = self._start(group, 0, operands.rows, records)
+        if parts != 1:
+            length = b.index(round_up(ceil_div(b.index(span.count), parts), self.softmax.width), "length")
+            first = expr(span.first + part * length)
+            span = span.clip(b, first, first + length)
+        self._attend(group, 0, (0, self.products.tiles.count), span, records)
+
+        begin, end = b.cell(expr(group), "begin"), b.cell(expr(group + 1), "end")
+        if parts != 1:
+            with b.if_(expr(parts) > 1):
+                begin.value = end.value = 0
+                with self.kernel.after_all_tasks():
+                    end.value = operands.groups
         with (
-            b.loop(ceil_div(self.second.columns, tile.width), "panel") as panel,
-            b.loop(count, "tile") as turn,
+            b.loop(b.index(end.value), "group", begin=b.index(begin.value), within=operands.groups) as done,
+            b.loop(operands.rows, "row") as row,
         ):
-            first, length = self.tiles.run(b, first_tile + turn)
-            terms = _terms(tile, self.scores, self.pitch, first - top, self.second.depth, self.values, panel)
-            multiply(b, tile, length, heights, terms, lambda row: sums.shifted(row * tile.width))
-            finish_tile(self.kernel, self.second, tile, head, (first, length), panel, sums)
-
-    def _copy_query(self, head: Size, row: Size, line: Array) -> None:
-        k = variable("k", self.first.depth)
-
-        def copy(lanes: Lanes) -> None:
-            value = self.kernel.read(self.first.left, self.first.left_index(head, row, k), lanes)
-            _store_padded(line, k, value, lanes)
-
-        vector_loop(self.b, k, self.first.depth, self.tile.lanes, copy)
-
-
-def _terms(
-    tile: Tile, left: Array, pitch: Size, first: Size, depth: Size, panels: Array, panel: Size
-) -> Terms:
-    corner = left.shifted(first * pitch)
-    return Terms(
-        lambda _, row: corner.shifted(row * pitch), depth, panels.shifted(panel * depth * tile.width)
-    )
-
-
-def _store_padded(line: Array, column: Size, value: Expr, lanes: Lanes) -> None:
-    lanes.unmasked().store(line, column, value)
+            record = self._records.shifted(done * parts * stride + row * size)
+            self.softmax.finish(record, parts, stride, operands.index(done, row))

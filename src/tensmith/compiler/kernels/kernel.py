@@ -50,6 +50,7 @@ class Kernel:
     tasks: Size
     scratch_bytes: Size
     failures: tuple[tuple[int, str], ...]
+    shared_bytes: Size = 0  # of a buffer that comes after the operands, unless this is 0
 
 
 def immediate(node: Node) -> bool:
@@ -77,6 +78,8 @@ class KernelBuilder:
         self._begin, self._end = (self.b.index(self.b.parameter(end, int64), end) for end in ("begin", "end"))
         self._scratch = self.b.array(self._context[Context.SCRATCH], uint8)
         self._scratch_bytes: Size = 0
+        self._shared = Array(self.b, Temp("shared", pointer), uint8)
+        self._shared_bytes: Size = 0
         self._tasks: Size = 1
         self._addresses: dict[tuple[Node, Packing | None], Temp] = {}
         self._output = Array(self.b, Temp("output", pointer), group.root.dtype)
@@ -113,6 +116,20 @@ class KernelBuilder:
         array = self._scratch.shifted(self._scratch_bytes).view(dtype)
         self._scratch_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
         return array
+
+    def shared(self, dtype: DType, count: Size) -> Array:
+        """Memory that all tasks of a call see, aligned to a cache line."""
+        array = self._shared.shifted(self._shared_bytes).view(dtype)
+        self._shared_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
+        return array
+
+    @contextmanager
+    def after_all_tasks(self) -> Iterator[None]:
+        """All tasks must come here once, or none. The last runs the block, and sees all that they wrote."""
+        record = self.b.array(self._context[Context.ERROR], int64)
+        with self.b.if_(equal(record.atomic("add", Failure.ARRIVALS, 1, "acq_rel") + 1, self._tasks)):
+            record.store(Failure.ARRIVALS, 0, ordering="monotonic")
+            yield
 
     def array(self, node: Node, packing: Packing | None = None) -> Array:
         """The memory of a node outside the group."""
@@ -189,7 +206,8 @@ class KernelBuilder:
         symbols = sorted(atom for atom in frozenset().union(*atoms) if isinstance(atom, Symbol))
         entry = Builder("entry")
         slots = entry.array(self._arguments, pointer, invariant=True)
-        addresses = [*self._addresses.values(), self._output.base]
+        shared = [self._shared.base] * (self._shared_bytes != 0)
+        addresses = [*self._addresses.values(), *shared, self._output.base]
         for slot, address in enumerate(addresses):
             assert isinstance(address, Temp)
             entry.emit(Let(address, slots[slot]))
@@ -203,6 +221,7 @@ class KernelBuilder:
             self._tasks,
             self._scratch_bytes,
             tuple((places[node], message) for node, message in self._failures),
+            self._shared_bytes,
         )
 
     def _compute(self, node: Node, index: Index, lanes: Lanes) -> Expr:

@@ -58,14 +58,16 @@ def pack_panel(
     matrix: Matrix,
     number: Size,
     panel: Array,
+    depths: tuple[Size, Size] | None = None,
 ) -> None:
-    """Pack one panel at run time."""
+    """Pack one panel at run time, or only its part between two depths, widened to whole vectors."""
     b, depth, columns = kernel.b, matrix.depth, matrix.columns
+    begin, end = depths or (0, depth)
     if _lies_by_depth(kernel, tile, matrix):
-        _pack_transposed(kernel, tile, matrix, number, panel)
+        _pack_transposed(kernel, tile, matrix, number, panel, (begin, end))
         return
     column = variable("column", columns)
-    with b.loop(depth, "k") as k:
+    with b.loop(end, "k", begin=begin, within=depth) as k:
         row = panel.shifted(k * tile.width)
         if columns % tile.width != 0:
             for at in range(0, tile.width, tile.lanes):
@@ -95,6 +97,7 @@ def _pack_transposed(
     matrix: Matrix,
     number: Size,
     panel: Array,
+    depths: tuple[Size, Size],
 ) -> None:
     """Load squares along the depth, and turn them in registers. Spare columns repeat the last one."""
     b, depth, columns = kernel.b, matrix.depth, matrix.columns
@@ -109,7 +112,8 @@ def _pack_transposed(
                 with b.if_(lanes.has(at)):
                     panel.store((lanes.start + at) * tile.width + vector * tile.lanes, row)
 
-        vector_loop(b, k, depth, tile.lanes, turn)
+        skipped = depths[0] // tile.lanes * tile.lanes
+        vector_loop(b, k, depths[1] - skipped, tile.lanes, lambda lanes: turn(lanes.moved(skipped)))
 
 
 def transposed(rows: list[Expr]) -> list[Expr]:

@@ -81,7 +81,10 @@ class MatrixProduct(Product):
         return (*unflatten(batch, self._batch_shape), *unflatten(row, self._row_shape), column)
 
     def left_index(self, batch: Size, row: Size, k: Size) -> Index:
-        index = self.result_index(batch, row, k)
+        return self.left_at(self.result_index(batch, row, k))
+
+    def left_at(self, index: Index) -> Index:
+        """From an index of the result, with a depth in place of its column."""
         return (*self._leading(index, self.left), *index[-2:])
 
     def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:

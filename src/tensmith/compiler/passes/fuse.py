@@ -19,8 +19,9 @@ from functools import partial
 
 from tensmith.compiler.kernels.group import Group, forward_index, is_product, is_update, is_view, read_index
 from tensmith.compiler.ops.contraction import matmul
-from tensmith.compiler.ops.elementwise import sub
+from tensmith.compiler.ops.elementwise import cast, sub
 from tensmith.compiler.ops.linear import linear
+from tensmith.compiler.ops.masks import faint_outside
 from tensmith.compiler.ops.movement import concat, pad
 from tensmith.compiler.ops.reduction import reduce
 from tensmith.ir.expr.formula import index_variables
@@ -195,6 +196,7 @@ def _inline(graph: Graph, weights: Collection[Node], claimed: dict[Node, Group])
     uses: dict[Node, list[_Use]] = defaultdict(list)
     outputs, groups = set(graph.outputs.values()), []
     outputs.update(each for node in graph.nodes if node.is_routine for each in (node, *node.inputs))
+    outputs.update(each for node in graph.nodes if node.op is faint_outside for each in node.inputs[1:])
     for node in reversed(graph.nodes):
         if node in weights:
             continue
@@ -244,6 +246,8 @@ def _can_inline(node: Node, uses: Sequence[_Use]) -> bool:
         return True
     if _is_centring(node) and not any(each.repeated for each in uses):
         return True
+    if node.op is cast and node.inputs[0].dtype.is_half and all(each.group.scores for each in uses):
+        return True  # widening a cache as it is read costs less than reading a wide copy
     if any(each.repeated or (each.group, each.index) != (use.group, use.index) for each in uses):
         return False
     if not node.definition.reductions:

@@ -55,6 +55,9 @@ class Lanes:
     def unmasked(self) -> Lanes:
         return replace(self, mask=None)
 
+    def moved(self, distance: Size) -> Lanes:
+        return replace(self, start=self.start + distance)
+
     def has(self, lane: int) -> Expr:
         """Whether a lane is active."""
         if isinstance(self.mask, Expr):
