@@ -193,7 +193,11 @@ class ExpressionWriter:
         a, b = arguments
         instruction = _INSTRUCTIONS[node.name][{"float": 0, "int": 1}.get(a.dtype.kind, 2)]
         assert instruction is not None, f"{node.name} does not take {a.dtype}"
-        return self.instruction(f"{instruction} {self.typed(a)}, {self.value(b)}")
+        value = self.instruction(f"{instruction} {self.typed(a)}, {self.value(b)}")
+        if node.name in ("div", "rem") and result == "i64" and not isinstance(b, Const):
+            # Strength reduction would redo a division by a variable inside every loop that it helps address.
+            return self.instruction(f'call i64 asm "", "=r,0"(i64 {value}) nounwind willreturn memory(none)')
+        return value
 
     def _expand(self, node: Primitive) -> Expr | None:
         """`node` in terms of simpler operations, where LLVM has no instruction for it."""
