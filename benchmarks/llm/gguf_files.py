@@ -53,7 +53,7 @@ def _write(checkpoint: Path, file: Path, kind: str) -> None:
     writer.add_value_length(width)
     writer.add_rope_dimension_count(width)
     writer.add_rope_freq_base(rope.get("rope_theta") or config.get("rope_theta", 10000))
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")  # both engines are given ids, and the file's size is its weights'
 

@@ -74,6 +74,12 @@ def test_a_stream_is_lazy_and_counts_as_it_goes(model):
     assert outcome(stream) == ([], "cancelled", 3)
 
 
+def test_a_stream_that_is_closed_during_a_step_stays_cancelled(model, monkeypatch):
+    stream = model.generate_ids([5], max_tokens=1)
+    monkeypatch.setattr(Sampler, "choose", lambda *_: stream.close() or IDS[0])
+    assert outcome(stream)[1] == "cancelled"
+
+
 def test_the_next_turn_reuses_the_cache(model):
     first = model.chat(HI)
     second = model.chat([*HI, {"role": "assistant", "content": "".join(first)}, *HI])
@@ -94,7 +100,7 @@ def test_a_filter_alone_turns_sampling_on(model):
         return list(model.generate_ids([5], seed=0, max_tokens=30, **options))
 
     assert ids(top_p=0.99) == ids(top_p=0.99, temperature=1) != IDS
-    assert ids(top_p=0.99, temperature=0) == ids(top_k=1) == ids(top_p=0.1) == IDS
+    assert ids(top_p=0.99, temperature=0) == ids(top_k=1) == ids(top_p=0.1) == ids(top_k=0, top_p=1) == IDS
 
 
 def test_ctrl_c_ends_the_stream_and_leaves_the_model_usable(model, monkeypatch):

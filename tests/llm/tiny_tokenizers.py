@@ -41,6 +41,7 @@ def byte_fallback():
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_tokens(["<think>", "é ü"])
     return tokenizer
 
 

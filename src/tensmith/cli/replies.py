@@ -54,6 +54,8 @@ class Printer:
 
 
 def _write(text: str) -> None:
+    if sys.stdout is None:  # the command was started with it closed
+        return
     if sys.stdout.isatty():  # a terminal must not obey what a model writes
         text = _CONTROLS.sub(lambda match: printable(match[0]), text)
     encoding = sys.stdout.encoding or "utf-8"

@@ -54,7 +54,7 @@ class LanguageModel:
 
     `generate`, `chat` and `generate_ids` take these options:
         max_tokens: The most tokens to make. Default: 512. With None, until the context is full.
-        temperature: 0 picks the likeliest token. Default: 0, or 1 if `top_k` or `top_p` is given.
+        temperature: 0 picks the likeliest token. Default: 0, or 1 if `top_k` or `top_p` sets a limit.
         top_k, top_p: Sample from that many of the likeliest tokens, or those that hold that probability.
         repetition_penalty: Above 1, makes every token of the prompt and the output less likely.
         seed: Makes sampling repeatable.

@@ -59,12 +59,14 @@ def checked_settings(options: Options, end_ids: frozenset[int], vocabulary_size:
 
 
 def checked_sampler(options: Options) -> Sampler:
-    top_k, top_p, seed = options.get("top_k"), options.get("top_p"), options.get("seed")
-    filters = top_k is not None or top_p is not None  # which would do nothing to a greedy choice
+    top_k, seed = options.get("top_k"), options.get("seed")
+    top_k = 0 if top_k is None else checked_count(top_k, "top_k", 0)
+    top_p = _number(options, "top_p", 1, 0, 1)
+    filters = top_k > 0 or top_p < 1  # which would do nothing to a greedy choice
     return Sampler(
         _number(options, "temperature", float(filters), 0, _LARGEST),
-        0 if top_k is None else checked_count(top_k, "top_k", 0),
-        _number(options, "top_p", 1, 0, 1),
+        top_k,
+        top_p,
         _number(options, "repetition_penalty", 1, 1 / _MOST_PENALTY, _MOST_PENALTY),
         secrets.randbits(64) if seed is None else checked_count(seed, "seed", 0),
     )

@@ -78,7 +78,7 @@ class Stream(Iterator[Item]):
     def close(self) -> None:
         """Stop early, and give the cache back to the model. Closing twice is harmless."""
         self._last = None
-        self._end(self.finish_reason or "cancelled")
+        self._end("cancelled")
 
     def __enter__(self) -> Self:
         return self
@@ -107,7 +107,7 @@ class Stream(Iterator[Item]):
         return id
 
     def _end(self, reason: FinishReason) -> None:
-        self.finish_reason = reason
+        self.finish_reason = self.finish_reason or reason  # another thread may have closed it meanwhile
         self._generation.close()
 
 
