@@ -16,11 +16,12 @@ def test_this_python_has_enough_text():
     assert len(ordinary_text().split()) > 2000
 
 
-def test_no_run_reuses_the_last_ones_prompt(tmp_path, monkeypatch):
-    run = load_tensmith(reciter.save(tmp_path), Work([5] * 20, 3))
+def test_no_run_reuses_the_last_ones_prompt(tmp_path_factory, monkeypatch):
+    folder = reciter.shared(tmp_path_factory)
+    run = load_tensmith(folder, Work([5] * 20, 3))
     assert run() == run() > 0
     monkeypatch.setattr(Work, "prompts", lambda work: iter([work.prompt] * 2))
-    run = load_tensmith(tmp_path, Work([5] * 20, 3))
+    run = load_tensmith(folder, Work([5] * 20, 3))
     with pytest.raises(RuntimeError, match="less work"):
         run(), run()
 

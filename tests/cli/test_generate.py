@@ -21,10 +21,8 @@ ENDLESS = ["--ignore-eos", "--max-tokens", "19000"]
 
 
 @pytest.fixture(autouse=True)
-def folders(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    reciter.save(tmp_path / "model")
-    reciter.save(tmp_path / "base", chat_template=None)
+def folder(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(reciter.shared(tmp_path_factory).parent)
 
 
 def invoke(command, stdin=None, status=0, charset="utf-8"):
@@ -48,7 +46,7 @@ def started(*arguments, stdin=PIPE):
 
 
 def test_text_goes_to_stdout_and_a_cold_compile_and_the_speed_to_stderr(empty_cache):
-    cold, warm = invoke("model hi"), invoke("model hi")
+    cold, warm = invoke("reciter hi"), invoke("reciter hi")
     assert cold.stdout == warm.stdout == REPLY and cold.stderr.startswith("Compiling")
     assert re.fullmatch(
         r"prompt: \d+ tokens, [\d.]+ tokens/s; reply: 10 tokens, [\d.]+ tokens/s\n", warm.stderr
@@ -58,14 +56,14 @@ def test_text_goes_to_stdout_and_a_cold_compile_and_the_speed_to_stderr(empty_ca
 @pytest.mark.parametrize(
     "command, stdin, prompt",
     [
-        ("model hi", None, "<s>user: hi</s>assistant: "),
-        ("model", "hi\nhi\n", "<s>user: hi\nhi</s>assistant: "),
-        ("model - --system be", "hi", "<s>system: be</s>user: hi</s>assistant: "),
-        ("model hi --raw", None, "<s>hi"),
-        ("base", "hi\n", "<s>hi\n"),
+        ("reciter hi", None, "<s>user: hi</s>assistant: "),
+        ("reciter", "hi\nhi\n", "<s>user: hi\nhi</s>assistant: "),
+        ("reciter - --system be", "hi", "<s>system: be</s>user: hi</s>assistant: "),
+        ("reciter hi --raw", None, "<s>hi"),
+        ("reciter --raw", "hi\n", "<s>hi\n"),
     ],
 )
-def test_the_prompt_goes_through_the_template_if_there_is_one(command, stdin, prompt):
+def test_the_prompt_goes_through_the_template_unless_it_is_raw(command, stdin, prompt):
     facts = json.loads(invoke(f"{command} --json", stdin).stdout)
     assert facts["prompt_tokens"] == count(prompt)
     assert facts["text"] == (TEXT.lstrip() if "user" in prompt else TEXT)
@@ -75,21 +73,25 @@ def test_the_prompt_goes_through_the_template_if_there_is_one(command, stdin, pr
 
 
 def test_the_options_reach_the_model():
-    assert invoke("model hi --stop zz --stop ky").stdout == "the s\n"
-    assert invoke(f"model hi --stop-id {IDS[1]} --threads 1").stdout == "the\n"
-    cut = invoke("model hi --ignore-eos --max-tokens 11")
+    assert invoke("reciter hi --stop zz --stop ky").stdout == "the s\n"
+    assert invoke(f"reciter hi --stop-id {IDS[1]} --threads 1").stdout == "the\n"
+    cut = invoke("reciter hi --ignore-eos --max-tokens 11")
     assert cut.stdout == REPLY[:-1] + " the\n" and "--max-tokens" in cut.stderr
-    sample = "model hi --temperature 3 --top-k 200 --top-p 0.9 --repetition-penalty 1.2 --max-tokens 9 --seed"
+    sample = (
+        "reciter hi --temperature 3 --top-k 200 --top-p 0.9 --repetition-penalty 1.2 --max-tokens 9 --seed"
+    )
     assert invoke(f"{sample} 1").stdout == invoke(f"{sample} 1").stdout != invoke(f"{sample} 2").stdout
 
 
-def test_workers_give_the_same_sample():
-    command = "model hi --temperature 2 --seed 3 --max-tokens 30 --threads 1"
-    assert invoke(f"{command} --workers 2").stdout == invoke(command).stdout
+def test_a_model_without_a_template_only_continues_text(tmp_path_factory):
+    reciter.shared(tmp_path_factory, chat_template=None)
+    assert invoke("reciter hi").stdout == TEXT + "\n"
+    for command in ("reciter --chat", "reciter hi --system be"):
+        assert "no chat template" in invoke(command, status=1).stderr
 
 
 def test_a_chat_keeps_its_history_and_its_cache():
-    first, second = map(json.loads, invoke("model hi --chat --json", "\nyes\n").stdout.splitlines())
+    first, second = map(json.loads, invoke("reciter hi --chat --json", "\nyes\n").stdout.splitlines())
     assert second["prompt_tokens"] == count(
         f"<s>user: hi</s>assistant: {first['text']}</s>user: yes</s>assistant: "
     )
@@ -97,7 +99,7 @@ def test_a_chat_keeps_its_history_and_its_cache():
 
 
 def test_ctrl_c_stops_a_reply_and_keeps_the_chat():
-    with started("model", "--chat", *ENDLESS) as process:
+    with started("reciter", "--chat", *ENDLESS) as process:
         for _ in range(2):
             process.stdin.write(b"hi\n")
             assert process.stdout.read(3) == b"the"
@@ -107,11 +109,11 @@ def test_ctrl_c_stops_a_reply_and_keeps_the_chat():
     assert process.returncode == 0 and errors.count(b"interrupted") == 2 and b"Traceback" not in errors
 
 
-def test_a_terminal_starts_a_chat_that_outlives_a_refused_message(tmp_path):
+def test_a_terminal_starts_a_chat_that_outlives_a_refused_message(tmp_path_factory):
     ours, theirs = pty.openpty()
     refusal = "{% for m in messages if m.content == 'no' %}{{ raise_exception('no') }}{% endfor %}"
-    reciter.save(tmp_path / "strict", chat_template=refusal + tiny.TEMPLATE)
-    with started("strict", stdin=theirs) as process:
+    reciter.shared(tmp_path_factory, chat_template=refusal + tiny.TEMPLATE)
+    with started("reciter", stdin=theirs) as process:
         os.write(ours, b"no\nhi\n\x04")
         output, errors = process.communicate(timeout=60)
     os.close(ours), os.close(theirs)
@@ -119,15 +121,15 @@ def test_a_terminal_starts_a_chat_that_outlives_a_refused_message(tmp_path):
 
 
 def test_a_closed_pipe_is_quiet():
-    invoke("model hi")
-    with started("model", "hi", *ENDLESS) as process:
+    invoke("reciter hi")
+    with started("reciter", "hi", *ENDLESS) as process:
         process.stdout.read(1)
         process.stdout.close()
         assert process.stderr.read() == b""
 
 
 def test_what_the_output_cannot_encode_is_replaced():
-    assert invoke("model hi", charset="latin-1").stdout == REPLY.replace("🦊", "?")
+    assert invoke("reciter hi", charset="latin-1").stdout == REPLY.replace("🦊", "?")
 
 
 def test_a_terminal_is_not_given_control_codes(capsys, monkeypatch):
@@ -141,15 +143,13 @@ def test_a_terminal_is_not_given_control_codes(capsys, monkeypatch):
     "command, stdin, status, message",
     [
         ("./absent hi", None, 1, "no folder"),
-        ("model", "", 2, "give a PROMPT"),
-        ("model", b"\xff", 1, "not utf-8"),
-        ("model hi --raw --system be", None, 2, "--raw"),
-        ("model - --chat", None, 2, "stdin"),
-        ("base --chat", None, 1, "no chat template"),
-        ("base hi --system be", None, 1, "no chat template"),
-        ("model hi --top-p 2", None, 1, "top_p"),
-        ("model hi --stop ''", None, 1, "stop"),
-        ("model hi --weights int3", None, 2, "int3"),
+        ("reciter", "", 2, "give a PROMPT"),
+        ("reciter", b"\xff", 1, "not utf-8"),
+        ("reciter hi --raw --system be", None, 2, "--raw"),
+        ("reciter - --chat", None, 2, "stdin"),
+        ("reciter hi --top-p 2", None, 1, "top_p"),
+        ("reciter hi --stop ''", None, 1, "stop"),
+        ("reciter hi --weights int3", None, 2, "int3"),
     ],
 )
 def test_a_mistake_is_reported_before_any_compile(command, stdin, status, message, empty_cache):

@@ -13,7 +13,17 @@ TEXT = " the sky🦊 sub"
 VOCABULARY, _WIDTH = 288, 32  # more ids than the tokenizer has, as in many checkpoints
 
 
-def save(folder, context_length=20_000, tokenizer=True, chat_template=tiny.TEMPLATE):
+def shared(tmp_path_factory, tokenizer=True, chat_template=tiny.TEMPLATE):
+    """Always the same folder, since another would be compiled again. Its other files are made afresh."""
+    folder = tmp_path_factory.getbasetemp() / "reciter"
+    if not folder.exists():
+        save(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        (folder / name).unlink(missing_ok=True)
+    return tiny.save(tiny.byte_fallback(), folder, chat_template=chat_template) if tokenizer else folder
+
+
+def save(folder, context_length=20_000):
     """Its layer adds nothing. Each token of the line predicts the next, and any other token the first."""
     embedding, head = np.zeros((2, VOCABULARY, _WIDTH), np.float32)
     embedding[:, 0] = 1
@@ -37,4 +47,4 @@ def save(folder, context_length=20_000, tokenizer=True, chat_template=tiny.TEMPL
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
-    return tiny.save(tiny.byte_fallback(), folder, chat_template=chat_template) if tokenizer else folder
+    return tiny.save(tiny.byte_fallback(), folder, chat_template=tiny.TEMPLATE)

@@ -17,7 +17,7 @@ HI = [{"role": "user", "content": "hi"}]
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    with llm.load(reciter.save(tmp_path_factory.mktemp("reciter"))) as model:
+    with llm.load(reciter.shared(tmp_path_factory)) as model:
         yield model
 
 
@@ -152,26 +152,26 @@ def test_a_bad_prompt_is_refused_at_the_call(model, method, prompt, message):
         getattr(model, method)(prompt)
 
 
-def test_a_folder_without_a_tokenizer_serves_ids(tmp_path):
-    reciter.save(tmp_path, tokenizer=False)
-    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, IDS[2]]}))
-    with llm.load(tmp_path) as model:
+def test_a_folder_without_a_tokenizer_serves_ids(tmp_path_factory):
+    folder = reciter.shared(tmp_path_factory, tokenizer=False)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, IDS[2]]}))
+    with llm.load(folder) as model:
         assert list(model.generate_ids([5])) == IDS[:3]
         for use in lambda: model.generate("hi"), lambda: model.chat(HI), lambda: model.tokenizer:
             with pytest.raises(ModelError, match="has no tokenizer"):
                 use()
 
 
-def test_a_model_without_a_template_cannot_chat(tmp_path):
-    with llm.load(reciter.save(tmp_path, chat_template=None)) as model:
+def test_a_model_without_a_template_cannot_chat(tmp_path_factory):
+    with llm.load(reciter.shared(tmp_path_factory, chat_template=None)) as model:
         assert "".join(model.generate("hi")) == TEXT
         with pytest.raises(UnsupportedError, match="no chat template"):
             model.chat(HI)
 
 
-def test_closing_frees_everything_and_ends_open_streams(tmp_path):
+def test_closing_frees_everything_and_ends_open_streams(tmp_path_factory):
     before = tensmith.live_resources()
-    with llm.load(reciter.save(tmp_path), threads=1) as model:
+    with llm.load(reciter.shared(tmp_path_factory), threads=1) as model:
         next(stream := model.generate("hi"))
     model.close()
     assert all(tensmith.live_resources().get(kind, 0) <= before.get(kind, 0) for kind in ("models", "arenas"))
@@ -181,12 +181,9 @@ def test_closing_frees_everything_and_ends_open_streams(tmp_path):
     assert stream.finish_reason == "error"
 
 
-def test_the_example_in_the_docs_runs(tmp_path, monkeypatch, capsys):
-    """A folder with the model's name stands in for the download."""
+def test_the_example_in_the_docs_runs(tmp_path_factory, capsys):
     [code] = re.findall(
         r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/generation.md").read_text(), re.S
     )
-    monkeypatch.chdir(tmp_path)
-    reciter.save(tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
-    exec(code, {})
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(reciter.shared(tmp_path_factory))), {})
     assert capsys.readouterr().out.endswith(f", {reciter.VOCABULARY})\n")
