@@ -1,7 +1,9 @@
 """Attention's queries, keys and values, arranged by the query heads that share their keys and values."""
 
-from tensmith.compiler.kernels.kernel import KernelBuilder
+from tensmith.compiler.kernels.group import read_index
+from tensmith.compiler.kernels.kernel import CACHE_LINE, KernelBuilder, immediate
 from tensmith.compiler.kernels.products import MatrixProduct
+from tensmith.ir.expr.formula import data_indices
 from tensmith.ir.expr.index import Index
 from tensmith.ir.expr.scalar import Expr, select, splat
 from tensmith.ir.expr.size import Size, atom_of, leaves, round_up, terms, variable
@@ -46,6 +48,21 @@ class Operands:
 
     def value(self, group: Size, key: Size, column: Size, lanes: Lanes) -> Expr:
         return self.second.right_matrix(group * self.sharing).element(self.kernel, key, column, lanes)
+
+    def prefetch(self, problem: MatrixProduct, group: Size, key: Size, first: Size, count: int) -> None:
+        """Start to fetch `count` numbers of a key or its value, if they come from one place in memory."""
+        kernel, node = self.kernel, problem.right
+        within = (first, key) if problem is self.first else (key, first)
+        index = problem.right_index(group * self.sharing, *within)
+        while node in kernel.group.members:
+            reads = [read for read in node.definition.reads if node.inputs[read.slot].size != 1]
+            if len(reads) != 1 or any(map(data_indices, reads[0].index)):
+                return
+            node, index = node.inputs[reads[0].slot], read_index(node, reads[0], index)
+        if not immediate(node):
+            array, offset = kernel.locate(node, index)
+            for at in range(0, count, CACHE_LINE // node.dtype.itemsize):
+                kernel.b.prefetch(array.address(offset + at), 1)
 
     def lies_by_key(self, problem: MatrixProduct) -> bool:
         """Whether the numbers of one key, or of its value, are neighbours in memory."""

@@ -120,7 +120,10 @@ class Packed(Products):
 
 
 class Streamed(Products):
-    """Keys and values are read where they lie, with vectors along each, and a tile's rows share each load."""
+    """Keys and values are read where they lie, with vectors along each, and a tile's rows share each load.
+
+    Blocks are short, and each product prefetches for the other, so that memory is never idle.
+    """
 
     def __init__(self, operands: Operands) -> None:
         super().__init__(operands)
@@ -133,7 +136,7 @@ class Streamed(Products):
         self._keys = min(sums, operands.lanes)
         vectors = estimate(ceil_div(operands.width, operands.lanes))
         self.granule = operands.lanes * min(sums, max(math.gcd(vectors, sums), 2))
-        self.block = self.kernel.choices.number("streamed keys", 128, 64, 256)
+        self.block = self.kernel.choices.number("streamed keys", 32, 64, 128)
 
     def origin(self, span: Span) -> Size:
         return span.first
@@ -146,6 +149,8 @@ class Streamed(Products):
             keys = [
                 b.index(minimum(first + at, span.end - 1), "key", operands.keys) for at in range(self._keys)
             ]
+            for key in keys:
+                operands.prefetch(operands.second, group, key, 0, estimate(operands.width))
             sums = [[b.cell(zero, "sum") for _ in keys] for _ in range(self.height)]
 
             def step(lanes: Lanes) -> None:
@@ -171,6 +176,7 @@ class Streamed(Products):
             zero = Const(0, operands.dtype, pieces[0].width)
             totals = [[b.cell(zero, "sum") for _ in pieces] for _ in range(self.height)]
             with b.loop(span.end, "key", begin=span.first, within=operands.keys) as key:
+                self._prefetch_keys(group, span, key, lanes)
                 lefts = [b.let(splat(weights[row][key], zero.lanes)) for row in range(self.height)]
                 for at, piece in enumerate(pieces):
                     right = b.let(padded(operands.value(group, key, column, piece), piece))
@@ -182,6 +188,13 @@ class Streamed(Products):
                         sums[row].store(piece.start, sums[row].load(piece.start, piece.width) + total.value)
 
         vector_loop(b, column, operands.width, self.granule, step)
+
+    def _prefetch_keys(self, group: Size, span: Span, key: Size, lanes: Lanes) -> None:
+        """Go through the next block's keys in the order of memory, at the pace of the passes over values."""
+        b, operands = self.b, self.operands
+        done = b.index(lanes.start * span.count + (key - span.first) * lanes.width, "done")
+        ahead = b.index(minimum(span.end + done // operands.width, operands.keys - 1), "key", operands.keys)
+        operands.prefetch(operands.first, group, ahead, done % operands.width, lanes.width)
 
 
 def _sum_each(vectors: Sequence[Expr]) -> Expr:

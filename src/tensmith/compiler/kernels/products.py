@@ -87,14 +87,16 @@ class MatrixProduct(Product):
         """From an index of the result, with a depth in place of its column."""
         return (*self._leading(index, self.left), *index[-2:])
 
+    def right_index(self, batch: Size, k: Size, column: Size) -> Index:
+        return (*self._leading(self.result_index(batch, 0, 0), self.right), k, column)
+
     def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:
         numbers = (self.kernel.b.index(first + row, "row", self.rows) for row in range(tile.rows))
         rows = [self._row(self.left_index(batch, number, 0)) for number in numbers]
         return lambda segment, row: rows[row]
 
     def _right_element(self, batch: Size, kernel: KernelBuilder, k: Size, column: Size, lanes: Lanes) -> Expr:
-        leading = self._leading(self.result_index(batch, 0, 0), self.right)
-        return kernel.read(self.right, (*leading, k, column), lanes)
+        return kernel.read(self.right, self.right_index(batch, k, column), lanes)
 
     def weight_panels(self, tile: Tile, batch: Size) -> tuple[Panels, Size]:
         count, depth, columns = static_shape((product(self.right.shape[:-2]), self.depth, self.columns))
