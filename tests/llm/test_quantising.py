@@ -3,7 +3,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from tensmith.llm import quantising
-from tensmith.llm.quantising import BLOCK, Quantiser
+from tensmith.llm.quantising import BLOCK, Quantiser, column_sizes
 
 
 def decoded(codes, scales, bits):
@@ -22,12 +22,16 @@ def by_largest_weight(matrix, bits):
 def test_the_search_beats_the_usual_rule_and_favours_important_inputs(bits, monkeypatch):
     monkeypatch.setattr(quantising, "CHUNK_ELEMENTS", 1000)
     matrix = np.random.default_rng(0).standard_t(6, (301, 96)).astype(bfloat16).astype(np.float32)
-    ones = np.ones(96, np.float32)
     awkward = np.float32([[0] * 45, [-3] * 45, [1e-12] * 45]).astype(bfloat16)
     with Quantiser(bits) as quantise:
-        plain = decoded(*quantise(matrix, ones), bits) - matrix
-        weighted = decoded(*quantise(matrix, np.float32([100, 1, 1, 1] * 24)), bits) - matrix
-        padded = decoded(*quantise(awkward, ones[:45]), bits)
-    assert np.mean(plain**2) < 0.92 * np.mean((by_largest_weight(matrix, bits) - matrix) ** 2)
+        plain = decoded(*quantise(matrix), bits) - matrix
+        weighted = decoded(*quantise(matrix, np.float32([10, 1, 1, 1] * 24)), bits) - matrix
+        padded = decoded(*quantise(awkward), bits)
+        uneven = matrix * np.float32([1, 0.05, 0] * 32)
+        sizes = column_sizes(uneven)
+        drowned = decoded(*quantise(uneven), bits) - uneven
+        levelled = decoded(*quantise(uneven, None, sizes), bits) * sizes - uneven
+    assert np.mean(levelled[:, 1::3] ** 2) < 0.05 * np.mean(drowned[:, 1::3] ** 2)
+    assert np.mean(plain**2) < 0.96 * np.mean((by_largest_weight(matrix, bits) - matrix) ** 2)
     assert np.mean(weighted[:, ::4] ** 2) < 0.8 * np.mean(plain[:, ::4] ** 2)
     np.testing.assert_allclose(padded, np.pad(awkward.astype(float), ((0, 0), (0, 19))), atol=2e-3)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tensmith import lang
 from tensmith.lang.expressions import Expr
-from tensmith.llm.quantising import Quantiser
+from tensmith.llm.quantising import Quantiser, column_sizes
 
 
 def open_quantiser(weights: str) -> AbstractContextManager[Quantiser | None]:
@@ -16,27 +16,36 @@ def open_quantiser(weights: str) -> AbstractContextManager[Quantiser | None]:
 
 
 class Matrix:
-    """`stored` is `[outputs, inputs]`. `gain` is the scale of the norm that feeds it, if any."""
+    """`stored` is `[outputs, inputs]`. `gain` is the scale of the norm that feeds it, if any.
+
+    If it is `levelled`, its columns are quantised at one size, and its inputs make up for that. A small
+    column often meets large inputs, and would otherwise drown in the rounding of its neighbours.
+    """
 
     def __init__(
-        self, stored: NDArray[Any], quantiser: Quantiser | None, gain: NDArray[Any] | None = None
+        self,
+        stored: NDArray[Any],
+        quantiser: Quantiser | None,
+        gain: NDArray[np.float32] | None = None,
+        levelled: bool = False,
     ) -> None:
         self._inputs, self._bits = stored.shape[1], quantiser.bits if quantiser else None
-        if quantiser is None:
-            self._parts = [lang.const(stored)]
-        else:
-            importance = np.ones(self._inputs, np.float32) if gain is None else np.abs(gain)
-            self._parts = [*map(lang.const, quantiser(stored, importance))]
+        self._sizes = column_sizes(stored) if quantiser and levelled else None
+        parts = quantiser(stored, gain, self._sizes) if quantiser else [stored]
+        self._parts = [*map(lang.const, parts)]
 
     def times(self, x: Expr) -> Expr:
         """From float32 `[..., inputs]` to `[..., outputs]`."""
         if self._bits is None:
             return lang.linear(x, *self._parts)
-        return lang.linear(x, *self._parts, bits=self._bits, round_inputs=True)
+        return lang.linear(self._restored(x), *self._parts, bits=self._bits, round_inputs=True)
 
     def rows(self, ids: Expr) -> Expr:
         """float32 `[len(ids), inputs]`."""
         found = [part[ids] for part in self._parts]
         if self._bits is None:
             return found[0].astype("float32")
-        return lang.dequantize_blocks(*found, bits=self._bits)[:, : self._inputs]
+        return self._restored(lang.dequantize_blocks(*found, bits=self._bits)[:, : self._inputs])
+
+    def _restored(self, x: Expr) -> Expr:
+        return x if self._sizes is None else x * self._sizes

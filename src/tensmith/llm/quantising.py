@@ -1,6 +1,6 @@
 """Quantises matrices in blocks, with a compiled search for each block's scale."""
 
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +9,23 @@ from tensmith import lang
 from tensmith.api.compiling import compile
 from tensmith.lang.expressions import Expr
 
+Vector: TypeAlias = NDArray[np.float32]
+
 BLOCK = 32
+SAMPLED_ROWS = 1024
+MOST_LEVELLING = 64
 CHUNK_ELEMENTS = 1 << 18  # of a matrix, widened at a time
 # The codes that a block's largest weight is tried at, as distances from either end of their range. The
 # negative end is one further from zero, so it is usually the better.
 _BELOW_TOP = {4: np.linspace(-0.6, 0.8, 8), 8: np.linspace(0, 3.5, 8)}
 _ABOVE_BOTTOM = {4: np.linspace(-1.1, 1.2, 24), 8: np.linspace(-0.25, 5.5, 24)}
+
+
+def column_sizes(matrix: NDArray[Any]) -> Vector:
+    """Each column's root mean square, relative to the whole matrix's."""
+    squares = np.square(matrix[:: max(len(matrix) // SAMPLED_ROWS, 1)].astype(np.float32)).mean(0)
+    relative = np.sqrt(squares / max(squares.mean(), np.finfo(np.float32).tiny))
+    return np.asarray(np.clip(relative, 1 / MOST_LEVELLING, MOST_LEVELLING), np.float32)
 
 
 class Quantiser:
@@ -23,19 +34,26 @@ class Quantiser:
         self._model = compile(_search(bits))
 
     def __call__(
-        self, matrix: NDArray[Any], importance: NDArray[np.float32]
+        self, matrix: NDArray[Any], gain: Vector | None = None, sizes: Vector | None = None
     ) -> tuple[NDArray[np.uint8], NDArray[np.float16]]:
-        """The codes and scales that `lang.linear` takes. A row is padded with zeros to whole blocks."""
+        """The codes and scales of `matrix / sizes` that `lang.linear` takes, padded to whole blocks.
+
+        `gain` says how large each column's inputs tend to be.
+        """
         (rows, columns), spare = matrix.shape, -matrix.shape[1] % BLOCK
-        importance = np.pad(importance, (0, spare)).reshape(-1, BLOCK)
-        codes = np.empty((rows, importance.size * self.bits // 8), np.uint8)
-        scales = np.empty((rows, len(importance)), np.float16)
-        step = max(CHUNK_ELEMENTS // columns, 1)
-        for part in (slice(first, first + step) for first in range(0, rows, step)):
-            blocks = np.pad(matrix[part].astype(np.float32), ((0, 0), (0, spare))).reshape(
-                -1, *importance.shape
+        count, step = (columns + spare) // BLOCK, max(CHUNK_ELEMENTS // columns, 1)
+        feeds = {
+            name: np.pad(
+                np.ones(columns, np.float32) if each is None else each, (0, spare), constant_values=1
             )
-            codes[part], scales[part] = self._model.run({"blocks": blocks, "importance": importance})
+            for name, each in (("gain", gain), ("sizes", sizes))
+        }
+        feeds = {name: each.reshape(count, BLOCK) for name, each in feeds.items()}
+        codes = np.empty((rows, count * BLOCK * self.bits // 8), np.uint8)
+        scales = np.empty((rows, count), np.float16)
+        for part in (slice(first, first + step) for first in range(0, rows, step)):
+            stored = np.pad(matrix[part].astype(np.float32), ((0, 0), (0, spare)))
+            codes[part], scales[part] = self._model.run({"stored": stored.reshape(-1, count, BLOCK), **feeds})
         codes.flags.writeable = scales.flags.writeable = False  # or a constant would copy them
         return codes, scales
 
@@ -51,10 +69,12 @@ class Quantiser:
 
 def _search(bits: int) -> Expr:
     """Tries 32 scales for each block, and keeps the one with the least weighted squared error."""
-    blocks, importance = (
-        lang.var("blocks", ("rows", "count", BLOCK)),
-        lang.var("importance", ("count", BLOCK)),
-    )
+    stored = lang.var("stored", ("rows", "count", BLOCK))
+    gain, sizes = (lang.var(name, ("count", BLOCK)) for name in ("gain", "sizes"))
+    blocks = stored / sizes
+    # Large weights count for more. Clipping them lowers the plain error, yet harms the model.
+    squares = lang.square(blocks)
+    importance = lang.square(gain * sizes) * (squares + squares.mean(-1, keepdims=True))
     middle = 2 ** (bits - 1)
 
     def levels(values: Expr, scales: Expr) -> Expr:
@@ -69,4 +89,4 @@ def _search(bits: int) -> Expr:
     scales = lang.take_along_axis(candidates, lang.argmin(errors, -1, keepdims=True), -1)
     codes = (levels(blocks, scales.astype("float32")) + middle).astype("uint8").reshape(blocks.shape[0], -1)
     packed = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
-    return lang.function([blocks, importance], (packed, scales[..., 0]))
+    return lang.function([stored, gain, sizes], (packed, scales[..., 0]))

@@ -6,6 +6,7 @@ Activations are float32 `[tokens, width]`, and heads are `[1, heads, tokens, hea
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable
@@ -107,18 +108,23 @@ class Decoder:
         return lang.allreduce(lang.where((own == nearest)[:, None], embedding.rows(nearest), 0))
 
     def heads(self, x: Expr, q: Dense, k: Dense, v: Dense, scale: NDArray[np.float32]) -> list[Expr]:
-        """This worker's queries, keys and values, from one product. `scale` is that of `x`'s norm."""
+        """This worker's queries, keys and values. `scale` is that of `x`'s norm."""
         shard, width = self._shard, self.settings.head_width
-        parts = [
+
+        def project(*parts: Dense) -> list[Expr]:
+            biases = [part.bias for part in parts if part.bias is not None]
+            joined = Dense(_joined([part.weight for part in parts]), _joined(biases) if biases else None)
+            heads = self._apply(joined, x, scale).reshape(1, self._tokens, -1, width).transpose(0, 2, 1, 3)
+            ends = itertools.accumulate((len(part.weight) // width for part in parts), initial=0)
+            return [heads[:, first:end] for first, end in itertools.pairwise(ends)]
+
+        q, k, v = (
             q.outputs(shard.heads, width),
             k.outputs(shard.groups, width),
             v.outputs(shard.groups, width),
-        ]
-        biases = [part.bias for part in parts if part.bias is not None]
-        joined = Dense(_joined([part.weight for part in parts]), _joined(biases) if biases else None)
-        heads = self._apply(joined, x, scale).reshape(1, self._tokens, -1, width).transpose(0, 2, 1, 3)
-        keys, values = len(shard.heads), len(shard.heads) + len(shard.groups)
-        return [heads[:, :keys], heads[:, keys:values], heads[:, values:]]
+        )
+        # The values' columns differ most in size, and levelling them apart cuts their error severalfold.
+        return [*project(q, k), *project(v)] if self._quantiser else project(q, k, v)
 
     def attend(self, x: Expr, q: Expr, k: Expr, v: Expr, output: Dense) -> Expr:
         """Add the next layer's attention to `x`. After the last layer's, only the wanted rows are left."""
@@ -143,7 +149,8 @@ class Decoder:
 
     def expand(self, x: Expr, layer: Dense, scale: NDArray[np.float32]) -> Expr:
         """This worker's units of an MLP's first layer. `scale` is that of `x`'s norm."""
-        return self._apply(layer.outputs(self._shard.mlp), x, scale)
+        # Levelling gains little here, and would keep the gate from sharing the rounding of `x`.
+        return self._apply(layer.outputs(self._shard.mlp), x, scale, levelled=False)
 
     def contract(self, x: Expr, hidden: Expr, layer: Dense) -> Expr:
         """Add an MLP's second layer to `x`."""
@@ -159,8 +166,10 @@ class Decoder:
         gathered = lang.allgather(own, len(sizes))
         return lang.concatenate([gathered[rank, :, :size] for rank, size in enumerate(sizes)], axis=1)
 
-    def _apply(self, layer: Dense, x: Expr, scale: NDArray[np.float32] | None = None) -> Expr:
-        y = Matrix(layer.weight, self._quantiser, scale).times(x)
+    def _apply(
+        self, layer: Dense, x: Expr, scale: NDArray[np.float32] | None = None, levelled: bool = True
+    ) -> Expr:
+        y = Matrix(layer.weight, self._quantiser, scale, levelled).times(x)
         return y if layer.bias is None else y + layer.bias.astype(np.float32)
 
     def _add(self, x: Expr, y: Expr, layer: Dense, inputs: range) -> Expr:
