@@ -7,6 +7,7 @@ panel too deep for L2 is taken in slabs, and the sums wait in scratch between th
 
 from collections.abc import Callable
 from typing import Protocol
+from dataclasses import replace
 
 from tensmith.compiler.kernels.kernel import KernelBuilder, Packing
 from tensmith.compiler.kernels.panels import Panels, pack_panel
@@ -30,6 +31,8 @@ from tensmith.ir.schedule.lanes import Lanes, vector_loop
 
 BAND_SHARE = 4  # a band takes this fraction of L2, which also holds the next band and passing rows
 BLOCK_SHARE = 8  # rows that are reread for each band take this many L2s, so they stay in L3
+MOST_STREAMED_ROWS = 4
+LEAST_STREAMED_DEPTH = 256  # shorter streams end before the CPU has noticed them
 LONG_TASK_TILES = 24  # enough to pay for packing a band, or for fetching each of its slabs
 
 
@@ -54,6 +57,10 @@ class _Contraction:
         self.kernel, self.b, self.problem = kernel, kernel.b, problem
         self.tile = tile = choose_tile(kernel, problem.node.dtype, problem.rows, problem.columns, problem.dot)
         self.tiles = split_evenly(problem.rows, tile.rows)
+        if kernel.is_weight(problem.right) and at_most(LEAST_STREAMED_DEPTH, problem.depth):
+            # Rows are dealt evenly, so a tile that is half empty has a panel to itself, or nearly.
+            alone = tile.rows if self.tiles.count == 1 else tile.rows // 2
+            self.tile = replace(tile, streamed_rows=min(alone, MOST_STREAMED_ROWS))
         self.l2_size = kernel.target.l2_bytes // tile.dtype.itemsize  # sizes are in elements
         self.band_size = self.l2_size // kernel.choices.number("band share", BAND_SHARE, 2, 8, 1, 16)
         self.panel_size, self.trips = self._panel()

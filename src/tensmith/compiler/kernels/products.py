@@ -1,5 +1,6 @@
 """Describes a matmul or a convolution as a batch of matrix products, for the contraction template."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -13,12 +14,14 @@ from tensmith.compiler.ops.windows import Window
 from tensmith.ir.expr.dots import Dot
 from tensmith.ir.expr.formula import all_of, index_variables
 from tensmith.ir.expr.index import Index, Shape, flatten, unflatten
-from tensmith.ir.expr.scalar import Const, Expr, in_range, select
+from tensmith.ir.expr.scalar import Const, Expr, in_range, less, select
 from tensmith.ir.expr.size import Size, at_most, atom_of, ceil_div, linear_in, product
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import Lanes
+
+MOST_UNROLLED_TAPS = 27
 
 Rows = Callable[[Size, int], Array]  # the left operand's elements, from a segment and a row of a tile
 
@@ -128,7 +131,7 @@ class Convolution(Product):
         if self._windows and self._last_taps_adjoin():
             self.depth, taps[-1] = self.depth * taps[-1], 1
         self._taps: Shape = tuple(taps)
-        self.segments = product(taps)
+        self.segments: int = math.prod(taps)
 
     def _last_taps_adjoin(self) -> bool:
         """Whether a window's last axis and its channels are one run of memory, which speeds thin inputs."""
@@ -151,9 +154,16 @@ class Convolution(Product):
         b = self.kernel.b
         with b.loop(tile.rows, "row") as number:
             pixel = self._pixel(first + number)
-            with b.loop(product(self._taps[:-1]), "line") as line, b.loop(self._taps[-1], "tap") as tap:
-                segment = line * self._taps[-1] + tap
-                self._table[segment * tile.rows + number] = self._tap(batch, pixel, segment).base
+            # Most windows miss the padding, and then each tap is a fixed step from the first.
+            unrolled = range(self.segments if self.segments <= MOST_UNROLLED_TAPS else 0)
+            ends = (self._source(pixel, segment) for segment in (0, self.segments - 1))
+            with b.if_(all_of([*map(self._inside, ends), less(0, len(unrolled))])):
+                for segment in unrolled:
+                    row = self._row((*self._source(pixel, segment), batch * self._channels))
+                    self._table[segment * tile.rows + number] = row.base
+            with b.else_(), b.loop(product(self._taps[:-1]), "line") as line, b.loop(self._taps[-1], "tap") as tap:
+                place = line * self._taps[-1] + tap
+                self._table[place * tile.rows + number] = self._tap(batch, pixel, place).base
         return lambda segment, row: b.array(
             self._table[segment * tile.rows + row], tile.dtype, invariant=False
         )
@@ -161,15 +171,20 @@ class Convolution(Product):
     def _pixel(self, row: Size) -> Index:
         return unflatten(self.kernel.b.index(row, "row", self.rows), self.node.shape[:-1])
 
+    def _source(self, pixel: Index, segment: Size) -> Index:
+        """The input's pixel that is under a tap."""
+        return (pixel[0], *map(Window.position, self._windows, pixel[1:], unflatten(segment, self._taps)))
+
+    def _inside(self, source: Index) -> Expr:
+        checked = zip(self._padded, source[1:], self.left.shape[1:])
+        return all_of([in_range(position, extent) for padded, position, extent in checked if padded])
+
     def _tap(self, batch: Size, pixel: Index, segment: Size) -> Array:
-        taps = unflatten(segment, self._taps)
-        source = [window.position(step, tap) for window, step, tap in zip(self._windows, pixel[1:], taps)]
-        row = self._row((pixel[0], *source, batch * self._channels))
+        source = self._source(pixel, segment)
+        row = self._row((*source, batch * self._channels))
         if not any(self._padded):
             return row
-        checked = zip(self._padded, source, self.left.shape[1:])
-        inside = all_of([in_range(position, extent) for padded, position, extent in checked if padded])
-        return self.kernel.b.array(select(inside, row.base, self._zeros.base), row.dtype)
+        return self.kernel.b.array(select(self._inside(source), row.base, self._zeros.base), row.dtype)
 
     def _right_element(self, batch: Size, kernel: KernelBuilder, k: Size, column: Size, lanes: Lanes) -> Expr:
         return kernel.read(

@@ -20,6 +20,7 @@ MOST_ROWS = 8  # each row needs a general register for its address
 MOST_VECTORS = 4
 MOST_OFFERED = 4
 RUN = 4  # steps that `short_sums` adds up in 16 bits
+STREAMS = 4  # the CPU fetches several runs of memory at once faster than one, or than by prefetches
 SUMS_IN_FLIGHT = 8  # two FMA units, with a latency of four cycles
 
 
@@ -31,6 +32,7 @@ class Tile:
     lanes: int
     dot: Dot | None = None  # with one, an element of an operand is a lane of narrow numbers
     by_lane: bool = False  # the CPU multiplies by a lane of a register, so rows are loaded as vectors
+    streamed_rows: int = 0  # with no more rows than this, the time goes in reading each panel once
 
     @property
     def width(self) -> int:
@@ -182,12 +184,18 @@ def multiply(
             for place, total in totals.items():
                 total.value = running[place]
 
-        with b.loop(terms.depth // tile.unroll, "k") as k:
-            if ahead is not None and prefetch is not None:
-                b.prefetch(ahead.value, 2)
-                ahead.value = b.array(ahead.value, tile.dtype).address(prefetch[1])
-            steps(k * tile.unroll, tile.unroll)
-        with b.loop(terms.depth, "k", begin=terms.depth // tile.unroll * tile.unroll) as k:
+        streams = heights[0] <= tile.streamed_rows
+        unroll = STREAMS if streams else tile.unroll
+        with b.loop(terms.depth // unroll, "k") as k:
+            if streams:
+                for stream in range(STREAMS):
+                    steps(stream * (terms.depth // STREAMS) + k, 1)
+            else:
+                if ahead is not None and prefetch is not None:
+                    b.prefetch(ahead.value, 2)
+                    ahead.value = b.array(ahead.value, tile.dtype).address(prefetch[1])
+                steps(k * unroll, unroll)
+        with b.loop(terms.depth, "k", begin=terms.depth // unroll * unroll) as k:
             steps(k, 1)
 
     for (row, column), total in totals.items():
