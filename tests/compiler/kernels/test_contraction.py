@@ -17,7 +17,7 @@ from tests.compiler.harness import HOST_TARGETS, check, normal, on_targets, prog
 
 
 @on_targets
-@pytest.mark.parametrize(("k", "n"), [(1, 1), (7, 15), (16, 17), (33, 65), (131, 48), (700, 97)])
+@pytest.mark.parametrize(("k", "n"), [(1, 1), (7, 15), (16, 17), (33, 65), (131, 48), (701, 97)])
 def test_weights_with_any_number_of_rows(target, k, n):
     x, w, bias = tensor("x", "m", k), normal(k, n), normal(n)
     y = maximum(add(matmul(x, constant(w)), constant(bias)), constant(0, float32))

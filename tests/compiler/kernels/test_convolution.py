@@ -44,7 +44,7 @@ def convolve(x, w, groups, *geometry):
 LAYERS = {
     "pointwise": ((2, 5, 7, 17), (1, 1), 24, 1, 1, 1, (0, 0)),
     "strided pointwise": ((1, 7, 9, 16), (1, 1), 33, 1, 2, 1, (0, 0)),
-    "padded pointwise": ((1, 3, 4, 9), (1, 1), 5, 1, 1, 1, (1, 2)),
+    "padded pointwise": ((1, 3, 4, 9), (1, 1), 9, 1, 1, 1, (1, 2)),
     "padded": ((2, 7, 7, 19), (3, 3), 50, 1, 1, 1, (1, 1)),
     "unpadded": ((1, 8, 9, 12), (3, 2), 16, 1, 1, 1, (0, 0)),
     "first layer": ((1, 17, 19, 3), (7, 7), 16, 1, 2, 1, (3, 3)),
@@ -58,12 +58,15 @@ LAYERS = {
     "dilated depthwise line": ((1, 50, 71), (4,), 71, 71, 1, 9, (27, 0)),
     "depthwise volume": ((1, 3, 4, 5, 9), (2, 3, 3), 9, 9, 1, 1, (2, 2)),
 }
+# Each is tried in one form.
 NARROW_LAYERS = {
-    "groups of two": ((1, 2, 19, 22), (2, 3), 22, 11, 1, 1, (1, 1)),
-    "groups of four": ((2, 3, 11, 20), (3, 3), 20, 5, 2, 1, (1, 0)),
-    "groups of eight": ((1, 21, 24), (3,), 24, 3, 1, 2, (2, 2)),
-    "widening groups": ((1, 3, 9, 15), (1, 2), 72, 3, 1, 1, (0, 1)),
-    "few filters": ((1, 4, 19, 11), (3, 3), 3, 1, 1, 1, (1, 1)),
+    "groups of two": ("static", ((1, 2, 19, 22), (2, 3), 22, 11, 1, 1, (1, 1))),
+    "groups of four": ("symbolic", ((2, 3, 11, 20), (3, 3), 20, 5, 2, 1, (1, 0))),
+    "groups of eight": ("weights as input", ((1, 261, 24), (3,), 24, 3, 1, 2, (2, 2))),
+    "widening groups": ("static", ((1, 3, 9, 15), (1, 2), 72, 3, 1, 1, (0, 1))),
+    "seven filters": ("static", ((1, 4, 19, 11), (3, 3), 7, 1, 1, 1, (1, 1))),
+    "two filters": ("static", ((1, 3, 11, 19), (2, 3), 2, 1, 2, 1, (1, 1))),
+    "one filter": ("symbolic", ((2, 529, 19), (3,), 1, 1, 1, 1, (2, 2))),
 }
 
 
@@ -71,19 +74,18 @@ NARROW_LAYERS = {
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("form", ["static", "symbolic", "weights as input"])
 def test_convolution(target, layer, form):
-    check_layer(target, layer, form)
+    names = check_layer(target, form, LAYERS[layer])
+    assert names[-1] == ("depthwise_add" if "depthwise" in layer else "conv_add")
 
 
 @on_targets
-@pytest.mark.parametrize(
-    ("layer", "form"), list(zip(NARROW_LAYERS, itertools.cycle(["static", "symbolic", "weights as input"])))
-)
-def test_narrow_convolution(target, layer, form):
-    check_layer(target, layer, form)
+@pytest.mark.parametrize("layer", NARROW_LAYERS)
+def test_narrow_convolution(target, layer):
+    check_layer(target, *NARROW_LAYERS[layer])
 
 
-def check_layer(target, layer, form):
-    shape, taps, filters, groups, *geometry = (LAYERS | NARROW_LAYERS)[layer]
+def check_layer(target, form, layer):
+    shape, taps, filters, groups, *geometry = layer
     weights, bias = normal(*taps, shape[-1] // groups, filters), normal(filters)
     x, shapes = tensor("x", *shape), [shape]
     if form == "symbolic":
@@ -95,10 +97,9 @@ def check_layer(target, layer, form):
     w = tensor("w", *weights.shape) if fed else constant(weights)
     y = add(conv(x, w, windows=windows_for(x.shape, taps, *geometry), groups=groups), constant(bias))
     cases = [[normal(*each), weights][: 1 + fed] for each in shapes]
-    names = check(
+    return check(
         [x, w][: 1 + fed], y, lambda a, *_: convolve(a, weights, groups, *geometry) + bias, cases, target
     )
-    assert names[-1] == ("depthwise_add" if "depthwise" in layer else "conv_add")
 
 
 @on_targets

@@ -15,16 +15,17 @@ from tensmith.compiler.ops.contraction import conv
 from tensmith.compiler.ops.windows import Window
 from tensmith.ir.expr.formula import all_of
 from tensmith.ir.expr.index import flatten, unflatten
-from tensmith.ir.expr.scalar import Const, Expr, fma, in_range, less, select, shuffle, splat
+from tensmith.ir.expr.scalar import Const, Expr, equal, fma, in_range, less, select, shuffle, splat
 from tensmith.ir.expr.size import Size, at_most, ceil_div, estimate, maximum, minimum, product, variable
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
-from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
+from tensmith.ir.schedule.lanes import SCALAR, Lanes, across_lanes, vector_loop
 
 MOST_PIXELS = 8
 MOST_UNROLLED_EDGES = 2
 TASK_VECTORS = 4  # of channels, where there is only one line for the threads to share
-MOST_TAPS = 7  # along a line, where they are unrolled
+TASK_RUNS = 32  # along that one line
+MOST_TAPS = 9  # along a line, where they are unrolled
 FEW_FILTERS = 8
 GROUP_FILTERS = (8, 16, 24, 32)  # each is a whole number of vectors, or of half vectors
 
@@ -48,11 +49,11 @@ def is_direct(node: Node) -> bool:
         return False
     if groups > 1:
         return filters // groups in GROUP_FILTERS or filters // groups == depth in (2, 4)
-    return math.prod(taps) > 1 and filters <= FEW_FILTERS
+    return filters <= FEW_FILTERS
 
 
 def direct_kernel(kernel: KernelBuilder) -> None:
-    """A task is one line of the result. Only the runs at its ends pay for padding."""
+    """A task is one line of the result, or a part of the only one. Only the runs at its ends pay for padding."""
     b, node = kernel.b, kernel.group.product
     assert node is not None
     window: Window = node.attributes["windows"][-1]
@@ -62,12 +63,13 @@ def direct_kernel(kernel: KernelBuilder) -> None:
     inside_from = minimum(ceil_div(maximum(window.before, 0), step), runs)
     inside_to = minimum(ceil_div(node.inputs[0].shape[-2] - reach, step), window.count // pixels)
     inside_to = maximum(inside_to, inside_from)
-    operands = _Operands(kernel, node)
+    operands = _choose_operands(kernel, node)
     vectors = -(-operands.filters // operands.width)
-    share = vectors if estimate(product(node.shape[1:-2])) > 1 else TASK_VECTORS
-    tasks = (*node.shape[:-2], ceil_div(vectors, share))
+    lone = estimate(product(node.shape[1:-2])) <= 1
+    share, pieces = (TASK_VECTORS, ceil_div(runs, TASK_RUNS)) if lone else (vectors, 1)
+    tasks = (*node.shape[:-2], pieces, ceil_div(vectors, share))
     with kernel.task_loop(product(tasks)) as task:
-        *line, part = unflatten(task, tasks)
+        *line, piece, part = unflatten(task, tasks)
         emit = partial(_run, operands, line, (part * share, share), pixels)
         for begin, end, inside in (
             (0, inside_from, False),
@@ -81,8 +83,11 @@ def direct_kernel(kernel: KernelBuilder) -> None:
                 and end - begin <= MOST_UNROLLED_EDGES
             ):
                 for edge in range(begin, end):
-                    emit(edge * pixels, inside)
+                    with b.if_(equal(piece, edge // TASK_RUNS if lone else 0)):
+                        emit(edge * pixels, inside)
             elif begin != end:
+                if pieces != 1:
+                    begin, end = maximum(begin, piece * TASK_RUNS), minimum(end, (piece + 1) * TASK_RUNS)
                 with b.loop(end, "run", begin=begin, within=runs) as run:
                     emit(run * pixels, inside)
 
@@ -107,13 +112,13 @@ class _Operands:
             self.spans_groups = self._per_group == self.depth and self.width % self.depth == 0
             self.width = self.width if self.spans_groups else math.gcd(self.width, self._per_group)
 
-    def for_each_channel(self, body: Callable[[Size], None]) -> None:
+    def for_each_channel(self, body: Callable[[Size, Lanes], None], lanes: Lanes) -> None:
         if self.spans_groups:  # each has its own shuffle
             for channel in range(self.depth):
-                body(channel)
+                body(channel, lanes)
         else:
             with self.kernel.b.loop(self.depth, "channel") as each:
-                body(each)
+                body(each, lanes)
 
     def input(self, pixel: Sequence[Size], channel: Size, lanes: Lanes) -> Expr:
         x = self.node.inputs[0]
@@ -134,6 +139,42 @@ class _Operands:
         term = flatten((*taps, channel), w.shape[:-1])
         return panels.load(lanes.start * terms + term * self.width, self.width)
 
+    def totals(self, sums: Callable[[Lanes], list[Expr]], pixels: int, lanes: Lanes) -> list[Expr]:
+        return sums(lanes)
+
+
+class _ChannelOperands(_Operands):
+    """For filters that would leave half of a vector empty: channels fill it, and `one_filter` is summed."""
+
+    one_filter: Size
+
+    def for_each_channel(self, body: Callable[[Size, Lanes], None], lanes: Lanes) -> None:
+        channel = variable("channel", self.depth)
+        vector_loop(self.kernel.b, channel, self.depth, self.width, partial(body, channel))
+
+    def input(self, pixel: Sequence[Size], channel: Size, lanes: Lanes) -> Expr:
+        return select(lanes.active, self.kernel.read(self.node.inputs[0], (*pixel, channel), lanes), 0)
+
+    def weight(self, taps: Sequence[Size], channel: Size, lanes: Lanes) -> Expr:
+        w, terms = self.node.inputs[1], math.prod(self.taps) * self.depth
+        by_filter = self.kernel.array(w, Panels(1, terms, 1, self.filters, 1))
+        return lanes.load(by_filter, self.one_filter * terms + flatten((*taps, channel), w.shape[:-1]))
+
+    def totals(self, sums: Callable[[Lanes], list[Expr]], pixels: int, lanes: Lanes) -> list[Expr]:
+        b = self.kernel.b
+        held = b.allocate(self.node.dtype, pixels * self.filters + self.width, "sums")
+        with b.loop(self.filters, "filter") as self.one_filter:
+            for pixel, total in enumerate(sums(lanes)):
+                held[pixel * self.filters + self.one_filter] = across_lanes("sum", total)
+        return [held.load(pixel * self.filters, self.width, self.filters) for pixel in range(pixels)]
+
+
+def _choose_operands(kernel: KernelBuilder, node: Node) -> _Operands:
+    w, width = node.inputs[1], kernel.lanes_of(node.dtype)
+    depth, filters = static_shape(w.shape[-2:])
+    by_channel = node.attributes["groups"] == 1 and 2 * filters <= width <= depth and kernel.is_weight(w)
+    return (_ChannelOperands if by_channel else _Operands)(kernel, node)
+
 
 def _run(
     operands: _Operands,
@@ -144,42 +185,52 @@ def _run(
     inside: bool,
 ) -> None:
     kernel, node = operands.kernel, operands.node
-    b, x = kernel.b, node.inputs[0]
-    *outer, window = node.attributes["windows"]
+    b, x, count = kernel.b, node.inputs[0], node.shape[-2]
+
+    def compute(lanes: Lanes) -> None:
+        if not at_most(x.size * x.dtype.itemsize, kernel.target.l2_bytes):
+            _prefetch_next_run(operands, line, first + pixels, pixels, lanes)
+        sums = partial(_sums, operands, line, pixels, first, inside)
+        for pixel, total in enumerate(operands.totals(sums, pixels, lanes)):
+            with b.if_(less(0 if inside else first + pixel, 1 if inside else count)):
+                kernel.finish_product((*line, first + pixel, operands.filter), total, lanes)
+
+    vector_loop(b, operands.filter, operands.filters, operands.width, compute, vectors)
+
+
+def _sums(
+    operands: _Operands, line: Sequence[Size], pixels: int, first: Size, inside: bool, lanes: Lanes
+) -> list[Expr]:
+    """A vector for each pixel of a run."""
+    b, node = operands.kernel.b, operands.node
+    x, (*outer, window) = node.inputs[0], node.attributes["windows"]
     extent = x.shape[-2]
     uses = defaultdict(list)  # the pixels and taps that need each column of the input
     for pixel in range(pixels):
         for tap in range(window.size):
             uses[pixel * window.stride + tap * window.dilation].append((pixel, tap))
 
-    def accumulate(lanes: Lanes) -> None:
-        if not at_most(x.size * x.dtype.itemsize, kernel.target.l2_bytes):
-            _prefetch_next_run(operands, line, first + pixels, pixels, lanes)
-        totals = [b.cell(Const(0, node.dtype, lanes.width), "sum") for _ in range(pixels)]
-        with ExitStack() as loops:
-            above = [loops.enter_context(b.loop(size, "tap")) for size in operands.taps[:-1]]
-            source = [each.position(step, tap) for each, step, tap in zip(outer, line[1:], above)]
-            loops.enter_context(b.if_(all_of([*map(in_range, source, x.shape[1:]), less(0, extent)])))
+    totals = [b.cell(Const(0, node.dtype, lanes.width), "sum") for _ in range(pixels)]
+    with ExitStack() as loops:
+        above = [loops.enter_context(b.loop(size, "tap")) for size in operands.taps[:-1]]
+        source = [each.position(step, tap) for each, step, tap in zip(outer, line[1:], above)]
+        loops.enter_context(b.if_(all_of([*map(in_range, source, x.shape[1:]), less(0, extent)])))
 
-            def include(channel: Size) -> None:
-                weight = cache(lambda tap: operands.weight((*above, tap), channel, lanes))
-                for distance in sorted(uses):
-                    column = window.position(first, 0) + distance
-                    if at_most(column, -1) or at_most(extent, column):
-                        continue
-                    safe = column if inside else maximum(minimum(column, extent - 1), 0)
-                    value = operands.input((line[0], *source, safe), channel, lanes)
-                    if not inside:
-                        value = select(in_range(column, extent), value, 0)
-                    for pixel, tap in uses[distance]:
-                        totals[pixel].value = fma(value, weight(tap), totals[pixel].value)
+        def include(channel: Size, lanes: Lanes) -> None:
+            weight = cache(lambda tap: operands.weight((*above, tap), channel, lanes))
+            for distance in sorted(uses):
+                column = window.position(first, 0) + distance
+                if at_most(column, -1) or at_most(extent, column):
+                    continue
+                safe = column if inside else maximum(minimum(column, extent - 1), 0)
+                value = operands.input((line[0], *source, safe), channel, lanes)
+                if not inside:
+                    value = select(in_range(column, extent), value, 0)
+                for pixel, tap in uses[distance]:
+                    totals[pixel].value = fma(value, weight(tap), totals[pixel].value)
 
-            operands.for_each_channel(include)
-        for pixel, total in enumerate(totals):
-            with b.if_(less(0 if inside else first + pixel, 1 if inside else window.count)):
-                kernel.finish_product((*line, first + pixel, operands.filter), total.value, lanes)
-
-    vector_loop(b, operands.filter, operands.filters, operands.width, accumulate, vectors)
+        operands.for_each_channel(include, lanes)
+    return [total.value for total in totals]
 
 
 def _prefetch_next_run(

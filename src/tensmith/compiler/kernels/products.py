@@ -161,7 +161,11 @@ class Convolution(Product):
                 for segment in unrolled:
                     row = self._row((*self._source(pixel, segment), batch * self._channels))
                     self._table[segment * tile.rows + number] = row.base
-            with b.else_(), b.loop(product(self._taps[:-1]), "line") as line, b.loop(self._taps[-1], "tap") as tap:
+            with (
+                b.else_(),
+                b.loop(product(self._taps[:-1]), "line") as line,
+                b.loop(self._taps[-1], "tap") as tap,
+            ):
                 place = line * self._taps[-1] + tap
                 self._table[place * tile.rows + number] = self._tap(batch, pixel, place).base
         return lambda segment, row: b.array(
