@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from tensmith.ir.expr.index import flatten, unflatten
+from tensmith.ir.expr.index import flatten, reindex, unflatten
 from tensmith.ir.expr.size import atom_of, product, symbol, variable
 from tests.ir.expr.random_sizes import Scope, value_of
 
@@ -40,6 +40,23 @@ def test_chains_of_reshapes_and_transposes_agree_with_numpy(seed):
             position = [rng.choice((extent - 1, rng.randrange(extent))) for extent in expected.shape]
             point = sizes | dict(zip(map(atom_of, axes), position))
             assert value_of(offset, point) == expected[tuple(position)], (shapes, orders)
+
+
+def test_a_reshape_keeps_each_element_at_its_offset():
+    rng = random.Random(0)
+    for _ in range(200):
+        factors = rng.choices((1, 2, 3, m, n, n + 1), k=rng.randint(1, 5))
+        sizes = {atom_of(m): rng.randint(1, 4), atom_of(n): rng.randint(1, 5)}
+        shapes = regroup(rng, factors), regroup(rng, factors)
+        old, new = ([value_of(extent, sizes) for extent in shape] for shape in shapes)
+        position = list(map(rng.randrange, old))
+        moved = [value_of(each, sizes) for each in reindex(position, *shapes)]
+        assert moved == list(np.unravel_index(np.ravel_multi_index(position, old), new)), shapes
+
+
+def test_an_axis_that_a_reshape_keeps_is_not_divided_out():
+    row, channel = variable("row"), variable("channel", 16)
+    assert reindex((row + 1, channel), (2 * m * n, 16), (m, 2, n, 16))[-1] == channel
 
 
 @pytest.mark.parametrize("seed", range(4))

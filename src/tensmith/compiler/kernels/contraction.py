@@ -6,8 +6,8 @@ panel too deep for L2 is taken in slabs, and the sums wait in scratch between th
 """
 
 from collections.abc import Callable
-from typing import Protocol
 from dataclasses import replace
+from typing import Protocol
 
 from tensmith.compiler.kernels.kernel import KernelBuilder, Packing
 from tensmith.compiler.kernels.panels import Panels, pack_panel

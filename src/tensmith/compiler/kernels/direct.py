@@ -15,14 +15,14 @@ from tensmith.compiler.ops.contraction import conv
 from tensmith.compiler.ops.windows import Window
 from tensmith.ir.expr.formula import all_of
 from tensmith.ir.expr.index import flatten, unflatten
-from tensmith.ir.expr.scalar import Const, Expr, equal, fma, in_range, less, select, shuffle, splat
+from tensmith.ir.expr.scalar import Const, Expr, fma, in_range, less, select, shuffle, splat
 from tensmith.ir.expr.size import Size, at_most, ceil_div, estimate, maximum, minimum, product, variable
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, across_lanes, vector_loop
 
 MOST_PIXELS = 8
-MOST_UNROLLED_EDGES = 2
+MOST_UNROLLED_EDGES = 3
 TASK_VECTORS = 4  # of channels, where there is only one line for the threads to share
 TASK_RUNS = 32  # along that one line
 MOST_TAPS = 9  # along a line, where they are unrolled
@@ -53,7 +53,7 @@ def is_direct(node: Node) -> bool:
 
 
 def direct_kernel(kernel: KernelBuilder) -> None:
-    """A task is one line of the result, or a part of the only one. Only the runs at its ends pay for padding."""
+    """A task is one line of the result, or part of a lone one. Only the runs at its ends pay for padding."""
     b, node = kernel.b, kernel.group.product
     assert node is not None
     window: Window = node.attributes["windows"][-1]
@@ -71,25 +71,31 @@ def direct_kernel(kernel: KernelBuilder) -> None:
     with kernel.task_loop(product(tasks)) as task:
         *line, piece, part = unflatten(task, tasks)
         emit = partial(_run, operands, line, (part * share, share), pixels)
-        for begin, end, inside in (
-            (0, inside_from, False),
-            (inside_from, inside_to, True),
-            (inside_to, runs, False),
-        ):
-            if (
-                isinstance(begin, int)
-                and isinstance(end, int)
-                and not inside
-                and end - begin <= MOST_UNROLLED_EDGES
-            ):
-                for edge in range(begin, end):
-                    with b.if_(equal(piece, edge // TASK_RUNS if lone else 0)):
-                        emit(edge * pixels, inside)
-            elif begin != end:
-                if pieces != 1:
-                    begin, end = maximum(begin, piece * TASK_RUNS), minimum(end, (piece + 1) * TASK_RUNS)
-                with b.loop(end, "run", begin=begin, within=runs) as run:
-                    emit(run * pixels, inside)
+        begin, end = (piece * TASK_RUNS, (piece + 1) * TASK_RUNS) if pieces != 1 else (0, runs)
+        edges = _edges(inside_from, inside_to, runs)
+        if edges is None:
+            with b.loop(minimum(end, runs), "run", begin=begin, within=runs) as run:
+                with b.if_(in_range(run - inside_from, inside_to - inside_from)):
+                    emit(run * pixels, True)
+                with b.else_():
+                    emit(run * pixels, False)
+            return
+        for edge in edges:
+            with b.if_(in_range(edge - begin, end - begin)):
+                emit(edge * pixels, False)
+        if inside_from != inside_to:
+            with b.loop(
+                minimum(end, inside_to), "run", begin=maximum(begin, inside_from), within=runs
+            ) as run:
+                emit(run * pixels, True)
+
+
+def _edges(inside_from: Size, inside_to: Size, runs: Size) -> list[int] | None:
+    """The runs that meet the padding, if they are known, and few enough for each to have its own code."""
+    if not (isinstance(inside_from, int) and isinstance(inside_to, int) and isinstance(runs, int)):
+        return None
+    edges = [*range(inside_from), *range(inside_to, runs)]
+    return edges if len(edges) <= MOST_UNROLLED_EDGES else None
 
 
 def _run_lengths(count: Size) -> list[int]:

@@ -8,7 +8,7 @@ from tensmith.compiler.ops.movement import reshape, transpose
 from tensmith.compiler.ops.overwriting import overwrite
 from tensmith.compiler.ops.scatter import update_rows
 from tensmith.ir.expr.formula import Read, data_indices
-from tensmith.ir.expr.index import Index, flatten, unflatten
+from tensmith.ir.expr.index import Index, reindex
 from tensmith.ir.expr.scalar import Primitive
 from tensmith.ir.expr.size import substitute
 from tensmith.ir.graph.node import Node
@@ -75,7 +75,7 @@ def read_index(node: Node, read: Read, index: Index) -> Index:
 def forward_index(node: Node, operand: Node, index: Index) -> Index | None:
     """The one index of `node` that uses `operand` at `index`, if `node` can be part of an epilogue."""
     if node.op is reshape:
-        return unflatten(flatten(index, operand.shape), node.shape)
+        return reindex(index, operand.shape, node.shape)
     if node.op is transpose:
         return tuple(index[axis] for axis in node.attributes["order"])
     if node.op is not None and node.op.elementwise and node.shape == operand.shape:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from tensmith.compiler.ops.broadcasting import broadcast_index, broadcast_shapes
 from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, when
-from tensmith.ir.expr.index import Index, Shape, flatten, unflatten
+from tensmith.ir.expr.index import Index, Shape, reindex
 from tensmith.ir.expr.scalar import Expr, in_range, less
 from tensmith.ir.expr.size import Size, at_most, maximum, minimum, product
 from tensmith.ir.graph.node import Node, op, require, require_at_most, require_equal
@@ -22,7 +22,7 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
 @op
 def reshape(x: Tensor, *, shape: Shape) -> Formula:
     require_equal(product(x.shape), product(shape), "the element counts before and after a reshape")
-    return compute(x.dtype, shape, lambda *i: x[unflatten(flatten(i, shape), x.shape)])
+    return compute(x.dtype, shape, lambda *i: x[reindex(i, shape, x.shape)])
 
 
 @op

@@ -14,6 +14,7 @@ from tensmith.compiler.ops.interpolation import blend
 from tensmith.compiler.ops.movement import (
     channels_first,
     concat,
+    expand,
     extend,
     inverse,
     pad,
@@ -57,7 +58,7 @@ def _sink(node: Node, fixed: list[bool]) -> Node | None:
     # Beside an image it is worth transposing another operand, to keep the image channels-last.
     is_image = node.rank > 3 and _puts_channels_first(order)
     others = (x for x in moving if x.op is not transpose or x.attributes["order"] != order)
-    if not is_image and any(estimate(x.size) >= estimate(node.size) or node.op is concat for x in others):
+    if not is_image and any(_distinct(x) >= estimate(node.size) or node.op is concat for x in others):
         return None
 
     back = inverse(order)
@@ -69,6 +70,11 @@ def _sink(node: Node, fixed: list[bool]) -> Node | None:
     if node.op is pad:
         attributes = {side: tuple(amounts[axis] for axis in back) for side, amounts in attributes.items()}
     return transpose(node.op(*(_transposed(x, back) for x in node.inputs), **attributes), order=order)
+
+
+def _distinct(node: Node) -> int:
+    """About how many elements a transpose of `node` would have to move."""
+    return estimate((node.inputs[0] if node.op is expand else node).size)
 
 
 def _puts_channels_first(order: tuple[int, ...]) -> bool:

@@ -26,6 +26,22 @@ def unflatten(offset: Size, shape: Sequence[Size]) -> Index:
     return tuple(index)
 
 
+def reindex(index: Sequence[Size], shape: Sequence[Size], new_shape: Sequence[Size]) -> Index:
+    """Where an element goes in a reshape.
+
+    Runs of axes that hold as many elements before as after are mapped apart. With symbolic sizes the algebra
+    could not always part them again, and an axis that merely passes through would be divided out.
+    """
+    if not all(isinstance(extent, int) for extent in shape):
+        for old in reversed(range(1, len(shape))):
+            count = product(shape[old:])
+            for new in reversed(range(1, len(new_shape))):
+                if count != 1 and count == product(new_shape[new:]):
+                    last = unflatten(flatten(index[old:], shape[old:]), new_shape[new:])
+                    return (*reindex(index[:old], shape[:old], new_shape[:new]), *last)
+    return unflatten(flatten(index, shape), new_shape)
+
+
 def _divisions(size: Size) -> list[Operation]:
     return sorted({a for a in factors(size) if isinstance(a, Operation) and a.operator in ("//", "%")})
 
