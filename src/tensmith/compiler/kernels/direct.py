@@ -16,7 +16,17 @@ from tensmith.compiler.ops.windows import Window
 from tensmith.ir.expr.formula import all_of
 from tensmith.ir.expr.index import flatten, unflatten
 from tensmith.ir.expr.scalar import Const, Expr, fma, in_range, less, select, shuffle, splat
-from tensmith.ir.expr.size import Size, at_most, ceil_div, estimate, maximum, minimum, product, variable
+from tensmith.ir.expr.size import (
+    Size,
+    at_most,
+    atom_of,
+    ceil_div,
+    estimate,
+    maximum,
+    minimum,
+    product,
+    variable,
+)
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, across_lanes, vector_loop
@@ -48,7 +58,9 @@ def is_direct(node: Node) -> bool:
     if taps[-1] > MOST_TAPS:
         return False
     if groups > 1:
-        return filters // groups in GROUP_FILTERS or filters // groups == depth in (2, 4)
+        return filters // groups in GROUP_FILTERS or (
+            filters // groups in (2, 4) and depth <= filters // groups
+        )
     return filters <= FEW_FILTERS
 
 
@@ -111,11 +123,12 @@ class _Operands:
         self.kernel, self.node = kernel, node
         *self.taps, self.depth, self.filters = static_shape(node.inputs[1].shape)
         self.filter = variable("filter", self.filters)
+        self._channel = variable("channel", node.inputs[0].shape[-1])
         self._per_group = self.filters // node.attributes["groups"]
         self.width = kernel.lanes_of(node.dtype)
         self.spans_groups = False  # whether a vector holds several
         if self._per_group < self.filters and self._per_group % self.width:
-            self.spans_groups = self._per_group == self.depth and self.width % self.depth == 0
+            self.spans_groups = self.depth <= self._per_group and self.width % self._per_group == 0
             self.width = self.width if self.spans_groups else math.gcd(self.width, self._per_group)
 
     def for_each_channel(self, body: Callable[[Size, Lanes], None], lanes: Lanes) -> None:
@@ -132,9 +145,13 @@ class _Operands:
             group = 0 if self._per_group == self.filters else lanes.start // self._per_group
             return self.kernel.read(x, (*pixel, group * self.depth + channel), SCALAR)
         assert isinstance(channel, int)
-        value = splat(self.kernel.read(x, (*pixel, self.filter), lanes), self.width)
-        picks = [lane - lane % self.depth + channel for lane in range(self.width)]
-        return shuffle(picks, value) if self.depth > 1 else value
+        assert not isinstance(lanes.mask, Expr)  # the count of filters is fixed
+        count = (lanes.mask or self.width) // self._per_group * self.depth
+        start = lanes.start // self._per_group * self.depth
+        source = Lanes(atom_of(self._channel), start, self.width, count if count < self.width else None)
+        value = splat(self.kernel.read(x, (*pixel, self._channel), source), self.width)
+        picks = [lane // self._per_group * self.depth + channel for lane in range(self.width)]
+        return shuffle(picks, value) if self._per_group > 1 else value
 
     def weight(self, taps: Sequence[Size], channel: Size, lanes: Lanes) -> Expr:
         w = self.node.inputs[1]
