@@ -36,32 +36,35 @@ def activations(*shape):
     return np.where(bursts, 255, rng.integers(0, 40, shape)).astype(np.uint8)
 
 
-@pytest.mark.parametrize("target", [host_target(), *SHAPED_TARGETS], ids=lambda target: target.name)
-def test_short_sums_of_any_count_of_rows(target):
-    x, w = tensor("x", "m", 283, dtype="uint8"), weights(283, 70)
+@pytest.mark.parametrize(
+    ("target", "rows"), [(host_target(), "m"), (SHAPED_TARGETS[1], "m"), (SHAPED_TARGETS[0], 2)]
+)
+def test_short_sums_of_any_count_of_rows(target, rows):
+    counts = (0, 1, 4, 8, 23) if rows == "m" else (rows,)
+    x, w = tensor("x", rows, 283, dtype="uint8"), weights(283, 70)
     y, _ = narrowed(x, matmul(centred(x, None), centred(constant(w), None)), BYTE_PAIRS)
-    check([x], y, lambda a: a.astype(int) @ w, [[activations(m, 283)] for m in (0, 1, 8, 23)], target, 0)
+    check([x], y, lambda a: a.astype(int) @ w, [[activations(m, 283)] for m in counts], target, 0)
 
 
 @on_targets
 def test_short_sums_are_exact_on_both_sides_of_each_bound(target):
     """A row that is a multiple of a column meets the Cauchy-Schwarz bound, so every multiple is tried."""
-    sizes = np.array([127, 128, 90, 64, 33, 17, 127, 100])
-    patterns = np.zeros((len(sizes), 16))
-    patterns[:6] = 1
-    patterns[6, 2:4] = 1  # one pair, which saturates, and in the upper half of a lane
-    patterns[7] = np.random.default_rng(0).random(16)
-    w = np.zeros((8, 16, 8), np.int8)
-    for run, size in enumerate(sizes):
-        w[run, :, run] = np.rint(patterns[run] * size * (-1) ** run)
-    w, x = w.reshape(128, 8), tensor("x", 1, 128, dtype="uint8")
+    sizes = np.array([127, -128, 90, -64, 33, -17, 127, -100, 127, -128, 100, -128])
+    patterns = np.ones((len(sizes), 32))  # each is a pair of runs
+    patterns[6:8, :16] = 0
+    patterns[8:10] = np.arange(32) // 2 == 5  # two products, which saturate, in the upper half of a lane
+    patterns[10:] = np.random.default_rng(0).random((2, 32))
+    w = np.zeros((*patterns.shape, len(sizes)), np.int8)
+    for place, size in enumerate(sizes):
+        w[place, :, place] = np.rint(patterns[place] * size)
+    w, x = w.reshape(patterns.size, -1), tensor("x", 1, patterns.size, dtype="uint8")
     y, _ = narrowed(x, matmul(centred(x, None), centred(constant(w), None)), BYTE_PAIRS)
     cases = [[np.rint(patterns * level).astype(np.uint8).reshape(1, -1)] for level in range(256)]
     check([x], y, lambda a: a.astype(int) @ w, cases, target, 0)
 
 
 @on_targets
-@pytest.mark.parametrize(("channels", "groups", "zero"), [(3, 1, 0), (40, 2, 9), (64, 1, 0)])
+@pytest.mark.parametrize(("channels", "groups", "zero"), [(3, 1, 0), (6, 1, 0), (40, 2, 9), (64, 1, 0)])
 def test_short_sums_of_a_convolution(target, channels, groups, zero):
     x, w = tensor("x", 2, 9, 6, channels, dtype="uint8"), weights(3, 3, channels // groups, 38)
     geometry = (2, 1, (1, 1))

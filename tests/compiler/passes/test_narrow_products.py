@@ -7,16 +7,16 @@ import pytest
 
 from tensmith.backend.codegen.llvm_text import llvm_text
 from tensmith.backend.codegen.machine import assembly
-from tensmith.base.dtypes import float32, int32
+from tensmith.base.dtypes import float32, int32, uint8
 from tensmith.base.host import host_target, resolve_target
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.ops.contraction import conv, matmul
-from tensmith.compiler.ops.elementwise import add, cast, mul, sub
+from tensmith.compiler.ops.elementwise import add, cast, div, mul, sub
 from tensmith.compiler.ops.movement import transpose
-from tensmith.compiler.ops.quantization import dequantize
+from tensmith.compiler.ops.quantization import dequantize, saturate
 from tensmith.compiler.passes.narrow_products import narrow_products
 from tensmith.compiler.pipeline import optimise
-from tensmith.ir.expr.dots import BFLOAT16_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, SMALL_BYTES
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS, BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES
 from tensmith.ir.graph.graph import ancestors, trace
 from tensmith.ir.graph.node import constant
 from tests.compiler.harness import TARGETS, check, normal, program_of, run_program, tensor
@@ -56,13 +56,23 @@ def test_integer_products_are_exact(target, dot, dtype, depth):
     assert used
 
 
-@on_dot_targets
-@pytest.mark.parametrize("largest", [64, 65])
-def test_the_saturating_instruction_is_used_only_where_it_cannot_saturate(target, largest):
+@pytest.mark.parametrize(("zero", "largest", "suits"), [(0, 127, True), (128, 90, True), (128, 127, False)])
+def test_short_sums_are_not_chosen_where_most_would_fail(zero, largest, suits):
     x, w = tensor("x", 7, 80, dtype="uint8"), stored("int8", 80, 70).clip(-largest, largest)
-    y, used = narrowed([x], matmul(cast(x, dtype=int32), cast(constant(w), dtype=int32)), SMALL_BYTES)
-    check([x], y, lambda a: a.astype(int) @ w, [[np.full(x.shape, 255, np.uint8)]], target, tolerance=0)
-    assert used == (largest == 64)
+    y = matmul(centred(x, constant(np.uint8(zero))), cast(constant(w), dtype=int32))
+    assert narrowed([x], y, BYTE_PAIRS)[1] == suits
+
+
+@pytest.mark.parametrize(("dot", "channels", "stride"), [(INT16_PAIRS, 3, 2), (MIXED_BYTES, 1, 4)], ids=repr)
+def test_thin_lines_are_packed_into_whole_lanes(dot, channels, stride):
+    x, w = tensor("x", 2, 7, "w", channels, dtype="uint8"), stored("int8", 3, 5, channels, 20)
+    geometry = (stride, 1, (2, 1))
+    left, windows = centred(x, constant(np.uint8(77))), windows_for(x.shape, (3, 5), *geometry)
+    y, _ = narrowed([x], conv(left, cast(constant(w), dtype=int32), windows=windows, groups=1), dot)
+    product = next(node for node in ancestors([y]) if node.op is conv)
+    assert product.inputs[1].shape[1:3] == (-(-5 * channels // dot.length), dot.length)
+    cases = [[stored("uint8", 2, 7, width, channels)] for width in (1, 2, 13, 14, 15, 16)]
+    check([x], y, lambda a: convolve(a - 77.0, w, 1, *geometry), cases, host_target(), tolerance=0)
 
 
 @on_integer_dots
@@ -154,3 +164,22 @@ def test_each_cpu_gets_its_best_instruction(name, quantised, instruction):
     y = matmul(cast(x, dtype=int32), cast(w, dtype=int32)) if quantised else matmul(x, w)
     kernel = program_of([x], y, target=target).calls[-1].kernel
     assert len(re.findall(instruction, assembly(llvm_text(kernel, target), target))) >= 20
+
+
+@pytest.mark.parametrize("name", ["x86-64:znver4", "aarch64:neoverse-n1"])
+def test_an_epilogue_with_many_constants_does_not_push_the_sums_out_of_registers(name):
+    def requantised(real, scale):
+        return saturate(div(real, constant(np.float32(scale))), constant(np.uint8(120)), uint8)
+
+    def real(q, scale):
+        return dequantize(q, constant(np.float32(scale)), constant(np.uint8(3)))
+
+    inputs = x, other = tensor("x", 196, 64, dtype="uint8"), tensor("other", 196, 256, dtype="uint8")
+    w = dequantize(constant(stored("int8", 64, 256)), constant(normal(256)), None)
+    y = requantised(add(real(requantised(matmul(real(x, 0.1), w), 7), 0.3), real(other, 0.2)), 0.4)
+    target = resolve_target(name)
+    text = assembly(llvm_text(program_of(inputs, y, target=target).calls[-1].kernel, target), target)
+    loops = [
+        block for block in re.split(r"\n\.LBB|\s(?:j\w+|b\.\w+)\s", text) if re.search("dpbusd|sdot", block)
+    ]
+    assert loops and not any(re.search(r"%rsp|\[sp", loop) for loop in loops)

@@ -9,7 +9,6 @@ from tensmith.ir.expr.dots import (
     INT16_PAIRS,
     MIXED_BYTES,
     SIGNED_BYTES,
-    SMALL_BYTES,
     Dot,
 )
 
@@ -19,7 +18,6 @@ class Instruction:
     intrinsic: str
     element: str  # LLVM's type for the elements of its operands
     accumulates: bool = True
-    first: str | None = None  # makes 16-bit sums of pairs, which `intrinsic` then multiplies by ones
 
 
 # For each width of x86 vector: the feature, pmaddwd and pmaddubsw.
@@ -48,11 +46,9 @@ def dot_instruction(dot: Dot, target: Target) -> Instruction | None:
         return Instruction(f"x86.avx512bf16.dpbf16ps.{bits}", "bfloat")
     if dot is INT16_PAIRS and has_vnni:
         return Instruction(f"x86.avx512.vpdpwssd.{bits}", "i16")
-    level, pairs, small_bytes = _MULTIPLY_ADDS.get(bits, ("", "", ""))
+    level, pairs, byte_pairs = _MULTIPLY_ADDS.get(bits, ("", "", ""))
     if dot is INT16_PAIRS and (bits == 128 or level in features):
         return Instruction(pairs, "i16", accumulates=False)
-    if dot is SMALL_BYTES and level in features:
-        return Instruction(pairs, "i8", accumulates=False, first=small_bytes)
     if dot is BYTE_PAIRS and level in features:
-        return Instruction(small_bytes, "i8", accumulates=False)
+        return Instruction(byte_pairs, "i8", accumulates=False)
     return None

@@ -279,8 +279,6 @@ class ExpressionWriter:
             products = self.intrinsic(chosen.intrinsic, pairs, *operands)
             added = self.instruction(f"add {pairs} {halves}, {products}")
             return self._pinned(result, self.instruction(f"bitcast {pairs} {added} to {result}"))
-        if chosen.first is not None:
-            operands = [(pairs, self.intrinsic(chosen.first, pairs, *operands)), (pairs, "splat (i16 1)")]
         products = self.intrinsic(chosen.intrinsic, result, *operands)
         return self._pinned(result, self.instruction(f"add {self.typed(total)}, {products}"))
 

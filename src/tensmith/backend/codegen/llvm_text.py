@@ -59,6 +59,7 @@ class _FunctionWriter(ExpressionWriter):
                 "}",
                 *sorted(self.declarations),
                 "!0 = !{}",
+                '!1 = !{!"branch_weights", i32 65535, i32 1}',
                 "",
             )
         )
@@ -158,7 +159,8 @@ class _FunctionWriter(ExpressionWriter):
             self._end_block(f"br label %{latch}", latch)
             self.lines.append(f"  {following} = add nsw {self.typed(index)}, 1")
         again = self.instruction(f"icmp slt i64 {following}, {end}")
-        self._end_block(f"br i1 {again}, label %{head}, label %{done}", done)
+        weights = ", !prof !1" if loop.hot else ""
+        self._end_block(f"br i1 {again}, label %{head}, label %{done}{weights}", done)
 
     def _stored_type(self, dtype: DType) -> DType:
         """A short pointer still fills its slot, so that it can be read back as an integer."""

@@ -53,6 +53,8 @@ def contraction_kernel(kernel: KernelBuilder) -> None:
 
 
 class _Contraction:
+    band_share = BAND_SHARE
+
     def __init__(self, kernel: KernelBuilder, problem: Product) -> None:
         self.kernel, self.b, self.problem = kernel, kernel.b, problem
         self.tile = tile = choose_tile(kernel, problem.node.dtype, problem.rows, problem.columns, problem.dot)
@@ -62,7 +64,7 @@ class _Contraction:
             alone = tile.rows if self.tiles.count == 1 else tile.rows // 2
             self.tile = replace(tile, streamed_rows=min(alone, MOST_STREAMED_ROWS))
         self.l2_size = kernel.target.l2_bytes // tile.dtype.itemsize  # sizes are in elements
-        self.band_size = self.l2_size // kernel.choices.number("band share", BAND_SHARE, 2, 8, 1, 16)
+        self.band_size = self.l2_size // kernel.choices.number("band share", self.band_share, 2, 4, 8, 1, 16)
         self.panel_size, self.trips = self._panel()
         band_panels = maximum(self.band_size // maximum(self.panel_size, 1), 1)
         self.bands = split_evenly(ceil_div(problem.columns, tile.width), band_panels)
@@ -195,9 +197,11 @@ class _Contraction:
 class _ShortSumContraction(_Contraction):
     """The same tasks, with the products of `short_sums`."""
 
+    band_share = BAND_SHARE // 2  # rows are copied and measured again for each band
+
     def __init__(self, kernel: KernelBuilder, problem: Product) -> None:
         super().__init__(kernel, problem)
-        self.short_sums = ShortSums(kernel, problem, self.tile, self.tiles.lengths(self.tile.rows)[0])
+        self.short_sums = ShortSums(kernel, problem, self.tile, self.tiles.lengths(self.tile.rows))
 
     def _panel(self) -> tuple[Size, Size]:
         packing = self._packing(self.problem.weight_panels(self.tile, 0)[0])

@@ -72,8 +72,8 @@ def ranked_tiles(
     def tallest(vectors: int) -> Tile:
         free = target.vector_registers - vectors
         fitting = (free - 2) // (vectors + 1) if by_lane else (free - spare) // vectors
-        if dot is BYTE_PAIRS:  # a run's weights stay in registers, and the sums in L1
-            fitting = MOST_ROWS if (RUN + 1) * vectors + spare <= target.vector_registers else 1
+        if dot is BYTE_PAIRS:  # its sums need no constant, but a whole run of weights must fit too
+            fitting = (free - 2) // vectors if (RUN + 1) * vectors + spare <= target.vector_registers else 1
         return Tile(dtype, max(min(fitting, MOST_ROWS, estimate(rows)), 1), vectors, lanes, dot, by_lane)
 
     def speed(tile: Tile) -> tuple[float, int, int]:
@@ -186,7 +186,7 @@ def multiply(
 
         streams = heights[0] <= tile.streamed_rows
         unroll = STREAMS if streams else tile.unroll
-        with b.loop(terms.depth // unroll, "k") as k:
+        with b.loop(terms.depth // unroll, "k", hot=True) as k:
             if streams:
                 for stream in range(STREAMS):
                     steps(stream * (terms.depth // STREAMS) + k, 1)

@@ -135,7 +135,7 @@ def _folded(quantiser: _Quantiser) -> Node | None:
     if linear.reach > LARGEST_LEVEL:
         steps = _clipped(steps, low - zero, high - zero)
     levels = add(nearest_integer(steps), scalar(zero, int32)) if zero else nearest_integer(steps)
-    return cast(_clipped(levels, low, high), dtype=quantiser.dtype)  # x86 and Arm clamp as they narrow
+    return cast(_clipped(levels, low, high), dtype=quantiser.dtype)  # x86 clamps as it narrows
 
 
 def _clipped(x: Node, low: float, high: float) -> Node:

@@ -14,32 +14,33 @@ from tensmith.base.target import Target
 from tensmith.compiler.kernels.direct import is_depthwise
 from tensmith.compiler.kernels.group import is_product, is_view
 from tensmith.compiler.kernels.products import needs_padding
+from tensmith.compiler.kernels.short_sums import suits_short_sums
 from tensmith.compiler.kernels.winograd import EXACT_FORMS, gains_in_int16
 from tensmith.compiler.ops.contraction import conv, matmul
 from tensmith.compiler.ops.creation import scalar, settle
 from tensmith.compiler.ops.elementwise import cast, mul, sub
-from tensmith.compiler.ops.movement import pad, reshaped, transpose
+from tensmith.compiler.ops.movement import pad, pad_axis, reshaped, transpose
 from tensmith.compiler.ops.precision import convert
 from tensmith.compiler.ops.quantization import flipped
 from tensmith.compiler.ops.reduction import reduce
+from tensmith.compiler.ops.windows import Window
 from tensmith.compiler.passes.fold_constants import find_weights
+from tensmith.compiler.passes.layout import THIN_CHANNELS
 from tensmith.ir.expr.dots import (
     BFLOAT16_PAIRS,
     BYTE_PAIRS,
     INT16_PAIRS,
     MIXED_BYTES,
     SIGNED_BYTES,
-    SMALL_BYTES,
     Dot,
 )
 from tensmith.ir.expr.size import Size, at_most, maximum, product
-from tensmith.ir.graph.evaluate import evaluate
+from tensmith.ir.graph.evaluate import evaluate, static_shape
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
 
-INTEGER_DOTS = (MIXED_BYTES, SIGNED_BYTES, BYTE_PAIRS, SMALL_BYTES, INT16_PAIRS)  # fastest first
-SPEEDS = {BYTE_PAIRS: 1.6, SMALL_BYTES: 1.3, INT16_PAIRS: 1.0}  # on x86 without VNNI
-HIGHEST_SHORT_ZERO = 32  # above it, most runs would be too large for 16-bit sums
+INTEGER_DOTS = (MIXED_BYTES, SIGNED_BYTES, BYTE_PAIRS, INT16_PAIRS)  # fastest first
+SPEEDS = {BYTE_PAIRS: 1.7, INT16_PAIRS: 1.0}  # on x86 without VNNI
 DEEPEST_EXACT_SUM = 2**31 // 255**2
 MOST_VIEWS = 16  # between a dequantisation and its product
 
@@ -213,7 +214,7 @@ def _of_bytes(node: Node, left: _Quantised, right: _Quantised, dot: Dot) -> Node
     """`(x - zero) @ w` as `x @ w - zero * sum(w)`, if the centred weights fit in a byte."""
     w = right.centred(int16)
     values = evaluate(w)
-    lowest, highest = (-dot.largest_right, dot.largest_right) if dot.largest_right else dot.right.limits
+    lowest, highest = dot.right.limits
     if values.min() < lowest or values.max() > highest:
         return None
     if not _stores_its_zero(left):  # which must stand in the padding
@@ -222,7 +223,7 @@ def _of_bytes(node: Node, left: _Quantised, right: _Quantised, dot: Dot) -> Node
     x = flipped(left.stored) if shift else left.stored
     zero = scalar(0, int32) if left.zero is None else settle(reshaped(left.zero, ()))
     zero = settle(sub(zero, scalar(-shift, int32)))
-    if dot is BYTE_PAIRS and (zero.data is None or zero.data > HIGHEST_SHORT_ZERO):
+    if dot is BYTE_PAIRS and not suits_short_sums(values, None if zero.data is None else int(zero.data)):
         return None
     if node.op is conv:
         x, node = _padded_with(x, convert(zero, dot.left), node)
@@ -260,8 +261,41 @@ def _padded_with(x: Node, zero: Node, node: Node) -> tuple[Node, Node]:
 
 
 def _product(node: Node, x: Node, w: Node, dot: Dot) -> Node:
+    if _packs_lines(node, dot):
+        x, w, node = _lines_as_lanes(x, w, node, dot.length)
     assert node.op is not None
     if missing := -w.shape[-2] % dot.length:
         x = pad(x, scalar(0, x.dtype), before=(0,) * x.rank, after=(*(0,) * (x.rank - 1), missing))
         w = pad(w, scalar(0, w.dtype), before=(0,) * w.rank, after=(*(0,) * (w.rank - 2), missing, 0))
     return node.op(x, w, **node.attributes, dot=dot)
+
+
+def _packs_lines(node: Node, dot: Dot) -> bool:
+    """Whether a few channels leave lanes part empty, and every window starts at a whole lane of its line."""
+    if node.op is not conv or node.rank < 3 or node.attributes["groups"] != 1:
+        return False
+    channels, window = static_shape(node.inputs[1].shape)[-2], node.attributes["windows"][-1]
+    is_thin = channels <= THIN_CHANNELS and channels % dot.length != 0
+    return is_thin and window.dilation == 1 and window.stride * channels % dot.length == 0
+
+
+def _lines_as_lanes(x: Node, w: Node, node: Node, length: int) -> tuple[Node, Node, Node]:
+    """Take each lane of a padded line as a pixel, whichever pixels its numbers come from."""
+    *outer, window = node.attributes["windows"]
+    *taps, size, channels, filters = static_shape(w.shape)
+    strides = window.count + -(-size // window.stride) - 1
+    x = pad_axis(
+        x,
+        scalar(0, x.dtype),
+        x.rank - 2,
+        window.before,
+        strides * window.stride - window.before - x.shape[-2],
+    )
+    step, lanes = window.stride * channels // length, -(-size * channels // length)
+    w = reshaped(w, (*taps, size * channels, filters))
+    w = pad_axis(w, scalar(0, w.dtype), len(taps), 0, -size * channels % length)
+    return (
+        reshaped(x, (*x.shape[:-2], strides * step, length)),
+        reshaped(w, (*taps, lanes, length, filters)),
+        replace(node, attributes={**node.attributes, "windows": (*outer, Window(lanes, window.count, step))}),
+    )

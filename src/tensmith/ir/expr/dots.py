@@ -17,7 +17,6 @@ class Dot:
     left: DType
     right: DType
     total: DType
-    largest_right: int | None = None  # it is exact only while the right numbers are no larger than this
     in_halves: bool = False  # each pair of products goes to its own half of the lane, and those sums wrap
 
     @property
@@ -51,14 +50,11 @@ def _part(word: Expr, dtype: DType, place: int) -> Expr:
 
 INT16_PAIRS = Dot("dot_int16", int16, int16, int32)
 MIXED_BYTES = Dot("dot_uint8_int8", uint8, int8, int32)
-SMALL_BYTES = Dot("dot_uint8_int7", uint8, int8, int32, 64)  # two products must fit in 16 bits
 SIGNED_BYTES = Dot("dot_int8", int8, int8, int32)
 BFLOAT16_PAIRS = Dot("dot_bfloat16", bfloat16, bfloat16, float32)
 # Exact only while each pair of products fits in int16. `joined_halves` finishes its totals.
 BYTE_PAIRS = Dot("dot_byte_pairs", uint8, int8, int32, in_halves=True)
-DOTS = {
-    dot.name: dot for dot in (MIXED_BYTES, SIGNED_BYTES, SMALL_BYTES, INT16_PAIRS, BFLOAT16_PAIRS, BYTE_PAIRS)
-}  # fastest first
+DOTS = {dot.name: dot for dot in (MIXED_BYTES, SIGNED_BYTES, INT16_PAIRS, BFLOAT16_PAIRS, BYTE_PAIRS)}
 
 
 def joined_halves(halves: Expr, total: Operand = 0) -> Expr:

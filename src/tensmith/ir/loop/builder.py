@@ -101,7 +101,7 @@ class Builder:
 
     @contextmanager
     def loop(
-        self, end: Size, name: str = "i", *, begin: Size = 0, within: Size | None = None
+        self, end: Size, name: str = "i", *, begin: Size = 0, within: Size | None = None, hot: bool = False
     ) -> Iterator[Size]:
         """Count from `begin` up to `end`. `within` promises the range from 0 to it, for simpler sizes."""
         once = end - begin == 1
@@ -111,7 +111,7 @@ class Builder:
         if once and not nodes.breaks(tuple(body)):
             self._blocks[-1].extend(body)
         elif end != begin:
-            self.emit(nodes.For(atom_of(index), begin, end, tuple(body)))
+            self.emit(nodes.For(atom_of(index), begin, end, tuple(body), hot))
 
     @contextmanager
     def forever(self) -> Iterator[None]:

@@ -94,6 +94,7 @@ class For:
     begin: Size
     end: Size
     body: Block
+    hot: bool = False  # its values have the first claim on registers, however few its trips
 
 
 @dataclass(frozen=True, eq=False)
