@@ -15,7 +15,7 @@ from tensmith.compiler.kernels.softmax_form import Softmax, find_softmax
 from tensmith.compiler.kernels.tile import split_evenly
 from tensmith.compiler.ops.reduction import reduce
 from tensmith.ir.expr.index import unflatten
-from tensmith.ir.expr.scalar import equal, expr
+from tensmith.ir.expr.scalar import equal, expr, select
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum, round_up
 
 FEW_ROWS = 8  # up to here, packing the keys and values costs more than it saves
@@ -37,7 +37,7 @@ def attention_kernel(kernel: KernelBuilder) -> None:
     if streams and not at_most(few + 1, operands.rows):
         plans.append(_FewRows(operands, form, minimum(operands.rows, few)))
     if not plans or not at_most(operands.rows, few):
-        plans.append(_ManyRows(operands, form))
+        plans.append(_ManyRows(operands, form, few + 1))
     many = minimum(maximum(operands.rows - few, 0), 1)
     with kernel.task_loop(plans[0].tasks + many * (plans[-1].tasks - plans[0].tasks)) as task:
         if len(plans) == 1:
@@ -89,12 +89,21 @@ class _Plan(ABC):
             first, end = maximum(start, span.first), minimum(start + products.block, span.end)
             block = Span(b.index(first, "first"), b.index(end, "end"))
             products.prepare(group, start, block)
+            following = self._following(group, block, span)
             with b.loop(tiles[1], "tile") as turn:
+                products.fetch(*following, turn, tiles[1])
                 row, height = products.tiles.run(b, tiles[0] + turn)
                 own = b.index(row - top, "row")
                 seen = self.reach.of(own, height, block)
                 with b.if_(expr(seen.first) < seen.end):
                     self._tile(group, (row, own, height), start, seen, records.beyond(own))
+
+    def _following(self, group: Size, block: Span, span: Span) -> tuple[Size, Span]:
+        """The group and the keys that this thread is likely to need after `block`."""
+        b, groups, more = self.b, self.operands.groups, expr(block.end) < span.end
+        first = b.index(select(more, block.end, 0), "first")
+        group = b.index(select(more, group, minimum(group + 1, groups - 1)), "group", groups)
+        return group, Span(first, minimum(first + self.products.block, span.end))
 
     def _tile(
         self, group: Size, rows: tuple[Size, Size, Size], start: Size, span: Span, records: Rows
@@ -115,8 +124,8 @@ class _Plan(ABC):
 class _ManyRows(_Plan):
     """A task is some tiles of one group."""
 
-    def __init__(self, operands: Operands, form: Softmax) -> None:
-        products = Packed(operands)
+    def __init__(self, operands: Operands, form: Softmax, fewest_rows: int) -> None:
+        products = Packed(operands, fewest_rows)
         tiles = products.tiles.count
         most = minimum(maximum(operands.groups * tiles // WANTED_TASKS, TASK_TILES[0]), TASK_TILES[1])
         self._runs = split_evenly(tiles, most)

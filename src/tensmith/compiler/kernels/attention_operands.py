@@ -49,7 +49,9 @@ class Operands:
     def value(self, group: Size, key: Size, column: Size, lanes: Lanes) -> Expr:
         return self.second.right_matrix(group * self.sharing).element(self.kernel, key, column, lanes)
 
-    def prefetch(self, problem: MatrixProduct, group: Size, key: Size, first: Size, count: int) -> None:
+    def prefetch(
+        self, problem: MatrixProduct, group: Size, key: Size, first: Size, count: int, level: int = 1
+    ) -> None:
         """Start to fetch `count` numbers of a key or its value, if they come from one place in memory."""
         kernel, node = self.kernel, problem.right
         within = (first, key) if problem is self.first else (key, first)
@@ -62,7 +64,7 @@ class Operands:
         if not immediate(node):
             array, offset = kernel.locate(node, index)
             for at in range(0, count, CACHE_LINE // node.dtype.itemsize):
-                kernel.b.prefetch(array.address(offset + at), 1)
+                kernel.b.prefetch(array.address(offset + at), level)
 
     def lies_by_key(self, problem: MatrixProduct) -> bool:
         """Whether the numbers of one key, or of its value, are neighbours in memory."""

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tensmith.base.dtypes import boolean
 from tensmith.compiler.kernels.attention_operands import Operands, padded
 from tensmith.compiler.kernels.attention_reach import Span
 from tensmith.compiler.kernels.panels import pack_panel
@@ -19,6 +20,7 @@ from tensmith.ir.schedule.lanes import Lanes, across_lanes, vector_loop
 
 MOST_STREAMED_ROWS = 4
 MOST_PACKED_KEYS = 512
+BLOCK_SHARE = 4  # a block takes this fraction of L2, which also holds the next block and the rows
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Products(ABC):
     def prepare(self, group: Size, start: Size, span: Span) -> None:  # noqa: B027
         """Get ready for the keys in `span`, which are in the block that begins at `start`."""
 
+    def fetch(self, group: Size, span: Span, turn: Size, turns: Size) -> None:  # noqa: B027
+        """Do one of `turns` shares of prefetching the keys that will be prepared next."""
+
     @abstractmethod
     def score(self, group: Size, start: Size, span: Span, height: Size, queries: Rows, scores: Rows) -> None:
         """Write each query's product with each key."""
@@ -63,13 +68,15 @@ class Products(ABC):
 class Packed(Products):
     """A block's keys and values are packed into panels that stay in L2, for the contraction's tile."""
 
-    def __init__(self, operands: Operands) -> None:
+    def __init__(self, operands: Operands, fewest_rows: int) -> None:
         super().__init__(operands)
         kernel, dtype = self.kernel, operands.dtype
         self._tile = tile = choose_tile(kernel, dtype, operands.rows, operands.width)
         self.height, self.granule, self.tiles = tile.rows, tile.width, split_evenly(operands.rows, tile.rows)
+        shortest = min(rows // -(-rows // tile.rows) for rows in range(fewest_rows, fewest_rows + tile.rows))
+        self._heights = [height for height in self.tiles.lengths(tile.rows) if height >= shortest]
         key_bytes = max(estimate(operands.depth + operands.width), 1) * dtype.itemsize
-        fitting = max(min(kernel.target.l2_bytes // 2 // key_bytes, MOST_PACKED_KEYS), 1)
+        fitting = max(min(kernel.target.l2_bytes // BLOCK_SHARE // key_bytes, MOST_PACKED_KEYS), 1)
         wanted = kernel.choices.number("block keys", fitting, -(-fitting // 2), 2 * fitting)
         if isinstance(operands.keys, int):
             wanted = estimate(split_evenly(operands.keys, wanted).longest)
@@ -94,22 +101,31 @@ class Packed(Products):
             panel = self._value_panel(start, number)
             pack_panel(self.kernel, tile, values, number, panel, (span.first, span.end))
 
+    def fetch(self, group: Size, span: Span, turn: Size, turns: Size) -> None:
+        b, operands = self.b, self.operands
+        share = b.index(ceil_div(self.block, turns), "share")
+        first = b.index(span.first + turn * share, "first")
+        with b.loop(minimum(first + share, span.end), "key", begin=first, within=operands.keys) as key:
+            for problem, count in ((operands.first, operands.depth), (operands.second, operands.width)):
+                if operands.lies_by_key(problem):
+                    operands.prefetch(problem, group, key, 0, estimate(count), level=2)
+
     def score(self, group: Size, start: Size, span: Span, height: Size, queries: Rows, scores: Rows) -> None:
         tile, width = self._tile, self._tile.width
         with self.b.loop(ceil_div(span.end, width), "panel", begin=span.first // width) as number:
             terms = Terms(lambda _, row: queries[row], self.operands.depth, self._key_panel(start, number))
             corner = Rows(scores.first.shifted(number * width), scores.pitch)
-            multiply(self.b, tile, height, self.tiles.lengths(tile.rows), terms, corner.__getitem__)
+            multiply(self.b, tile, height, self._heights, terms, corner.__getitem__)
 
     def add(self, group: Size, start: Size, span: Span, height: Size, weights: Rows, sums: Rows) -> None:
         tile, width = self._tile, self._tile.width
         left = Rows(weights.first.shifted(span.first), weights.pitch)
-        count, heights = self.b.index(span.count, "count"), self.tiles.lengths(tile.rows)
+        count, always = self.b.index(span.count, "count"), Const(True, boolean)
         with self.b.loop(ceil_div(self.operands.width, width), "panel") as number:
             panel = self._value_panel(start, number).shifted(span.first * width)
             terms = Terms(lambda _, row: left[row], count, panel)
             corner = Rows(sums.first.shifted(number * width), sums.pitch)
-            multiply(self.b, tile, height, heights, terms, corner.__getitem__, resume=expr(0) < 1)
+            multiply(self.b, tile, height, self._heights, terms, corner.__getitem__, resume=always)
 
     def _key_panel(self, start: Size, number: Size) -> Array:
         return self._keys.shifted((number * self._tile.width - start) * self.operands.depth)
