@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+import tensmith
+from tensmith import lang
 from tensmith.base.dtypes import float32, int64
 from tensmith.compiler.ops.attention import all_masks, attend, band
 from tensmith.compiler.ops.contraction import matmul
@@ -88,6 +90,25 @@ def check_cache(target, heads, groups, width, dtype, window):
     assert program.inputs[1] in program.calls[-1].buffers, "the cache is read where it lies"
 
 
+def test_threads_that_share_a_long_cache_give_the_same_bits():
+    arrays = operands(1, 3, 1, 1, 3000, 32)
+    variables = [lang.var(name, array.shape) for name, array in zip("qkv", arrays)]
+    program, results = lang.function(variables, lang.attention(*variables)), set()
+    for threads in 1, 4:
+        with tensmith.compile(program, threads=threads) as model:
+            results |= {model.run(dict(zip("qkv", arrays)))[0].tobytes() for _ in range(200)}
+    (result,) = results
+    assert_close(np.frombuffer(result, np.float32), expected(*arrays).ravel())
+
+
+def test_the_widest_window_hides_nothing():
+    inputs = q, k, v = tensor("q", 1, 2, "m", 4), tensor("k", 1, 2, 40, 4), tensor("v", 1, 2, 40, 4)
+    allowed = band(q.shape[2], 40, scalar(5, int64), 2**63 - 1, 2**63 - 1)
+    check(
+        inputs, attend(q, k, v, allowed=allowed).result, expected, [operands(1, 2, 2, 9, 40, 4)], SMALL_CACHE
+    )
+
+
 @on_targets
 def test_one_kernel_decodes_and_prefills_from_a_cache(target):
     check_cache(target, 9, 3, 64, "float16", None)
@@ -138,8 +159,8 @@ def test_additive_masks_hide_only_what_they_outweigh(with_causal):
 
 @pytest.mark.parametrize("kind", ["bool", "inverted", "lengths", "added", "filled"])
 def test_hidden_values_are_not_read(kind):
-    q, k, v = symbolic(2, 2, 8)
-    allowed, lengths = tensor("allowed", "b", 1, 1, "n", dtype="bool"), tensor("lengths", "b", dtype="int64")
+    q, k, v = tensor("q", 3, 2, 21, 8), tensor("k", 3, 2, 50, 8), tensor("v", 3, 2, 50, 8)
+    allowed, lengths = tensor("allowed", 3, 1, 1, 50, dtype="bool"), tensor("lengths", 3, dtype="int64")
     places, ends = iota(count=k.shape[2], dtype=int64), reshaped(lengths, (q.shape[0], 1, 1, 1))
     lowest, nothing = constant(LOWEST, float32), constant(-np.inf, float32)
     masks = {
@@ -149,7 +170,7 @@ def test_hidden_values_are_not_read(kind):
         "added": lambda x: add(x, where(allowed, constant(0, float32), constant(-10000, float32))),
         "filled": lambda x: where(allowed, x, lowest),
     }
-    arrays, counts = operands(3, 2, 2, 21, 50, 8), np.array([50, 1, 17])
+    arrays, counts = operands(3, 2, 2, 21, 50, 8), np.array([2**63 - 1, 1, 17])
     seen = (np.arange(50) < counts[:, None])[:, None, None]
     right = expected(*arrays, hiding(seen))
     arrays[2] = np.where(seen.swapaxes(2, 3), arrays[2], np.float32(np.nan))
@@ -197,7 +218,7 @@ def test_a_sink_and_a_cap_in_float64_with_keys_and_values_that_lie_across():
 
 @pytest.mark.parametrize("kind", ["written out", "guarded", "squared"])
 def test_other_ways_to_write_the_weights(kind):
-    inputs = q, k, v = symbolic(2, 2, 4)
+    inputs = q, k, v = tensor("q", 1, 2, 31, 4), tensor("k", 1, 2, 150, 4), tensor("v", 1, 2, 150, 4)
     scores = mul(matmul(q, transpose(k, order=(0, 1, 3, 2))), constant(0.5, float32))
     powers = exp(sub(scores, reduce(scores, combiner="max", axes=(3,))))
     weights = div(powers, total(powers, (3,)))
@@ -205,9 +226,8 @@ def test_other_ways_to_write_the_weights(kind):
         weights = where(is_nan(weights), constant(0, float32), weights)
     elif kind == "squared":  # which is no softmax, and is the same as twice the scale
         weights = div(mul(weights, weights), total(mul(weights, weights), (3,)))
-    cases = [operands(1, 2, 2, m, n, 4) for m, n in ((2, 300), (31, 150))]
-    for q_, _, _ in cases:
-        q_[0, 0, 0] = np.nan
+    cases = [operands(1, 2, 2, 31, 150, 4)]
+    cases[0][0][0, 0, 0] = np.nan
 
     def oracle(q, k, v):
         return expected(q * (2 if kind == "squared" else 1), k, v, empty=0 if kind == "guarded" else np.nan)

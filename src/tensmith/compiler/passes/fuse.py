@@ -47,7 +47,7 @@ DEEPEST_INLINING = 24  # bounds both a kernel's size and the recursion that buil
 MOST_MEMBERS = 256
 MOST_INDEX_OPERATIONS = 24  # each reshape in a chain can multiply them, and the time to compile with them
 CENTRED_SHARE = 16
-WIDEST_HEAD = 512  # attention packs whole operands, which only pays while they are narrow
+WIDEST_HEAD = 512  # attention keeps each row's query and sums in cache, which needs them narrow
 
 
 def fuse(graph: Graph, weights: Collection[Node]) -> list[Group]:

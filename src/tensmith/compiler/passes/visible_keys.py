@@ -37,6 +37,7 @@ from tensmith.ir.graph.node import Node
 
 FEWEST_KEYS = 32  # with fewer, there is too little to skip
 LONGEST_PATH = 8
+FARTHEST = 1 << 61
 FAINT = 1000  # this far below a row's best, a mask leaves a power of exactly zero even in float64
 GAP_SHARE = 8  # scores may span this fraction of that gap, which leaves room for rounding at any magnitude
 
@@ -115,12 +116,17 @@ def _band(condition: Node, keys: Size) -> Bounds | None:
     if lower is None or upper is None:
         return None
     slope, strict = upper[0] - lower[0], int(condition.op is less)
+    low, high = _capped(lower[1]), _capped(upper[1])
     if slope == 1:
-        return settle(add(sub(lower[1], upper[1]), scalar(strict, int64))), scalar(keys, int64)
-    if slope == -1:  # capped first, since a huge length stands for "no limit", and must not overflow
-        last = minimum(sub(upper[1], lower[1]), scalar(keys, int64))
-        return scalar(0, int64), settle(add(last, scalar(1 - strict, int64)))
+        return settle(add(settle(sub(low, high)), scalar(strict, int64))), scalar(keys, int64)
+    if slope == -1:
+        return scalar(0, int64), settle(add(settle(sub(high, low)), scalar(1 - strict, int64)))
     return None
+
+
+def _capped(position: Node) -> Node:
+    """The largest integer often stands for "no limit", and must not overflow."""
+    return settle(minimum(settle(maximum(position, scalar(-FARTHEST, int64))), scalar(FARTHEST, int64)))
 
 
 def _line(node: Node, keys: Size, depth: int) -> tuple[int, Node] | None:
