@@ -159,7 +159,7 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub):
     folder = locate("owner/model")
     assert set(os.listdir(folder)) == needed
     hub.requests.clear()
-    assert locate("owner/model") == folder and not hub.requests
+    assert locate("owner/model") == locate("hf://owner/model") == folder and not hub.requests
     (folder / "chat_template.jinja").unlink()
     assert set(os.listdir(locate("owner/model"))) == needed
 

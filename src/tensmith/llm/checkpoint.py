@@ -8,6 +8,7 @@ from pathlib import Path
 import xxhash
 
 from tensmith.api.digests import digest_file
+from tensmith.api.hub import SCHEME
 from tensmith.base.errors import ModelError
 from tensmith.base.files import checked_path
 from tensmith.llm.architectures import read_settings
@@ -25,9 +26,9 @@ def locate(source: str | os.PathLike[str]) -> Path:
         return Path(path)
     if os.path.exists(path):
         raise ModelError(f"'{text}' is a file: give the folder that holds config.json and the weights")
-    if not isinstance(source, str) or not _HUB_NAME.fullmatch(text):
+    if not isinstance(source, str) or not _HUB_NAME.fullmatch(name := text.removeprefix(SCHEME)):
         raise ModelError(f"there is no folder '{text}'")
-    return snapshot(text)
+    return snapshot(name)
 
 
 class Checkpoint:

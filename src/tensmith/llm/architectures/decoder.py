@@ -160,11 +160,14 @@ class Decoder:
         own = head.times(x)
         if self._shard.workers == 1:
             return own
-        sizes = [len(shard.vocabulary) for shard in self._shards]
-        if missing := max(sizes) - own.shape[1]:
+        parts = [shard.vocabulary for shard in self._shards]
+        if missing := max(map(len, parts)) - own.shape[1]:
             own = lang.pad(own, ((0, 0), (0, missing)))
-        gathered = lang.allgather(own, len(sizes))
-        return lang.concatenate([gathered[rank, :, :size] for rank, size in enumerate(sizes)], axis=1)
+        gathered = lang.allgather(own, len(parts))
+        whole: Expr = lang.zeros((self._rows, self.settings.vocabulary))
+        for rank, part in enumerate(parts):  # plain copies, where a concatenation would test each element
+            whole = lang.overwrite(whole, gathered[rank, :, : len(part)], part.start, axis=1)
+        return whole
 
     def _apply(
         self, layer: Dense, x: Expr, scale: NDArray[np.float32] | None = None, levelled: bool = True
