@@ -123,8 +123,9 @@ class Decoder:
             k.outputs(shard.groups, width),
             v.outputs(shard.groups, width),
         )
-        # The values' columns differ most in size, and levelling them apart cuts their error severalfold.
-        return [*project(q, k), *project(v)] if self._quantiser else project(q, k, v)
+        # The values' columns differ most in size. At 4 bits, levelling them apart is worth another kernel.
+        apart = self._quantiser is not None and self._quantiser.bits == 4
+        return [*project(q, k), *project(v)] if apart else project(q, k, v)
 
     def attend(self, x: Expr, q: Expr, k: Expr, v: Expr, output: Dense) -> Expr:
         """Add the next layer's attention to `x`. After the last layer's, only the wanted rows are left."""
