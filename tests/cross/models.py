@@ -1,8 +1,9 @@
 """Small models that between them use every kernel template, each with its feeds."""
 
 import numpy as np
+from ml_dtypes import bfloat16
 
-from tensmith import te
+from tensmith import lang, te
 from tests.small_models import parse
 
 
@@ -87,6 +88,21 @@ def quantised():
     }"""
     weight = np.random.default_rng(5).integers(-128, 128, (64, 40), np.int8)
     return parse(graph, w=weight), _normal(6, x=(7, 64))
+
+
+def narrow_weights():
+    """Products with 4-bit and 8-bit codes and with bfloat16. Rounding these inputs loses nothing."""
+    random, x = np.random.default_rng(8), lang.var("x", ("m", 96))
+    scales = random.uniform(0.5, 1, (21, 3)).astype(np.float16)
+    results = [
+        lang.linear(
+            rows, random.integers(256, size=(21, 12 * bits), dtype=np.uint8), scales, None, bits, True
+        )
+        for bits in (4, 8)
+        for rows in (x, x[:1])
+    ]
+    results.append(lang.linear(x, random.standard_normal((21, 96)).astype(bfloat16)))
+    return lang.function([x], tuple(results)), {"x": random.integers(-1, 2, (13, 96)).astype(np.float32)}
 
 
 def data_dependent():

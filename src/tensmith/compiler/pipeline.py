@@ -14,6 +14,7 @@ from tensmith.compiler.passes.common_subexpressions import merge_common_subexpre
 from tensmith.compiler.passes.fold_constants import fold_constants
 from tensmith.compiler.passes.fold_requantisation import fold_requantisation
 from tensmith.compiler.passes.fold_scales import fold_scales
+from tensmith.compiler.passes.keep_narrow import keep_weights_narrow
 from tensmith.compiler.passes.layout import pad_thin_convolutions, sink_transposes
 from tensmith.compiler.passes.narrow_products import narrow_quantised_products, round_products
 from tensmith.compiler.passes.prepare_linear import prepare_linear
@@ -41,6 +42,7 @@ def passes(target: Target) -> list[Callable[[Graph], Graph]]:
         sink_transposes,
         partial(narrow_quantised_products, target=target),
         fold_requantisation,
+        partial(keep_weights_narrow, target=target),
         fold_scales,
         partial(round_products, target=target),
         partial(prepare_linear, target=target),

@@ -52,3 +52,8 @@ def dot_instruction(dot: Dot, target: Target) -> Instruction | None:
     if dot is BYTE_PAIRS and level in features:
         return Instruction(byte_pairs, "i8", accumulates=False)
     return None
+
+
+def rounds_to_bfloat16(target: Target) -> bool:
+    """Whether the user lets products round their operands, and the CPU gains by it."""
+    return target.bf16_products and dot_instruction(BFLOAT16_PAIRS, target) is not None

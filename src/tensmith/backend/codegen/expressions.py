@@ -272,7 +272,8 @@ class ExpressionWriter:
         if chosen.accumulates:
             # Arm takes a lane only as the last operand, and it is the left one that is broadcast.
             ordered = operands[::-1] if dot.left is dot.right else operands
-            return self.intrinsic(chosen.intrinsic, result, self.pair(total), *ordered)
+            added = self.intrinsic(chosen.intrinsic, result, self.pair(total), *ordered)
+            return self._pinned(result, added) if self.target.architecture == "aarch64" else added
         pairs = f"<{2 * node.lanes} x i16>"
         if dot.in_halves:
             halves = self.instruction(f"bitcast {self.typed(total)} to {pairs}")
@@ -284,7 +285,8 @@ class ExpressionWriter:
 
     def _pinned(self, kind: str, total: str) -> str:
         """An empty asm stops LLVM from regrouping a chain of sums, which would spill a tile."""
-        return self.instruction(f'call {kind} asm sideeffect "", "=v,0"({kind} {total}) nounwind')
+        register = "w" if self.target.architecture == "aarch64" else "v"
+        return self.instruction(f'call {kind} asm sideeffect "", "={register},0"({kind} {total}) nounwind')
 
     def _shuffle(self, node: Primitive) -> str:
         first, last = node.arguments[0], node.arguments[-1]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tensmith.backend.codegen.dot_instructions import dot_instruction
+from tensmith.backend.codegen.dot_instructions import dot_instruction, rounds_to_bfloat16
 from tensmith.base.dtypes import DType, bfloat16, float32, int8, int16, int32, uint8
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.direct import is_depthwise
@@ -55,9 +55,8 @@ def narrow_quantised_products(graph: Graph, target: Target) -> Graph:
 
 
 def round_products(graph: Graph, target: Target) -> Graph:
-    """Round float32 operands to bfloat16, where the user allows it and the CPU gains by it."""
-    worthwhile = target.bf16_products and dot_instruction(BFLOAT16_PAIRS, target)
-    return narrow_products(graph, [BFLOAT16_PAIRS]) if worthwhile else graph
+    """Round float32 operands to bfloat16, where that is allowed and pays."""
+    return narrow_products(graph, [BFLOAT16_PAIRS]) if rounds_to_bfloat16(target) else graph
 
 
 def narrow_products(

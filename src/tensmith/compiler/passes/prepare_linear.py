@@ -1,6 +1,6 @@
 """Chooses the arithmetic of each product with a stored weight."""
 
-from tensmith.backend.codegen.dot_instructions import dot_instruction
+from tensmith.backend.codegen.dot_instructions import dot_instruction, rounds_to_bfloat16
 from tensmith.base.dtypes import bfloat16, float32
 from tensmith.base.target import Target
 from tensmith.compiler.ops.contraction import any_matmul
@@ -28,7 +28,7 @@ def prepare_linear(graph: Graph, target: Target) -> Graph:
         if coding and coding.rounds and (dot := integer_dot(coding, target)):
             rounded = round_blocks(x, rounding=Rounding.suiting(coding, dot))
             return linear(*node.inputs, rounded, coding=coding, dot=dot)
-        if weight.dtype is bfloat16 and target.bf16_products and dot_instruction(BFLOAT16_PAIRS, target):
+        if weight.dtype is bfloat16 and rounds_to_bfloat16(target):
             return linear(convert(x, bfloat16), weight, dot=BFLOAT16_PAIRS)
         return None
 
