@@ -110,7 +110,7 @@ class KernelCache:
             context[Context.SCRATCH] = address_of(scratch) + -address_of(scratch) % ALIGNMENT
         self._require_open()
         launch.entry(context, np.array(slots, np.int64).tobytes(), 0, value_of(launch.tasks, sizes))
-        code, value, limit = failure[:]
+        code, value, limit = failure[: Failure.ARRIVALS]
         if code:
             raise InputError(
                 place_of(node) + launch.kernel.failures[code - 1][1].format(value=value, limit=limit)
