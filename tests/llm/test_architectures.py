@@ -1,6 +1,7 @@
 """Every architecture and setting, against `transformers`."""
 
 import itertools
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -91,9 +92,8 @@ def written(folder, case):
 
 
 # Each takes seconds to compile. `test_engine.py` checks a Llama, on one worker and two, in every run.
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=() if case == "gpt2" else pytest.mark.llm) for case in CASES]
-)
+@pytest.mark.llm
+@pytest.mark.parametrize("case", CASES)
 def test_one_worker_matches_transformers(tmp_path, case):
     check(written(tmp_path, case))
 
@@ -108,6 +108,13 @@ def test_two_workers_match_transformers(tmp_path, case):
 def test_as_many_workers_as_heads_match_transformers(tmp_path):
     with ThreadSession(3) as session:
         check(written(tmp_path, "gpt2"), session)
+
+
+@pytest.mark.distributed
+def test_quantised_shards_that_cut_through_blocks_stay_close(tmp_path):
+    folder, ids = written(tmp_path, "llama"), random_ids(40)
+    with closing(open_engine(folder, weights="int8", workers=2)) as engine:
+        assert relative_error(engine.logits(ids), Oracle(folder).logits(ids)) < 0.1
 
 
 @pytest.mark.llm

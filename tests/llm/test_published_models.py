@@ -40,5 +40,5 @@ def test_logits_and_greedy_tokens_match(published, workers):
         text = (prompt + ids) * 4  # more than a chunk
         error = relative_error(model.logits(text), oracle.logits(text))
     print(f"{name} on {workers}: the logits' relative error is {error:.1e}")
-    assert error < 5e-5
+    assert error < 2e-5
     assert len(ids) == 64 and ids == oracle.would_choose(prompt, ids)
