@@ -6,7 +6,7 @@ The logits may be any elementwise formula of the scores, so any mask, scale or c
 from abc import ABC, abstractmethod
 
 from tensmith.compiler.kernels.attention_operands import Operands
-from tensmith.compiler.kernels.attention_products import Packed, Products, Rows, Streamed
+from tensmith.compiler.kernels.attention_products import MOST_STREAMED_ROWS, Packed, Products, Rows, Streamed
 from tensmith.compiler.kernels.attention_reach import Reach, Span
 from tensmith.compiler.kernels.attention_rows import whole_rows_kernel
 from tensmith.compiler.kernels.attention_softmax import RunningSoftmax
@@ -18,9 +18,11 @@ from tensmith.ir.expr.index import unflatten
 from tensmith.ir.expr.scalar import equal, expr, select
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum, round_up
 
-FEW_ROWS = 8  # up to here, packing the keys and values costs more than it saves
+# Up to these, packing costs more than it saves. The second is for heads that share enough to fill a tile.
+FEW_ROWS = 8, 16
 WANTED_TASKS = 16
-TASK_TILES = 24, 64  # enough rows to pay for packing, but not so many that they leave the cache
+# Under the usual count, packing shows, so that is only for want of tasks. Over the largest, rows leave L2.
+TASK_TILES = 8, 24, 64
 PART_KEYS = 128  # enough keys to pay for merging a row's parts
 
 
@@ -32,7 +34,7 @@ def attention_kernel(kernel: KernelBuilder) -> None:
         return
     operands = Operands(kernel)
     streams = all(map(operands.lies_by_key, (operands.first, operands.second)))
-    few = max(operands.sharing, FEW_ROWS) if streams else 0
+    few = max(operands.sharing, FEW_ROWS[operands.sharing >= MOST_STREAMED_ROWS]) if streams else 0
     plans: list[_Plan] = []
     if streams and not at_most(few + 1, operands.rows):
         plans.append(_FewRows(operands, form, minimum(operands.rows, few)))
@@ -127,7 +129,9 @@ class _ManyRows(_Plan):
     def __init__(self, operands: Operands, form: Softmax, fewest_rows: int) -> None:
         products = Packed(operands, fewest_rows)
         tiles = products.tiles.count
-        most = minimum(maximum(operands.groups * tiles // WANTED_TASKS, TASK_TILES[0]), TASK_TILES[1])
+        fewest, usual, largest = TASK_TILES
+        share = operands.groups * tiles // WANTED_TASKS
+        most = minimum(maximum(share, minimum(maximum(2 * share, fewest), usual)), largest)
         self._runs = split_evenly(tiles, most)
         rows = minimum(tiles, most) * products.height
         super().__init__(products, form, rows, bounds_products=True)
