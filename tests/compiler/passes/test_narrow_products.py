@@ -56,9 +56,18 @@ def test_integer_products_are_exact(target, dot, dtype, depth):
     assert used
 
 
-@pytest.mark.parametrize(("zero", "largest", "suits"), [(0, 127, True), (128, 90, True), (128, 127, False)])
-def test_short_sums_are_not_chosen_where_most_would_fail(zero, largest, suits):
-    x, w = tensor("x", 7, 80, dtype="uint8"), stored("int8", 80, 70).clip(-largest, largest)
+@pytest.mark.parametrize(
+    ("zero", "depth", "largest", "suits"),
+    [
+        (0, 80, 127, True),
+        (128, 300, 90, True),
+        (128, 300, 127, False),
+        (128, 80, 64, True),
+        (128, 80, 90, False),
+    ],
+)
+def test_short_sums_are_not_chosen_where_many_would_fail(zero, depth, largest, suits):
+    x, w = tensor("x", 7, depth, dtype="uint8"), stored("int8", depth, 70).clip(-largest, largest)
     y = matmul(centred(x, constant(np.uint8(zero))), cast(constant(w), dtype=int32))
     assert narrowed([x], y, BYTE_PAIRS)[1] == suits
 
@@ -105,6 +114,25 @@ def test_a_dequantised_convolution_pads_with_its_zero_point(target, dot, channel
 
     check([x], y, oracle, [[stored("uint8", *x.shape)]], target)
     assert used
+
+
+@pytest.mark.parametrize("channels", [20, 500])
+def test_a_depthwise_convolution_sums_exactly_and_requantises_without_dividing(channels):
+    x, w = tensor("x", 1, 5, 6, channels, dtype="uint8"), stored("int8", 3, 3, 1, channels)
+    scales, geometry = 2.0 ** -(np.arange(channels, dtype=np.float32) % 3 + 8), (1, 1, (1, 1))
+    real = conv(
+        dequantize(x, constant(np.float32(0.5)), constant(np.uint8(77))),
+        dequantize(constant(w), constant(scales), None),
+        windows=windows_for(x.shape, (3, 3), *geometry),
+        groups=channels,
+    )
+    y = saturate(div(real, constant(np.float32(0.25))), constant(np.uint8(101)), uint8)
+
+    def oracle(a):
+        return (np.rint(convolve(a - 77.0, w, channels, *geometry) * scales * 2) + 101).clip(0, 255)
+
+    names = check([x], y, oracle, [[stored("uint8", *x.shape)]], host_target(), tolerance=0)
+    assert names[-1].startswith("depthwise_multiply_add")
 
 
 def test_small_quantised_weights_are_not_folded_to_floats():

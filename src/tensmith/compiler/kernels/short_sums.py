@@ -33,6 +33,7 @@ from tensmith.ir.schedule.lanes import Lanes, vector_loop
 LINE = CACHE_LINE // int32.itemsize
 MOST_UNROLLED = 2  # heights; an even split has others only where there are very few rows
 SPREAD = 40  # how far above their zero point a tile's larger bytes tend to be
+SHALLOW = 256  # a product with fewer terms has too little to gain to risk any failures
 MOST_LARGE_PAIRS = 0.002  # a run holds a hundred pairs of weights or more, and one large pair spoils it
 NORM_SHIFT = 3  # squared norms are held in eighths, so that a run's fits in 16 bits
 EACH_BYTE, EACH_HALF = 0x0101_0101, 0x0001_0001
@@ -40,15 +41,15 @@ EACH_BYTE, EACH_HALF = 0x0101_0101, 0x0001_0001
 Parts = Iterable[tuple[list[Expr], Expr]]  # vectors of 16-bit sums, and what to multiply them by
 
 
-def suits_short_sums(weights: NDArray[Any], zero: int | None) -> bool:
+def suits_short_sums(weights: NDArray[Any], depth: int, zero: int | None) -> bool:
     """Whether few runs should need four bits at a time, which is slower than 16-bit operands.
 
     `weights` is `[..., depth, columns]`. Left bytes gather near `zero`, or if that is unknown, mid-range.
     """
     likely = min((128 if zero is None else zero) + SPREAD, 255)
-    bearable = int16.limits[1] ** 2 // (2 * likely**2)
-    if bearable >= 2 * 128**2:
+    if likely <= 128:  # two products of such bytes always fit
         return True
+    bearable = int16.limits[1] ** 2 // (2 * (likely if depth >= SHALLOW else 255) ** 2)
     rows = weights.reshape(-1, weights.shape[-1])
     pairs = rows[: len(rows) // 2 * 2].reshape(-1, 2, rows.shape[1])
     sides = (np.square(side, dtype=np.int32).sum(1) for side in (pairs.clip(0, None), pairs.clip(None, 0)))

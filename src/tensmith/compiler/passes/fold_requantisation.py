@@ -12,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.dtypes import DType, float32, int8, int16, int32, uint8
+from tensmith.compiler.ops.contraction import conv
 from tensmith.compiler.ops.creation import SMALL_CONSTANT, scalar
 from tensmith.compiler.ops.elementwise import add, cast, div, maximum, minimum, mul, round_, sub
 from tensmith.compiler.ops.quantization import multiply_add, nearest_integer
 from tensmith.compiler.ops.windows import pool
+from tensmith.ir.expr.size import estimate, product
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, Op, constant
 
@@ -105,14 +107,23 @@ class _Linear:
     @property
     def reach(self) -> float:
         """No value is larger."""
-        sizes = (abs(factor) * max(map(abs, x.dtype.limits)) for x, factor in self.terms)
+        sizes = (abs(factor) * _largest(x) for x, factor in self.terms)
         return float(np.max(sum(sizes, abs(self.offset)), initial=0))
 
     def built(self) -> Node:
         total = constant(self.offset, float32)
         for x, factor in self.terms:
-            total = multiply_add(cast(x, dtype=float32), constant(factor, float32), total)
+            total = multiply_add(
+                x if x.dtype is float32 else cast(x, dtype=float32), constant(factor, float32), total
+            )
         return total
+
+
+def _largest(term: Node) -> float:
+    """A term is a tensor of integers, or a float convolution of numbers no larger than int16's."""
+    if term.dtype.is_integer:
+        return max(map(abs, term.dtype.limits))
+    return 2.0**30 * estimate(product(term.inputs[1].shape[:-1]), 2**60)
 
 
 def _folded(quantiser: _Quantiser) -> Node | None:
@@ -147,6 +158,8 @@ def _linear(node: Node, steps: int = MOST_STEPS) -> _Linear | None:
         return _Linear((), node.data.astype(np.float64))
     if node.op is cast and node.inputs[0].dtype.is_integer:
         return _integers(node.inputs[0])
+    if node.op is conv and all(map(_is_within_int16, node.inputs)):
+        return _Linear(((node, np.array(1.0)),), np.array(0.0))
     if node.op not in (add, mul) or steps == 0:
         return None
     a, b = (_linear(operand, steps - 1) for operand in node.inputs)
@@ -154,6 +167,12 @@ def _linear(node: Node, steps: int = MOST_STEPS) -> _Linear | None:
         return None
     result = a + b if node.op is add else a * b.offset if a.terms else b * a.offset
     return result if result.reach < LARGEST_FLOAT else None
+
+
+def _is_within_int16(node: Node) -> bool:
+    if node.is_constant and node.data is not None:
+        return bool(np.all(abs(node.data) <= 2**15))
+    return node.op is cast and node.inputs[0].dtype is int16
 
 
 def _integers(node: Node) -> _Linear:

@@ -34,7 +34,7 @@ from tensmith.ir.expr.dots import (
     SIGNED_BYTES,
     Dot,
 )
-from tensmith.ir.expr.size import Size, at_most, maximum, product
+from tensmith.ir.expr.size import Size, at_most, estimate, maximum, product
 from tensmith.ir.graph.evaluate import evaluate, static_shape
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
@@ -42,6 +42,7 @@ from tensmith.ir.graph.node import Node
 INTEGER_DOTS = (MIXED_BYTES, SIGNED_BYTES, BYTE_PAIRS, INT16_PAIRS)  # fastest first
 SPEEDS = {BYTE_PAIRS: 1.7, INT16_PAIRS: 1.0}  # on x86 without VNNI
 DEEPEST_EXACT_SUM = 2**31 // 255**2
+DEEPEST_FLOAT_SUM = 2**24 // 383**2  # a signed byte less an unsigned zero point reaches 383
 MOST_VIEWS = 16  # between a dequantisation and its product
 
 
@@ -66,15 +67,12 @@ def narrow_products(
     weights = find_weights(graph)
 
     def rule(node: Node, original: Node) -> Node | None:
-        if (
-            original in weights
-            or not is_product(node)
-            or original.inputs[1] not in weights
-            or is_depthwise(node)
-        ):
+        if original in weights or not is_product(node) or original.inputs[1] not in weights:
             return None
         if "dot" in node.attributes:
             return None
+        if is_depthwise(node):
+            return _with_dot(node, None)
         for dot in dots:
             if _takes_whole_lanes(node, dot) and (narrow := _with_dot(node, dot)):
                 if prefers_winograd(node, dot) and _suits_winograd(node):
@@ -171,7 +169,8 @@ def _takes_whole_lanes(node: Node, dot: Dot) -> bool:
     return node.op is matmul or node.attributes["groups"] == 1 or depth % dot.length == 0
 
 
-def _with_dot(node: Node, dot: Dot) -> Node | None:
+def _with_dot(node: Node, dot: Dot | None) -> Node | None:
+    """With no `dot`, the integers are summed as floats, which is exact while there are few terms."""
     x, w = node.inputs
     if dot is BFLOAT16_PAIRS:
         rounds = x.dtype is w.dtype is float32
@@ -179,13 +178,15 @@ def _with_dot(node: Node, dot: Dot) -> Node | None:
     left, right = _quantised(x), _quantised(w)
     if left is None or right is None or not _scales_factor_out(node, left, right):
         return None
-    sums = (
-        _of_bytes(node, left, right, dot)
-        if dot.left.itemsize == 1
-        else _product(node, left.centred(int16), right.centred(int16), dot)
-    )
+    if dot is None:
+        is_exact = at_most(_depth(node), DEEPEST_FLOAT_SUM)
+        sums = conv(left.centred(float32), right.centred(float32), **node.attributes) if is_exact else None
+    elif dot.left.itemsize == 1:
+        sums = _of_bytes(node, left, right, dot)
+    else:
+        sums = _product(node, left.centred(int16), right.centred(int16), dot)
     if sums is None or left.scale is None or right.scale is None:
-        return sums
+        return sums and convert(sums, int32)
     scale = settle(mul(settle(reshaped(left.scale, ())), settle(reshaped(right.scale, (right.scale.size,)))))
     return mul(convert(sums, float32), scale)
 
@@ -222,7 +223,9 @@ def _of_bytes(node: Node, left: _Quantised, right: _Quantised, dot: Dot) -> Node
     x = flipped(left.stored) if shift else left.stored
     zero = scalar(0, int32) if left.zero is None else settle(reshaped(left.zero, ()))
     zero = settle(sub(zero, scalar(-shift, int32)))
-    if dot is BYTE_PAIRS and not suits_short_sums(values, None if zero.data is None else int(zero.data)):
+    if dot is BYTE_PAIRS and not suits_short_sums(
+        values, estimate(_depth(node)), None if zero.data is None else int(zero.data)
+    ):
         return None
     if node.op is conv:
         x, node = _padded_with(x, convert(zero, dot.left), node)
