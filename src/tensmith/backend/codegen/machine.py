@@ -67,6 +67,9 @@ def _machine(target: Target) -> llvm.TargetMachine:
         # The least length of a vector: the code is right on any CPU whose vectors are no shorter.
         length = (f"zvl{8 * target.vector_bytes}b",) if "v" in features else ()
         features, abi = (*_RV64GC, *features, *length), "lp64d"
+    if target.architecture == "hexagon":
+        # A packet that loads a stack slot and then stores to it gave the load the new value, under QEMU.
+        llvm.set_option("tensmith", "-slot1-store-slot0-load=false")
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=cpu,
         features=",".join(f"+{feature}" for feature in features),
