@@ -105,6 +105,27 @@ def narrow_weights():
     return lang.function([x], tuple(results)), {"x": random.integers(-1, 2, (13, 96)).astype(np.float32)}
 
 
+def requantised(dtype="int8"):
+    """A residual block of bytes. Its scales are powers of two, so there is only one right answer."""
+    low = np.iinfo(dtype).min
+    graph = f"""g ({dtype}[n, 3, 29, 30] x) => ({dtype}[n, 64, 7, 7] y)
+            <float s = {{0.125}}, float t = {{0.00390625}},
+             {dtype} low = {{{low}}}, {dtype} mid = {{{low + 121}}}> {{
+        w1 = DequantizeLinear(stem, t) w2 = DequantizeLinear(wide, t) w3 = DequantizeLinear(depthwise, t)
+        a = DequantizeLinear(x, s, mid) b = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(a, w1)
+        c = QuantizeLinear(b, s, low) d = DequantizeLinear(c, s, low)
+        e = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(d)
+        f = QuantizeLinear(e, s, low) g = DequantizeLinear(f, s, low) h = Conv<pads = [1, 1, 1, 1]>(g, w2)
+        i = QuantizeLinear(h, s, mid) j = DequantizeLinear(i, s, mid) k = Add(g, j) l = Relu(k)
+        m = QuantizeLinear(l, s, mid) o = DequantizeLinear(m, s, mid)
+        p = Conv<group = 64, pads = [1, 1, 1, 1]>(o, w3) y = QuantizeLinear(p, s, mid)
+    }}"""
+    random = np.random.default_rng(9)
+    shapes = {"stem": (64, 3, 3, 3), "wide": (64, 64, 3, 3), "depthwise": (64, 1, 3, 3)}
+    weights = {name: random.normal(0, 14, shape).astype(np.int8) for name, shape in shapes.items()}
+    return parse(graph, **weights), {"x": random.integers(low, low + 256, (2, 3, 29, 30), dtype)}
+
+
 def data_dependent():
     """The output's size depends on the values, so the VM needs its heap."""
     graph = """g (float[n] x) => (int64[1, k] places, float[n] y) <float zero = {0}> {

@@ -53,6 +53,7 @@ def test_models_match_the_host_and_run_vector_instructions(target, instructions,
         assert session.target.name == target
         for make in (models.cnn, models.transformer_block, models.integers, models.quantised):
             assert_matches_host(session, *make())
+        assert_matches_host(session, *models.requantised())
     ran = (tmp_path / "log").read_text()
     assert [pattern for pattern in instructions if not re.search(pattern, ran, re.IGNORECASE)] == []
 
@@ -87,6 +88,7 @@ def test_products_of_bytes_use_sdot_where_the_cpu_has_it(tmp_path):
     with logged("aarch64:cortex-a76", "qemu-aarch64 -cpu cortex-a76", tmp_path / "log") as session:
         for make in (models.integers, models.quantised, models.narrow_weights):
             assert_matches_host(session, *make())
+        assert_matches_host(session, *models.requantised("uint8"))
     # QEMU's disassembler is older than the instruction, so look for its encodings: by vector, and by lane.
     words = [
         int(word, 16) for word in re.findall(r"(?m)^0x\w+:\s+([0-9a-f]{8})\s", (tmp_path / "log").read_text())

@@ -1,6 +1,8 @@
 import numpy as np
+import onnxruntime
 import pytest
 
+import tensmith
 from tensmith.base.dtypes import TENSOR_DTYPES, float32, uint8
 from tensmith.base.host import host_target
 from tensmith.compiler.ops.elementwise import add, cast, div, maximum, minimum
@@ -12,6 +14,7 @@ from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import constant
 from tests.compiler.harness import TARGETS, check, program_of, run_program, tensor
 from tests.compiler.kernels.test_convolution import under_each_tap, windows_for
+from tests.cross.models import requantised
 
 
 def number(value):
@@ -67,3 +70,14 @@ def test_a_max_pool_that_keeps_its_quantisation_runs_on_bytes(scale, on_bytes):
 
     values = np.random.default_rng(0).integers(0, 256, x.shape, np.uint8)
     assert (check([x], y, oracle, [[values]], host_target(), 0) == ["pool"]) == on_bytes
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_residual_block_equals_its_literal_evaluation(dtype):
+    source, feeds = requantised(dtype)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (expected,) = onnxruntime.InferenceSession(source.SerializeToString(), options).run(None, feeds)
+    assert len(np.unique(expected)) > 40
+    with tensmith.compile(source) as model:
+        np.testing.assert_array_equal(model.run(feeds)[0], expected)

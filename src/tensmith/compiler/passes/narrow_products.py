@@ -5,27 +5,27 @@ ones. Either becomes a product of bytes or of 16-bit integers whose int32 sums a
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
 from tensmith.backend.codegen.dot_instructions import dot_instruction, rounds_to_bfloat16
-from tensmith.base.dtypes import DType, bfloat16, float32, int8, int16, int32, uint8
+from tensmith.base.dtypes import bfloat16, float32, int8, int16, int32, uint8
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.direct import is_depthwise
-from tensmith.compiler.kernels.group import is_product, is_view
+from tensmith.compiler.kernels.group import is_product
 from tensmith.compiler.kernels.products import needs_padding
 from tensmith.compiler.kernels.short_sums import suits_short_sums
 from tensmith.compiler.kernels.winograd import EXACT_FORMS, gains_in_int16
 from tensmith.compiler.ops.contraction import conv, matmul
 from tensmith.compiler.ops.creation import scalar, settle
 from tensmith.compiler.ops.elementwise import cast, mul, sub
-from tensmith.compiler.ops.movement import pad, pad_axis, reshaped, transpose
+from tensmith.compiler.ops.movement import pad, pad_axis, reshaped
 from tensmith.compiler.ops.precision import convert
 from tensmith.compiler.ops.quantization import flipped
 from tensmith.compiler.ops.reduction import reduce
 from tensmith.compiler.ops.windows import Window
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.passes.layout import THIN_CHANNELS
+from tensmith.compiler.passes.quantised_operands import Quantised, as_quantised, is_byte_valued
 from tensmith.ir.expr.dots import (
     BFLOAT16_PAIRS,
     BYTE_PAIRS,
@@ -43,7 +43,6 @@ INTEGER_DOTS = (MIXED_BYTES, SIGNED_BYTES, BYTE_PAIRS, INT16_PAIRS)  # fastest f
 SPEEDS = {BYTE_PAIRS: 1.7, INT16_PAIRS: 1.0}  # on x86 without VNNI
 DEEPEST_EXACT_SUM = 2**31 // 255**2
 DEEPEST_FLOAT_SUM = 2**24 // 383**2  # a signed byte less an unsigned zero point reaches 383
-MOST_VIEWS = 16  # between a dequantisation and its product
 
 
 def narrow_quantised_products(graph: Graph, target: Target) -> Graph:
@@ -97,70 +96,13 @@ def _share_centring(graph: Graph) -> Graph:
                 return sub(cast(flipped(x), dtype=int32), scalar(128 if x.dtype is int8 else -128, int32))
             shared = any(user.op is cast and user.dtype is int16 for user in users)
             return cast(cast(x, dtype=int16), dtype=int32) if shared else None
-        if node.op is sub and node.inputs[0].op is cast and _is_byte_valued(node.inputs[1]):
+        if node.op is sub and node.inputs[0].op is cast and is_byte_valued(node.inputs[1]):
             half = node.inputs[0].inputs[0]
-            if half.dtype is int16 and _is_byte_valued(half):
+            if half.dtype is int16 and is_byte_valued(half):
                 return cast(sub(half, convert(node.inputs[1], int16)), dtype=int32)
         return None
 
     return rewrite(graph, rule)
-
-
-@dataclass(frozen=True)
-class _Quantised:
-    """The numbers `(stored - zero) * scale`."""
-
-    stored: Node
-    zero: Node | None = None  # int32
-    scale: Node | None = None
-
-    def centred(self, dtype: DType) -> Node:
-        wide = convert(self.stored, int16)
-        return convert(wide if self.zero is None else sub(wide, convert(self.zero, int16)), dtype)
-
-
-def _quantised(node: Node, views: int = 0) -> _Quantised | None:
-    """Recognise the form of `DequantizeLinear` and of the integer operators, under any transpose."""
-    if views > MOST_VIEWS:
-        return None
-    if node.op is transpose:
-        inner = _quantised(node.inputs[0], views + 1)
-        move = partial(_transposed, order=node.attributes["order"])
-        return inner and _Quantised(
-            move(inner.stored), *(part and move(part) for part in (inner.zero, inner.scale))
-        )
-    if is_view(node) and node.op is not cast and node.op is not None:
-        inner = _quantised(node.inputs[0], views + 1)
-        if inner is None or any(part.size != 1 for part in (inner.zero, inner.scale) if part):
-            return None
-        zero, scale = (part and settle(reshaped(part, ())) for part in (inner.zero, inner.scale))
-        return _Quantised(node.op(inner.stored, **node.attributes), zero, scale)
-    shape, scale, zero = node.shape, None, None
-    if node.op is mul and node.dtype is float32 and node.inputs[0].op is cast:
-        node, scale = node.inputs[0].inputs[0], node.inputs[1]
-    if node.op is sub and node.dtype is int32 and _is_byte_valued(node.inputs[1]):
-        node, zero = node.inputs
-    if (
-        node.op is cast
-        and node.dtype is int32
-        and node.inputs[0].dtype in (int8, uint8)
-        and node.shape == shape
-    ):
-        return _Quantised(node.inputs[0], zero, scale)
-    return None
-
-
-def _is_byte_valued(node: Node) -> bool:
-    while node.op is not cast and is_view(node):
-        node = node.inputs[0]
-    if node.is_constant and node.data is not None:
-        return bool(((node.data >= -128) & (node.data <= 255)).all())
-    return node.op is cast and node.inputs[0].dtype in (int8, uint8)
-
-
-def _transposed(node: Node, order: tuple[int, ...]) -> Node:
-    full = settle(reshaped(node, (1,) * (len(order) - node.rank) + node.shape))
-    return settle(transpose(full, order=order))
 
 
 def _takes_whole_lanes(node: Node, dot: Dot) -> bool:
@@ -175,7 +117,7 @@ def _with_dot(node: Node, dot: Dot | None) -> Node | None:
     if dot is BFLOAT16_PAIRS:
         rounds = x.dtype is w.dtype is float32
         return _product(node, convert(x, bfloat16), convert(w, bfloat16), dot) if rounds else None
-    left, right = _quantised(x), _quantised(w)
+    left, right = as_quantised(x), as_quantised(w)
     if left is None or right is None or not _scales_factor_out(node, left, right):
         return None
     if dot is None:
@@ -192,13 +134,13 @@ def _with_dot(node: Node, dot: Dot | None) -> Node | None:
 
 
 def _suits_winograd(node: Node) -> bool:
-    left, right = map(_quantised, node.inputs)
+    left, right = map(as_quantised, node.inputs)
     assert left is not None and right is not None
     values = evaluate(right.centred(int16))
-    return _stores_its_zero(left) and all(form.is_exact(values) for form in EXACT_FORMS.values())
+    return left.stores_its_zero and all(form.is_exact(values) for form in EXACT_FORMS.values())
 
 
-def _scales_factor_out(node: Node, left: _Quantised, right: _Quantised) -> bool:
+def _scales_factor_out(node: Node, left: Quantised, right: Quantised) -> bool:
     if left.scale is None or right.scale is None:
         return left.scale is right.scale
     by_column = all(extent == 1 for extent in right.scale.shape[:-1])
@@ -210,14 +152,14 @@ def _depth(node: Node) -> Size:
     return w.shape[-2] if node.op is matmul else product(w.shape[:-1])
 
 
-def _of_bytes(node: Node, left: _Quantised, right: _Quantised, dot: Dot) -> Node | None:
+def _of_bytes(node: Node, left: Quantised, right: Quantised, dot: Dot) -> Node | None:
     """`(x - zero) @ w` as `x @ w - zero * sum(w)`, if the centred weights fit in a byte."""
     w = right.centred(int16)
     values = evaluate(w)
     lowest, highest = dot.right.limits
     if values.min() < lowest or values.max() > highest:
         return None
-    if not _stores_its_zero(left):  # which must stand in the padding
+    if not left.stores_its_zero:  # which must stand in the padding
         return None
     shift = int(dot.left.limits[0] - left.stored.dtype.limits[0])
     x = flipped(left.stored) if shift else left.stored
@@ -235,18 +177,6 @@ def _of_bytes(node: Node, left: _Quantised, right: _Quantised, dot: Dot) -> Node
     axes = (w.rank - 2,) if node.op is matmul else tuple(range(w.rank - 1))
     totals = reduce(convert(w, int32), combiner="sum", axes=axes)
     return sub(sums, mul(zero, totals))
-
-
-def _stores_its_zero(numbers: _Quantised) -> bool:
-    """Whether there is one zero point, and it is in the range of the stored type."""
-    if numbers.zero is not None and numbers.zero.size != 1:
-        return False
-    source, (lowest, highest) = numbers.zero, numbers.stored.dtype.limits
-    while source is not None and source.op is not cast:
-        if source.data is not None:
-            return bool(((lowest <= source.data) & (source.data <= highest)).all())
-        source = source.inputs[0]
-    return source is None or source.inputs[0].dtype is numbers.stored.dtype
 
 
 def _padded_with(x: Node, zero: Node, node: Node) -> tuple[Node, Node]:

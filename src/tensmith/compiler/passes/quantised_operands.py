@@ -1,0 +1,83 @@
+"""Finds the bytes, zero point and scale behind an operand of a product."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from tensmith.base.dtypes import DType, float32, int8, int16, int32, uint8
+from tensmith.compiler.kernels.group import is_view
+from tensmith.compiler.ops.creation import settle
+from tensmith.compiler.ops.elementwise import cast, mul, sub
+from tensmith.compiler.ops.movement import reshaped, transpose
+from tensmith.compiler.ops.precision import convert
+from tensmith.ir.graph.node import Node
+
+MOST_VIEWS = 16  # between a dequantisation and its product
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """The numbers `(stored - zero) * scale`."""
+
+    stored: Node
+    zero: Node | None = None  # int32
+    scale: Node | None = None
+
+    def centred(self, dtype: DType) -> Node:
+        wide = convert(self.stored, int16)
+        return convert(wide if self.zero is None else sub(wide, convert(self.zero, int16)), dtype)
+
+    @property
+    def stores_its_zero(self) -> bool:
+        """Whether there is one zero point, and it is in the range of the stored type."""
+        if self.zero is not None and self.zero.size != 1:
+            return False
+        source, (lowest, highest) = self.zero, self.stored.dtype.limits
+        while source is not None and source.op is not cast:
+            if source.data is not None:
+                return bool(((lowest <= source.data) & (source.data <= highest)).all())
+            source = source.inputs[0]
+        return source is None or source.inputs[0].dtype is self.stored.dtype
+
+
+def as_quantised(node: Node, views: int = 0) -> Quantised | None:
+    """Recognise the form of `DequantizeLinear` and of the integer operators, under any transpose."""
+    if views > MOST_VIEWS:
+        return None
+    if node.op is transpose:
+        inner = as_quantised(node.inputs[0], views + 1)
+        move = partial(_transposed, order=node.attributes["order"])
+        return inner and Quantised(
+            move(inner.stored), *(part and move(part) for part in (inner.zero, inner.scale))
+        )
+    if is_view(node) and node.op is not cast and node.op is not None:
+        inner = as_quantised(node.inputs[0], views + 1)
+        if inner is None or any(part.size != 1 for part in (inner.zero, inner.scale) if part):
+            return None
+        zero, scale = (part and settle(reshaped(part, ())) for part in (inner.zero, inner.scale))
+        return Quantised(node.op(inner.stored, **node.attributes), zero, scale)
+    shape, scale, zero = node.shape, None, None
+    if node.op is mul and node.dtype is float32 and node.inputs[0].op is cast:
+        node, scale = node.inputs[0].inputs[0], node.inputs[1]
+    if node.op is sub and node.dtype is int32 and is_byte_valued(node.inputs[1]):
+        node, zero = node.inputs
+    if (
+        node.op is cast
+        and node.dtype is int32
+        and node.inputs[0].dtype in (int8, uint8)
+        and node.shape == shape
+    ):
+        return Quantised(node.inputs[0], zero, scale)
+    return None
+
+
+def is_byte_valued(node: Node) -> bool:
+    while node.op is not cast and is_view(node):
+        node = node.inputs[0]
+    if node.is_constant and node.data is not None:
+        return bool(((node.data >= -128) & (node.data <= 255)).all())
+    return node.op is cast and node.inputs[0].dtype in (int8, uint8)
+
+
+def _transposed(node: Node, order: tuple[int, ...]) -> Node:
+    full = settle(reshaped(node, (1,) * (len(order) - node.rank) + node.shape))
+    return settle(transpose(full, order=order))
