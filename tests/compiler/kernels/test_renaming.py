@@ -2,6 +2,11 @@ import numpy as np
 
 import tensmith
 from tensmith import lang
+from tensmith.compiler.ops.contraction import matmul
+from tensmith.compiler.ops.movement import transpose
+from tensmith.compiler.ops.normalization import softmax
+from tensmith.ir.expr.size import leaves
+from tests.compiler.harness import program_of, tensor
 
 
 def distinct_kernels(shapes, compute, sizes):
@@ -26,3 +31,12 @@ def test_a_shared_kernel_gets_the_tasks_and_scratch_of_its_own_sizes():
     shapes = [("few", 5), ("many", 5)]
     assert distinct_kernels(shapes, lambda x: x @ weight, {"few": 1, "many": 999}) == 1
     assert distinct_kernels([(2, "a"), (2, "b")], lambda x: x @ x.T, {"a": 1, "b": 999}) == 1
+
+
+def test_a_shared_kernel_sizes_the_memory_that_its_tasks_share_by_its_own_sizes():
+    first, second = ([tensor(f"q{n}", 2, 1, 8), tensor(f"k{n}", 2, n, 8)] for n in "ab")
+    outputs = [matmul(softmax(matmul(q, transpose(k, order=(0, 2, 1))), 2), k) for q, k in (first, second)]
+    calls = program_of([*first, *second], *outputs).calls
+    assert calls[0].kernel is calls[1].kernel
+    shared = [buffer for call in calls for buffer in call.buffers if buffer.name == "%shared"]
+    assert [[str(atom) for atom in leaves(buffer.shape[0])] for buffer in shared] == [["a"], ["b"]]

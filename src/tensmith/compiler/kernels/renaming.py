@@ -35,4 +35,5 @@ def renamed(kernel: Kernel, old: Sequence[Atom], new: Sequence[Atom]) -> Kernel:
         sizes=tuple(substitute(size, names) for size in kernel.sizes),
         tasks=substitute(kernel.tasks, names),
         scratch_bytes=substitute(kernel.scratch_bytes, names),
+        shared_bytes=substitute(kernel.shared_bytes, names),
     )
