@@ -1,7 +1,9 @@
+import io
 import json
 import os
 import signal
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import tensmith
 from tensmith.api.building import build
 from tensmith.api.options import checked_options
 from tensmith.api.tuning_records import best_records, cpu_of, read_records
+from tensmith.base.errors import UnsupportedError
 from tensmith.base.host import host_target
 from tensmith.base.target import LEVELS
 from tensmith.cli import main
@@ -125,6 +128,66 @@ def test_a_search_keeps_clear_wins_finds_a_crash_and_resumes():
     assert search(1000).trials == 0
 
 
+def test_a_search_outlives_a_candidate_that_does_not_compile():
+    trials, saved = ScriptedTrials(), []
+
+    def build(tuning, file, observer):
+        assert "tile" not in tuning.get("first", {})
+        trials.build(tuning, file, observer)
+
+    assert Search(build, host_target(), trials, saved, lambda _: None).run(1000, lambda *_: None).exhausted
+    assert {each.ratio for each in saved if each.kernel == "first" and "tile" in each.choices} == {None}
+    assert best_records(saved).keys() == {"first"}
+
+
+def one_layer(text):
+    model = parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> g {text}')
+    model.graph.initializer.append(numpy_helper.from_array(normal(40, 48), "w"))
+    return model
+
+
+class Offers(Observer):
+    def __init__(self):
+        self.names = {}
+
+    def offered(self, kernel, key, options):
+        if "tile" in options:
+            self.names[key] = kernel
+
+
+def test_a_kernel_whose_size_depends_on_data_has_one_key_in_every_compilation():
+    model = one_layer("""(float[24, 40] x, bool[24] a, bool[24] b) => (float[?, 48] y, float[?, 48] z) {
+        p = Compress<axis=0>(x, a)  y = MatMul(p, w)  q = Compress<axis=0>(x, b)  z = MatMul(q, w) }""")
+    options = checked_options(None, "host")
+    build(read_model(model), options, io.BytesIO(), default := Offers())
+    tuning = {key: {"band share": "2"} for key in default.names}
+    build(read_model(model), replace(options, tuning=tuning), io.BytesIO(), tuned := Offers())
+    assert len(default.names) == 1 and tuned.names == default.names
+
+
+def test_a_model_with_a_random_answer_is_refused(tmp_path):
+    with tensmith.compile(
+        one_layer("(float[24, 40] x) => (float[24, 40] y) { y = RandomUniformLike(x) }")
+    ) as model:
+        model.save(path := tmp_path / "model.tsm")
+    with local_device(1) as open_session, closing(Trials(open_session, lambda _: FEEDS, 1)) as trials:
+        trials.start(path)
+        with pytest.raises(UnsupportedError, match="changes from run to run"):
+            trials.race(path)
+
+
+@pytest.mark.filterwarnings("default::UserWarning")
+def test_the_command_reports_its_progress_and_the_sizes_that_it_guessed(tmp_path):
+    save(
+        one_layer("(float[n, 40] x) => (float[n, 48] y) { y = MatMul(x, w) }"),
+        path := tmp_path / "model.onnx",
+    )
+    result = CliRunner().invoke(main, ["tune", str(path), "--budget", "0", "-o", str(tmp_path / "records")])
+    warning, progress = result.stderr.splitlines()
+    assert warning.startswith("Warning: tuning for n = 1;") and progress.endswith("improved")
+    assert "after 1 trial." in result.stdout
+
+
 def test_trials_reject_a_wrong_answer_and_outlive_a_crash(tmp_path):
     for name, scale in (("right", 1), ("wrong", 1.01)):
         with tensmith.compile(two_layers(scale)) as model:
@@ -146,5 +209,7 @@ def test_the_command_writes_records_that_compile_takes(tmp_path):
     records.write_text(records.read_text().replace('"kept": false', '"kept": true'))
     with tensmith.compile(path, tuning=records) as model:
         assert_close(model.run(FEEDS)[0], FEEDS["x"] @ normal(40, 48) @ normal(48, 32))
-    refused = CliRunner().invoke(main, ["tune", str(path), "-o", str(path)])
-    assert refused.exit_code != 0 and "something other than tuning records" in refused.stderr
+    (other := tmp_path / "collectives.json").write_text('{\n "format": "tensmith"\n}\n')
+    for taken in (path, other):
+        refused = CliRunner().invoke(main, ["tune", str(path), "-o", str(taken)])
+        assert refused.exit_code != 0 and "something other than tuning records" in refused.stderr

@@ -1,5 +1,7 @@
 """The command line."""
 
+import sys
+import warnings
 from typing import Any
 
 import click
@@ -19,12 +21,19 @@ from tensmith.cli.tracker import tracker
 from tensmith.cli.tune import tune
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """Without the line of source that Python would add."""
+    print(printable(f"Warning: {message}"), file=sys.stderr)  # which a progress bar redirects above itself
+
+
 class _Commands(click.Group):
     """Turns a user's mistake, or a lack of disk or memory, into a short message and exit status 1."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly, as `| head` expects
         except (TensmithError, OSError, MemoryError) as error:

@@ -1,9 +1,12 @@
 """The half of `tensmith tune` that tunes a model."""
 
+import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,8 +26,11 @@ from tensmith.cli.options import Recipe
 from tensmith.cli.remote import Remote
 from tensmith.compiler.kernels.choices import Tuning
 from tensmith.compiler.observer import Observer
+from tensmith.runtime.signature import TensorInfo
 from tensmith.tools.tuning.search import Outcome, Search
 from tensmith.tools.tuning.trials import Trials, local_device
+
+SNIFFED_BYTES = 1 << 20
 
 
 def tune_model(
@@ -39,9 +45,7 @@ def tune_model(
     model = Source(source).read()
     with ExitStack() as stack:
         open_session = remote.open if remote else stack.enter_context(local_device(threads))
-        trials = stack.enter_context(
-            closing(Trials(open_session, lambda inputs: complete_feeds(given, inputs, {}), threads))
-        )
+        trials = stack.enter_context(closing(Trials(open_session, partial(_feeds, given), threads)))
         options = recipe.on(trials.target).checked()
         records, others = _earlier_records(output, options.target)
         write_records(output, records, others)  # now, so that a bad path wastes no time
@@ -53,29 +57,45 @@ def tune_model(
             compile_with, options.target, trials, records, lambda new: write_records(output, new, others)
         )
         try:
-            return search.run(budget, stack.enter_context(_progress(budget)))
+            with _progress(budget) as progress:
+                return search.run(budget, progress)
         except KeyboardInterrupt:
             click.echo(printable(f"Stopped. The same command resumes from {output}"), err=True)
             raise
+
+
+def _feeds(given: dict[str, Any], inputs: list[TensorInfo]) -> dict[str, Any]:
+    named = {size for info in inputs if info.name in given for size in info.shape}
+    if guessed := sorted({size for info in inputs for size in info.shape if isinstance(size, str)} - named):
+        sizes = ", ".join(f"{size} = 1" for size in guessed)
+        warnings.warn(f"tuning for {sizes}; for other sizes, give --shape or --inputs", stacklevel=2)
+    return complete_feeds(given, inputs, {})
 
 
 def _earlier_records(path: Path, target: Target) -> tuple[list[Record], list[bytes]]:
     if not path.exists() or not path.stat().st_size:
         return [], []
     with suppress(OSError), open(path, "rb") as file:  # `read_records` explains any error
-        if b'"format"' not in file.read(4096):
+        if not re.search(rb'"format".*"cpu"|"cpu".*"format"', file.read(SNIFFED_BYTES)):
             raise InputError(f"--output '{path}' holds something other than tuning records")
     return read_records(path, target)
 
 
 @contextmanager
 def _progress(budget: float) -> Iterator[Callable[[float, int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda spent, count: click.echo(f"{spent:.0f} s: {_count(count, 'kernel')} improved", err=True)
+        return
     columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    with Progress(
-        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bar:
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("Measuring the defaults", total=budget)
-        yield lambda spent, count: bar.update(task, completed=spent, description=f"{count} kernels improved")
+        yield lambda spent, count: bar.update(
+            task, completed=spent, description=f"{_count(count, 'kernel')} improved"
+        )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def print_outcome(outcome: Outcome, output: Path, as_json: bool) -> None:
@@ -90,4 +110,5 @@ def print_outcome(outcome: Outcome, output: Path, as_json: bool) -> None:
         print_table(rows, "Faster than the default")
     gain = f"The model is {outcome.speed_up:.2f}x as fast" if rows else "No choice beat the defaults"
     left = "Every candidate has been tried" if outcome.exhausted else "Run it again to try more"
-    click.echo(printable(f"{gain}, after {outcome.trials} trials. {left}. The records are in {output}"))
+    trials = _count(outcome.trials, "trial")
+    click.echo(printable(f"{gain}, after {trials}. {left}. The records are in {output}"))

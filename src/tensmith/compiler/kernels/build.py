@@ -1,6 +1,7 @@
 """Chooses a template for each group, and builds each distinct kernel once."""
 
 import hashlib
+import re
 from collections.abc import Callable, Hashable, Mapping
 
 from tensmith.base.target import Target
@@ -20,6 +21,7 @@ from tensmith.compiler.observer import Observer
 from tensmith.compiler.ops.linear import linear
 from tensmith.ir.expr.size import Atom
 from tensmith.ir.graph.node import Node
+from tensmith.ir.graph.types import FRESH_PREFIX
 
 MOST_NAME_PARTS = 4
 
@@ -36,6 +38,7 @@ class KernelLibrary:
         self._layouts = layouts or {}
         self._kernels: dict[Hashable, Kernel] = {}
         self._twins: dict[Hashable, tuple[Kernel, list[Atom]]] = {}
+        self._built: set[str] = set()
 
     def kernel_for(self, group: Group, observer: Observer | None = None) -> tuple[Kernel, list[Node]]:
         """The kernel, and the list of nodes that its operands and failures point into."""
@@ -47,9 +50,9 @@ class KernelLibrary:
         if key not in self._kernels:
             name = f"{describe(group)}_{len(self._kernels)}"
             builder = KernelBuilder(name, group, self._target, self._is_weight, self._layouts)
-            stable_key = hashlib.sha256(ascii((key, group.root.shape)).encode()).hexdigest()[:16]
+            stable_key = _digest((key, group.root.shape))
             form, symbols = anonymised(key)
-            if form in self._twins and stable_key not in self._tuning:
+            if form in self._twins and (stable_key not in self._tuning or stable_key in self._built):
                 self._kernels[key] = renamed(*self._twins[form], symbols)
                 return self._kernels[key], nodes
             builder.choices = Choices(self._tuning.get(stable_key))
@@ -57,6 +60,7 @@ class KernelLibrary:
             if observer is not None:
                 observer.offered(name, stable_key, builder.choices.offered)
             self._kernels[key] = builder.finish(places)
+            self._built.add(stable_key)
             self._twins.setdefault(form, (self._kernels[key], symbols))
         return self._kernels[key], nodes
 
@@ -70,6 +74,14 @@ class KernelLibrary:
         value = node.data.tobytes() if node.data is not None and immediate(node) else None
         layout = (self._layouts[node],) if node in self._layouts else ()
         return node.dtype, node.shape, self._is_weight(node), value, *layout
+
+
+def _digest(key: Hashable) -> str:
+    """What tuning records know a kernel by. The numbers of unnamed sizes depend on earlier compilations."""
+    seen: dict[str, str] = {}
+    unnamed = re.escape(FRESH_PREFIX) + r"\d+"
+    text = re.sub(unnamed, lambda size: seen.setdefault(size[0], f"{FRESH_PREFIX}{len(seen)}"), ascii(key))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def describe(group: Group) -> str:

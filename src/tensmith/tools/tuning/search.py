@@ -17,7 +17,7 @@ from tensmith.api.tuning_records import Record, best_records, cpu_of
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.choices import Tuning
 from tensmith.compiler.observer import Observer
-from tensmith.tools.tuning.trials import WHOLE, Trials
+from tensmith.tools.tuning.trials import WHOLE, Ratios, Trials
 
 LEAST_SHARE = 0.005  # of the run; a smaller kernel is not worth a trial's compile time
 LEAST_FURTHER_GAIN = 0.01
@@ -83,6 +83,15 @@ class Search:
             self._build(tuning, file, self._offers)
         return path
 
+    def _race(self, batch: Batch, path: Path) -> dict[str, Ratios] | None:
+        try:
+            self._compile(batch, path)
+        except OSError:
+            raise
+        except Exception:  # the default compiled, so a candidate is to blame
+            return None
+        return self._trials.race(path)
+
     def _best(self) -> dict[str, Record]:
         return {
             key: record for key, record in best_records(self._records).items() if key in self._offers.names
@@ -105,7 +114,7 @@ class Search:
 
     def _try(self, batch: Batch, path: Path) -> list[Batch]:
         """Record a trial. If it fails, give the halves to try, until the guilty candidate is alone."""
-        ratios = self._trials.race(self._compile(batch, path))
+        ratios = self._race(batch, path)
         if ratios is None and len(batch) > 1:
             items = list(batch.items())
             return [dict(items[::2]), dict(items[1::2])]
@@ -125,9 +134,10 @@ class Search:
         best = self._best()
         if not best:
             return 1.0
-        ratios = self._trials.race(self._compile({key: record.choices for key, record in best.items()}, path))
+        ratios = self._race({key: record.choices for key, record in best.items()}, path)
         faster = ratios if ratios is not None and ratios[WHOLE].median < 1 else {}
-        confirmed = [r for r in best.values() if faster and faster[self._offers.names[r.kernel]].median < 1]
+        winners = {name for name, each in faster.items() if each.median < 1}
+        confirmed = [record for record in best.values() if self._offers.names[record.kernel] in winners]
         self._records[:] = [
             replace(record, kept=False) if record.kernel in best and record not in confirmed else record
             for record in self._records

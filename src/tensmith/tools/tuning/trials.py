@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.base.errors import RemoteError
+from tensmith.base.errors import RemoteError, UnsupportedError
 from tensmith.remote import Server, Session, connect
 from tensmith.remote.model import RemoteModel
 from tensmith.runtime.signature import TensorInfo
@@ -76,7 +76,8 @@ class Trials:
         """The ratios of each kernel, or None if the candidate crashes or gives another answer."""
         try:
             with self._session.load(candidate, threads=self._threads) as model:
-                if not all(map(_agree, model.run(self._feeds), self._expected)):
+                if not self._answers_alike(model):
+                    self._require_repeatable()
                     return None
                 rounds = [self._round(model, number % 2 == 0) for number in range(ROUNDS)]
         except RemoteError:
@@ -85,6 +86,17 @@ class Trials:
             self.start(self._default_path)
             return None
         return {name: Ratios([each[name] for each in rounds]) for name in rounds[0]}
+
+    def _answers_alike(self, model: RemoteModel) -> bool:
+        return all(map(_agree, model.run(self._feeds), self._expected))
+
+    def _require_repeatable(self) -> None:
+        with self._session.load(self._default_path, threads=self._threads) as again:
+            if not self._answers_alike(again):
+                raise UnsupportedError(
+                    "the model's answer changes from run to run, so no candidate can be checked; "
+                    "seed its random operators, or give --inputs that switch them off"
+                )
 
     def _round(self, candidate: RemoteModel, default_first: bool) -> dict[str, float]:
         order = (self._default, candidate) if default_first else (candidate, self._default)
