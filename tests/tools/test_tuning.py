@@ -146,23 +146,25 @@ def one_layer(text):
     return model
 
 
-class Offers(Observer):
+class Offers(Loops):
     def __init__(self):
+        super().__init__()
         self.names = {}
 
     def offered(self, kernel, key, options):
         if "tile" in options:
-            self.names[key] = kernel
+            self.names[key], self.tile = kernel, options["tile"][1]
 
 
-def test_a_kernel_whose_size_depends_on_data_has_one_key_in_every_compilation():
+def test_records_reach_a_kernel_whose_size_depends_on_data():
     model = one_layer("""(float[24, 40] x, bool[24] a, bool[24] b) => (float[?, 48] y, float[?, 48] z) {
         p = Compress<axis=0>(x, a)  y = MatMul(p, w)  q = Compress<axis=0>(x, b)  z = MatMul(q, w) }""")
     options = checked_options(None, "host")
     build(read_model(model), options, io.BytesIO(), default := Offers())
-    tuning = {key: {"band share": "2"} for key in default.names}
+    tuning = {key: {"tile": default.tile} for key in default.names}
     build(read_model(model), replace(options, tuning=tuning), io.BytesIO(), tuned := Offers())
     assert len(default.names) == 1 and tuned.names == default.names
+    assert max(default.texts, key=len).count("fma") != max(tuned.texts, key=len).count("fma")
 
 
 def test_a_model_with_a_random_answer_is_refused(tmp_path):

@@ -76,7 +76,7 @@ def compile_graph(
 ) -> None:
     """Write `graph` to `file` as an artifact for `target`. A run may overwrite the `donated` inputs."""
     if any(node.is_control for node in graph.nodes):
-        compile_module(Module({"main": Function(graph)}), target, file, observer, donated=donated)
+        compile_module(Module({"main": Function(graph)}), target, file, observer, tuning, donated)
         return
     _require_inputs(graph, donated)
     observer = observer or Observer()
