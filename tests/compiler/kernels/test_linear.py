@@ -26,7 +26,7 @@ from tests.native import HOST_TARGETS
 
 HOST = HOST_TARGETS[-1]
 SMALL_CACHE = replace(HOST, l2_bytes=8192)
-ROWS = (0, 1, 2, 5, 13, 211)
+ROWS = (0, 1, 2, 5, 8, 9, 13, 211)
 
 
 def quantised(columns, depth, bits, block, zeros=None, scale_type=np.float16):
@@ -103,6 +103,13 @@ def test_a_row_that_is_not_finite_spoils_only_its_own_results(bits):
     ((y,),) = run_program(program, [[rows]], HOST)
     assert not np.isfinite(y[:2]).any()
     assert_close(y[2], rows[2] @ w.T, 0.02)
+
+
+@pytest.mark.parametrize("rows", [2, 3, 7])
+def test_a_fixed_few_rows_are_streamed_together(rows):
+    x, half, (operands, w) = tensor("x", rows, 64), normal(19, 64, dtype=np.float16), quantised(19, 64, 4, 32)
+    y = elementwise.add(linear(x, constant(half)), quantized_linear(x, *operands, 4, rounds=False))
+    check([x], y, lambda x: x @ (half + w).T, [[normal(rows, 64)]], HOST)
 
 
 def test_rows_may_be_a_vector_or_a_view():

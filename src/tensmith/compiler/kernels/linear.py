@@ -1,19 +1,22 @@
 """The template for products with a weight that stays narrow in memory.
 
-A task is one block of rows by one panel of the weight. A lone row is bound by memory, so it decodes the panel
-in registers as that streams by. More rows share the decoding: a slab of the panel is expanded into scratch,
-every tile of rows meets it, and meanwhile the next slab is prefetched.
+A task is one block of rows by one panel of the weight. A few rows are bound by memory, so they decode the
+panel in registers as that streams by. More rows share the decoding: a slab of the panel is expanded into
+scratch, every tile of rows meets it, and meanwhile the next slab is prefetched.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 from tensmith.base.dtypes import float32, int32
 from tensmith.compiler.kernels.contraction import finish_tile
 from tensmith.compiler.kernels.kernel import KernelBuilder
-from tensmith.compiler.kernels.linear_sums import BlockSums, FloatSums, Sums
+from tensmith.compiler.kernels.linear_sums import STREAM_SUMS, BlockSums, FloatSums, Sums
 from tensmith.compiler.kernels.stored import Panel, layouts_of
 from tensmith.compiler.kernels.tile import split_evenly
 from tensmith.ir.expr.index import Index, unflatten
 from tensmith.ir.expr.scalar import less
-from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product
+from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum, product
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array
 
@@ -49,17 +52,31 @@ class _Linear:
             block, number = unflatten(task, shape)
             panel = Panel(kernel, self.node, number)
             first_tile, tile_count = self.blocks.run(b, block)
-            if self.rows == 1:
-                self.sums.stream(panel, self._row(0), self.held)
-            elif at_most(2, self.rows):
-                self._expand_and_multiply(panel, first_tile, tile_count)
-            else:
-                with b.if_(less(self.rows, 2)):
-                    self.sums.stream(panel, self._row(0), self.held)
-                with b.else_():
-                    self._expand_and_multiply(panel, first_tile, tile_count)
+            height = min(STREAM_SUMS, self.rows) if isinstance(self.rows, int) else STREAM_SUMS
+            few = STREAM_SUMS * (1 if panel.coding else 2)  # floats are cheap enough to decode twice
+            expand = partial(self._expand_and_multiply, panel, first_tile, tile_count)
+            several = partial(self._by_rows, few, partial(self._stream, panel, height), expand)
+            self._by_rows(1, partial(self._stream, panel, 1), several)
             rows = self.tiles.span(b, first_tile, tile_count)
             finish_tile(kernel, self, self.tile, 0, rows, number, self.held)
+
+    def _by_rows(self, most: int, within: Callable[[], None], beyond: Callable[[], None]) -> None:
+        if at_most(self.rows, most):
+            within()
+        elif at_most(most + 1, self.rows):
+            beyond()
+        else:
+            with self.b.if_(less(most, self.rows)):
+                beyond()
+            with self.b.else_():
+                within()
+
+    def _stream(self, panel: Panel, height: int) -> None:
+        """Take `height` rows at a time. The last row stands in for any that are missing."""
+        with self.b.loop(1 if height == 1 else ceil_div(self.rows, height), "pass") as number:
+            rows = [minimum(number * height + row, self.rows - 1) for row in range(height)]
+            sums = [self.held.shifted(row * self.tile.width) for row in rows]
+            self.sums.stream(panel, [*map(self._row, rows)], sums)
 
     def _row(self, row: Size) -> Array:
         return self.sums.row(unflatten(self.b.index(row, "row", self.rows), self.node.shape[:-1]))

@@ -4,6 +4,7 @@ The depth is taken in *steps*, each of a few turns of the panel.
 """
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -22,7 +23,7 @@ from tensmith.ir.expr.size import Size, estimate, product
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array
 
-STREAM_SUMS = 4  # for each vector of a lone row, to hide the latency of a multiply-add
+STREAM_SUMS = 4  # for each vector of a streamed panel, to hide the latency of a multiply-add
 _TOP_BITS = 0x8080_8080 - 2**32  # flipping them takes 128 from each byte
 
 
@@ -50,8 +51,8 @@ class Sums(ABC):
         """The left operand, from the start of a row."""
 
     @abstractmethod
-    def stream(self, panel: Panel, row: Array, sums: Array) -> None:
-        """Multiply one row by a whole panel."""
+    def stream(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
+        """Multiply a few rows by a whole panel, which is decoded in registers."""
 
     @abstractmethod
     def expand(self, panel: Panel, step: Size, expanded: Array) -> None: ...
@@ -86,17 +87,23 @@ class FloatSums(Sums):
     def _decoded(self, panel: Panel, turn: Size, vector: int) -> list[Expr]:
         return [bitcast(panel.word(turn, vector), float32)] if self.dot else panel.floats(turn, vector)
 
-    def stream(self, panel: Panel, row: Array, sums: Array) -> None:
-        b, tile = self.b, self.tile
-        zero = Const(0, float32, tile.lanes)
-        totals = [[b.cell(zero, "sum") for _ in range(STREAM_SUMS)] for _ in range(tile.vectors)]
-        with panel.runs() as first:
-            for turn, vector in itertools.product(range(panel.layout.run), range(tile.vectors)):
-                for at, number in enumerate(self._decoded(panel, first + turn, vector), turn * self._numbers):
-                    total = totals[vector][at % STREAM_SUMS]
-                    total.value = (self.dot or fma)(row[first * self._numbers + at], number, total.value)
-        for vector, cells in enumerate(totals):
-            sums.store(vector * tile.lanes, reduce(add, (cell.value for cell in cells)))
+    def stream(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
+        b, tile, run = self.b, self.tile, panel.layout.run
+        zero, count = Const(0, float32, tile.lanes), STREAM_SUMS // len(rows)
+        places = [*itertools.product(range(len(rows)), range(tile.vectors))]
+        totals = {place: [b.cell(zero, "sum") for _ in range(count)] for place in places}
+        unrolled = math.gcd(run, count)  # turns, enough to use every sum
+        with panel.runs() as start, b.loop(run // unrolled, "turn", hot=True) as step:
+            first = start + step * unrolled
+            for turn in range(unrolled):
+                decoded = (self._decoded(panel, first + turn, vector) for vector in range(tile.vectors))
+                for at, numbers in enumerate(zip(*decoded), turn * self._numbers):
+                    right, left = [*map(b.let, numbers)], [row[first * self._numbers + at] for row in rows]
+                    for row, vector in places:
+                        total = totals[row, vector][at % count]
+                        total.value = (self.dot or fma)(left[row], right[vector], total.value)
+        for (row, vector), cells in totals.items():
+            sums[row].store(vector * tile.lanes, reduce(add, (cell.value for cell in cells)))
 
     def expand(self, panel: Panel, step: Size, expanded: Array) -> None:
         for vector in range(self.tile.vectors):
@@ -142,20 +149,20 @@ class BlockSums(Sums):
         codes = panel.planes(step * self.turns + turn, vector, self._dot.length)[plane]
         return codes ^ _TOP_BITS if shift else codes
 
-    def stream(self, panel: Panel, row: Array, sums: Array) -> None:
+    def stream(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
         b, tile = self.b, self.tile
-        totals = [b.cell(Const(0, float32, tile.lanes), "sum") for _ in range(tile.vectors)]
+        places = itertools.product(range(len(rows)), range(tile.vectors))
+        totals = {place: b.cell(Const(0, float32, tile.lanes), "sum") for place in places}
 
-        def accumulate(_: int, vector: int, value: Expr, scale: Expr) -> None:
-            totals[vector].value = fma(value, scale, totals[vector].value)
+        def accumulate(row: int, vector: int, value: Expr, scale: Expr) -> None:
+            totals[row, vector].value = fma(value, scale, totals[row, vector].value)
 
         with panel.runs() as first:
             step = first // self.turns
-            self._block(
-                [row.shifted(step * self._rounding.pitch)], partial(self._part, panel, step), accumulate
-            )
-        for vector, total in enumerate(totals):
-            sums.store(vector * tile.lanes, total.value)
+            blocks = [row.shifted(step * self._rounding.pitch) for row in rows]
+            self._block(blocks, partial(self._part, panel, step), accumulate)
+        for (row, vector), total in totals.items():
+            sums[row].store(vector * tile.lanes, total.value)
 
     def expand(self, panel: Panel, step: Size, expanded: Array) -> None:
         tile = self.tile
