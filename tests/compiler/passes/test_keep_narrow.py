@@ -51,3 +51,17 @@ def test_dequantised_weights_stay_codes(dtype, block, has_zeros, transposed):
         y = Gemm<transB = {int(transposed)}>(x, w)
     }}"""
     check(parse(graph, **stored), q.size * limits.bits // 8, 1e-5, lambda x: x @ w)
+
+
+def test_blocks_that_are_shorter_than_a_word_are_not_decoded_at_every_run():
+    q = np.random.default_rng(0).integers(-8, 8, (1024, 4400), np.int8)
+    graph = """g (float[1, 1024] x) => (float[1, 4400] y) {
+        w = DequantizeLinear<axis = 0, block_size = 4>(q, s)
+        y = MatMul(x, w)
+    }"""
+    model = parse(graph, q=q.astype(ml_dtypes.int4), s=np.ones((256, 4400), np.float32))
+    model.opset_import[0].version = 21
+    feeds = {"x": np.ones((1, 1024), np.float32)}
+    with tensmith.compile(model) as compiled:
+        np.testing.assert_array_equal(compiled.run(feeds)[0][0], q.sum(0))
+        assert [call.name for call in compiled.profile(feeds, runs=1, warmup=0).calls] == ["matmul"]

@@ -54,7 +54,7 @@ def _of_codes(x: Node, w: Node, by_output: bool) -> Node | None:
     if (levels.op, levels.dtype, levels.shape) != (cast, int32, w.shape):
         return None
     stored, bits = levels.inputs[0].dtype, stored_bits(levels.inputs[0])
-    if stored not in (int8, uint8) or bits not in CODE_BITS or inputs * bits % 32:
+    if stored not in (int8, uint8) or bits not in CODE_BITS:
         return None
 
     def by_block(node: Node) -> Node:
@@ -66,7 +66,7 @@ def _of_codes(x: Node, w: Node, by_output: bool) -> Node | None:
 
     shift = scalar(1 << bits - 1 if stored is int8 else 0, int32)
     codes, zeros, scales = by_block(add(levels, shift)), by_block(add(zero, shift)), by_block(scale)
-    if (zeros.shape[2], scales.shape[2]) != (1, 1):
+    if (zeros.shape[2], scales.shape[2]) != (1, 1) or codes.shape[2] * bits % 32:  # or it has no template
         return None
     blocks = static_shape(codes.shape[:2])
     points, steps = (np.broadcast_to(evaluate(each)[..., 0], blocks) for each in (zeros, scales))
