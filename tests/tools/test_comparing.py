@@ -18,6 +18,7 @@ from tensmith.compiler.ops.elementwise import mul, tanh
 from tensmith.frontend.onnx.registry import OPERATORS
 from tensmith.ir.graph.graph import rewrite
 from tensmith.tools.differences import Tolerance
+from tests.frontend.onnx.operators.oracle import model_of
 from tests.tools.models import FEEDS, layer, parsed, selection
 
 pytestmark = pytest.mark.usefixtures("empty_cache")  # a planted fault does not change the cache's key
@@ -64,6 +65,18 @@ def test_a_sound_model_agrees(options):
     report = tensmith.compare(layer(), FEEDS, **options)
     assert report.ok and report.node is None and [output.tensor for output in report.outputs] == ["y"]
     assert tensmith.live_resources().get("models") == models
+
+
+def test_a_product_that_may_round_its_input_is_not_blamed_for_that():
+    random = np.random.default_rng(0)
+    model = model_of(
+        17,
+        "float[3,64] x",
+        "y = com.microsoft.MatMulNBits<K=64, N=9, block_size=32, accuracy_level=4>(x, w, s)",
+    )
+    weights = {"w": random.integers(256, size=(9, 2, 16), dtype=np.uint8), "s": np.ones((9, 2), np.float32)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
+    assert tensmith.compare(model, {"x": random.standard_normal((3, 64), np.float32)}).ok
 
 
 def test_a_faulty_kernel_is_named_against_the_interpreter_and_against_saved_outputs(monkeypatch):

@@ -53,7 +53,7 @@ class Tolerance:
 
     rtol: float | None
     atol: float | None
-    bf16_products: bool = False
+    rounded_products: bool = False  # their operands keep only about 8 bits
 
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
@@ -62,7 +62,7 @@ class Tolerance:
 
     def measure(self, name: str, actual: NDArray[Any], expected: NDArray[Any]) -> Difference:
         shapes, is_float = (actual.shape, expected.shape), actual.dtype.name in _RTOL
-        usual = _RTOL["bfloat16" if self.bf16_products else actual.dtype.name] if is_float else 0.0
+        usual = _RTOL["bfloat16" if self.rounded_products else actual.dtype.name] if is_float else 0.0
         rtol = usual if self.rtol is None or not is_float else float(self.rtol)
         if actual.shape != expected.shape:
             return Difference(name, *shapes, actual.size, math.inf, rtol, self.atol or 0.0, ())

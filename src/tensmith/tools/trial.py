@@ -27,6 +27,9 @@ class Trial:
     ) -> None:
         self._model = Dissection(source, feeds, options.shapes)
         self._compilation = Compilation(source, options, threads)
+        codings = (node.attributes.get("coding") for node in self._model.graph.nodes)
+        if any(coding and coding.rounds for coding in codings):
+            tolerance = replace(tolerance, rounded_products=True)
         self._target, self._threads, self._tolerance = options.target, threads, tolerance
 
     def compare(self, against: object) -> Comparison:
