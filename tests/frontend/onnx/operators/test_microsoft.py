@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -73,6 +74,36 @@ def test_products_that_may_round_their_input(block):
 
     body = f"y = {MS}.MatMulNBits<K=256, N=21, block_size={block}, accuracy_level=4>(a, w, s)"
     check(17, "float[N,M,256] a", body, sizes=TWO, given=given, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "shape", "axes", "has_zeros"),
+    [
+        (np.uint8, 4, (5, 32), (0, 1), False),
+        (np.uint8, 4, (5, 21), (0, 1), True),
+        (np.uint8, 2, (5, 2, 12), (0, -1), True),
+        (np.uint8, 8, (5, 40), (0, 1), False),
+        (ml_dtypes.int4, 4, (5, 41), (0, 1), False),
+        (ml_dtypes.uint4, 4, (5, 32), (0, 1), False),
+        (ml_dtypes.int4, 4, (35, 5, 3), (1, 0), True),
+        (ml_dtypes.uint4, 4, (5, 19, 3), (0, 1), True),
+    ],
+)
+def test_lookups_in_a_table_of_few_bits(dtype, bits, shape, axes, has_zeros):
+    random, limits = np.random.default_rng(0), ml_dtypes.iinfo(dtype)
+    per_element, blocks, points = limits.bits // bits, list(shape), list(shape)
+    blocks[axes[1]] = -(-shape[axes[1]] * per_element // 16)
+    points[axes[1]] = -(-blocks[axes[1]] // per_element)
+    table, zeros = (random.integers(limits.min, limits.max + 1, x).astype(dtype) for x in (shape, points))
+    scales = random.uniform(-1, 1, blocks).astype(np.float16 if bits == 8 else np.float32)
+    constants = {"t": table, "s": scales, **({"z": zeros} if has_zeros else {})}
+
+    def given(N, M, **_):
+        return {**constants, "at": np.int32([4, -5, 5, 0, -6, 1, 2, 3, -1, 4])[: N * M].reshape(N, M)}
+
+    attributes = f"bits={bits}, block_size=16, gather_axis={axes[0]}, quantize_axis={axes[1]}"
+    body = f"y = {MS}.GatherBlockQuantized<{attributes}>(t, at, s{', z' * has_zeros})"
+    check(21, "int32[N,M] at", body, sizes=TWO, given=given)
 
 
 def test_attention_with_its_projection():

@@ -1,17 +1,20 @@
 """ONNX Runtime's fused activations, normalisations and products, which its optimisers write into files."""
 
+import math
 from dataclasses import replace
 
-from tensmith.base.dtypes import float32, int32, int64, uint8
+import numpy as np
+
+from tensmith.base.dtypes import float32, int8, int32, int64, uint8
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.ops import elementwise, normalization
 from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import add, cast, equal, mul
+from tensmith.compiler.ops.elementwise import add, cast, equal, less, less_equal, logical_and, mul, where
 from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.linear import quantized_linear
-from tensmith.compiler.ops.movement import expand, moved, reshaped, same_shape, sliced
+from tensmith.compiler.ops.linear import FLOATS, Coding, decode_blocks, quantized_linear
+from tensmith.compiler.ops.movement import expand, moved, pad_axis, replaced, reshaped, same_shape, sliced
 from tensmith.compiler.ops.precision import convert, rounds_once, widen
-from tensmith.compiler.ops.quantization import quantize_dynamically, unpacked
+from tensmith.compiler.ops.quantization import quantize_dynamically, stored_bits, unpacked
 from tensmith.compiler.ops.reduction import total
 from tensmith.frontend.onnx.call import Call, axis_of
 from tensmith.frontend.onnx.operators.activation import gelu, swish
@@ -170,11 +173,69 @@ def matmul_n_bits(
     require(weights.dtype is uint8 and weights.size == width * size, f"its weights cannot be {weights}")
     codes = constant(call.array(weights, "weights").reshape(width, size))
     if zeros is not None and not zeros.dtype.is_float:
-        size = -(-count * bits // 8)  # each row starts a new byte
-        require(zeros.dtype is uint8 and zeros.size == width * size, f"its zeros cannot be {zeros}")
-        zeros = sliced(
-            unpacked(call.array(zeros, "zeros"), bits, uint8, (width, size * 8 // bits)), 1, 0, count
-        )
+        zeros = _zero_points(call, zeros, bits, (width, count))
     scales, zeros = reshaped(scales, (width, count)), zeros and reshaped(zeros, (width, count))
     product = quantized_linear(widen(a), codes, scales, zeros, bits, call["accuracy_level"] == _INT8_ACCURACY)
     return convert(plus(product, bias), a.dtype)
+
+
+def _zero_points(call: Call, zeros: Node, bits: int, shape: tuple[int, ...]) -> Node:
+    """From bytes, of which each row starts a new one."""
+    *rows, count = shape
+    size = -(-count * bits // 8)
+    require(zeros.dtype is uint8 and zeros.size == math.prod(rows) * size, f"its zeros cannot be {zeros}")
+    points = unpacked(call.array(zeros, "zeros"), bits, uint8, (*rows, size * 8 // bits))
+    return sliced(points, len(rows), 0, count)
+
+
+@extension(
+    "com.microsoft.GatherBlockQuantized",
+    fixed=("table", "zeros"),
+    refuses="floats of 8 bits or fewer, and gathering along the quantised axis",
+    bits=4,
+    block_size=128,
+    gather_axis=0,
+    quantize_axis=1,
+)
+def gather_block_quantized(
+    call: Call, table: Node, indices: Node, scales: Node, zeros: Node | None = None
+) -> Node:
+    """An index that is out of range gives zeros."""
+    axis, blocked = (axis_of(call[name], table.rank) for name in ("gather_axis", "quantize_axis"))
+    if axis == blocked:
+        raise UnsupportedError("gathering along the quantised axis is not supported")
+    block, bits, last = call["block_size"], call.choice("bits", 4, 2, 8), table.rank - 1
+    require(block > 0 and block % 8 == 0, f"its block_size cannot be {block}")
+    codes, nibbles = np.moveaxis(call.array(table, "table"), blocked, -1), stored_bits(table) == 4
+    is_bytes = table.dtype is uint8 and stored_bits(table) == 8 and blocked == last
+    require(bits == 4 if nibbles else is_bytes, f"its table cannot be {table}, for these bits and axes")
+    length = codes.shape[-1] * (1 if nibbles else 8 // bits)
+    shape = (*codes.shape[:-1], -(-length // block))
+    fits = scales.dtype in FLOATS and scales.shape == replaced(table.shape, blocked, shape[-1])
+    require(fits, f"its scales cannot be {scales}, for blocks of {block} in {table}")
+    blocks = [moved(scales, blocked, last)]
+    if nibbles:  # which come as a byte each
+        shift = 8 if table.dtype is int8 else 0
+        codes = np.pad(codes + shift, [(0, 0)] * last + [(0, length % 2)]).view(np.uint8)
+        codes = codes[..., ::2] | codes[..., 1::2] << 4
+        if zeros is not None:
+            require(
+                zeros.dtype is table.dtype and zeros.shape == scales.shape, f"its zeros cannot be {zeros}"
+            )
+            blocks.append(add(moved(zeros, blocked, last), scalar(shift, zeros.dtype)))
+        elif not shift:
+            blocks.append(constant(np.zeros(shape, np.uint8)))
+    elif zeros is not None:
+        blocks.append(_zero_points(call, zeros, bits, shape))
+
+    extent, indices = table.shape[axis], convert(indices, int64)
+    inside = logical_and(less_equal(scalar(-extent, int64), indices), less(indices, scalar(extent, int64)))
+    safe, place = where(inside, indices, scalar(0, int64)), axis - (blocked < axis)
+    found = [gather(each, safe, axis=place) for each in (constant(codes), *blocks)]
+    end, spare = found[0].rank - 1, shape[-1] * block * bits // 8 - codes.shape[-1]
+    whole = pad_axis(found[0], scalar(0, uint8), end, 0, spare)
+    rows = sliced(
+        decode_blocks(whole, *found[1:], coding=Coding(bits, block, len(blocks) > 1)), end, 0, length
+    )
+    rows = where(reshaped(inside, (*inside.shape, *(1,) * (last - place))), rows, scalar(0, float32))
+    return convert(moved(rows, end, blocked if blocked < axis else blocked + indices.rank - 1), scales.dtype)
