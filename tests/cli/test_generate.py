@@ -155,3 +155,20 @@ def test_a_terminal_is_not_given_control_codes(capsys, monkeypatch):
 def test_a_mistake_is_reported_before_any_compile(command, stdin, status, message, empty_cache):
     result = invoke(command, stdin, status)
     assert message in result.stderr and "Compiling" not in result.stderr and not result.stdout
+
+
+def test_a_models_fault_is_named_before_its_tokenizers(tmp_path):
+    assert "has no config.json" in invoke(f"{tmp_path} hi", status=1).stderr
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    assert "bert" in invoke(f"{tmp_path} hi", status=1).stderr
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    (tmp_path / "pytorch_model.bin").touch()
+    assert "only as a pickle" in invoke(f"{tmp_path} hi", status=1).stderr
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_model_that_the_cache_cannot_keep_gets_a_plain_warning(monkeypatch):
+    monkeypatch.setattr("tensmith.llm.engine.was_lost", lambda *arguments: True)
+    assert re.search(
+        r"^Warning: the compile cache could not keep.*\nprompt", invoke("reciter hi").stderr, re.M
+    )

@@ -6,7 +6,7 @@ import shutil
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
 
@@ -132,19 +132,19 @@ def test_what_is_neither_a_folder_nor_a_name_is_refused(tmp_path):
 def hub(tmp_path, monkeypatch, empty_cache):
     """Serves `hub.remote` into a cache laid out as the client's, and lists the requests."""
     hub = SimpleNamespace(remote=write_checkpoint(tmp_path / "remote", CONFIG, files=2), requests=[])
-    repository = tmp_path / "hub/models--owner--model"
+    hub.revision, repository = "c0ffee", tmp_path / "hub/models--owner--model"
 
     def model_info(self, name, **options):
         hub.requests.append(name)
         return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in os.listdir(hub.remote)])
 
     def download(name, file, revision=None):
-        assert revision == (None if file == "config.json" else "c0ffee")
+        assert revision == (None if file == "config.json" else hub.revision)
         hub.requests.append(file)
-        for folder in ("refs", "snapshots/c0ffee"):
+        for folder in ("refs", f"snapshots/{hub.revision}"):
             (repository / folder).mkdir(parents=True, exist_ok=True)
-        (repository / "refs/main").write_text("c0ffee")
-        return shutil.copy(hub.remote / file, repository / "snapshots/c0ffee")
+        (repository / "refs/main").write_text(hub.revision)
+        return shutil.copy(hub.remote / file, repository / "snapshots" / hub.revision)
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
@@ -162,6 +162,15 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub):
     assert locate("owner/model") == locate("hf://owner/model") == folder and not hub.requests
     (folder / "chat_template.jinja").unlink()
     assert set(os.listdir(locate("owner/model"))) == needed
+
+
+def test_a_newer_revision_is_completed_once_another_program_has_fetched_its_config(hub):
+    old = locate("owner/model")
+    hub.revision = "decaf"
+    assert locate("owner/model") == old
+    huggingface_hub.hf_hub_download("owner/model", "config.json")
+    new = locate("owner/model")
+    assert new.name == "decaf" and set(os.listdir(new)) == set(os.listdir(old))
 
 
 def test_a_snapshot_serves_offline(hub, empty_cache):

@@ -69,7 +69,7 @@ def compile(
 def cached_model(content: str, options: Options, threads: int | None, write: Write) -> Model:
     """For a model that is in memory, and whose hash is `content`."""
     count = None if threads is None else checked_thread_count(threads)
-    cache, key = Cache(), _hash(content, options, digest_compiler())
+    cache, key = Cache(), _request(content, options)
     with cache.lock(key) as writable:
         with suppress(OSError, ModelError):  # absent or damaged
             return _open_entry(cache, key, key, count)
@@ -79,6 +79,15 @@ def cached_model(content: str, options: Options, threads: int | None, write: Wri
         write(file)
         file.flush()
         return Model(open_for_any_cpu(file, count))
+
+
+def is_cached(content: str, options: Options) -> bool:
+    """Whether `cached_model` would find an entry."""
+    return os.path.isfile(Cache().entry(_request(content, options)))
+
+
+def _request(content: str, options: Options) -> str:
+    return _hash(content, options, digest_compiler())
 
 
 def _open_entry(cache: Cache, request: str, key: str, threads: int | None) -> Model:
@@ -119,7 +128,7 @@ class Compilation:
         content = self._source.digest()
         if content is None:
             return self._build_uncached(self._source.read())
-        request = _hash(content, self._options, digest_compiler())
+        request = _request(content, self._options)
         if model := self._look_up(request):
             return model
         with self._cache.lock(request) as writable:

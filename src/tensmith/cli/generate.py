@@ -1,6 +1,7 @@
 """`tensmith generate`."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, cast
@@ -11,7 +12,7 @@ from tensmith.base.errors import InputError
 from tensmith.base.text import printable
 from tensmith.cli import options
 from tensmith.cli.replies import Printer
-from tensmith.llm.checkpoint import locate
+from tensmith.llm.checkpoint import Checkpoint, locate
 from tensmith.llm.engine import WEIGHTS, open_engine
 from tensmith.llm.model import LanguageModel
 from tensmith.llm.settings import DEFAULT_MAX_TOKENS, Options, checked_sampler, checked_stop_strings
@@ -84,6 +85,7 @@ def generate(
     checked_stop_strings(settings["stop"])
     require_extra()
     folder = locate(source)
+    Checkpoint(folder)  # what is wrong with the model matters more than what is wrong with its tokenizer
     text, ends = TextFormat(folder), end_ids(folder)
     if chat or system is not None:
         text.require_template()
@@ -96,9 +98,11 @@ def generate(
         prompt = _read_prompt(raw)
 
     messages = [] if system is None else [{"role": "system", "content": system}]
-    engine = open_engine(
-        folder, weights=weights, workers=workers, threads=threads, precision=precision, watch=_watch
-    )
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)
+        engine = open_engine(
+            folder, weights=weights, workers=workers, threads=threads, precision=precision, watch=_watch
+        )
     with LanguageModel(engine, text, ends) as model:
         printer = Printer(as_json)
         if chat:

@@ -22,7 +22,7 @@ from tensmith.base.resources import close_all
 from tensmith.llm.architectures.settings import Settings
 from tensmith.llm.backends import Backend, Chooser, InProcess, Request
 from tensmith.llm.checkpoint import Checkpoint
-from tensmith.llm.programs import Variant, open_program
+from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
 from tensmith.llm.sharding import require_enough_to_share
 from tensmith.runtime.pool import checked_thread_count
 
@@ -55,7 +55,10 @@ def open_engine(
     checkpoint, variant = Checkpoint(folder), Variant(weights, precision)
     settings = checkpoint.settings
     if workers == 1:
-        model = open_program(checkpoint, checkpoint.digest(), variant, threads, watch)
+        digest = checkpoint.digest()
+        model = open_program(checkpoint, digest, variant, threads, watch)
+        if was_lost(checkpoint, digest, variant):
+            warn_of_loss()
         return Engine(settings, InProcess(model, settings.context_length))
     from tensmith.llm.workers import OnWorkers  # one worker starts sooner without sessions
 

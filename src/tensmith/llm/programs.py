@@ -1,10 +1,12 @@
 """Takes a worker's compiled program from the compile cache, or builds it."""
 
 import importlib
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, BinaryIO
 
-from tensmith.api.compiling import Watch, cached_model
+from tensmith.api.cache import Cache
+from tensmith.api.compiling import Watch, cached_model, is_cached
 from tensmith.api.model import Model
 from tensmith.api.options import Options, checked_options
 from tensmith.llm.checkpoint import Checkpoint
@@ -27,15 +29,36 @@ class Variant:
 def open_program(
     checkpoint: Checkpoint, digest: str, variant: Variant, threads: int | None, watch: Watch
 ) -> Model:
-    options = checked_options(None, "host", variant.precision, donate=cache_names(checkpoint.settings.layers))
+    content, options = _identity(checkpoint, digest, variant)
 
     def write(file: BinaryIO) -> None:
         with watch() as observer:
+            from tensmith.llm.paging import return_freed_memory
+
             _build(checkpoint, variant, options, file, observer)
+            return_freed_memory()
         checkpoint.require_unchanged()
 
+    return cached_model(content, options, threads, write)
+
+
+def was_lost(checkpoint: Checkpoint, digest: str, variant: Variant) -> bool:
+    """Whether the cache, though it is turned on, has not kept a program that was just opened."""
+    return Cache().limit_bytes > 0 and not is_cached(*_identity(checkpoint, digest, variant))
+
+
+def warn_of_loss() -> None:
+    warnings.warn(
+        "the compile cache could not keep this model, so every load will compile it again: raise "
+        "TENSMITH_CACHE_MB above the model's size, and see that TENSMITH_CACHE_DIR can be written",
+        stacklevel=2,
+    )
+
+
+def _identity(checkpoint: Checkpoint, digest: str, variant: Variant) -> tuple[str, Options]:
+    options = checked_options(None, "host", variant.precision, donate=cache_names(checkpoint.settings.layers))
     # The digest finds changes, but could be matched on purpose: the folder keeps strangers' models apart.
-    return cached_model(f"{checkpoint.folder.resolve()} {digest} {variant}", options, threads, write)
+    return f"{checkpoint.folder.resolve()} {digest} {variant}", options
 
 
 def _build(
@@ -44,6 +67,7 @@ def _build(
     from tensmith.lang.models import write_model
     from tensmith.llm.architectures.decoder import Decoder
     from tensmith.llm.matrices import open_quantiser
+    from tensmith.llm.paging import Paging
     from tensmith.llm.tensor_files import Tensors
 
     architecture = importlib.import_module(f"tensmith.llm.architectures.{checkpoint.settings.program}")
@@ -52,4 +76,4 @@ def _build(
     with open_quantiser(variant.weights) as quantiser:
         decoder = Decoder(checkpoint.settings, tensors, quantiser, cache_dtype, variant.rank, variant.workers)
         function = decoder.function(architecture.logits(decoder))
-    write_model(function, options, file, observer)
+    write_model(function, options, file, Paging(tensors, observer))

@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -67,7 +68,8 @@ class Tensors:
         self._prefix = prefix
         self._entries: dict[str, _Entry] = {}
         self._read: set[str] = set()
-        for entry in (entry for file in files for entry in _entries(file)):
+        self._mappings = [_mapped(file) for file in files]
+        for entry in (entry for mapping in self._mappings for entry in _entries(mapping)):
             if self._entries.setdefault(entry.name.removeprefix(prefix), entry) is not entry:
                 raise ModelError(f"the checkpoint holds the tensor {entry.name!r} twice")
 
@@ -88,22 +90,33 @@ class Tensors:
                 f"the tensor {entry.name!r} has the shape {entry.shape}, but config.json implies {shape}"
             )
         self._read.add(name)
+        self.drop_pages()
         return entry.data.view(_DTYPES[entry.dtype].numpy).reshape(shape)
+
+    def drop_pages(self) -> None:
+        """Take the pages that have been read out of this process. Views stay valid, and read them again."""
+        for mapping in self._mappings:
+            with suppress(OSError):  # as when memory is locked
+                mapping.madvise(mmap.MADV_DONTNEED)
 
     def unread(self) -> dict[str, str]:
         """From the short name of each tensor that nothing has asked for, to its name in the file."""
         return {name: entry.name for name, entry in self._entries.items() if name not in self._read}
 
 
-def _entries(path: Path) -> list[_Entry]:
+def _mapped(path: Path) -> mmap.mmap:
     """The library checks the header against the file, but would give only copies of the tensors."""
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:
-            content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except (OSError, SafetensorError) as error:
         raise ModelError(f"'{path}' is damaged, or is not a safetensors file: {error}") from None
+
+
+def _entries(mapping: mmap.mmap) -> list[_Entry]:
+    content = np.frombuffer(mapping, np.uint8)
     start = 8 + int.from_bytes(content[:8].tobytes(), "little")
     header, data = json.loads(content[8:start].tobytes()), content[start:]
     header.pop("__metadata__", None)

@@ -18,7 +18,7 @@ from tensmith.distributed import DRef, Group, ProcessSession, current_worker
 from tensmith.distributed.tasks import keep_model
 from tensmith.llm.backends import Request
 from tensmith.llm.checkpoint import Checkpoint
-from tensmith.llm.programs import Variant, open_program
+from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
 from tensmith.llm.steps import KeyValueCache, streamed_bytes
 
 # A round trip costs about a hundredth of this, and text still seems to flow.
@@ -49,6 +49,8 @@ class OnWorkers:
                     self._model = workers.call(_Opener.open, opener, compiles=True)
                     stack.callback(self._model.free)
                     self._outcomes(opener)
+                if any(self._each(_Opener.was_lost, opener)):  # one shard may have pushed another out
+                    warn_of_loss()
             self._owned = stack.pop_all()
 
     def weight_bytes(self) -> int:
@@ -133,6 +135,9 @@ class _Opener:
 
     def outcome(self) -> tuple[TensmithError | None, str, bool]:
         return self._error, self._digest, self._model is not None
+
+    def was_lost(self) -> bool:
+        return was_lost(self._checkpoint, self._digest, self._variant)
 
 
 def _burst(

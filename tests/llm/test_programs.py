@@ -1,0 +1,57 @@
+"""What a cold load costs, and what it leaves in the compile cache."""
+
+import platform
+import re
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from tensmith.compiler.observer import Observer
+from tensmith.distributed import ThreadSession
+from tensmith.llm.engine import open_engine
+from tensmith.llm.paging import return_freed_memory
+from tests.llm.checkpoints import small_config, write_checkpoint
+
+CONFIG = small_config(num_hidden_layers=1, vocab_size=4000)  # 1.6 MB
+
+
+def test_a_compile_holds_little_of_the_checkpoint_and_warns_if_it_is_not_kept(
+    tmp_path, empty_cache, monkeypatch
+):
+    class Resident(Observer):
+        def progress(self, stage, done, total):
+            pattern = rf"{re.escape(str(folder))}/model.safetensors\n.*?Rss: +(\d+)"
+            kilobytes.append(int(re.search(pattern, Path("/proc/self/smaps").read_text(), re.DOTALL)[1]))
+
+    folder, kilobytes = write_checkpoint(tmp_path / "model", CONFIG), []
+    monkeypatch.setenv("TENSMITH_CACHE_MB", "1")
+    with pytest.warns(UserWarning, match="every load will compile it again.*TENSMITH_CACHE_MB"):
+        open_engine(folder, watch=lambda: nullcontext(Resident())).close()
+    assert max(kilobytes) < 200
+
+
+@pytest.mark.distributed
+def test_shards_that_fit_the_cache_only_one_at_a_time_warn(tmp_path, empty_cache, monkeypatch):
+    folder = write_checkpoint(tmp_path / "model", small_config(num_hidden_layers=1, vocab_size=7000))
+    monkeypatch.setenv("TENSMITH_CACHE_MB", "2")
+    with ThreadSession(2) as session:
+        with pytest.warns(UserWarning, match="TENSMITH_CACHE_MB"):
+            open_engine(folder, workers=session).close()
+        assert len(list(empty_cache.glob("*.tsm"))) == 1
+        monkeypatch.setenv("TENSMITH_CACHE_MB", "0")  # turned off on purpose
+        with warnings.catch_warnings(action="error"):
+            open_engine(folder, workers=session).close()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have no such call")
+def test_memory_freed_among_live_blocks_goes_back_to_the_system():
+    def kilobytes():
+        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    blocks = [b"x" * size for size in [100_000] * 400]
+    before = kilobytes()
+    del blocks[::2]
+    return_freed_memory()
+    assert kilobytes() < before - 10_000
