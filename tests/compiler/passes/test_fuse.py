@@ -76,3 +76,17 @@ def test_a_product_may_follow_more_views_than_python_can_recurse_through():
         y = flip(y, [0])
     w = normal(8, 8)
     check([X], matmul(y, constant(w)), lambda a: a[::-1] @ w, [[normal(8, 8)]], HOST_TARGETS[-1])
+
+
+def test_reshapes_that_would_nest_divisions_by_symbols_are_parted():
+    def shuffled(x, reshape, transpose):
+        a, b, c, d = x.shape
+        turned = transpose(reshape(x, shape=(d, c, b, a)), order=(1, 0, 3, 2))
+        return reshape(turned, shape=(b, d, a, c))
+
+    def oracle(x):
+        return shuffled(x, lambda x, shape: x.reshape(shape), lambda x, order: x.transpose(order))
+
+    x = tensor("x", *"abcd")
+    names = check([x], shuffled(x, reshape, transpose), oracle, [[normal(2, 3, 5, 7)]], HOST_TARGETS[-1])
+    assert len(names) == 2

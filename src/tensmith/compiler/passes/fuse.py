@@ -238,7 +238,7 @@ def _can_inline(node: Node, uses: Sequence[_Use]) -> bool:
     ):
         return False
     if is_view(node):
-        return all(_keeps_run(node, use) for use in uses)
+        return all(_keeps_run(node, use) and not _tangles_symbols(node, use) for use in uses)
     use = uses[0]
     if any(each.run is not None for each in uses):
         return False
@@ -258,6 +258,13 @@ def _can_inline(node: Node, uses: Sequence[_Use]) -> bool:
 def _is_centring(node: Node) -> bool:
     """Whether it subtracts a few numbers from many, which costs less to repeat than to store and load."""
     return node.op is sub and estimate(node.inputs[1].size) * CENTRED_SHARE <= estimate(node.size)
+
+
+def _tangles_symbols(view: Node, use: _Use) -> bool:
+    """Whether it would nest many divisions by symbols, on which the algebra can spend minutes."""
+    if isinstance(view.size, int) or not any(map(_index_operations, use.index)):
+        return False
+    return _is_tangled(read_index(view, view.definition.reads[0], use.index))
 
 
 def _keeps_run(view: Node, use: _Use) -> bool:
