@@ -1,7 +1,6 @@
 """`tensmith generate`."""
 
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, cast
@@ -98,11 +97,9 @@ def generate(
         prompt = _read_prompt(raw)
 
     messages = [] if system is None else [{"role": "system", "content": system}]
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: click.echo(f"Warning: {message}", err=True)
-        engine = open_engine(
-            folder, weights=weights, workers=workers, threads=threads, precision=precision, watch=_watch
-        )
+    engine = open_engine(
+        folder, weights=weights, workers=workers, threads=threads, precision=precision, watch=_watch
+    )
     with LanguageModel(engine, text, ends) as model:
         printer = Printer(as_json)
         if chat:
