@@ -110,11 +110,28 @@ def test_as_many_workers_as_heads_match_transformers(tmp_path):
         check(written(tmp_path, "gpt2"), session)
 
 
-@pytest.mark.distributed
-def test_quantised_shards_that_cut_through_blocks_stay_close(tmp_path):
-    folder, ids = written(tmp_path, "llama"), random_ids(40)
-    with closing(open_engine(folder, weights="int8", workers=2)) as engine:
-        assert relative_error(engine.logits(ids), Oracle(folder).logits(ids)) < 0.1
+@pytest.mark.parametrize(
+    ("case", "weights", "workers"),
+    [
+        pytest.param("llama with biases", "int4", 1, marks=pytest.mark.llm),
+        pytest.param("mistral", "int8", 1, marks=pytest.mark.llm),
+        pytest.param("qwen3", "int8", 1, marks=pytest.mark.llm),
+        pytest.param("gpt2 with settings", "int8", 1, marks=pytest.mark.llm),
+        pytest.param("llama", "int8", 2, marks=pytest.mark.distributed),
+        pytest.param("qwen2", "int8", 3, marks=pytest.mark.distributed),
+        pytest.param("gpt2", "int4", 2, marks=pytest.mark.distributed),
+    ],
+)
+def test_quantised_weights_stay_close_where_widths_and_shards_cut_through_blocks(
+    tmp_path, case, weights, workers
+):
+    config, ids = CASES[case][0], random_ids(40)
+    tensors = random_tensors(config, np.float16)
+    if weights == "int4":  # which holds these exactly, so that its rounding cannot hide a fault
+        tensors |= {name: np.sign(each) / 5 for name, each in tensors.items() if each.ndim == 2}
+    folder = write_checkpoint(tmp_path, config, tensors)
+    with closing(open_engine(folder, weights=weights, workers=workers)) as engine:
+        assert relative_error(engine.logits(ids), Oracle(folder).logits(ids)) < 0.06
 
 
 @pytest.mark.llm

@@ -17,6 +17,7 @@ from tests.llm.checkpoints import small_config, write_checkpoint
 CONFIG = small_config(num_hidden_layers=1, vocab_size=4000)  # 1.6 MB
 
 
+@pytest.mark.llm
 def test_a_compile_holds_little_of_the_checkpoint_and_warns_if_it_is_not_kept(
     tmp_path, empty_cache, monkeypatch
 ):
