@@ -29,8 +29,6 @@ from tensmith.runtime.pool import checked_thread_count
 if TYPE_CHECKING:
     from tensmith.distributed import Group
 
-__all__ = ["WEIGHTS", "Chooser", "Engine", "Generation", "open_engine"]
-
 WEIGHTS = ("native", "int8", "int4")
 CHUNK_TOKENS = 256
 _MOST_IDLE_CACHES = 4
