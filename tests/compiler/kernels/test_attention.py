@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from tensmith.base.dtypes import float32, int64
 from tensmith.compiler.ops.attention import all_masks, attend, band
 from tensmith.compiler.ops.contraction import matmul
 from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import add, cast, div, exp, is_nan, less, mul, sub, where
+from tensmith.compiler.ops.elementwise import add, cast, div, exp, is_nan, less, maximum, mul, sub, where
 from tensmith.compiler.ops.movement import expand, reshaped, sliced, transpose
 from tensmith.compiler.ops.normalization import softmax
 from tensmith.compiler.ops.reduction import reduce, total
@@ -101,11 +103,46 @@ def test_threads_that_share_a_long_cache_give_the_same_bits():
     assert_close(np.frombuffer(result, np.float32), expected(*arrays).ravel())
 
 
+def test_parts_are_merged_in_concurrent_runs_and_after_failed_ones():
+    arrays, table = operands(1, 2, 2, 1, 2100, 8), normal(9)
+    variables = [lang.var(name, array.shape) for name, array in zip("qkv", arrays)]
+    picks = lang.var("picks", (1, 2, 1, 2100), "int64")
+    program = lang.function([*variables, picks], lang.attention(*variables, lang.take(table, picks)))
+    good = np.arange(4200).reshape(1, 2, 1, 2100) % 9
+    feeds, bad = dict(zip("qkv", arrays)), np.where(np.arange(2100) == 900, 99, good)
+
+    def fail_and_run(_):
+        with pytest.raises(tensmith.TensmithError, match="99"):
+            model.run(feeds | {"picks": bad})
+        return model.run(feeds | {"picks": good})[0].tobytes()
+
+    with tensmith.compile(program, threads=3) as model, ThreadPoolExecutor(3) as callers:
+        (result,) = set(callers.map(fail_and_run, range(60)))
+    assert_close(np.frombuffer(result, np.float32), expected(*arrays, table[good]).ravel())
+
+
 def test_the_widest_window_hides_nothing():
     inputs = q, k, v = tensor("q", 1, 2, "m", 4), tensor("k", 1, 2, 40, 4), tensor("v", 1, 2, 40, 4)
     allowed = band(q.shape[2], 40, scalar(5, int64), 2**63 - 1, 2**63 - 1)
     check(
         inputs, attend(q, k, v, allowed=allowed).result, expected, [operands(1, 2, 2, 9, 40, 4)], SMALL_CACHE
+    )
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_positions_are_compared_exactly_at_any_magnitude(before):
+    q, k, v = tensor("q", 6, 1, 2, 4), tensor("k", 6, 1, 40, 4), tensor("v", 6, 1, 40, 4)
+    start, edge = (tensor(name, 6, 1, 1, 1, dtype="int64") for name in ("start", "edge"))
+    places, top = add(iota(count=40, dtype=int64), start), 2**63 - 1
+    result = attend(q, k, v, allowed=less(places, edge) if before else less(edge, places)).result
+    starts = np.array([2**62, -(2**62), top - 39, ~top, ~top, top - 39]).reshape(6, 1, 1, 1)
+    edges = np.array([2**62 + 5, 7 - 2**62, top - 3, ~top + 9, top, ~top]).reshape(6, 1, 1, 1)
+
+    def oracle(q, k, v, starts, edges):
+        return expected(q, k, v, hiding((np.less if before else np.greater)(starts + np.arange(40), edges)))
+
+    check(
+        [q, k, v, start, edge], result, oracle, [[*operands(6, 1, 1, 2, 40, 4), starts, edges]], SMALL_CACHE
     )
 
 
@@ -233,3 +270,13 @@ def test_other_ways_to_write_the_weights(kind):
         return expected(q * (2 if kind == "squared" else 1), k, v, empty=0 if kind == "guarded" else np.nan)
 
     assert check(inputs, matmul(weights, v), oracle, cases, SMALL_CACHE) == ["attention"]
+
+
+def test_a_guard_hides_the_nan_of_powers_that_all_vanish_under_a_floor():
+    inputs = q, k, v = tensor("q", 1, 2, 3, 4), tensor("k", 1, 2, 9, 4), tensor("v", 1, 2, 9, 4)
+    scores = mul(matmul(q, transpose(k, order=(0, 1, 3, 2))), constant(0.5, float32))
+    floors = np.array([0, 500], np.float32).reshape(2, 1, 1)
+    powers = exp(sub(scores, maximum(reduce(scores, combiner="max", axes=(3,)), constant(floors))))
+    weights = div(powers, total(powers, (3,)))
+    result = matmul(where(is_nan(weights), constant(0, float32), weights), v)
+    check(inputs, result, lambda *x: expected(*x) * (floors == 0), [operands(1, 2, 2, 3, 9, 4)], SMALL_CACHE)

@@ -42,9 +42,10 @@ def find_softmax(weights: Node) -> Softmax | None:
         return None
     if not shift.shape == factor.shape == peak.shape:
         return None
-    # Only a plain division makes all of a row NaN whenever any of it is.
+    # Only a plain division makes all of a row NaN whenever any of it is. Under a floor, its sum may be zero.
     inverse = factor.op is div and is_number(factor.inputs[0], 1) and factor.inputs[1] is total
-    if hides_nan and not (factor is total if weights.op is div else inverse):
+    plain = shift is peak and (factor is total if weights.op is div else inverse)
+    if hides_nan and not plain:
         return None
     return Softmax(logits, peak, shift, total, factor, weights.op is div, hides_nan)
 

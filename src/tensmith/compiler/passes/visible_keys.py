@@ -116,17 +116,19 @@ def _band(condition: Node, keys: Size) -> Bounds | None:
     if lower is None or upper is None:
         return None
     slope, strict = upper[0] - lower[0], int(condition.op is less)
-    low, high = _capped(lower[1]), _capped(upper[1])
     if slope == 1:
-        return settle(add(settle(sub(low, high)), scalar(strict, int64))), scalar(keys, int64)
+        return settle(add(_difference(lower[1], upper[1]), scalar(strict, int64))), scalar(keys, int64)
     if slope == -1:
-        return scalar(0, int64), settle(add(settle(sub(high, low)), scalar(1 - strict, int64)))
+        return scalar(0, int64), settle(add(_difference(upper[1], lower[1]), scalar(1 - strict, int64)))
     return None
 
 
-def _capped(position: Node) -> Node:
-    """The largest integer often stands for "no limit", and must not overflow."""
-    return settle(minimum(settle(maximum(position, scalar(-FARTHEST, int64))), scalar(FARTHEST, int64)))
+def _difference(a: Node, b: Node) -> Node:
+    """`a - b`, up to `FARTHEST` either way. The largest integer often means "no limit", and must not wrap."""
+    reach, edge = scalar(FARTHEST, int64), (1 << 63) - FARTHEST
+    least = settle(sub(settle(maximum(a, scalar(-edge, int64))), reach))
+    most = settle(add(settle(minimum(a, scalar(edge - 1, int64))), reach))
+    return settle(sub(a, settle(minimum(settle(maximum(b, least)), most))))
 
 
 def _line(node: Node, keys: Size, depth: int) -> tuple[int, Node] | None:
