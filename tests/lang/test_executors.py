@@ -181,7 +181,7 @@ def test_arrays_are_converted_as_a_model_converts_them(run):
 
 def test_compile_applies_tuning_records_to_a_program(monkeypatch):
     seen, shared = [], pipeline.Shared
-    monkeypatch.setattr(pipeline, "Shared", lambda cpu, tuning: seen.append(tuning) or shared(cpu, None))
+    monkeypatch.setattr(pipeline, "Shared", lambda cpu, tuning, _: seen.append(tuning) or shared(cpu, None))
     options = replace(checked_options(None, "host"), tuning={"key": {"rows": "4"}})
     function([x], x)._write_model(options, io.BytesIO())
     assert seen == [options.tuning]
