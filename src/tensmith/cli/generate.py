@@ -14,7 +14,7 @@ from tensmith.cli.replies import Printer
 from tensmith.llm.checkpoint import Checkpoint, locate
 from tensmith.llm.engine import WEIGHTS, open_engine
 from tensmith.llm.model import LanguageModel
-from tensmith.llm.settings import DEFAULT_MAX_TOKENS, Options, checked_sampler, checked_stop_strings
+from tensmith.llm.options import DEFAULT_MAX_TOKENS, Options, checked_sampler, checked_stop_strings
 from tensmith.llm.text_format import TextFormat, end_ids, require_extra
 
 if TYPE_CHECKING:

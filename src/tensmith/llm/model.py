@@ -11,7 +11,7 @@ from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.llm.checkpoint import locate
 from tensmith.llm.detokenizing import Detokenizer
 from tensmith.llm.engine import Engine, open_engine
-from tensmith.llm.settings import Options, Settings, checked_settings
+from tensmith.llm.options import CheckedOptions, Options, checked_options
 from tensmith.llm.streams import IdReader, Item, Reader, Stream, TextReader
 from tensmith.llm.text_format import TextFormat, end_ids
 
@@ -82,8 +82,8 @@ class LanguageModel:
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> Stream[str]:
         """Stream the text that continues `prompt`."""
-        settings, ids = self._settings(options), self._text().encode(prompt)
-        return self._stream(ids, settings, self._text_reader(ids, settings))
+        checked, ids = self._checked(options), self._text().encode(prompt)
+        return self._stream(ids, checked, self._text_reader(ids, checked))
 
     def chat(
         self,
@@ -93,16 +93,16 @@ class LanguageModel:
         **options: Unpack[Options],
     ) -> Stream[str]:
         """Stream the assistant's reply. The chat template also gets `variables`, such as `tools`."""
-        settings = self._settings(options)
+        checked = self._checked(options)
         ids = self._text().encode_chat(messages, {} if variables is None else variables)
         # A reply is a text of its own, which starts with no space.
-        return self._stream(ids, settings, self._text_reader([], settings))
+        return self._stream(ids, checked, self._text_reader([], checked))
 
     def generate_ids(self, token_ids: Sequence[int], **options: Unpack[Options]) -> Stream[int]:
         """Stream the ids that continue `token_ids`, up to and including the one that stops them."""
-        settings, ids = self._settings(options), self._engine.checked_ids(token_ids)
-        text = self._text_reader(ids, settings) if settings.stop_strings else None
-        return self._stream(ids, settings, IdReader(text))
+        checked, ids = self._checked(options), self._engine.checked_ids(token_ids)
+        text = self._text_reader(ids, checked) if checked.stop_strings else None
+        return self._stream(ids, checked, IdReader(text))
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The scores of the token after each of `token_ids`, as `[tokens, vocabulary]`."""
@@ -124,14 +124,14 @@ class LanguageModel:
             raise type(error)(*error.args)  # a new one, since a traceback would keep its frames alive
         return error
 
-    def _settings(self, options: Options) -> Settings:
+    def _checked(self, options: Options) -> CheckedOptions:
         self._engine.require_open()
-        return checked_settings(options, self._end_ids, self._engine.vocabulary_size)
+        return checked_options(options, self._end_ids, self._engine.vocabulary_size)
 
-    def _text_reader(self, prompt: list[int], settings: Settings) -> TextReader:
-        return TextReader(Detokenizer(self.tokenizer, prompt), settings.stop_strings)
+    def _text_reader(self, prompt: list[int], checked: CheckedOptions) -> TextReader:
+        return TextReader(Detokenizer(self.tokenizer, prompt), checked.stop_strings)
 
-    def _stream(self, ids: list[int], settings: Settings, reader: Reader[Item]) -> Stream[Item]:
-        limit = self.context_length if settings.max_tokens is None else settings.max_tokens
-        generation = self._engine.generate(ids, settings.sampler, limit, settings.stop_ids)
-        return Stream(generation, len(ids), limit, settings.stop_ids, reader)
+    def _stream(self, ids: list[int], checked: CheckedOptions, reader: Reader[Item]) -> Stream[Item]:
+        limit = self.context_length if checked.max_tokens is None else checked.max_tokens
+        generation = self._engine.generate(ids, checked.sampler, limit, checked.stop_ids)
+        return Stream(generation, len(ids), limit, checked.stop_ids, reader)

@@ -13,12 +13,12 @@ from operator import add
 from tensmith.base.dtypes import bfloat16, float32, int32
 from tensmith.compiler.kernels.kernel import KernelBuilder
 from tensmith.compiler.kernels.stored import Panel, layouts_of, panel_vectors
-from tensmith.compiler.kernels.tile import MOST_ROWS, Terms, Tile, multiply
+from tensmith.compiler.kernels.tile import MOST_ROWS, Terms, Tile, by_height, multiply
 from tensmith.compiler.ops.linear import Coding
 from tensmith.compiler.ops.rounded_blocks import Rounding, signed_shift
 from tensmith.ir.expr.dots import Dot, joined_halves
 from tensmith.ir.expr.index import Index
-from tensmith.ir.expr.scalar import Const, Expr, bitcast, cast, equal, fma, shuffle
+from tensmith.ir.expr.scalar import Const, Expr, bitcast, cast, fma, shuffle
 from tensmith.ir.expr.size import Size, estimate, product
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array
@@ -179,13 +179,12 @@ class BlockSums(Sums):
         sums: Array,
         resume: Expr,
     ) -> None:
-        b, tile, (height, (tallest, *others)) = self.b, self.tile, heights
-        if others:
-            with b.if_(equal(height, tallest)):
-                self.multiply(rows, (height, [tallest]), slab, expanded, sums, resume)
-            with b.else_():
-                self.multiply(rows, (height, others), slab, expanded, sums, resume)
-            return
+        by_height(self.b, *heights, lambda height: self._add(rows[:height], slab, expanded, sums, resume))
+
+    def _add(
+        self, rows: Sequence[Array], slab: tuple[Size, Size], expanded: Array, sums: Array, resume: Expr
+    ) -> None:
+        b, tile = self.b, self.tile
 
         def accumulate(row: int, vector: int, value: Expr, scale: Expr) -> None:
             at = row * tile.width + vector * tile.lanes
@@ -196,11 +195,11 @@ class BlockSums(Sums):
             return array.load(at * tile.width + vector * tile.lanes, tile.lanes)
 
         with b.if_(~resume):
-            for at in range(0, tallest * tile.width, tile.lanes):
+            for at in range(0, len(rows) * tile.width, tile.lanes):
                 sums.store(at, Const(0, float32, tile.lanes))
         with b.loop(slab[1], "step") as step:
             parts = expanded.shifted(step * self.expanded_size)
-            blocks = [row.shifted((slab[0] + step) * self._rounding.pitch) for row in rows[:tallest]]
+            blocks = [row.shifted((slab[0] + step) * self._rounding.pitch) for row in rows]
             self._block(blocks, part, accumulate)
 
     def _block(

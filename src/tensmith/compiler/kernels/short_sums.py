@@ -12,7 +12,7 @@ neighbour, one for itself, one for each step, or one for each four bits of the l
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,9 @@ from tensmith.base.dtypes import boolean, int16, int32, uint8, uint16
 from tensmith.compiler.kernels.kernel import CACHE_LINE, KernelBuilder
 from tensmith.compiler.kernels.panels import Panels
 from tensmith.compiler.kernels.products import Product, Rows
-from tensmith.compiler.kernels.tile import RUN, Tile
+from tensmith.compiler.kernels.tile import RUN, Tile, by_height
 from tensmith.ir.expr.dots import BYTE_PAIRS, INT16_PAIRS
-from tensmith.ir.expr.scalar import Const, Expr, any_lane, cast, equal, larger, less, select, shuffle
+from tensmith.ir.expr.scalar import Const, Expr, any_lane, cast, larger, less, select, shuffle
 from tensmith.ir.expr.size import Size, minimum, variable
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.loop.builder import Array
@@ -183,7 +183,7 @@ class ShortSums:
             fits = self.norms[first] + self.norms[first + 1] <= self._limit(panel, first, _Limit.PAIR)
             unrolled = less(self.heights[-1] - 1, height)
             with b.if_(fits & unrolled & (less(first + 1, runs) if runs % 2 else Const(True, boolean))):
-                self._add_pair(height, self.heights, first, panel, sums)
+                by_height(b, height, self.heights, partial(self._add_pair, first, panel, sums))
             with b.else_(), b.loop(minimum(runs - first, 2) if runs % 2 else 2, "run") as second:
                 self._add_run(height, first + second, panel, sums)
 
@@ -192,17 +192,11 @@ class ShortSums:
             panel.shifted(self.packing.limits_start).view(uint16)[run * _Limit.COUNT + int(kind)], int32
         )
 
-    def _add_pair(self, height: Size, heights: Sequence[int], run: Size, panel: Array, sums: Array) -> None:
+    def _add_pair(self, run: Size, panel: Array, sums: Array, height: int) -> None:
         """Every row's 16-bit sums are in registers, which takes the fewest loads."""
-        b, tile = self.b, self.tile
-        if len(heights) > 1:
-            with b.if_(equal(height, heights[0])):
-                self._add_pair(height, heights[:1], run, panel, sums)
-            with b.else_():
-                self._add_pair(height, heights[1:], run, panel, sums)
-            return
+        tile = self.tile
         left, right = self.rows.shifted(run * RUN), panel.shifted(run * RUN * tile.width)
-        halves = [self._nothing()] * heights[0]
+        halves = [self._nothing()] * height
         for step in range(2 * RUN):
             weights = self._weights(right, step)
             halves = [

@@ -135,6 +135,17 @@ class Terms:
     segments: Size = 1
 
 
+def by_height(b: Builder, height: Size, heights: Sequence[int], emit: Callable[[int], None]) -> None:
+    """Emit code for each of `heights`, and run the one for `height`."""
+    if len(heights) == 1:
+        emit(heights[0])
+        return
+    with b.if_(equal(height, heights[0])):
+        emit(heights[0])
+    with b.else_():
+        by_height(b, height, heights[1:], emit)
+
+
 def multiply(
     b: Builder,
     tile: Tile,
@@ -150,14 +161,19 @@ def multiply(
     Where `resume` holds, add to what they hold. `prefetch` is where to start fetching, and how many
     elements to move on for every trip of the loop.
     """
-    if len(heights) > 1:
-        with b.if_(equal(height, heights[0])):
-            multiply(b, tile, height, heights[:1], terms, sums, resume, prefetch)
-        with b.else_():
-            multiply(b, tile, height, heights[1:], terms, sums, resume, prefetch)
-        return
+    by_height(b, height, heights, lambda fixed: _multiply(b, tile, fixed, terms, sums, resume, prefetch))
 
-    places = [(row, vector * tile.lanes) for row in range(heights[0]) for vector in range(tile.vectors)]
+
+def _multiply(
+    b: Builder,
+    tile: Tile,
+    height: int,
+    terms: Terms,
+    sums: Callable[[int], Array],
+    resume: Expr | None,
+    prefetch: tuple[Array, Size] | None,
+) -> None:
+    places = [(row, vector * tile.lanes) for row in range(height) for vector in range(tile.vectors)]
     totals = {place: b.cell(Const(0, tile.dtype, tile.lanes), "sum") for place in places}
     if resume is not None:
         with b.if_(resume):
@@ -166,7 +182,7 @@ def multiply(
     ahead = None if prefetch is None else b.cell(prefetch[0].base, "ahead")
 
     with b.loop(terms.segments, "segment") as segment:
-        rows = [terms.row(segment, row).view(tile.dtype) for row in range(heights[0])]
+        rows = [terms.row(segment, row).view(tile.dtype) for row in range(height)]
         panel = terms.panel.shifted(segment * terms.depth * tile.width)
 
         def steps(first: Size, count: int) -> None:
@@ -184,7 +200,7 @@ def multiply(
             for place, total in totals.items():
                 total.value = running[place]
 
-        streams = heights[0] <= tile.streamed_rows
+        streams = height <= tile.streamed_rows
         unroll = STREAMS if streams else tile.unroll
         with b.loop(terms.depth // unroll, "k", hot=True) as k:
             if streams:

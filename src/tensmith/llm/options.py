@@ -31,14 +31,14 @@ class Options(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Settings:
+class CheckedOptions:
     max_tokens: int | None
     sampler: Sampler
     stop_strings: tuple[str, ...]
     stop_ids: frozenset[int]
 
 
-def checked_settings(options: Options, end_ids: frozenset[int], vocabulary_size: int) -> Settings:
+def checked_options(options: Options, end_ids: frozenset[int], vocabulary_size: int) -> CheckedOptions:
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):
         raise InputError(
             f"there is no option {unknown[0]!r}; choose from {', '.join(Options.__annotations__)}"
@@ -50,7 +50,7 @@ def checked_settings(options: Options, end_ids: frozenset[int], vocabulary_size:
         checked_count(each, "each of stop_ids", 0, vocabulary_size - 1)
         for each in _one_or_many(options.get("stop_ids"))
     )
-    return Settings(
+    return CheckedOptions(
         None if limit is None else checked_count(limit, "max_tokens", 0),
         checked_sampler(options),
         checked_stop_strings(options.get("stop")),
