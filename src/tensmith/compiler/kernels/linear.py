@@ -8,14 +8,14 @@ scratch, every tile of rows meets it, and meanwhile the next slab is prefetched.
 from collections.abc import Callable
 from functools import partial
 
-from tensmith.base.dtypes import float32, int32
+from tensmith.base.dtypes import boolean, float32, int32, uint8
 from tensmith.compiler.kernels.contraction import finish_tile
-from tensmith.compiler.kernels.kernel import KernelBuilder
+from tensmith.compiler.kernels.kernel import CACHE_LINE, KernelBuilder
 from tensmith.compiler.kernels.linear_sums import STREAM_SUMS, BlockSums, FloatSums, Sums
 from tensmith.compiler.kernels.stored import Panel, layouts_of
 from tensmith.compiler.kernels.tile import split_evenly
 from tensmith.ir.expr.index import Index, unflatten
-from tensmith.ir.expr.scalar import less
+from tensmith.ir.expr.scalar import Const, less
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum, product
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array
@@ -48,9 +48,13 @@ class _Linear:
     def emit(self) -> None:
         b, kernel = self.b, self.kernel
         shape = (self.blocks.count, layouts_of(self.node, kernel.target)[0].panels)
+        started = b.cell(Const(False, boolean), "started")
         with kernel.task_loop(product(shape)) as task:
             block, number = unflatten(task, shape)
             panel = Panel(kernel, self.node, number)
+            with b.if_(~started.value):
+                self._warm_up(panel)
+            started.value = Const(True, boolean)
             first_tile, tile_count = self.blocks.run(b, block)
             height = min(STREAM_SUMS, self.rows) if isinstance(self.rows, int) else STREAM_SUMS
             few = STREAM_SUMS * (1 if panel.coding else 2)  # floats are cheap enough to decode twice
@@ -59,6 +63,13 @@ class _Linear:
             self._by_rows(1, partial(self._stream, panel, 1), several)
             rows = self.tiles.span(b, first_tile, tile_count)
             finish_tile(kernel, self, self.tile, 0, rows, number, self.held)
+
+    def _warm_up(self, panel: Panel) -> None:
+        """The first row may be in another core's cache. Met one by one, its misses would outlast a task."""
+        panel.prefetch_start()
+        row = self._row(0)
+        with self.b.loop(ceil_div(self.sums.row_bytes, CACHE_LINE), "line") as line:
+            self.b.prefetch(row.view(uint8).address(line * CACHE_LINE), 1)
 
     def _by_rows(self, most: int, within: Callable[[], None], beyond: Callable[[], None]) -> None:
         if at_most(self.rows, most):

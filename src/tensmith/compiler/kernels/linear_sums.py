@@ -29,6 +29,7 @@ _TOP_BITS = 0x8080_8080 - 2**32  # flipping them takes 128 from each byte
 
 class Sums(ABC):
     turns: int  # in a step
+    row_bytes: Size  # of the left operand
     expanded_size: int  # the 32-bit elements that a step of a panel expands to
 
     def __init__(self, kernel: KernelBuilder, node: Node) -> None:
@@ -79,6 +80,7 @@ class FloatSums(Sums):
         unpaired = node.inputs[1].dtype is bfloat16 and self.dot is None
         self._numbers = 32 // coding.bits if coding else 2 if unpaired else 1  # that a word decodes to
         self.expanded_size = self._numbers * self.tile.width
+        self.row_bytes = 4 * self._numbers * self.steps
 
     def row(self, index: Index) -> Array:
         array, offset = self.kernel.locate(self.node.inputs[0], (*index, 0))
@@ -134,6 +136,7 @@ class BlockSums(Sums):
         self._rounding = rounding = Rounding.suiting(self._coding, self.dot)
         self.turns = rounding.words // rounding.planes
         self.expanded_size = (rounding.words + 1 + self._coding.has_zeros) * self.tile.width
+        self.row_bytes = 4 * rounding.pitch * self.steps
 
     def row(self, index: Index) -> Array:
         array, offset = self.kernel.locate(self.node.inputs[-1], (*index, 0, 0))

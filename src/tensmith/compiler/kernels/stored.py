@@ -21,9 +21,9 @@ from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 
-STREAM_COUNTS = (4, 3, 2, 1)  # a core reads a fifth faster from several places at once than from one
+STREAM_COUNTS = (3, 4, 2, 1)  # a core reads a fifth faster from several places at once than from one
 FLOAT_RUN = 4
-PREFETCH_BYTES = 512  # further ahead, it only hinders the CPU's own prefetcher
+PREFETCH_BYTES = 768  # further ahead, it only hinders the CPU's own prefetcher
 
 
 @dataclass(frozen=True)
@@ -156,6 +156,13 @@ class Panel:
             first = (lap * layout.streams + stream) * layout.run
             self._prefetch_run(layout.start(0, first) + PREFETCH_BYTES // self._words.dtype.itemsize, 1)
             yield first
+
+    def prefetch_start(self) -> None:
+        """Ask for what `runs` reaches before its own prefetching takes over."""
+        for stream in range(self.layout.streams):
+            start = self._words.shifted(self.layout.start(0, stream * self.layout.run)).view(uint8)
+            with self._b.loop(PREFETCH_BYTES // CACHE_LINE, "line") as line:
+                self._b.prefetch(start.address(line * CACHE_LINE), 1)
 
     def prefetch_beyond(self, first: Size, count: Size) -> None:
         """Ask for some runs, which go on into the next panel."""
