@@ -178,6 +178,3 @@ class Panel:
     def _of_block(self, which: int, block: Size, vector: int) -> Expr:
         stored = self._blocks[which].load(block * self._width + vector * self._lanes, self._lanes)
         return self._b.let(cast(stored, float32))
-
-
-LEVEL = 1
