@@ -8,10 +8,10 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 
-from tensmith.backend.codegen.llvm_text import llvm_text
-from tensmith.backend.codegen.machine import object_code
-from tensmith.backend.link.elf import UNDEFINED, read_object
-from tensmith.backend.link.image import link
+from tensmith.backends.cpu.link.elf import UNDEFINED, read_object
+from tensmith.backends.cpu.link.image import link
+from tensmith.backends.llvm.optimiser import object_code
+from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.dtypes import TENSOR_DTYPES, DType, int64, pointer
 from tensmith.base.host import host_features, host_level
 from tensmith.base.target import LEVELS, Target

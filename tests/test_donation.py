@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import tensmith
 from tensmith import lang
-from tensmith.runtime import workspace
+from tensmith.runtime.cpu import workspace
 
 SHAPE = (2, 3, 7, 20)
 

@@ -56,7 +56,7 @@ def test_ctrl_c_during_a_compile_leaves_no_worker_and_no_file(empty_cache):
     code = """
         import sys, time, tensmith
         from benchmarks.lifetime import perceptron
-        from tensmith.backend.codegen import workers
+        from tensmith.backends.llvm import workers
 
         def receive(worker):
             print(worker._process.pid, flush=True)
@@ -81,7 +81,7 @@ def test_a_child_forked_during_a_compile_can_compile():
     code = """
         import os, signal, threading, time
         import llvmlite.binding as llvm
-        from tensmith.backend.codegen import machine
+        from tensmith.backends.llvm import optimiser as machine
         from tensmith.base.host import host_level
 
         inside, parse = threading.Event(), llvm.parse_assembly

@@ -9,8 +9,8 @@ import pytest
 
 from tensmith import threads
 from tensmith.base.errors import InputError
+from tensmith.base.os.linux.libc import libc
 from tensmith.base.resources import live_resources
-from tensmith.runtime.libc import libc
 from tests.runtime.programs import check_lookup, load_lookup
 
 LARGE = 100_000

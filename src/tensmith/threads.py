@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tensmith.runtime.pool import POOL
+from tensmith.runtime.cpu.pool import POOL
 
 __all__ = ["configure", "count", "reset", "shutdown"]
 

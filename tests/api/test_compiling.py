@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import tensmith
 from tensmith import InputError, ModelError, UnsupportedError
-from tensmith.backend.codegen import workers
+from tensmith.backends.llvm import workers
 from tests.small_models import X, lookup, parse, run_python, save, scaler
 
 

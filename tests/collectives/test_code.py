@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tensmith.backend.codegen.llvm_text import llvm_text
-from tensmith.backend.codegen.machine import assembly
+from tensmith.backends.llvm.optimiser import assembly
+from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.target import LEVELS
 from tensmith.collectives import code
 from tensmith.collectives.native import waiting

@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 import tensmith
 from benchmarks.engines import relative_error
 from benchmarks.library import link_program, run_program
-from tensmith.backend.link.toolchain import zig_compiler
+from tensmith.backends.cpu.link.toolchain import zig_compiler
 from tensmith.cli import main
 from tensmith.runtime.abi import DTYPE_NAMES
 from tests.cross import models

@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tensmith
 from tensmith import InputError, RemoteError, UnsupportedError, remote
-from tensmith.compiler.ops.elementwise import add, mul
 from tensmith.compiler.pipeline import compile_module
 from tensmith.ir.graph import control
 from tensmith.ir.graph.types import TupleType
+from tensmith.ops.elementwise import add, mul
 from tests.cross import models
 from tests.cross.devices import EMULATED, served
 from tests.remote.lab import TOKEN
@@ -134,7 +134,7 @@ def test_a_command_that_is_no_runner_is_refused():
 
 @pytest.mark.parametrize("target", ["aarch64", "riscv64"])
 def test_compiling_needs_no_other_linker(target, monkeypatch):
-    monkeypatch.setattr("tensmith.backend.link.toolchain._find_zig", lambda: None)
+    monkeypatch.setattr("tensmith.backends.cpu.link.toolchain._find_zig", lambda: None)
     tensmith.compile(scaler(), target=target).close()
     with pytest.raises(UnsupportedError, match=r"pip install 'tensmith\[cross\]'"):
         tensmith.compile(scaler(3), target="hexagon")

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 import tensmith
 from tensmith import ClosedError, InputError, UnsupportedError, lang
 from tensmith.api.options import checked_options
-from tensmith.backend.codegen import machine
+from tensmith.backends.llvm import optimiser as machine
 from tensmith.compiler import pipeline
 from tensmith.lang import const, create_executor, function, var, while_loop
 from tensmith.lang.printer import abridged

@@ -98,7 +98,7 @@ def test_a_call_that_needs_gradients_says_so():
 def test_pytorch_may_be_imported_after_the_compiler():
     """The other tests import it first."""
     source = """if True:
-        import sys, tensmith.backend.codegen.machine, tensmith.compiler.pipeline
+        import sys, tensmith.backends.llvm.optimiser, tensmith.compiler.pipeline
         assert "torch" not in sys.modules
         import torch
         assert torch.compile(lambda x: x + 1, backend="tensmith")(torch.ones(1)).item() == 2

@@ -5,9 +5,9 @@ from numpy.testing import assert_array_equal
 
 import tensmith
 from tensmith import ClosedError, InputError, UnsupportedError, remote
-from tensmith.compiler.ops.elementwise import add, mul
 from tensmith.ir.graph import control
 from tensmith.ir.graph.types import TupleType
+from tensmith.ops.elementwise import add, mul
 from tensmith.profiling import MetricCollector, PerfCollector
 from tests.remote.lab import TOKEN
 from tests.runtime.modules import COUNTING, INTEGER, compiled, function

@@ -5,15 +5,15 @@ from functools import cache
 
 from tensmith.base.dtypes import float32, int64
 from tensmith.base.host import host_target
-from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import add, equal, less, mul, sub
-from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.movement import concat
 from tensmith.compiler.pipeline import compile_module
 from tensmith.ir.expr.size import atom_of, symbol
 from tensmith.ir.graph import control as c
 from tensmith.ir.graph.node import constant
 from tensmith.ir.graph.types import FunctionType, TensorType, TupleType
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.elementwise import add, equal, less, mul, sub
+from tensmith.ops.indexing import gather
+from tensmith.ops.movement import concat
 from tensmith.runtime.executable import Executable
 
 N, M = symbol("n"), symbol("m")

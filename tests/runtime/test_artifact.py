@@ -8,14 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from tensmith.backend.link.image import link
+from tensmith.backends.cpu.link.image import link
 from tensmith.base.errors import InputError, ModelError, UnsupportedError
 from tensmith.base.files import atomic_write
 from tensmith.base.host import host_level
 from tensmith.base.resources import live_resources
 from tensmith.base.target import LEVELS
-from tensmith.runtime import artifact, loader
+from tensmith.runtime import artifact
 from tensmith.runtime.artifact import FORMAT, Artifact, ArtifactWriter, is_artifact
+from tensmith.runtime.cpu import device as loader
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.memory import HUGE_PAGE
 from tests.runtime.programs import artifact_bytes, check_lookup, load_lookup, lookup_artifact, lookup_program
@@ -45,7 +46,7 @@ def test_loading_and_running_import_no_compiler(path):
     script = (
         "import sys; from tensmith.runtime.executable import Executable\n"
         "with Executable(sys.argv[1]) as model: print(model.run({'ids': [2], 'x': [1]})[1])\n"
-        "heavy = 'llvmlite', 'onnx', 'tensmith.compiler', 'tensmith.backend', 'tensmith.ir'\n"
+        "heavy = 'llvmlite', 'onnx', 'tensmith.compiler', 'tensmith.backends', 'tensmith.ir'\n"
         "print([name for name in heavy if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", script, path], text=True) == "[3.5]\n[]\n"

@@ -14,9 +14,9 @@ from tensmith.base.dtypes import float32
 from tensmith.base.errors import ClosedError, InputError, TensmithError
 from tensmith.base.resources import live_resources
 from tensmith.compiler.vm.program import Buffer, Program
+from tensmith.runtime.driver import RunState
 from tensmith.runtime.executable import _MAX_IDLE_STATES
 from tensmith.runtime.memory import address_of
-from tensmith.runtime.run_state import RunState
 from tensmith.runtime.trace import Recorder
 from tests.runtime.programs import ADD, N, call, check_lookup, load, load_lookup, lookup_artifact, lookup_case
 

@@ -8,7 +8,7 @@ import pytest
 
 from tensmith.base.errors import ClosedError, InputError
 from tensmith.base.host import host_level
-from tensmith.runtime import run_state
+from tensmith.runtime import driver as run_state
 from tensmith.runtime.abi import Register
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.marshalling import Marshaller

@@ -6,10 +6,10 @@ import pytest
 
 from tensmith.base.dtypes import float32
 from tensmith.base.errors import ClosedError, TensmithError, UnsupportedError
-from tensmith.compiler.ops.elementwise import add, equal, sub
 from tensmith.ir.graph import control as c
 from tensmith.ir.graph.node import origin
 from tensmith.ir.graph.types import TensorType, TupleType
+from tensmith.ops.elementwise import add, equal, sub
 from tensmith.runtime.abi import CALL_AGAIN, Register
 from tensmith.runtime.marshalling import view_tensor
 from tensmith.runtime.requests import NativeFunction

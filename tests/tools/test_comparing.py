@@ -12,11 +12,11 @@ from click.testing import CliRunner
 import tensmith
 from tensmith.cli import main
 from tensmith.compiler import pipeline
-from tensmith.compiler.kernels.kernel import KernelBuilder
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.elementwise import mul, tanh
+from tensmith.compiler.kernels.builder import KernelBuilder
 from tensmith.frontend.onnx.registry import OPERATORS
 from tensmith.ir.graph.graph import rewrite
+from tensmith.ops.creation import scalar
+from tensmith.ops.elementwise import mul, tanh
 from tensmith.tools.differences import Tolerance
 from tests.frontend.onnx.operators.oracle import model_of
 from tests.tools.models import FEEDS, layer, parsed, selection
@@ -172,7 +172,7 @@ def test_drift_is_not_blamed_on_a_node(monkeypatch):
     steps = " ".join(f"x{n + 1} = Abs(x{n})" for n in range(8))
     model = parsed(f"g(float[4] x0) => (float[4] x8) {{ {steps} }}")
     plant_in_importer(monkeypatch, "Abs")
-    monkeypatch.setattr("tensmith.compiler.passes.fuse.DEEPEST_INLINING", 0)
+    monkeypatch.setattr("tensmith.compiler.fusion.fuse.DEEPEST_INLINING", 0)
     report = tensmith.compare(model, {"x0": np.ones(4)}, against="onnxruntime", rtol=0.05, atol=0)
     assert not report.ok and report.node is None and "adding up" in str(report)
 

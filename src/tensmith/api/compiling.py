@@ -18,7 +18,7 @@ from tensmith.api.programs import Program
 from tensmith.api.sources import Source, SourceLike
 from tensmith.base.errors import ModelError, TensmithError
 from tensmith.base.target import Target
-from tensmith.runtime.pool import checked_thread_count
+from tensmith.runtime.cpu.pool import checked_thread_count
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

@@ -92,7 +92,7 @@ class Model:
 
         Gives the header's path. `libnet.so` has the header `net.h`, whose functions start with `net_`.
         """
-        from tensmith.backend.host.library import export_library  # keeps `import tensmith` quick
+        from tensmith.backends.cpu.host.library import export_library  # keeps `import tensmith` quick
 
         with self._executable.artifact() as artifact:
             return export_library(artifact, Path(checked_path(path, "a library")))

@@ -10,9 +10,9 @@ from tensmith.api.model import Model
 from tensmith.cli import options
 from tensmith.cli.arrays import read_feeds
 from tensmith.cli.display import print_json, print_table, shape_text
-from tensmith.cli.made_up import complete_feeds
+from tensmith.cli.random_inputs import complete_feeds
 from tensmith.cli.remote import Remote, open_model, remote_options
-from tensmith.runtime.pool import POOL
+from tensmith.runtime.cpu.pool import POOL
 
 FIGURES = ("median", "iqr", "mean", "stdev", "best", "p90", "p99", "worst")
 

@@ -10,7 +10,7 @@ from tensmith.base.errors import InputError
 from tensmith.base.text import printable
 from tensmith.cli import options
 from tensmith.cli.arrays import read_feeds
-from tensmith.cli.made_up import complete_feeds
+from tensmith.cli.random_inputs import complete_feeds
 from tensmith.tools import comparing
 
 DIVERGES = 3  # the exit status; 1 and 2 mean that no comparison was made

@@ -40,7 +40,7 @@ def compile_command(
     stem = Path(source).stem
     output = output or Path(f"lib{stem}.so" if library else f"{stem}.tsm")
     if library:
-        from tensmith.backend.host.library import library_name
+        from tensmith.backends.cpu.host.library import library_name
 
         library_name(output)  # refuses a bad name before the wait
     elif options.is_compiled(source) and os.path.exists(source):

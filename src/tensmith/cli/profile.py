@@ -10,7 +10,7 @@ from tensmith.base.errors import InputError, TensmithError
 from tensmith.base.files import atomic_write
 from tensmith.cli import options
 from tensmith.cli.arrays import read_feeds
-from tensmith.cli.made_up import complete_feeds
+from tensmith.cli.random_inputs import complete_feeds
 from tensmith.cli.remote import Remote, open_model, remote_options
 from tensmith.profiling import MetricCollector, PapiCollector, PerfCollector, Report
 

@@ -21,8 +21,8 @@ from tensmith.base.errors import InputError
 from tensmith.base.target import Target
 from tensmith.base.text import printable
 from tensmith.cli.display import print_json, print_table
-from tensmith.cli.made_up import complete_feeds
 from tensmith.cli.options import Recipe
+from tensmith.cli.random_inputs import complete_feeds
 from tensmith.cli.remote import Remote
 from tensmith.compiler.kernels.choices import Tuning
 from tensmith.compiler.observer import Observer

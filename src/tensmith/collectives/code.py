@@ -106,8 +106,8 @@ def _stored(cache: Cache, key: str) -> _Image | None:
 
 
 def _compile(functions: Sequence["Function"]) -> _Image:
-    from tensmith.backend.codegen.workers import compile_functions
-    from tensmith.backend.link.image import link
+    from tensmith.backends.cpu.link.image import link
+    from tensmith.backends.llvm.workers import compile_functions
 
     image = link(compile_functions(functions, host_target()))
     return image.code, image.symbols

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.errors import ClosedError, InputError, TensmithError
+from tensmith.base.os.linux.libc import function_address
 from tensmith.collectives import layout
 from tensmith.collectives.calls import Description, arithmetic, numpy_dtype
 from tensmith.collectives.collection import AlgorithmCollection
@@ -22,7 +23,6 @@ from tensmith.collectives.memory import futex_call_number
 from tensmith.collectives.selection import Request
 from tensmith.collectives.staging import Staging
 from tensmith.collectives.worker import Place, Worker
-from tensmith.runtime.libc import function_address
 from tensmith.runtime.memory import address_of
 
 _CHUNK_BYTES = 128 << 10  # a chunk that was just staged or reduced is still in L2 for the next step

@@ -23,10 +23,10 @@ from numpy.typing import NDArray
 from tensmith.base.errors import ClosedError, InputError, TensmithError
 from tensmith.base.host import usable_cores, usable_memory
 from tensmith.base.numbers import checked_count
+from tensmith.base.os.linux.libc import libc
 from tensmith.base.resources import Resource
 from tensmith.collectives.layout import LINE, SCRATCH_BYTES, Host, Seat, Status, port_bytes
 from tensmith.collectives.plan import MAX_WORKERS
-from tensmith.runtime.libc import libc
 
 FUTEX_WAIT, FUTEX_WAKE = 0, 1
 

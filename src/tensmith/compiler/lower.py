@@ -3,24 +3,24 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from tensmith.backends.cpu.kernels.quantised.packed_weights import tied_layouts
 from tensmith.base.dtypes import uint8
 from tensmith.base.target import Target
-from tensmith.compiler.kernels.build import KernelLibrary, describe
+from tensmith.compiler.fusion.fuse import fuse
+from tensmith.compiler.fusion.group import Group
+from tensmith.compiler.fusion.reuse import find_reuses, readers_first
+from tensmith.compiler.fusion.traffic import unread_bytes
+from tensmith.compiler.kernels.builder import Packing
 from tensmith.compiler.kernels.choices import Tuning
-from tensmith.compiler.kernels.group import Group
-from tensmith.compiler.kernels.kernel import Packing
-from tensmith.compiler.kernels.stored import tied_layouts
-from tensmith.compiler.kernels.traffic import unread_bytes
+from tensmith.compiler.kernels.library import KernelLibrary, describe
 from tensmith.compiler.observer import Observer
-from tensmith.compiler.ops.movement import reshape
 from tensmith.compiler.passes.fold_constants import find_weights
-from tensmith.compiler.passes.fuse import fuse
-from tensmith.compiler.passes.reuse import find_reuses, readers_first
 from tensmith.compiler.vm.program import Buffer, Call, Program
 from tensmith.compiler.vm.weights import Weights
 from tensmith.ir.expr.size import Size, minimum, product
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, escape, origin
+from tensmith.ops.movement import reshape
 
 
 class Shared:

@@ -5,6 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import BinaryIO
 
+from tensmith.backends.cpu.passes.dot_products import narrow_quantised_products, round_products
+from tensmith.backends.cpu.passes.low_precision_weights import keep_weights_narrow
+from tensmith.backends.cpu.passes.prepare_linear import prepare_linear
 from tensmith.base.errors import InputError
 from tensmith.base.target import Target
 from tensmith.compiler.kernels.choices import Tuning
@@ -14,13 +17,10 @@ from tensmith.compiler.passes.common_subexpressions import merge_common_subexpre
 from tensmith.compiler.passes.fold_constants import fold_constants
 from tensmith.compiler.passes.fold_requantisation import fold_requantisation
 from tensmith.compiler.passes.fold_scales import fold_scales
-from tensmith.compiler.passes.keep_narrow import keep_weights_narrow
 from tensmith.compiler.passes.layout import pad_thin_convolutions, sink_transposes
-from tensmith.compiler.passes.narrow_products import narrow_quantised_products, round_products
-from tensmith.compiler.passes.prepare_linear import prepare_linear
+from tensmith.compiler.passes.mask_bounds import find_visible_keys
 from tensmith.compiler.passes.simplify import simplify
 from tensmith.compiler.passes.split_reductions import split_reductions
-from tensmith.compiler.passes.visible_keys import find_visible_keys
 from tensmith.compiler.passes.widen_products import widen_products
 from tensmith.compiler.vm.modules import compile_regions, debug_functions
 from tensmith.compiler.vm.program import Contents, Program

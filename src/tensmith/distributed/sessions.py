@@ -16,7 +16,7 @@ from tensmith.distributed.group import Group
 from tensmith.distributed.mpi_crew import MpiCrew
 from tensmith.distributed.process_crew import ProcessCrew
 from tensmith.distributed.thread_crew import ThreadCrew
-from tensmith.runtime.pool import checked_thread_count
+from tensmith.runtime.cpu.pool import checked_thread_count
 
 _SHUTDOWN_SECONDS = 10.0
 

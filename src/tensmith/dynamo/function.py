@@ -15,10 +15,10 @@ import torch
 from tensmith.api.model import Model
 from tensmith.api.options import Options
 from tensmith.api.traced import compile_traced
-from tensmith.compiler.ops.movement import inverse
 from tensmith.dynamo.checksums import Snapshot, checksum_model
 from tensmith.frontend.aten.tensors import array_of, tensor_of
 from tensmith.frontend.aten.traced import Traced
+from tensmith.ops.movement import inverse
 
 _MOST_VARIANTS = 64
 

@@ -14,7 +14,6 @@ from typing import Any
 
 from tensmith.base.dtypes import DType, boolean
 from tensmith.base.errors import ModelError
-from tensmith.compiler.ops.creation import scalar
 from tensmith.ir.expr.size import Poly
 from tensmith.ir.graph import control
 from tensmith.ir.graph.node import Node, Op, require
@@ -23,6 +22,7 @@ from tensmith.lang.declarations import const, constant_node, default_dtype, is_n
 from tensmith.lang.expressions import Arithmetic, Const, Expr, Tuple
 from tensmith.lang.places import blame
 from tensmith.lang.sizes import Size
+from tensmith.ops.creation import scalar
 
 Build = Callable[..., Node | Sequence[Node]]
 _INNER_OPERATOR = re.compile(r"^\w+\((\w+\[.*?\](, )?)*\): ")  # how a graph operator starts its own message

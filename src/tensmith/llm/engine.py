@@ -24,7 +24,7 @@ from tensmith.llm.backends import Backend, Chooser, InProcess, Request
 from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
 from tensmith.llm.sharding import require_enough_to_share
-from tensmith.runtime.pool import checked_thread_count
+from tensmith.runtime.cpu.pool import checked_thread_count
 
 if TYPE_CHECKING:
     from tensmith.distributed import Group

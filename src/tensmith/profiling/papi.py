@@ -9,7 +9,7 @@ from tensmith.base.errors import ClosedError
 from tensmith.base.resources import Resource, close_all
 from tensmith.profiling.collector import Device, MetricCollector, checked_events
 from tensmith.profiling.papi_library import papi
-from tensmith.runtime.visit import visit_workers
+from tensmith.runtime.cpu.on_workers import visit_workers
 
 
 class PapiCollector(MetricCollector):

@@ -10,8 +10,8 @@ from ctypes import byref, c_char_p, c_int, c_longlong, c_ulong, c_void_p
 from functools import cache
 
 from tensmith.base.errors import InputError, TensmithError, UnsupportedError
+from tensmith.base.os.linux.libc import function_address
 from tensmith.profiling import perf_events
-from tensmith.runtime.libc import function_address
 
 _NULL = -1
 _INVALID, _CONFLICT, _TOO_MANY = -1, -8, -23

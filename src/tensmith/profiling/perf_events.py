@@ -9,7 +9,7 @@ import struct
 from pathlib import Path
 
 from tensmith.base.host import require_supported_host
-from tensmith.runtime.libc import libc
+from tensmith.base.os.linux.libc import libc
 
 # The numbers are those of <linux/perf_event.h>, and the names those of `perf list`.
 _HARDWARE, _SOFTWARE, _CACHE, _RAW = 0, 1, 3, 4

@@ -17,9 +17,9 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
+from tensmith.base.os.linux.libc import libc
 from tensmith.remote.launcher import MESSAGE_BYTES
 from tensmith.remote.session_process import run_session
-from tensmith.runtime.libc import libc
 
 # A session that is asked to end has these many seconds before each signal.
 _ESCALATION = ((0.2, signal.SIGTERM), (3.0, signal.SIGKILL))

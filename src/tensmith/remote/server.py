@@ -33,7 +33,7 @@ from tensmith.remote.relay import relay
 from tensmith.remote.security import Credentials, Tls, TokenLike
 from tensmith.remote.tracker import HEARTBEAT_TIMEOUT
 from tensmith.remote.wire import Channel, Fields, field, seconds_field
-from tensmith.runtime.pool import checked_thread_count
+from tensmith.runtime.cpu.pool import checked_thread_count
 
 SERVER_PORT = 9090
 TIME_LIMIT = 3600.0

@@ -21,7 +21,7 @@ from tensmith.remote.handles import RemoteTensor, sendable
 from tensmith.remote.model import RemoteFunction, RemoteModel
 from tensmith.remote.records import target_from
 from tensmith.remote.transfer import Progress
-from tensmith.runtime.pool import checked_thread_count
+from tensmith.runtime.cpu.pool import checked_thread_count
 
 
 class Session:

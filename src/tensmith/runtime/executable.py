@@ -15,12 +15,12 @@ from tensmith.base.errors import ClosedError, InputError, TensmithError, Unsuppo
 from tensmith.base.host import require_supported_host
 from tensmith.base.resources import Resource, close_all
 from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.cpu.device import LoadedCode
+from tensmith.runtime.cpu.pool import POOL, checked_thread_count
+from tensmith.runtime.driver import RunState
 from tensmith.runtime.functions import ProcedureFunction, StraightFunction, load_functions
-from tensmith.runtime.loader import LoadedCode
 from tensmith.runtime.marshalling import Marshaller
-from tensmith.runtime.pool import POOL, checked_thread_count
 from tensmith.runtime.requests import HostCallable, HostFunctions, require_no_callbacks
-from tensmith.runtime.run_state import RunState
 from tensmith.runtime.signature import Signature, TensorInfo
 from tensmith.runtime.trace import CallHook, Recorder, Trace
 from tensmith.runtime.values import Closure, Value

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from tensmith.base.errors import InputError
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.conversion import Converter
+from tensmith.runtime.driver import RunState
 from tensmith.runtime.marshalling import Marshaller, Procedure
 from tensmith.runtime.requests import HostFunctions
-from tensmith.runtime.run_state import RunState
 from tensmith.runtime.signature import Signature
 from tensmith.runtime.straight import Straight
 from tensmith.runtime.values import Closure, Value

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError
+from tensmith.base.os.linux.libc import libc
 from tensmith.runtime import abi
 from tensmith.runtime.abi import DONATED, DTYPE_NAMES, IMMORTAL, SLOT_BYTES, Block, Kind
 from tensmith.runtime.conversion import Converter
 from tensmith.runtime.donation import unwritable
-from tensmith.runtime.libc import libc
 from tensmith.runtime.memory import BYTES_FROM_ONE, WORDS, address_of
 from tensmith.runtime.signature import Shape, shape_text
 from tensmith.runtime.values import Closure, Value

@@ -14,9 +14,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensmith.base.errors import UnsupportedError
+from tensmith.base.os.linux.libc import libc
 from tensmith.base.resources import Resource
 from tensmith.runtime.abi import SLOT_BYTES
-from tensmith.runtime.libc import libc
 
 HUGE_PAGE = 2 << 20
 _MADV_POPULATE_READ = 22  # unlike a read of the page, it fails with no signal

@@ -18,7 +18,7 @@ from tensmith.compiler.vm.writer import write_artifact
 from tensmith.ir.expr.size import Symbol, leaves
 from tensmith.ir.graph.graph import Graph, ancestors, trace
 from tensmith.ir.graph.node import Node
-from tensmith.runtime.pool import checked_thread_count
+from tensmith.runtime.cpu.pool import checked_thread_count
 from tensmith.te.lowering import lanes_for, lower
 from tensmith.te.scalars import dtype_named
 from tensmith.te.scheduling import Schedule

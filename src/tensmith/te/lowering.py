@@ -5,8 +5,8 @@ from functools import partial
 
 from tensmith.base.dtypes import DType, int64, uint8
 from tensmith.base.target import Target
-from tensmith.compiler.kernels.group import Group
-from tensmith.compiler.kernels.kernel import KernelBuilder
+from tensmith.compiler.fusion.group import Group
+from tensmith.compiler.kernels.builder import KernelBuilder
 from tensmith.compiler.vm.program import Buffer, Call, Program
 from tensmith.ir.expr.index import Index, Shape
 from tensmith.ir.expr.scalar import Expr, equal, select

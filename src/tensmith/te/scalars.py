@@ -16,11 +16,11 @@ import numpy as np
 
 from tensmith.base.dtypes import DType, boolean, float32, int64
 from tensmith.base.errors import ModelError, UnsupportedError
-from tensmith.compiler.ops.elementwise import divide
 from tensmith.ir.expr.scalar import Const, Expr, cast, equal, expr, not_equal, primitive, select
 from tensmith.ir.expr.size import Size, at_most, leaves, symbol
 from tensmith.ir.schedule.bounds import is_variable
 from tensmith.lang.declarations import as_dtype
+from tensmith.ops.elementwise import divide
 
 ScalarLike: TypeAlias = "Scalar | float"
 SizeLike: TypeAlias = "Scalar | int | str"

@@ -11,7 +11,6 @@ import numpy as np
 
 from tensmith.base.dtypes import DType, int64
 from tensmith.base.errors import InputError, ModelError, UnsupportedError
-from tensmith.compiler.ops.broadcasting import broadcast_index, broadcast_shapes
 from tensmith.ir.expr import formula as ir
 from tensmith.ir.expr.index import Index, Shape
 from tensmith.ir.expr.scalar import Expr, SizeValue, cast
@@ -20,6 +19,7 @@ from tensmith.ir.graph import node as graph
 from tensmith.ir.schedule.bounds import is_variable
 from tensmith.ir.schedule.lowering import bind_axes
 from tensmith.ir.schedule.stage import main_reduction
+from tensmith.ops.broadcasting import broadcast_index, broadcast_shapes
 from tensmith.te.resolving import Context, Element, Resolver
 from tensmith.te.scalars import (
     NUMBERS,

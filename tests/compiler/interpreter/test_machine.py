@@ -5,12 +5,12 @@ from tensmith import ClosedError, InputError, live_resources
 from tensmith.base.dtypes import float32, int64
 from tensmith.base.host import resolve_target
 from tensmith.compiler.interpreter.machine import Interpreter
-from tensmith.compiler.ops.contraction import matmul
-from tensmith.compiler.ops.elementwise import add, sub
-from tensmith.compiler.ops.indexing import gather
 from tensmith.ir.expr.size import symbol
 from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import constant, origin, placeholder
+from tensmith.ops.contraction import matmul
+from tensmith.ops.elementwise import add, sub
+from tensmith.ops.indexing import gather
 
 WEIGHT = np.arange(12, dtype=np.float32).reshape(4, 3).T
 

@@ -2,10 +2,10 @@ import numpy as np
 
 import tensmith
 from tensmith import lang
-from tensmith.compiler.ops.contraction import matmul
-from tensmith.compiler.ops.movement import transpose
-from tensmith.compiler.ops.normalization import softmax
 from tensmith.ir.expr.size import leaves
+from tensmith.ops.contraction import matmul
+from tensmith.ops.movement import transpose
+from tensmith.ops.normalization import softmax
 from tests.compiler.harness import program_of, tensor
 
 

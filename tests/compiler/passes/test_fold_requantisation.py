@@ -5,15 +5,15 @@ import pytest
 import tensmith
 from tensmith.base.dtypes import TENSOR_DTYPES, float32, uint8
 from tensmith.base.host import host_target
-from tensmith.compiler.ops.elementwise import add, cast, div, maximum, minimum
-from tensmith.compiler.ops.quantization import dequantize, saturate
-from tensmith.compiler.ops.windows import pool
 from tensmith.compiler.passes.fold_constants import fold_constants
 from tensmith.compiler.passes.fold_requantisation import fold_requantisation
 from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import constant
+from tensmith.ops.elementwise import add, cast, div, maximum, minimum
+from tensmith.ops.quantization import dequantize, saturate
+from tensmith.ops.windows import pool
+from tests.backends.cpu.kernels.test_conv import under_each_tap, windows_for
 from tests.compiler.harness import TARGETS, check, program_of, run_program, tensor
-from tests.compiler.kernels.test_convolution import under_each_tap, windows_for
 from tests.cross.models import requantised
 
 

@@ -5,17 +5,17 @@ import pytest
 
 from tensmith.base.dtypes import float16, float32
 from tensmith.compiler.observer import Observer
-from tensmith.compiler.ops.contraction import conv, matmul
-from tensmith.compiler.ops.elementwise import add, cast, div, erf, exp, mul, power, sub
-from tensmith.compiler.ops.movement import expand, repeat, reshape, slice_, transpose
-from tensmith.compiler.ops.normalization import group_norm
-from tensmith.compiler.ops.reduction import reduce
-from tensmith.compiler.ops.resize import Method, Scaling, resize
-from tensmith.compiler.ops.windows import Window, pool
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.pipeline import optimise
 from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import constant
+from tensmith.ops.contraction import conv, matmul
+from tensmith.ops.elementwise import add, cast, div, erf, exp, mul, power, sub
+from tensmith.ops.movement import expand, repeat, reshape, slice_, transpose
+from tensmith.ops.normalization import group_norm
+from tensmith.ops.reduction import reduce
+from tensmith.ops.resize import Method, Scaling, resize
+from tensmith.ops.windows import Window, pool
 from tests.compiler.harness import HOST_TARGETS, check, normal, tensor
 
 X = tensor("x", "n", 6)

@@ -3,13 +3,13 @@ import pytest
 
 from tensmith.base.dtypes import boolean, float32, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops.contraction import matmul
-from tensmith.compiler.ops.elementwise import add, tanh
-from tensmith.compiler.ops.movement import transpose
 from tensmith.ir.graph import control as c
 from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import constant, placeholder
 from tensmith.ir.graph.types import TensorType
+from tensmith.ops.contraction import matmul
+from tensmith.ops.elementwise import add, tanh
+from tensmith.ops.movement import transpose
 from tensmith.runtime.values import Closure
 from tests.runtime.modules import INTEGER, VECTOR, M, N, branch, compiled, function, graph, repeat
 

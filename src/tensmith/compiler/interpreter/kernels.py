@@ -10,16 +10,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.backend.codegen.workers import compile_functions
-from tensmith.backend.link.image import link
+from tensmith.backends.cpu.link.image import link
+from tensmith.backends.llvm.workers import compile_functions
 from tensmith.base.errors import ClosedError, InputError
 from tensmith.base.host import usable_memory
 from tensmith.base.resources import Resource, close_all
 from tensmith.base.target import Target
+from tensmith.compiler.fusion.group import Group
 from tensmith.compiler.interpreter.sizes import Sizes, enforce, value_of
-from tensmith.compiler.kernels.build import KernelLibrary
-from tensmith.compiler.kernels.group import Group
-from tensmith.compiler.kernels.kernel import Kernel
+from tensmith.compiler.kernels.builder import Kernel
+from tensmith.compiler.kernels.library import KernelLibrary
 from tensmith.ir.expr.formula import Formula
 from tensmith.ir.expr.size import Atom, Poly, Size, atom_of, leaves, lift, substitute, symbol
 from tensmith.ir.graph.node import Node, placeholder

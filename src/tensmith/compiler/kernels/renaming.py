@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from tensmith.compiler.kernels.kernel import Kernel
+from tensmith.compiler.kernels.builder import Kernel
 from tensmith.ir.expr.size import Atom, Poly, Size, leaves, lift, substitute, symbol
 
 

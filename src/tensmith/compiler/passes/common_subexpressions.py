@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 
-from tensmith.compiler.ops.creation import SMALL_CONSTANT
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
+from tensmith.ops.creation import SMALL_CONSTANT
 
 
 def merge_common_subexpressions(graph: Graph) -> Graph:

@@ -1,12 +1,12 @@
 """Finds what can be computed at compile time."""
 
 from tensmith.base.dtypes import int8, uint8
-from tensmith.compiler.kernels.group import is_product, is_view
-from tensmith.compiler.ops.creation import settle
-from tensmith.compiler.ops.elementwise import cast, mul, sub
+from tensmith.compiler.fusion.group import is_product, is_view
 from tensmith.ir.graph.evaluate import is_foldable
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
+from tensmith.ops.creation import settle
+from tensmith.ops.elementwise import cast, mul, sub
 
 
 def fold_constants(graph: Graph) -> Graph:

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.dtypes import DType, float32, int8, int16, int32, uint8
-from tensmith.compiler.ops.contraction import conv
-from tensmith.compiler.ops.creation import SMALL_CONSTANT, scalar
-from tensmith.compiler.ops.elementwise import add, cast, div, maximum, minimum, mul, round_, sub
-from tensmith.compiler.ops.quantization import multiply_add, nearest_integer
-from tensmith.compiler.ops.windows import pool
 from tensmith.ir.expr.size import estimate, product
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, Op, constant
+from tensmith.ops.contraction import conv
+from tensmith.ops.creation import SMALL_CONSTANT, scalar
+from tensmith.ops.elementwise import add, cast, div, maximum, minimum, mul, round_, sub
+from tensmith.ops.quantization import multiply_add, nearest_integer
+from tensmith.ops.windows import pool
 
 Array = NDArray[Any]
 

@@ -6,12 +6,17 @@ does not care about layout, brings it up against the next one's, and the two can
 
 from dataclasses import replace
 
-from tensmith.compiler.kernels.products import needs_padding
-from tensmith.compiler.ops.contraction import conv
-from tensmith.compiler.ops.creation import settle
-from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.interpolation import blend
-from tensmith.compiler.ops.movement import (
+from tensmith.backends.cpu.kernels.gemm.problems import needs_padding
+from tensmith.compiler.passes.fold_constants import find_weights
+from tensmith.compiler.passes.simplify import merge_views
+from tensmith.ir.expr.size import at_most, estimate, maximum
+from tensmith.ir.graph.graph import Graph, rewrite
+from tensmith.ir.graph.node import Node, constant
+from tensmith.ops.contraction import conv
+from tensmith.ops.creation import settle
+from tensmith.ops.indexing import gather
+from tensmith.ops.interpolation import blend
+from tensmith.ops.movement import (
     channels_first,
     concat,
     expand,
@@ -23,13 +28,8 @@ from tensmith.compiler.ops.movement import (
     slice_,
     transpose,
 )
-from tensmith.compiler.ops.pooling import adaptive_mean
-from tensmith.compiler.ops.reduction import reduce
-from tensmith.compiler.passes.fold_constants import find_weights
-from tensmith.compiler.passes.simplify import merge_views
-from tensmith.ir.expr.size import at_most, estimate, maximum
-from tensmith.ir.graph.graph import Graph, rewrite
-from tensmith.ir.graph.node import Node, constant
+from tensmith.ops.pooling import adaptive_mean
+from tensmith.ops.reduction import reduce
 
 THIN_CHANNELS = 8
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensmith.base.dtypes import DType, float32, int8, int16, int32, uint8
-from tensmith.compiler.kernels.group import is_view
-from tensmith.compiler.ops.creation import settle
-from tensmith.compiler.ops.elementwise import cast, mul, sub
-from tensmith.compiler.ops.movement import reshaped, transpose
-from tensmith.compiler.ops.precision import convert
+from tensmith.compiler.fusion.group import is_view
 from tensmith.ir.graph.node import Node
+from tensmith.ops.creation import settle
+from tensmith.ops.elementwise import cast, mul, sub
+from tensmith.ops.movement import reshaped, transpose
+from tensmith.ops.precision import convert
 
 MOST_VIEWS = 16  # between a dequantisation and its product
 

@@ -2,10 +2,10 @@
 
 import math
 
-from tensmith.compiler.ops.elementwise import add, cast, div, erf, gelu, mul, power, sub
-from tensmith.compiler.ops.movement import concat, expand, pad, reshape, slice_, transpose
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, Op, constant, origin
+from tensmith.ops.elementwise import add, cast, div, erf, gelu, mul, power, sub
+from tensmith.ops.movement import concat, expand, pad, reshape, slice_, transpose
 
 SMALL_POWERS = (2, 3, 4)
 

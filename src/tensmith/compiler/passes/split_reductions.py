@@ -1,11 +1,11 @@
 """Reduces a large tensor to a few numbers in two steps, so that threads share it and sums round less."""
 
-from tensmith.compiler.ops.movement import pad_axis, reshaped
-from tensmith.compiler.ops.precision import convert, widen
-from tensmith.compiler.ops.reduction import reduce, total
 from tensmith.ir.expr.size import ceil_div, estimate, product
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, constant
+from tensmith.ops.movement import pad_axis, reshaped
+from tensmith.ops.precision import convert, widen
+from tensmith.ops.reduction import reduce, total
 
 FEW_RESULTS = 8
 LARGE = 1 << 17  # elements for each result; a softmax over a vocabulary is faster in one kernel

@@ -1,10 +1,10 @@
 """Lets products of 16-bit floats use the float32 templates."""
 
 from tensmith.base.dtypes import float32
-from tensmith.compiler.ops.contraction import conv, matmul
-from tensmith.compiler.ops.elementwise import cast
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
+from tensmith.ops.contraction import conv, matmul
+from tensmith.ops.elementwise import cast
 
 
 def widen_products(graph: Graph) -> Graph:

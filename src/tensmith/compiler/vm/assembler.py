@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 
-from tensmith.backend.native.instructions import Opcode
+from tensmith.compiler.vm.instructions import Opcode
 from tensmith.ir.expr.size import Atom, Operation, Size, terms
 from tensmith.runtime.abi import HOST_REGISTERS
 

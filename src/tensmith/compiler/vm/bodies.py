@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tensmith.backend.native.instructions import Opcode
 from tensmith.compiler.vm.frames import Frame, shared, taken
+from tensmith.compiler.vm.instructions import Opcode
 from tensmith.compiler.vm.listing import Entry, Listing
 from tensmith.compiler.vm.program import Procedures
 from tensmith.compiler.vm.regions import RegionWriter, measure

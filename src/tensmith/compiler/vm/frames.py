@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from tensmith.backend.native.instructions import Opcode
 from tensmith.base.errors import UnsupportedError
+from tensmith.compiler.vm.instructions import Opcode
 from tensmith.compiler.vm.listing import Listing
 from tensmith.ir.expr.size import Atom, leaves
 from tensmith.ir.graph.node import escape

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensmith.backend.native.instructions import Opcode
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.vm.assembler import Assembler
+from tensmith.compiler.vm.instructions import Opcode
 from tensmith.compiler.vm.listing import Listing, describe_tensor
 from tensmith.compiler.vm.procedures import write_procedures
 from tensmith.compiler.vm.program import Buffer, Contents, Program

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tensmith.backend.native.instructions import Opcode
 from tensmith.compiler.vm.bodies import Body, Procedure
 from tensmith.compiler.vm.frames import Frame, shared
+from tensmith.compiler.vm.instructions import Opcode
 from tensmith.compiler.vm.listing import Entry, Listing, describe_tensor, plain
 from tensmith.compiler.vm.modules import debug_nodes
 from tensmith.compiler.vm.program import Procedures

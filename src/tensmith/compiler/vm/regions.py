@@ -3,8 +3,8 @@
 A region calls nothing but kernels, so no two are ever active in one run, and they all use the same arena.
 """
 
-from tensmith.backend.native.instructions import Opcode
 from tensmith.compiler.vm.arena import plan_arena
+from tensmith.compiler.vm.instructions import Opcode
 from tensmith.compiler.vm.listing import Entry, Listing, describe_tensor, plain
 from tensmith.compiler.vm.program import Buffer, Call, Program
 from tensmith.ir.expr.index import Shape

@@ -6,12 +6,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tensmith.compiler.kernels.kernel import Packing
-from tensmith.compiler.ops.creation import SMALL_CONSTANT
+from tensmith.compiler.kernels.builder import Packing
 from tensmith.compiler.vm.program import Buffer
 from tensmith.ir.graph.evaluate import evaluate
 from tensmith.ir.graph.graph import ancestors
 from tensmith.ir.graph.node import Node
+from tensmith.ops.creation import SMALL_CONSTANT
 from tensmith.runtime.memory import address_of
 
 

@@ -8,13 +8,13 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.backend.codegen.llvm_text import llvm_text
-from tensmith.backend.codegen.workers import compile_functions
-from tensmith.backend.link.image import link
-from tensmith.backend.native.objects import pool_objects, vm_objects
-from tensmith.backend.native.pool import POOL_NAMES
-from tensmith.backend.native.tracing import TIMER_NAME
-from tensmith.backend.native.vm import VM_NAME
+from tensmith.backends.cpu.link.image import link
+from tensmith.backends.cpu.vm.loop import VM_NAME
+from tensmith.backends.cpu.vm.objects import pool_objects, vm_objects
+from tensmith.backends.cpu.vm.pool import POOL_NAMES
+from tensmith.backends.cpu.vm.tracing import TIMER_NAME
+from tensmith.backends.llvm.text import llvm_text
+from tensmith.backends.llvm.workers import compile_functions
 from tensmith.base.target import Target
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.vm.lowering import lower
@@ -94,7 +94,7 @@ def _show(kernels: Sequence[Function], target: Target, observer: Observer) -> No
         if observer.wants("llvm"):
             observer.show("llvm", kernel.name, llvm_text(kernel, target))
         if observer.wants("assembly"):
-            from tensmith.backend.codegen.machine import assembly  # otherwise only workers may need LLVM
+            from tensmith.backends.llvm.optimiser import assembly  # otherwise only workers may need LLVM
 
             observer.show("assembly", kernel.name, assembly(llvm_text(kernel, target), target))
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from tensmith.base.dtypes import DType
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.precision import convert
 from tensmith.frontend.aten.sizes import Sizes
 from tensmith.frontend.aten.tensors import dtype_of
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Poly
 from tensmith.ir.graph.node import Node, constant
+from tensmith.ops.creation import scalar
+from tensmith.ops.precision import convert
 
 F = TypeVar("F", bound=Callable[..., Any])
 

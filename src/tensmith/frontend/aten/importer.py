@@ -9,8 +9,6 @@ import torch
 
 from tensmith.base.dtypes import boolean
 from tensmith.base.errors import TensmithError, UnsupportedError
-from tensmith.compiler.ops.creation import settle
-from tensmith.compiler.ops.movement import reshaped
 from tensmith.frontend.aten import operators  # noqa: F401  (fills the table)
 from tensmith.frontend.aten.call import CONVERTERS, Call, tensor
 from tensmith.frontend.aten.sizes import SYMBOLIC, Sizes
@@ -19,6 +17,8 @@ from tensmith.ir.expr.size import Check, Size, at_most
 from tensmith.ir.graph.control import field, if_, make_tuple, parameter, recording
 from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import Node, constant, escape, origin
+from tensmith.ops.creation import settle
+from tensmith.ops.movement import reshaped
 
 # Where and how a result is stored, which its type and the compiler decide.
 _STORAGE = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")

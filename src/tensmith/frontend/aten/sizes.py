@@ -10,12 +10,12 @@ import torch
 
 from tensmith.base.dtypes import float64, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import elementwise as ops
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.data_sizes import as_size
-from tensmith.compiler.ops.precision import convert
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum, product
 from tensmith.ir.graph.node import Node
+from tensmith.ops import elementwise as ops
+from tensmith.ops.creation import scalar
+from tensmith.ops.data_sizes import as_size
+from tensmith.ops.precision import convert
 
 Ratio: TypeAlias = tuple[Size, Size]
 

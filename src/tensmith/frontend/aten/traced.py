@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from tensmith.base.dtypes import boolean, float64, int64
-from tensmith.compiler.ops.movement import same_shape, transpose
 from tensmith.frontend.aten.call import tensor
 from tensmith.frontend.aten.guards import guard_expression
 from tensmith.frontend.aten.importer import Importer, require_supported
@@ -19,6 +18,7 @@ from tensmith.ir.expr.size import Size, symbol
 from tensmith.ir.graph.control import recording
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, constant, escape, placeholder
+from tensmith.ops.movement import same_shape, transpose
 
 # Their decompositions would hide them from the kernels and compositions that Tensmith has for them.
 _KEPT_WHOLE = re.compile(

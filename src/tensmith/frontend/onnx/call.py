@@ -13,14 +13,6 @@ from onnx import GraphProto
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import flow
-from tensmith.compiler.ops.blocks import current_block
-from tensmith.compiler.ops.creation import iota, scalar, settle
-from tensmith.compiler.ops.elementwise import equal, less, maximum, minimum, mul, neg, where
-from tensmith.compiler.ops.indexing import checked
-from tensmith.compiler.ops.movement import reshaped, row
-from tensmith.compiler.ops.precision import convert
-from tensmith.compiler.ops.reduction import reduce, total
 from tensmith.frontend.onnx.values import Value
 from tensmith.ir.expr.index import Index, Shape
 from tensmith.ir.expr.size import Size, Symbol
@@ -29,6 +21,14 @@ from tensmith.ir.graph.evaluate import Array, evaluate, is_foldable
 from tensmith.ir.graph.graph import ancestors
 from tensmith.ir.graph.known import source_of
 from tensmith.ir.graph.node import Node, constant, require
+from tensmith.ops import flow
+from tensmith.ops.blocks import current_block
+from tensmith.ops.creation import iota, scalar, settle
+from tensmith.ops.elementwise import equal, less, maximum, minimum, mul, neg, where
+from tensmith.ops.indexing import checked
+from tensmith.ops.movement import reshaped, row
+from tensmith.ops.precision import convert
+from tensmith.ops.reduction import reduce, total
 
 Axes: TypeAlias = tuple[int, ...]
 

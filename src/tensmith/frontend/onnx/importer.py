@@ -7,7 +7,6 @@ from onnx import NodeProto, ValueInfoProto
 from onnx.defs import OpSchema
 
 from tensmith.base.errors import ModelError, TensmithError
-from tensmith.compiler.ops.blocks import Block
 from tensmith.frontend.onnx import operators  # noqa: F401  (fills the registry)
 from tensmith.frontend.onnx.files import ModelFile
 from tensmith.frontend.onnx.functions import inline_functions
@@ -23,6 +22,7 @@ from tensmith.frontend.onnx.values import Value, from_interface, to_interface
 from tensmith.frontend.pins import Pins
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, constant, require
+from tensmith.ops.blocks import Block
 
 _FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer had to be listed as an input
 _REIMPORTS = 32  # how often the average node in a loop may be imported

@@ -13,8 +13,6 @@ from onnx import GraphProto, ModelProto, NodeProto
 from onnx.defs import OpSchema
 
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
-from tensmith.compiler.ops.blocks import current_block, made_since
-from tensmith.compiler.ops.creation import settle
 from tensmith.frontend.onnx.call import Body, Call
 from tensmith.frontend.onnx.functions import standard_body
 from tensmith.frontend.onnx.ordering import execution_order, node_name
@@ -24,6 +22,8 @@ from tensmith.frontend.onnx.subgraphs import outer_names, own_names
 from tensmith.frontend.onnx.tensors import TensorReader
 from tensmith.frontend.onnx.values import Value
 from tensmith.ir.graph.node import Node, next_serial, origin, require
+from tensmith.ops.blocks import current_block, made_since
+from tensmith.ops.creation import settle
 
 _MOST_ELEMENTS = 1 << 56
 _MOST_AXES = 16  # folding needs up to twice as many, and NumPy broadcasts at most 32

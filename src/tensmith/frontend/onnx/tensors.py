@@ -11,10 +11,10 @@ from onnx import GraphProto, SparseTensorProto, TensorProto, numpy_helper
 from tensmith.base import dtypes
 from tensmith.base.dtypes import DType
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
-from tensmith.compiler.ops.quantization import unpacked
 from tensmith.frontend.onnx.files import ModelFile, map_file
 from tensmith.ir.graph.evaluate import Array
 from tensmith.ir.graph.node import Node, constant, require
+from tensmith.ops.quantization import unpacked
 
 _DTYPES: dict[int, DType] = {
     TensorProto.BOOL: dtypes.boolean,

@@ -8,14 +8,14 @@ from onnx import TypeProto
 
 from tensmith.base.dtypes import DType, boolean, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.flow import insist_on
-from tensmith.compiler.ops.sequences import Items, Listed, Packed, Pattern, item, merged, packed
 from tensmith.frontend.onnx.tensors import SCHEMA_TYPES, dtype_of
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph import control
 from tensmith.ir.graph.node import Node, require
 from tensmith.ir.graph.types import ContainerType, TensorType, fresh_size
+from tensmith.ops.creation import scalar
+from tensmith.ops.flow import insist_on
+from tensmith.ops.sequences import Items, Listed, Packed, Pattern, item, merged, packed
 
 
 @dataclass(frozen=True)

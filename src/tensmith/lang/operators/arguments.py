@@ -4,11 +4,11 @@ from numbers import Integral
 from typing import Any
 
 from tensmith.base.errors import ModelError
-from tensmith.compiler.ops.data_sizes import as_size
-from tensmith.compiler.ops.movement import reshaped
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Poly, Size
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops.data_sizes import as_size
+from tensmith.ops.movement import reshaped
 
 
 def known(value: Any) -> Any:

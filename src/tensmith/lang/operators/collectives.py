@@ -4,7 +4,6 @@ from typing import Any
 
 from tensmith.base.dtypes import int64
 from tensmith.collectives import operators
-from tensmith.compiler.ops.precision import convert
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph import control
@@ -12,6 +11,7 @@ from tensmith.ir.graph.node import Node, require
 from tensmith.lang.declarations import as_dtype
 from tensmith.lang.operation import operator, tensor
 from tensmith.lang.operators.arguments import shape_of, size_of
+from tensmith.ops.precision import convert
 
 
 def _rank(value: Any) -> Node:

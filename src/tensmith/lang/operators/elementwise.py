@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from tensmith.base.dtypes import boolean, float32, float64
-from tensmith.compiler.ops import elementwise as ops
-from tensmith.compiler.ops import remainder as remainders
-from tensmith.compiler.ops import transcendental
-from tensmith.compiler.ops.bits import shift
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.precision import convert, rounds_once
 from tensmith.ir.graph.node import Node, require
 from tensmith.lang.declarations import as_dtype
 from tensmith.lang.expressions import Expr
 from tensmith.lang.operation import operator, tensor, tensors
+from tensmith.ops import elementwise as ops
+from tensmith.ops import remainder as remainders
+from tensmith.ops import transcendental
+from tensmith.ops.bits import shift
+from tensmith.ops.creation import scalar
+from tensmith.ops.precision import convert, rounds_once
 
 
 def _unary(name: str, function: Callable[[Node], Node]) -> Callable[..., Expr]:

@@ -3,13 +3,6 @@
 from typing import Any
 
 from tensmith.base.dtypes import boolean, int64
-from tensmith.compiler.ops import data_sizes, movement, ordering, overwriting
-from tensmith.compiler.ops import elementwise as ops
-from tensmith.compiler.ops.broadcasting import broadcast_shapes
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.indexing import gather, gather_elements, gather_nd
-from tensmith.compiler.ops.movement import moved, reshaped
-from tensmith.compiler.ops.precision import convert
 from tensmith.ir.expr.size import Poly, Size, at_most, ceil_div, maximum, minimum
 from tensmith.ir.graph import control
 from tensmith.ir.graph.node import Node, require
@@ -17,6 +10,13 @@ from tensmith.ir.graph.types import TensorType, TupleType
 from tensmith.lang.expressions import Expr
 from tensmith.lang.operation import Operation, operator, tensor
 from tensmith.lang.operators.arguments import along, axis_of, integer, size_of
+from tensmith.ops import data_sizes, movement, ordering, overwriting
+from tensmith.ops import elementwise as ops
+from tensmith.ops.broadcasting import broadcast_shapes
+from tensmith.ops.creation import scalar
+from tensmith.ops.indexing import gather, gather_elements, gather_nd
+from tensmith.ops.movement import moved, reshaped
+from tensmith.ops.precision import convert
 
 _FARTHEST = 1 << 61  # a slice's bound is clamped to this, so that sums of bounds cannot overflow
 

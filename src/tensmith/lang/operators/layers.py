@@ -3,19 +3,19 @@
 from typing import Any
 
 from tensmith.base.dtypes import boolean, float32, int64
-from tensmith.compiler.ops import attention as heads
-from tensmith.compiler.ops import contraction, normalization, pooling, quantization, windows
-from tensmith.compiler.ops import linear as stored
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.elementwise import add, div
-from tensmith.compiler.ops.movement import channels_first, channels_last, reshaped, transpose
-from tensmith.compiler.ops.precision import rounds_once
-from tensmith.compiler.ops.windows import Window
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.graph.node import Node, require
 from tensmith.lang.declarations import as_dtype
 from tensmith.lang.operation import operator, tensor
 from tensmith.lang.operators.arguments import axis_of, integer, known, several
+from tensmith.ops import attention as heads
+from tensmith.ops import contraction, normalization, pooling, quantization, windows
+from tensmith.ops import linear as stored
+from tensmith.ops.creation import scalar
+from tensmith.ops.elementwise import add, div
+from tensmith.ops.movement import channels_first, channels_last, reshaped, transpose
+from tensmith.ops.precision import rounds_once
+from tensmith.ops.windows import Window
 
 _LARGEST = 1 << 31  # keeps the products in an address within 64 bits
 

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from tensmith.base.dtypes import boolean, float64, int64, uint8
-from tensmith.compiler.ops import elementwise as ops
-from tensmith.compiler.ops import ordering, reduction
-from tensmith.compiler.ops.movement import reshaped
-from tensmith.compiler.ops.precision import convert, rounds_once
 from tensmith.ir.expr.formula import Combiner, Formula, Tensor, compute
 from tensmith.ir.expr.size import minimum, product
 from tensmith.ir.graph.node import Node, op, require_at_most
 from tensmith.lang.expressions import Expr
 from tensmith.lang.operation import operator
 from tensmith.lang.operators.arguments import along, axes_of
+from tensmith.ops import elementwise as ops
+from tensmith.ops import ordering, reduction
+from tensmith.ops.movement import reshaped
+from tensmith.ops.precision import convert, rounds_once
 
 Axes = tuple[int, ...]
 

@@ -4,11 +4,6 @@ from itertools import pairwise
 from typing import Any
 
 from tensmith.base.errors import ModelError
-from tensmith.compiler.ops import data_sizes, movement
-from tensmith.compiler.ops import elementwise as ops
-from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.movement import moved, replaced, reshaped
-from tensmith.compiler.ops.precision import convert
 from tensmith.ir.expr.size import Poly, at_most, ceil_div, maximum, product
 from tensmith.ir.graph import control
 from tensmith.ir.graph.node import Node, require
@@ -26,6 +21,11 @@ from tensmith.lang.operators.arguments import (
     size_of,
 )
 from tensmith.lang.operators.indexing import sliced
+from tensmith.ops import data_sizes, movement
+from tensmith.ops import elementwise as ops
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.movement import moved, replaced, reshaped
+from tensmith.ops.precision import convert
 
 
 def _filled(shape: Any, value: Any, dtype: Any) -> Node:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from numpy.typing import NDArray
 
 from tensmith.api.timing import Timing
-from tensmith.backend.host.runner import Request
+from tensmith.backends.cpu.host.runner import Request
 from tensmith.base.errors import UnsupportedError
 from tensmith.profiling import Report
 from tensmith.remote.device import (

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tensmith.api.cache import Cache
-from tensmith.backend.host.runner import build_runner, runner_key
+from tensmith.backends.cpu.host.runner import build_runner, runner_key
 from tensmith.base.errors import InputError, TensmithError
 from tensmith.base.files import atomic_write
 

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from tensmith.api.timing import MIN_REPEATS, WARM_UP_SHARE, Timing, timing_of
-from tensmith.backend.host.runner import Request
+from tensmith.backends.cpu.host.runner import Request
 from tensmith.base.errors import UnsupportedError
 from tensmith.base.target import Target
 from tensmith.profiling import Report, probes, profiler

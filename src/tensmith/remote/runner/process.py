@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.backend.host.runner import GREETING, REQUEST_WORDS, Request
-from tensmith.backend.host.sources import feature_list
+from tensmith.backends.cpu.host.runner import GREETING, REQUEST_WORDS, Request
+from tensmith.backends.cpu.host.sources import feature_list
 from tensmith.base.errors import InputError
 from tensmith.remote.errors import DeviceLost, fate
 from tensmith.remote.runner.launch import command_and_input, runner_program

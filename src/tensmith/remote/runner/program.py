@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensmith.backend.host.runner import Request
+from tensmith.backends.cpu.host.runner import Request
 from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.remote.device import Feeds
 from tensmith.remote.runner.process import Runner

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.backend.host.runner import Request
+from tensmith.backends.cpu.host.runner import Request
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.remote.device import DeviceTensor
 from tensmith.remote.runner.process import Runner

@@ -1,7 +1,7 @@
 from tensmith.base.host import host_target
+from tensmith.compiler.fusion.fuse import fuse
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.passes.fold_constants import find_weights
-from tensmith.compiler.passes.fuse import fuse
 from tensmith.compiler.pipeline import optimise
 from tests.frontend.onnx.models import imported
 from tests.frontend.onnx.operators.oracle import check, model_of

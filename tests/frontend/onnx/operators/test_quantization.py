@@ -4,8 +4,8 @@ import pytest
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from tensmith.compiler.ops.block_formats import FORMATS
 from tensmith.compiler.passes.fold_constants import find_weights
+from tensmith.ops.block_formats import FORMATS
 from tests.frontend.onnx.models import assert_same, compiled, folded, imported
 from tests.frontend.onnx.operators.oracle import check, model_of
 

@@ -8,8 +8,8 @@ import mpmath
 import numpy as np
 import pytest
 
-from tensmith.backend.codegen.llvm_text import llvm_text
-from tensmith.backend.codegen.machine import assembly
+from tensmith.backends.llvm.optimiser import assembly
+from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.dtypes import TENSOR_DTYPES, bfloat16, float16, float32, float64
 from tensmith.base.target import LEVELS
 from tensmith.ir.expr.math import FUNCTIONS, ROUNDINGS

@@ -6,17 +6,17 @@ from typing import Any
 
 from tensmith.base.dtypes import float64, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import random
-from tensmith.compiler.ops.creation import iota
-from tensmith.compiler.ops.elementwise import add
-from tensmith.compiler.ops.movement import expand, reshaped
-from tensmith.compiler.ops.ordering import argsort
-from tensmith.compiler.ops.precision import convert
 from tensmith.frontend.aten.call import Call, converts, tensor
 from tensmith.frontend.aten.operators.elementwise import scaled
 from tensmith.frontend.aten.sizes import may_be_negative, size_of_data
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import Node
+from tensmith.ops import random
+from tensmith.ops.creation import iota
+from tensmith.ops.elementwise import add
+from tensmith.ops.movement import expand, reshaped
+from tensmith.ops.ordering import argsort
+from tensmith.ops.precision import convert
 
 
 @converts("full", "full_like", "fill", "copy")

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from tensmith.base.dtypes import boolean, float32, uint8
-from tensmith.compiler.ops import bits, remainder, transcendental
-from tensmith.compiler.ops import elementwise as ops
-from tensmith.compiler.ops.activation import below_zero, tanh_gelu
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.normalization import reciprocal
-from tensmith.compiler.ops.precision import convert, widen
 from tensmith.frontend.aten.call import Call, converts, tensor
 from tensmith.frontend.aten.tensors import dtype_of
 from tensmith.ir.expr.scalar import Expr, bitcast, equal, select
 from tensmith.ir.graph.node import Node
+from tensmith.ops import bits, remainder, transcendental
+from tensmith.ops import elementwise as ops
+from tensmith.ops.activation import below_zero, tanh_gelu
+from tensmith.ops.creation import scalar
+from tensmith.ops.normalization import reciprocal
+from tensmith.ops.precision import convert, widen
 
 
 def _number(value: float, like: Node) -> Node:

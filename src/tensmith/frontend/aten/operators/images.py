@@ -9,22 +9,22 @@ from typing import Any
 
 from tensmith.base.dtypes import float32, float64, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import interpolation
-from tensmith.compiler.ops.contraction import conv
-from tensmith.compiler.ops.convolution import conv_transpose, overlap_add
-from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import add, div, floor, minimum, mul
-from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.movement import channels_first, channels_last, reshaped, transpose
-from tensmith.compiler.ops.pooling import adaptive_mean, average_pool, place_in_window
-from tensmith.compiler.ops.precision import convert, rounds_once, widen
-from tensmith.compiler.ops.reduction import mean
-from tensmith.compiler.ops.resize import Method, Scaling, resize
-from tensmith.compiler.ops.windows import Window, pool
 from tensmith.frontend.aten.call import Call, converts
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph.node import Node
+from tensmith.ops import interpolation
+from tensmith.ops.contraction import conv
+from tensmith.ops.convolution import conv_transpose, overlap_add
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.elementwise import add, div, floor, minimum, mul
+from tensmith.ops.indexing import gather
+from tensmith.ops.movement import channels_first, channels_last, reshaped, transpose
+from tensmith.ops.pooling import adaptive_mean, average_pool, place_in_window
+from tensmith.ops.precision import convert, rounds_once, widen
+from tensmith.ops.reduction import mean
+from tensmith.ops.resize import Method, Scaling, resize
+from tensmith.ops.windows import Window, pool
 
 Sizes = Sequence[Any] | int
 

@@ -5,18 +5,18 @@ from typing import Any
 
 from tensmith.base.dtypes import boolean, int64, uint8
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import data_sizes
-from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import add, div, maximum, mul, sub, where
-from tensmith.compiler.ops.indexing import checked, gather, gather_elements
-from tensmith.compiler.ops.movement import concat, expand, inverse, reshaped, sliced, transpose
-from tensmith.compiler.ops.ordering import cumulative
-from tensmith.compiler.ops.precision import convert
-from tensmith.compiler.ops.remainder import floored
-from tensmith.compiler.ops.scatter import Reduction, scatter_elements, scatter_rows
 from tensmith.frontend.aten.call import Call, axis_of, converts, tensor
 from tensmith.ir.expr.size import product
 from tensmith.ir.graph.node import Node
+from tensmith.ops import data_sizes
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.elementwise import add, div, maximum, mul, sub, where
+from tensmith.ops.indexing import checked, gather, gather_elements
+from tensmith.ops.movement import concat, expand, inverse, reshaped, sliced, transpose
+from tensmith.ops.ordering import cumulative
+from tensmith.ops.precision import convert
+from tensmith.ops.remainder import floored
+from tensmith.ops.scatter import Reduction, scatter_elements, scatter_rows
 
 _REDUCTIONS: dict[str | None, Reduction] = {
     None: None,

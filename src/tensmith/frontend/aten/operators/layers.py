@@ -5,19 +5,19 @@ from typing import Any
 
 from tensmith.base.dtypes import boolean, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import normalization
-from tensmith.compiler.ops.attention import all_masks, attend, band
-from tensmith.compiler.ops.contraction import any_matmul
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.elementwise import add, mul, sub
-from tensmith.compiler.ops.movement import along, expand, moved, reshaped
-from tensmith.compiler.ops.precision import convert, rounds_once, widen
-from tensmith.compiler.ops.reduction import mean
 from tensmith.frontend.aten.call import Call, axis_of, converts
 from tensmith.frontend.aten.operators.elementwise import scaled
 from tensmith.frontend.aten.operators.indexing import at_least_vector
 from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph.node import Node
+from tensmith.ops import normalization
+from tensmith.ops.attention import all_masks, attend, band
+from tensmith.ops.contraction import any_matmul
+from tensmith.ops.creation import scalar
+from tensmith.ops.elementwise import add, mul, sub
+from tensmith.ops.movement import along, expand, moved, reshaped
+from tensmith.ops.precision import convert, rounds_once, widen
+from tensmith.ops.reduction import mean
 
 
 @converts("mm.default", "bmm.default", "matmul")

@@ -9,17 +9,17 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import movement as ops
-from tensmith.compiler.ops.bits import reinterpret
-from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.einsum import diagonal
-from tensmith.compiler.ops.elementwise import add, equal, mul, where
-from tensmith.compiler.ops.indexing import checked, gather
-from tensmith.compiler.ops.overwriting import overwrite
-from tensmith.compiler.ops.precision import convert
 from tensmith.frontend.aten.call import Call, axes_of, axis_of, converts, tensor
 from tensmith.ir.expr.size import Size, at_most, maximum, minimum
 from tensmith.ir.graph.node import Node
+from tensmith.ops import movement as ops
+from tensmith.ops.bits import reinterpret
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.einsum import diagonal
+from tensmith.ops.elementwise import add, equal, mul, where
+from tensmith.ops.indexing import checked, gather
+from tensmith.ops.overwriting import overwrite
+from tensmith.ops.precision import convert
 
 _ENDLESS = 2**62
 

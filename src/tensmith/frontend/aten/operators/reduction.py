@@ -5,17 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from tensmith.base.dtypes import boolean, uint8
-from tensmith.compiler.ops import ordering
-from tensmith.compiler.ops import reduction as ops
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.elementwise import absolute, div, maximum, mul, power, sqrt, sub
-from tensmith.compiler.ops.movement import reshaped
-from tensmith.compiler.ops.precision import convert, widen
 from tensmith.frontend.aten.call import Call, axes_of, axis_of, converts, tensor
 from tensmith.frontend.aten.operators.indexing import at_least_vector
 from tensmith.ir.expr.formula import Combiner
 from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph.node import Node
+from tensmith.ops import ordering
+from tensmith.ops import reduction as ops
+from tensmith.ops.creation import scalar
+from tensmith.ops.elementwise import absolute, div, maximum, mul, power, sqrt, sub
+from tensmith.ops.movement import reshaped
+from tensmith.ops.precision import convert, widen
 
 
 def _number(x: Node) -> Node:

@@ -1,15 +1,15 @@
 """Activation functions."""
 
 from tensmith.base.dtypes import float64
-from tensmith.compiler.ops import elementwise as ops
-from tensmith.compiler.ops.activation import below_zero, tanh_gelu
-from tensmith.compiler.ops.creation import scalar, settle
-from tensmith.compiler.ops.movement import reshaped
-from tensmith.compiler.ops.precision import convert, rounds_once
-from tensmith.compiler.ops.transcendental import expm1, softplus
 from tensmith.frontend.onnx.call import Call, require_fits
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.graph.node import Node
+from tensmith.ops import elementwise as ops
+from tensmith.ops.activation import below_zero, tanh_gelu
+from tensmith.ops.creation import scalar, settle
+from tensmith.ops.movement import reshaped
+from tensmith.ops.precision import convert, rounds_once
+from tensmith.ops.transcendental import expm1, softplus
 
 
 def _times(x: Node, factor: float) -> Node:

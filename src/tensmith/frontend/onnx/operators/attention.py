@@ -3,17 +3,17 @@
 import math
 
 from tensmith.base.dtypes import boolean, float64, int64
-from tensmith.compiler.ops import attention as ops
-from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import less, sub
-from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.movement import concat, pad_axis, reshaped
-from tensmith.compiler.ops.overwriting import overwrite, overwrite_at
-from tensmith.compiler.ops.precision import convert
 from tensmith.frontend.onnx.call import Call, axis_of, require_fits
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops import attention as ops
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.elementwise import less, sub
+from tensmith.ops.indexing import gather
+from tensmith.ops.movement import concat, pad_axis, reshaped
+from tensmith.ops.overwriting import overwrite, overwrite_at
+from tensmith.ops.precision import convert
 
 
 @converts("Attention")

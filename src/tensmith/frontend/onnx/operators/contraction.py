@@ -1,14 +1,19 @@
 """Matrix products and convolution."""
 
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import contraction as ops
-from tensmith.compiler.ops import convolution
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.determinant import determinant
-from tensmith.compiler.ops.einsum import einsum
-from tensmith.compiler.ops.elementwise import add, mul, sigmoid
-from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.movement import (
+from tensmith.frontend.onnx.call import Call, require_fits
+from tensmith.frontend.onnx.operators.windows import read_spread, read_windows
+from tensmith.frontend.onnx.registry import converts
+from tensmith.ir.expr.size import maximum, product
+from tensmith.ir.graph.node import Node, require
+from tensmith.ops import contraction as ops
+from tensmith.ops import convolution
+from tensmith.ops.creation import scalar
+from tensmith.ops.determinant import determinant
+from tensmith.ops.einsum import einsum
+from tensmith.ops.elementwise import add, mul, sigmoid
+from tensmith.ops.indexing import gather
+from tensmith.ops.movement import (
     along,
     channels_first,
     channels_last,
@@ -19,14 +24,9 @@ from tensmith.compiler.ops.movement import (
     sliced,
     transpose,
 )
-from tensmith.compiler.ops.normalization import unrounded
-from tensmith.compiler.ops.precision import convert, rounds_once, widen
-from tensmith.compiler.ops.windows import Window
-from tensmith.frontend.onnx.call import Call, require_fits
-from tensmith.frontend.onnx.operators.windows import read_spread, read_windows
-from tensmith.frontend.onnx.registry import converts
-from tensmith.ir.expr.size import maximum, product
-from tensmith.ir.graph.node import Node, require
+from tensmith.ops.normalization import unrounded
+from tensmith.ops.precision import convert, rounds_once, widen
+from tensmith.ops.windows import Window
 
 
 @converts("MatMul")

@@ -4,11 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 
 from tensmith.base.dtypes import boolean, int64
-from tensmith.compiler.ops import flow
-from tensmith.compiler.ops.blocks import insist
-from tensmith.compiler.ops.creation import scalar, settle
-from tensmith.compiler.ops.elementwise import less, logical_and
-from tensmith.compiler.ops.movement import flip, moved, pad_axis, replaced, reshaped, row, same_shape, sliced
 from tensmith.frontend.onnx.call import Body, Call, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.values import (
@@ -25,6 +20,11 @@ from tensmith.frontend.onnx.values import (
 from tensmith.ir.expr.size import Size, maximum
 from tensmith.ir.graph.known import known_elements
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops import flow
+from tensmith.ops.blocks import insist
+from tensmith.ops.creation import scalar, settle
+from tensmith.ops.elementwise import less, logical_and
+from tensmith.ops.movement import flip, moved, pad_axis, replaced, reshaped, row, same_shape, sliced
 
 _RANKS = "whose rank depends on the run"
 

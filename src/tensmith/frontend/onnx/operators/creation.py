@@ -2,16 +2,16 @@
 
 from tensmith.base.dtypes import float32, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops.creation import iota, scalar, settle, size_vector
-from tensmith.compiler.ops.data_sizes import arange
-from tensmith.compiler.ops.elementwise import add, equal, logical_or, mul, sub, where
-from tensmith.compiler.ops.movement import along, expand, reshaped, sliced
-from tensmith.compiler.ops.precision import convert, rounds_once
 from tensmith.frontend.onnx.call import Call, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.expr.size import ceil_div, maximum
 from tensmith.ir.graph.node import Node, constant, require
+from tensmith.ops.creation import iota, scalar, settle, size_vector
+from tensmith.ops.data_sizes import arange
+from tensmith.ops.elementwise import add, equal, logical_or, mul, sub, where
+from tensmith.ops.movement import along, expand, reshaped, sliced
+from tensmith.ops.precision import convert, rounds_once
 
 
 @converts("Constant", refuses="strings")

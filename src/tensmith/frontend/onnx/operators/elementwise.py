@@ -7,17 +7,17 @@ import numpy as np
 
 from tensmith.base.dtypes import DType, boolean, float64, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import bits, remainder, transcendental
-from tensmith.compiler.ops import elementwise as ops
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.movement import expand
-from tensmith.compiler.ops.normalization import reciprocal
-from tensmith.compiler.ops.precision import convert, rounds_once, widen
-from tensmith.compiler.ops.quantization import stored_bits
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.graph.node import Node
+from tensmith.ops import bits, remainder, transcendental
+from tensmith.ops import elementwise as ops
+from tensmith.ops.creation import scalar
+from tensmith.ops.movement import expand
+from tensmith.ops.normalization import reciprocal
+from tensmith.ops.precision import convert, rounds_once, widen
+from tensmith.ops.quantization import stored_bits
 
 _DIRECT: dict[str, Callable[..., Node]] = {
     "Abs": ops.absolute,

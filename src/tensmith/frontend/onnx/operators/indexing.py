@@ -1,17 +1,17 @@
 """Operators that pick elements by index."""
 
 from tensmith.base.dtypes import int64
-from tensmith.compiler.ops import indexing as ops
-from tensmith.compiler.ops.creation import iota, scalar, settle
-from tensmith.compiler.ops.data_sizes import slice_by_data
-from tensmith.compiler.ops.elementwise import less, less_equal, sub, where
-from tensmith.compiler.ops.movement import along, expand, reshaped, slice_
 from tensmith.frontend.onnx.call import Call, axes_of, axis_of, by_axis, element, length_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.piecewise import shortened
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum
 from tensmith.ir.graph.known import known_elements
 from tensmith.ir.graph.node import Node, constant, require
+from tensmith.ops import indexing as ops
+from tensmith.ops.creation import iota, scalar, settle
+from tensmith.ops.data_sizes import slice_by_data
+from tensmith.ops.elementwise import less, less_equal, sub, where
+from tensmith.ops.movement import along, expand, reshaped, slice_
 
 _ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
 

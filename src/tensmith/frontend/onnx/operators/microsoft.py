@@ -7,21 +7,21 @@ import numpy as np
 
 from tensmith.base.dtypes import float32, int8, int32, int64, uint8
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import elementwise, normalization
-from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import add, cast, equal, less, less_equal, logical_and, mul, where
-from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.linear import FLOATS, Coding, decode_blocks, quantized_linear
-from tensmith.compiler.ops.movement import expand, moved, pad_axis, replaced, reshaped, same_shape, sliced
-from tensmith.compiler.ops.precision import convert, rounds_once, widen
-from tensmith.compiler.ops.quantization import quantize_dynamically, stored_bits, unpacked
-from tensmith.compiler.ops.reduction import total
 from tensmith.frontend.onnx.call import Call, axis_of
 from tensmith.frontend.onnx.operators.activation import gelu, swish
 from tensmith.frontend.onnx.operators.contraction import matmul, scaled
 from tensmith.frontend.onnx.operators.quantization import matmul_integer
 from tensmith.frontend.onnx.registry import extension
 from tensmith.ir.graph.node import Node, constant, require
+from tensmith.ops import elementwise, normalization
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.elementwise import add, cast, equal, less, less_equal, logical_and, mul, where
+from tensmith.ops.indexing import gather
+from tensmith.ops.linear import FLOATS, Coding, decode_blocks, quantized_linear
+from tensmith.ops.movement import expand, moved, pad_axis, replaced, reshaped, same_shape, sliced
+from tensmith.ops.precision import convert, rounds_once, widen
+from tensmith.ops.quantization import quantize_dynamically, stored_bits, unpacked
+from tensmith.ops.reduction import total
 
 _INT8_ACCURACY = 4  # the `accuracy_level` at which MatMulNBits may round its input to int8
 

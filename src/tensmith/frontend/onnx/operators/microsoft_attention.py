@@ -5,11 +5,18 @@ from itertools import accumulate
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import ModelError, UnsupportedError
-from tensmith.compiler.ops import attention as ops
-from tensmith.compiler.ops.blocks import current_block
-from tensmith.compiler.ops.contraction import matmul
-from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import (
+from tensmith.frontend.onnx.call import Call
+from tensmith.frontend.onnx.inputs import is_donated
+from tensmith.frontend.onnx.operators.microsoft import plus
+from tensmith.frontend.onnx.registry import extension
+from tensmith.ir.expr import size
+from tensmith.ir.expr.size import Check, Size
+from tensmith.ir.graph.node import Node, placed, require
+from tensmith.ops import attention as ops
+from tensmith.ops.blocks import current_block
+from tensmith.ops.contraction import matmul
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.elementwise import (
     add,
     equal,
     less,
@@ -20,17 +27,10 @@ from tensmith.compiler.ops.elementwise import (
     sub,
     where,
 )
-from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.movement import along, concat, pad_axis, reshaped, sliced
-from tensmith.compiler.ops.overwriting import overwrite_at
-from tensmith.compiler.ops.precision import convert, widen
-from tensmith.frontend.onnx.call import Call
-from tensmith.frontend.onnx.inputs import is_donated
-from tensmith.frontend.onnx.operators.microsoft import plus
-from tensmith.frontend.onnx.registry import extension
-from tensmith.ir.expr import size
-from tensmith.ir.expr.size import Check, Size
-from tensmith.ir.graph.node import Node, placed, require
+from tensmith.ops.indexing import gather
+from tensmith.ops.movement import along, concat, pad_axis, reshaped, sliced
+from tensmith.ops.overwriting import overwrite_at
+from tensmith.ops.precision import convert, widen
 
 
 def _refuse(**features: object) -> None:

@@ -4,11 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from tensmith.base.dtypes import DType, float32
-from tensmith.compiler.ops import elementwise, quantization
-from tensmith.compiler.ops.creation import settle
-from tensmith.compiler.ops.elementwise import cast, div, mul
-from tensmith.compiler.ops.movement import reshaped, transpose
-from tensmith.compiler.ops.reduction import mean
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.operators.activation import leaky_relu
 from tensmith.frontend.onnx.operators.contraction import scaled
@@ -17,6 +12,11 @@ from tensmith.frontend.onnx.operators.movement import concat
 from tensmith.frontend.onnx.operators.quantization import dequantize_linear, matmul_integer, quantize_linear
 from tensmith.frontend.onnx.registry import extension
 from tensmith.ir.graph.node import Node, Op, require
+from tensmith.ops import elementwise, quantization
+from tensmith.ops.creation import settle
+from tensmith.ops.elementwise import cast, div, mul
+from tensmith.ops.movement import reshaped, transpose
+from tensmith.ops.reduction import mean
 
 extension("com.microsoft.QuantizeLinear", axis=1)(quantize_linear)
 extension("com.microsoft.DequantizeLinear", axis=1)(dequantize_linear)

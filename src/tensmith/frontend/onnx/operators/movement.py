@@ -8,17 +8,17 @@ from itertools import accumulate
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import movement as ops
-from tensmith.compiler.ops.creation import scalar, settle, size_vector
-from tensmith.compiler.ops.elementwise import div, equal, where
-from tensmith.compiler.ops.movement import replaced, reshaped, row
-from tensmith.compiler.ops.reduction import reduce
 from tensmith.frontend.onnx.call import Axes, Call, axes_of, axis_of, by_axis, length_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product
 from tensmith.ir.graph.control import size_from
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops import movement as ops
+from tensmith.ops.creation import scalar, settle, size_vector
+from tensmith.ops.elementwise import div, equal, where
+from tensmith.ops.movement import replaced, reshaped, row
+from tensmith.ops.reduction import reduce
 
 
 @converts("Reshape", fixed=("shape",))

@@ -4,18 +4,18 @@ from collections.abc import Callable
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import normalization as ops
-from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import absolute, add, div, equal, mul, power, sqrt, sub, where
-from tensmith.compiler.ops.movement import along, expand, reshape, reshaped
-from tensmith.compiler.ops.precision import convert, rounds_once, widen
-from tensmith.compiler.ops.reduction import mean, position_of_extreme, total
-from tensmith.compiler.ops.windows import Window, pool
 from tensmith.frontend.onnx.call import Call, axes_of, axis_of, require_fits
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops import normalization as ops
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.elementwise import absolute, add, div, equal, mul, power, sqrt, sub, where
+from tensmith.ops.movement import along, expand, reshape, reshaped
+from tensmith.ops.precision import convert, rounds_once, widen
+from tensmith.ops.reduction import mean, position_of_extreme, total
+from tensmith.ops.windows import Window, pool
 
 
 def _along_axis(call: Call, x: Node, apply: Callable[[Node, int], Node]) -> Node:

@@ -2,19 +2,19 @@
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import absolute, add, mul, power
-from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.movement import channels_first, channels_last, reshaped, transpose
-from tensmith.compiler.ops.pooling import average_pool, place_in_window
-from tensmith.compiler.ops.precision import rounds_once
-from tensmith.compiler.ops.reduction import mean, reduce, total
-from tensmith.compiler.ops.windows import pool
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.operators.windows import read_windows
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.size import at_most, product
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.elementwise import absolute, add, mul, power
+from tensmith.ops.indexing import gather
+from tensmith.ops.movement import channels_first, channels_last, reshaped, transpose
+from tensmith.ops.pooling import average_pool, place_in_window
+from tensmith.ops.precision import rounds_once
+from tensmith.ops.reduction import mean, reduce, total
+from tensmith.ops.windows import pool
 
 
 @converts("MaxPool")

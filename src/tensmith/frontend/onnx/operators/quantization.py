@@ -5,12 +5,19 @@ from collections.abc import Callable
 
 from tensmith.base.dtypes import float32, float64, uint8
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import contraction
-from tensmith.compiler.ops import quantization as ops
-from tensmith.compiler.ops.block_formats import FORMATS
-from tensmith.compiler.ops.creation import scalar, settle
-from tensmith.compiler.ops.elementwise import add, cast, div, mul
-from tensmith.compiler.ops.movement import (
+from tensmith.frontend.onnx.call import Call, axis_of, require_fits
+from tensmith.frontend.onnx.operators.contraction import matmul
+from tensmith.frontend.onnx.operators.windows import read_windows
+from tensmith.frontend.onnx.registry import converts
+from tensmith.frontend.onnx.tensors import NARROW_TYPES, dtype_of
+from tensmith.ir.expr.size import ceil_div
+from tensmith.ir.graph.node import Node, require
+from tensmith.ops import contraction
+from tensmith.ops import quantization as ops
+from tensmith.ops.block_formats import FORMATS
+from tensmith.ops.creation import scalar, settle
+from tensmith.ops.elementwise import add, cast, div, mul
+from tensmith.ops.movement import (
     along,
     channels_first,
     channels_last,
@@ -20,14 +27,7 @@ from tensmith.compiler.ops.movement import (
     sliced,
     transpose,
 )
-from tensmith.compiler.ops.precision import convert
-from tensmith.frontend.onnx.call import Call, axis_of, require_fits
-from tensmith.frontend.onnx.operators.contraction import matmul
-from tensmith.frontend.onnx.operators.windows import read_windows
-from tensmith.frontend.onnx.registry import converts
-from tensmith.frontend.onnx.tensors import NARROW_TYPES, dtype_of
-from tensmith.ir.expr.size import ceil_div
-from tensmith.ir.graph.node import Node, require
+from tensmith.ops.precision import convert
 
 
 def _single(parameter: Node) -> Node:

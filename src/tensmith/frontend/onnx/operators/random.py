@@ -3,20 +3,20 @@
 import struct
 
 from tensmith.base.dtypes import DType, boolean, float64, int64
-from tensmith.compiler.ops import random as ops
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.elementwise import div, less, less_equal, mul, sub, where
-from tensmith.compiler.ops.movement import expand, reshaped, sliced
-from tensmith.compiler.ops.normalization import softmax
-from tensmith.compiler.ops.ordering import scan
-from tensmith.compiler.ops.precision import convert, widen
-from tensmith.compiler.ops.reduction import total
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.graph.known import known_elements
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops import random as ops
+from tensmith.ops.creation import scalar
+from tensmith.ops.elementwise import div, less, less_equal, mul, sub, where
+from tensmith.ops.movement import expand, reshaped, sliced
+from tensmith.ops.normalization import softmax
+from tensmith.ops.ordering import scan
+from tensmith.ops.precision import convert, widen
+from tensmith.ops.reduction import total
 
 
 def _key(call: Call) -> Node:

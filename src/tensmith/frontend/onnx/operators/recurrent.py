@@ -6,17 +6,17 @@ from functools import partial
 from typing import TypeAlias
 
 from tensmith.base.dtypes import int64
-from tensmith.compiler.ops import flow
-from tensmith.compiler.ops.contraction import matmul
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.elementwise import add, less, maximum, minimum, mul, sub, where
-from tensmith.compiler.ops.indexing import checked
-from tensmith.compiler.ops.movement import concat, expand, flip, moved, reshaped, row, same_shape, sliced
-from tensmith.compiler.ops.precision import convert, widen
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.registry import NEWEST_OPSET, OPERATORS, converts
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops import flow
+from tensmith.ops.contraction import matmul
+from tensmith.ops.creation import scalar
+from tensmith.ops.elementwise import add, less, maximum, minimum, mul, sub, where
+from tensmith.ops.indexing import checked
+from tensmith.ops.movement import concat, expand, flip, moved, reshaped, row, same_shape, sliced
+from tensmith.ops.precision import convert, widen
 
 Activation: TypeAlias = Callable[[Node], Node]
 

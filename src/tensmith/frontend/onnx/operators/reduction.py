@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from tensmith.base.dtypes import boolean, float64, uint8
-from tensmith.compiler.ops.elementwise import absolute, log, mul, sqrt
-from tensmith.compiler.ops.movement import reshaped
-from tensmith.compiler.ops.ordering import cumulative
-from tensmith.compiler.ops.precision import convert, rounds_once
-from tensmith.compiler.ops.reduction import log_sum_exp, mean, position_of_extreme, reduce, total
 from tensmith.frontend.onnx.call import Axes, Call, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.formula import Combiner
 from tensmith.ir.graph.node import Node
+from tensmith.ops.elementwise import absolute, log, mul, sqrt
+from tensmith.ops.movement import reshaped
+from tensmith.ops.ordering import cumulative
+from tensmith.ops.precision import convert, rounds_once
+from tensmith.ops.reduction import log_sum_exp, mean, position_of_extreme, reduce, total
 
 
 def _real(x: Node) -> Node:

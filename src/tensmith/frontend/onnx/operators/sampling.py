@@ -10,13 +10,6 @@ import numpy as np
 
 from tensmith.base.dtypes import float32, float64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops import boxes, elementwise, interpolation
-from tensmith.compiler.ops.creation import scalar, settle, size_vector
-from tensmith.compiler.ops.elementwise import div, mul, round_
-from tensmith.compiler.ops.indexing import checked
-from tensmith.compiler.ops.movement import channels_first, channels_last, reshaped, sliced
-from tensmith.compiler.ops.precision import convert, rounds_once
-from tensmith.compiler.ops.resize import Method, Scaling, real, resize
 from tensmith.frontend.onnx.call import Call, axes_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.index import Shape
@@ -24,6 +17,13 @@ from tensmith.ir.expr.size import maximum, minimum
 from tensmith.ir.graph.evaluate import evaluate, is_foldable
 from tensmith.ir.graph.graph import ancestors
 from tensmith.ir.graph.node import Node, constant, require
+from tensmith.ops import boxes, elementwise, interpolation
+from tensmith.ops.creation import scalar, settle, size_vector
+from tensmith.ops.elementwise import div, mul, round_
+from tensmith.ops.indexing import checked
+from tensmith.ops.movement import channels_first, channels_last, reshaped, sliced
+from tensmith.ops.precision import convert, rounds_once
+from tensmith.ops.resize import Method, Scaling, real, resize
 
 _MAPPINGS = (
     "half_pixel",

@@ -1,13 +1,13 @@
 """Operators that write at indices."""
 
-from tensmith.compiler.ops import scatter as ops
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.indexing import checked
-from tensmith.compiler.ops.movement import expand, same_shape
 from tensmith.frontend.onnx.call import Call, axis_of
 from tensmith.frontend.onnx.operators.windows import read_spread
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops import scatter as ops
+from tensmith.ops.creation import scalar
+from tensmith.ops.indexing import checked
+from tensmith.ops.movement import expand, same_shape
 
 _REDUCTIONS: dict[str, ops.Reduction] = {
     "none": None,

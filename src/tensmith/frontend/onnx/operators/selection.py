@@ -1,15 +1,15 @@
 """Operators that choose elements by their values."""
 
 from tensmith.base.dtypes import float32, int64
-from tensmith.compiler.ops import data_sizes, ordering
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.indexing import gather
-from tensmith.compiler.ops.movement import concat, expand, moved, reshaped
-from tensmith.compiler.ops.suppression import suppress
 from tensmith.frontend.onnx.call import Call, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.size import product
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops import data_sizes, ordering
+from tensmith.ops.creation import scalar
+from tensmith.ops.indexing import gather
+from tensmith.ops.movement import concat, expand, moved, reshaped
+from tensmith.ops.suppression import suppress
 
 
 def _with_axis(call: Call, x: Node) -> tuple[Node, int]:

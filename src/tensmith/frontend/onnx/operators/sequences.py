@@ -3,19 +3,19 @@
 from itertools import accumulate
 
 from tensmith.base.dtypes import boolean, float32, int64
-from tensmith.compiler.ops import sequences as ops
-from tensmith.compiler.ops.blocks import insist
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.movement import moved, replaced, reshaped, row, same_shape, sliced
-from tensmith.compiler.ops.ordering import cumulative
-from tensmith.compiler.ops.reduction import total
-from tensmith.compiler.ops.sequences import Items, Listed
 from tensmith.frontend.onnx.call import Call, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.frontend.onnx.values import Maybe, Value, contents, declared_form, only_tensors
 from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops import sequences as ops
+from tensmith.ops.blocks import insist
+from tensmith.ops.creation import scalar
+from tensmith.ops.movement import moved, replaced, reshaped, row, same_shape, sliced
+from tensmith.ops.ordering import cumulative
+from tensmith.ops.reduction import total
+from tensmith.ops.sequences import Items, Listed
 
 _UNKNOWN_RANK = "tensors that differ in rank, or that come from an input with no declared rank"
 

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from functools import partial
 
 from tensmith.base.dtypes import float64, int64
-from tensmith.compiler.ops import fourier
-from tensmith.compiler.ops.blocks import insist
-from tensmith.compiler.ops.creation import iota, scalar
-from tensmith.compiler.ops.elementwise import FLOATS, add, cos, div, elementwise, mul
-from tensmith.compiler.ops.movement import concat, expand, inverse, reshaped, transpose
-from tensmith.compiler.ops.precision import convert
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.expr.scalar import Expr, equal, larger, primitive, select
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops import fourier
+from tensmith.ops.blocks import insist
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.elementwise import FLOATS, add, cos, div, elementwise, mul
+from tensmith.ops.movement import concat, expand, inverse, reshaped, transpose
+from tensmith.ops.precision import convert
 
 
 def _size(call: Call, operand: Node, what: str) -> Size:

@@ -4,11 +4,6 @@ import numpy as np
 
 from tensmith.base.dtypes import float32, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops.creation import scalar
-from tensmith.compiler.ops.elementwise import minimum, mul
-from tensmith.compiler.ops.movement import expand, reshaped, transpose
-from tensmith.compiler.ops.precision import convert
-from tensmith.compiler.ops.scatter import scatter_rows
 from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr import size
@@ -16,6 +11,11 @@ from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, sum_over,
 from tensmith.ir.expr.scalar import Expr, cast, equal, less
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import Node, constant, op, require
+from tensmith.ops.creation import scalar
+from tensmith.ops.elementwise import minimum, mul
+from tensmith.ops.movement import expand, reshaped, transpose
+from tensmith.ops.precision import convert
+from tensmith.ops.scatter import scatter_rows
 
 
 @op

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.ops.windows import Window
 from tensmith.frontend.onnx.call import Call
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum
 from tensmith.ir.graph.node import Node, require
+from tensmith.ops.windows import Window
 
 _MODES = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 _LARGEST = 1 << 31  # keeps the products in an address within 64 bits

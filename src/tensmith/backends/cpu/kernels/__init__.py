@@ -1,0 +1,1 @@
+"""Templates that turn each fused group into loop IR for a CPU."""

@@ -1,0 +1,92 @@
+"""Attention's queries, keys and values, arranged by the query heads that share their keys and values."""
+
+from tensmith.backends.cpu.kernels.gemm.problems import MatrixProduct
+from tensmith.compiler.fusion.group import read_index
+from tensmith.compiler.kernels.builder import CACHE_LINE, KernelBuilder, immediate
+from tensmith.ir.expr.formula import data_indices
+from tensmith.ir.expr.index import Index
+from tensmith.ir.expr.scalar import Expr, select, splat
+from tensmith.ir.expr.size import Size, atom_of, leaves, round_up, terms, variable
+from tensmith.ir.loop.builder import Array
+from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
+
+MOST_SHARING = 128
+
+
+class Operands:
+    """A group is the heads with the same keys and values. Its rows go by query, and then by head."""
+
+    def __init__(self, kernel: KernelBuilder) -> None:
+        assert kernel.group.scores is not None and kernel.group.product is not None
+        self.kernel, self.dtype = kernel, kernel.group.scores.dtype
+        self.first = MatrixProduct(kernel, kernel.group.scores, merge_rows=False)
+        self.second = MatrixProduct(kernel, kernel.group.product, merge_rows=False)
+        self.keys, self.depth, self.width = self.first.columns, self.first.depth, self.second.columns
+        self.lanes = kernel.lanes_of(self.dtype)
+        self.query_pitch = round_up(self.depth, self.lanes)
+        self.sharing = next(count for count in range(MOST_SHARING, 0, -1) if self._are_shared_by(count))
+        self.groups, self.rows = self.first.batches // self.sharing, self.first.rows * self.sharing
+
+    def index(self, group: Size, row: Size) -> Index:
+        """A row's place in the scores and in the result, less the last axis."""
+        b = self.kernel.b
+        head = b.index(row % self.sharing, "head", self.sharing)
+        query = b.index(row // self.sharing, "query", self.first.rows)
+        return self.first.result_index(group * self.sharing + head, query, 0)[:-1]
+
+    def copy_query(self, index: Index, line: Array) -> None:
+        k = variable("k", self.depth)
+
+        def copy(lanes: Lanes) -> None:
+            value = self.kernel.read(self.first.left, self.first.left_at((*index, k)), lanes)
+            lanes.unmasked().store(line, k, padded(value, lanes))
+
+        vector_loop(self.kernel.b, k, self.depth, self.lanes, copy)
+
+    def key(self, group: Size, key: Size, k: Size, lanes: Lanes) -> Expr:
+        return self.first.right_matrix(group * self.sharing).element(self.kernel, k, key, lanes)
+
+    def value(self, group: Size, key: Size, column: Size, lanes: Lanes) -> Expr:
+        return self.second.right_matrix(group * self.sharing).element(self.kernel, key, column, lanes)
+
+    def prefetch(
+        self, problem: MatrixProduct, group: Size, key: Size, first: Size, count: int, level: int = 1
+    ) -> None:
+        """Start to fetch `count` numbers of a key or its value, if they come from one place in memory."""
+        kernel, node = self.kernel, problem.right
+        within = (first, key) if problem is self.first else (key, first)
+        index = problem.right_index(group * self.sharing, *within)
+        while node in kernel.group.members:
+            reads = [read for read in node.definition.reads if node.inputs[read.slot].size != 1]
+            if len(reads) != 1 or any(map(data_indices, reads[0].index)):
+                return
+            node, index = node.inputs[reads[0].slot], read_index(node, reads[0], index)
+        if not immediate(node):
+            array, offset = kernel.locate(node, index)
+            for at in range(0, count, CACHE_LINE // node.dtype.itemsize):
+                kernel.b.prefetch(array.address(offset + at), level)
+
+    def lies_by_key(self, problem: MatrixProduct) -> bool:
+        """Whether the numbers of one key, or of its value, are neighbours in memory."""
+        offsets, k, column = self._offsets(problem, variable("batch", problem.batches))
+        lanes = Lanes.covering(k if problem is self.first else column, self.lanes)
+        return all(map(lanes.is_contiguous, offsets))
+
+    def _are_shared_by(self, count: int) -> bool:
+        """Judged by the addresses that are read, so that a broadcast and a repeat are found alike."""
+        if count == 1 or any(coefficient % count for _, coefficient in terms(self.first.batches)):
+            return count == 1
+        head = variable("head", count)
+        batch = variable("group", self.first.batches // count) * count + head
+        offsets = (each for problem in (self.first, self.second) for each in self._offsets(problem, batch)[0])
+        return not any(atom_of(head) in leaves(offset) for offset in offsets)
+
+    def _offsets(self, problem: MatrixProduct, batch: Size) -> tuple[list[Size], Size, Size]:
+        k, column = variable("k", problem.depth), variable("column", problem.columns)
+        element = problem.right_matrix(batch).element
+        return self.kernel.offsets(lambda probe: element(probe, k, column, SCALAR)), k, column
+
+
+def padded(value: Expr, lanes: Lanes, filler: float = 0) -> Expr:
+    """A whole vector, with `filler` in the inactive lanes."""
+    return select(lanes.active, splat(value, lanes.width), filler)

@@ -1,0 +1,132 @@
+"""A matmul, passes over its rows, and a second matmul, as one kernel whose scores never leave the cache.
+
+This is attention whose weights are not a plain softmax. It keeps whole rows, so any formula will do.
+"""
+
+from functools import partial
+
+from tensmith.backends.cpu.kernels.gemm.blocking import finish_tile
+from tensmith.backends.cpu.kernels.gemm.microkernel import Terms, Tile, choose_tile, multiply, split_evenly
+from tensmith.backends.cpu.kernels.gemm.packing import pack_panel
+from tensmith.backends.cpu.kernels.gemm.problems import MatrixProduct
+from tensmith.backends.cpu.kernels.row_reduction import RowPasses
+from tensmith.compiler.kernels.builder import CACHE_LINE, KernelBuilder
+from tensmith.ir.expr.index import unflatten
+from tensmith.ir.expr.scalar import Expr, expr, not_equal
+from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum, round_up, variable
+from tensmith.ir.loop.builder import Array
+from tensmith.ir.schedule.lanes import Lanes, vector_loop
+
+TASK_TILES = 40  # enough rows to pay for packing the keys and values
+MOST_STRIP_TILES = 8
+STRIP_SHARE = 3  # a strip of scores takes this fraction of L2 at most
+
+
+def whole_rows_kernel(kernel: KernelBuilder) -> None:
+    _Attention(kernel).emit()
+
+
+class _Attention:
+    """A task is some rows of one head. It takes them in strips, each of which reuses every panel from L1."""
+
+    def __init__(self, kernel: KernelBuilder) -> None:
+        group = kernel.group
+        assert group.scores is not None and group.product is not None
+        self.kernel, self.b = kernel, kernel.b
+        self.first = MatrixProduct(kernel, group.scores, merge_rows=False)
+        self.second = MatrixProduct(kernel, group.product, merge_rows=False)
+        dtype = group.scores.dtype
+        self.tile = tile = choose_tile(kernel, dtype, self.second.rows, self.second.columns)
+        self.tiles = split_evenly(self.first.rows, tile.rows)
+        self.passes = RowPasses(kernel)
+        # The passes touch whole vectors; the extra line keeps rows from sharing a cache set.
+        self.pitch = round_up(self.first.columns, 2 * tile.width) + CACHE_LINE // dtype.itemsize
+        self.query_pitch = round_up(self.first.depth, tile.lanes)
+        fitting = kernel.target.l2_bytes // STRIP_SHARE // (self.pitch * tile.rows * dtype.itemsize)
+        self.strip = minimum(
+            maximum(fitting, 2), kernel.choices.number("strip tiles", MOST_STRIP_TILES, 4, 2, 16)
+        )
+        self.keys, self.values = (
+            kernel.scratch(dtype, round_up(problem.columns, tile.width) * problem.depth)
+            for problem in (self.first, self.second)
+        )
+        self.queries = kernel.scratch(dtype, self.strip * tile.rows * self.query_pitch)
+        self.scores = kernel.scratch(dtype, self.strip * tile.rows * self.pitch)
+
+    def emit(self) -> None:
+        b, blocks = self.b, split_evenly(self.tiles.count, TASK_TILES)
+        packed = b.cell(expr(-1), "packed")
+        with self.kernel.task_loop(self.first.batches * blocks.count) as task:
+            head, block = unflatten(task, (self.first.batches, blocks.count))
+            with b.if_(not_equal(packed.value, head)):
+                self._pack(self.first, head, self.keys)
+                self._pack(self.second, head, self.values)
+            packed.value = head
+            first_tile, tile_count = blocks.run(b, block)
+            strip = b.index(self.strip, "strip")
+            with b.loop(ceil_div(tile_count, strip), "strip") as number:
+                count = b.index(minimum(strip, tile_count - number * strip), "tiles")
+                self._strip(head, b.index(first_tile + number * strip, "tile"), count)
+
+    def _pack(self, problem: MatrixProduct, head: Size, panels: Array) -> None:
+        with self.b.loop(ceil_div(problem.columns, self.tile.width), "panel") as number:
+            panel = panels.shifted(number * problem.depth * self.tile.width)
+            pack_panel(self.kernel, self.tile, problem.right_matrix(head), number, panel)
+
+    def _strip(self, head: Size, first_tile: Size, count: Size) -> None:
+        b, tile, rows = self.b, self.tile, self.first.rows
+        top, height = self.tiles.span(b, first_tile, count)
+        heights = self.tiles.lengths(tile.rows)
+
+        with b.loop(height, "row") as row:
+            self._copy_query(
+                head, b.index(top + row, "row", rows), self.queries.shifted(row * self.query_pitch)
+            )
+
+        with (
+            b.loop(ceil_div(self.first.columns, tile.width), "panel") as panel,
+            b.loop(count, "tile") as turn,
+        ):
+            first, length = self.tiles.run(b, first_tile + turn)
+            terms = _terms(
+                tile, self.queries, self.query_pitch, first - top, self.first.depth, self.keys, panel
+            )
+            corner = self.scores.shifted((first - top) * self.pitch + panel * tile.width)
+            multiply(b, tile, length, heights, terms, lambda row: corner.shifted(row * self.pitch))
+
+        with b.loop(height, "row") as row:
+            line = self.scores.shifted(row * self.pitch)
+            index = self.first.result_index(head, b.index(top + row, "row", rows), 0)[:-1]
+            self.passes.emit(index, {self.first.node: line}, partial(_store_padded, line))
+
+        sums = b.allocate(tile.dtype, tile.rows * tile.width, "sums")
+        with (
+            b.loop(ceil_div(self.second.columns, tile.width), "panel") as panel,
+            b.loop(count, "tile") as turn,
+        ):
+            first, length = self.tiles.run(b, first_tile + turn)
+            terms = _terms(tile, self.scores, self.pitch, first - top, self.second.depth, self.values, panel)
+            multiply(b, tile, length, heights, terms, lambda row: sums.shifted(row * tile.width))
+            finish_tile(self.kernel, self.second, tile, head, (first, length), panel, sums)
+
+    def _copy_query(self, head: Size, row: Size, line: Array) -> None:
+        k = variable("k", self.first.depth)
+
+        def copy(lanes: Lanes) -> None:
+            value = self.kernel.read(self.first.left, self.first.left_index(head, row, k), lanes)
+            _store_padded(line, k, value, lanes)
+
+        vector_loop(self.b, k, self.first.depth, self.tile.lanes, copy)
+
+
+def _terms(
+    tile: Tile, left: Array, pitch: Size, first: Size, depth: Size, panels: Array, panel: Size
+) -> Terms:
+    corner = left.shifted(first * pitch)
+    return Terms(
+        lambda _, row: corner.shifted(row * pitch), depth, panels.shifted(panel * depth * tile.width)
+    )
+
+
+def _store_padded(line: Array, column: Size, value: Expr, lanes: Lanes) -> None:
+    lanes.unmasked().store(line, column, value)

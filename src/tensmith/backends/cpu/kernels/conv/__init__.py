@@ -1,0 +1,1 @@
+"""The convolutions that are not one GEMM: direct, and Winograd's."""

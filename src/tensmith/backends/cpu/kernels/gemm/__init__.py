@@ -1,0 +1,1 @@
+"""GEMM, which also computes most convolutions."""

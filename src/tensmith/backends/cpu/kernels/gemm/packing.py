@@ -1,0 +1,130 @@
+"""Packs the right operand of a product into panels: `[..., panel, depth, width]`, padded with zeros."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.backends.cpu.kernels.gemm.microkernel import Tile
+from tensmith.compiler.kernels.builder import KernelBuilder
+from tensmith.ir.expr.scalar import Const, Expr, select, shuffle, splat
+from tensmith.ir.expr.size import Size, minimum, variable
+from tensmith.ir.loop.builder import Array
+from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A right operand that is packed at run time."""
+
+    depth: Size
+    columns: Size
+    element: Callable[[KernelBuilder, Size, Size, Lanes], Expr]  # at a depth and a column
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Packs a weight whose elements are in the order `[batch, depth, groups, columns]`."""
+
+    batch: int
+    depth: int
+    groups: int
+    columns: int
+    width: int
+    length: int = 1  # numbers that share a lane; `depth` counts lanes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.batch, self.groups, -(-self.columns // self.width), self.depth, self.width, self.length
+
+    def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
+        source = weight.reshape(self.batch, self.depth, self.length, self.groups, self.columns)
+        source = source.transpose(0, 3, 1, 4, 2)
+        packed = np.zeros(self.shape, weight.dtype)
+        whole, rest = divmod(self.columns, self.width)
+        full = source[:, :, :, : whole * self.width].reshape(
+            *source.shape[:3], whole, self.width, self.length
+        )
+        packed[:, :, :whole] = full.swapaxes(2, 3)
+        packed[:, :, whole:, :, :rest] = source[:, :, None, :, whole * self.width :]
+        return packed
+
+
+def pack_panel(
+    kernel: KernelBuilder,
+    tile: Tile,
+    matrix: Matrix,
+    number: Size,
+    panel: Array,
+    depths: tuple[Size, Size] | None = None,
+) -> None:
+    """Pack one panel at run time, or only its part between two depths, widened to whole vectors."""
+    b, depth, columns = kernel.b, matrix.depth, matrix.columns
+    begin, end = depths or (0, depth)
+    if _lies_by_depth(kernel, tile, matrix):
+        _pack_transposed(kernel, tile, matrix, number, panel, (begin, end))
+        return
+    column = variable("column", columns)
+    with b.loop(end, "k", begin=begin, within=depth) as k:
+        row = panel.shifted(k * tile.width)
+        if columns % tile.width != 0:
+            for at in range(0, tile.width, tile.lanes):
+                row.store(at, Const(0, tile.dtype, tile.lanes))
+
+        def copy(lanes: Lanes) -> None:
+            value = select(lanes.active, matrix.element(kernel, k, column, lanes), 0)
+            row.store(lanes.start - number * tile.width, value)
+
+        count = tile.width // tile.chunk
+        vector_loop(b, column, columns, tile.chunk, copy, (number * count, count))
+
+
+def _lies_by_depth(kernel: KernelBuilder, tile: Tile, matrix: Matrix) -> bool:
+    k, column = variable("k", matrix.depth), variable("column", matrix.columns)
+    offsets = kernel.offsets(lambda probe: matrix.element(probe, k, column, SCALAR))
+    by_depth, by_column = (
+        all(Lanes.covering(axis, tile.lanes).is_contiguous(offset) for offset in offsets)
+        for axis in (k, column)
+    )
+    return by_depth and not by_column
+
+
+def _pack_transposed(
+    kernel: KernelBuilder,
+    tile: Tile,
+    matrix: Matrix,
+    number: Size,
+    panel: Array,
+    depths: tuple[Size, Size],
+) -> None:
+    """Load squares along the depth, and turn them in registers. Spare columns repeat the last one."""
+    b, depth, columns = kernel.b, matrix.depth, matrix.columns
+    k = variable("k", depth)
+    with b.loop(tile.vectors, "vector") as vector:
+        first = number * tile.width + vector * tile.lanes
+        sources = [b.index(minimum(first + at, columns - 1), "column", columns) for at in range(tile.lanes)]
+
+        def turn(lanes: Lanes) -> None:
+            square = [splat(matrix.element(kernel, k, column, lanes), tile.lanes) for column in sources]
+            for at, row in enumerate(transposed(square)):
+                with b.if_(lanes.has(at)):
+                    panel.store((lanes.start + at) * tile.width + vector * tile.lanes, row)
+
+        skipped = depths[0] // tile.lanes * tile.lanes
+        vector_loop(b, k, depths[1] - skipped, tile.lanes, lambda lanes: turn(lanes.moved(skipped)))
+
+
+def transposed(rows: list[Expr]) -> list[Expr]:
+    """Transpose a square by swapping ever larger blocks across its diagonal."""
+    size, block = len(rows), 1
+    while block < size:
+        upper = [lane + size - block if lane & block else lane for lane in range(size)]
+        lower = [lane + size if lane & block else lane + block for lane in range(size)]
+        rows = [
+            shuffle(lower, rows[at - block], row) if at & block else shuffle(upper, row, rows[at + block])
+            for at, row in enumerate(rows)
+        ]
+        block *= 2
+    return rows

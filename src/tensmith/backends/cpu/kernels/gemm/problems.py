@@ -1,0 +1,216 @@
+"""Describes a matmul or a convolution as a batch of matrix products, for the contraction template."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+
+from tensmith.backends.cpu.kernels.gemm.microkernel import Tile
+from tensmith.backends.cpu.kernels.gemm.packing import Matrix, Panels
+from tensmith.base.dtypes import pointer
+from tensmith.compiler.kernels.builder import KernelBuilder
+from tensmith.ir.expr.dots import Dot
+from tensmith.ir.expr.formula import all_of, index_variables
+from tensmith.ir.expr.index import Index, Shape, flatten, unflatten
+from tensmith.ir.expr.scalar import Const, Expr, in_range, less, select
+from tensmith.ir.expr.size import Size, at_most, atom_of, ceil_div, linear_in, product
+from tensmith.ir.graph.evaluate import static_shape
+from tensmith.ir.graph.node import Node
+from tensmith.ir.loop.builder import Array
+from tensmith.ir.schedule.lanes import Lanes
+from tensmith.ops.broadcasting import broadcast_index
+from tensmith.ops.windows import Window
+
+MOST_UNROLLED_TAPS = 27
+
+Rows = Callable[[Size, int], Array]  # the left operand's elements, from a segment and a row of a tile
+
+
+class Product(ABC):
+    """For each batch: `[rows, segments * depth]` by `[segments * depth, columns]`."""
+
+    batches: Size
+    rows: Size
+    columns: Size
+    segments: Size = 1
+    depth: Size
+
+    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+        self.kernel, self.node = kernel, node
+        self.left, self.right = node.inputs
+        self.dot: Dot | None = node.attributes.get("dot")
+        self._length = self.dot.length if self.dot else 1  # numbers in each step of the depth
+
+    @abstractmethod
+    def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:
+        """Find the rows of the tile that starts at row `first`. Rows past the last are never read."""
+
+    @abstractmethod
+    def _right_element(
+        self, batch: Size, kernel: KernelBuilder, k: Size, column: Size, lanes: Lanes
+    ) -> Expr: ...
+
+    @abstractmethod
+    def weight_panels(self, tile: Tile, batch: Size) -> tuple[Panels, Size]:
+        """How a constant right operand is packed, and which of its matrices a batch uses."""
+
+    @abstractmethod
+    def result_index(self, batch: Size, row: Size, column: Size) -> Index: ...
+
+    def right_matrix(self, batch: Size) -> Matrix:
+        return Matrix(self.segments * self.depth, self.columns, partial(self._right_element, batch))
+
+    def prepare(self, tile: Tile) -> None:  # noqa: B027
+        """Set up what every task needs."""
+
+    def _row(self, index: Index) -> Array:
+        array, offset = self.kernel.locate(self.left, index)
+        return array.shifted(offset)
+
+
+class MatrixProduct(Product):
+    def __init__(self, kernel: KernelBuilder, node: Node, *, merge_rows: bool = True) -> None:
+        super().__init__(kernel, node)
+        # Leading axes that share one right matrix are just more rows.
+        right = (1,) * (node.rank - self.right.rank) + self.right.shape
+        split = node.rank - 2
+        while merge_rows and split > 0 and right[split - 1] == 1:
+            split -= 1
+        self._batch_shape, self._row_shape = node.shape[:split], node.shape[split:-1]
+        self.batches, self.rows = product(self._batch_shape), product(self._row_shape)
+        self.columns, self.depth = node.shape[-1], self.right.shape[-2] // self._length
+
+    def result_index(self, batch: Size, row: Size, column: Size) -> Index:
+        return (*unflatten(batch, self._batch_shape), *unflatten(row, self._row_shape), column)
+
+    def left_index(self, batch: Size, row: Size, k: Size) -> Index:
+        return self.left_at(self.result_index(batch, row, k))
+
+    def left_at(self, index: Index) -> Index:
+        """From an index of the result, with a depth in place of its column."""
+        return (*self._leading(index, self.left), *index[-2:])
+
+    def right_index(self, batch: Size, k: Size, column: Size) -> Index:
+        return (*self._leading(self.result_index(batch, 0, 0), self.right), k, column)
+
+    def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:
+        numbers = (self.kernel.b.index(first + row, "row", self.rows) for row in range(tile.rows))
+        rows = [self._row(self.left_index(batch, number, 0)) for number in numbers]
+        return lambda segment, row: rows[row]
+
+    def _right_element(self, batch: Size, kernel: KernelBuilder, k: Size, column: Size, lanes: Lanes) -> Expr:
+        return kernel.read(self.right, self.right_index(batch, k, column), lanes)
+
+    def weight_panels(self, tile: Tile, batch: Size) -> tuple[Panels, Size]:
+        count, depth, columns = static_shape((product(self.right.shape[:-2]), self.depth, self.columns))
+        leading = self._leading(self.result_index(batch, 0, 0), self.right)
+        return Panels(count, depth, 1, columns, tile.width, self._length), flatten(
+            leading, self.right.shape[:-2]
+        )
+
+    def _leading(self, index: Index, operand: Node) -> Index:
+        return broadcast_index(index[:-2], self.node.shape[:-2], operand.shape[:-2])
+
+
+class Convolution(Product):
+    """Each group is a batch, each pixel a row and each tap a segment.
+
+    No patches are copied: a table holds each row's address at each tap. Padding points at zeros.
+    """
+
+    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+        super().__init__(kernel, node)
+        self._windows: tuple[Window, ...] = node.attributes["windows"]
+        *taps, self._channels, filters = static_shape(self.right.shape)
+        self.batches = node.attributes["groups"]
+        self.rows, self.columns = product(node.shape[:-1]), filters // self.batches
+        self._padded = [
+            needs_padding(window, size) for window, size in zip(self._windows, self.left.shape[1:])
+        ]
+        self.depth = self._channels // self._length
+        if self._windows and self._last_taps_adjoin():
+            self.depth, taps[-1] = self.depth * taps[-1], 1
+        self._taps: Shape = tuple(taps)
+        self.segments: int = math.prod(taps)
+
+    def _last_taps_adjoin(self) -> bool:
+        """Whether a window's last axis and its channels are one run of memory, which speeds thin inputs."""
+        index = index_variables(self.left.shape)
+        if self._padded[-1] or self._windows[-1].dilation != 1 or isinstance(index[-2], int):
+            return False
+        step = linear_in(self.kernel.locate(self.left, index)[1], atom_of(index[-2]))
+        return step is not None and step[0] == self._channels
+
+    def prepare(self, tile: Tile) -> None:
+        kernel = self.kernel
+        self._table = kernel.scratch(pointer, self.segments * tile.rows)
+        if any(self._padded):
+            self._zeros = zeros(kernel, tile, self.depth)
+
+    def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:
+        if self.segments == 1:
+            rows = [self._tap(batch, self._pixel(first + row), 0) for row in range(tile.rows)]
+            return lambda segment, row: rows[row]
+        b = self.kernel.b
+        with b.loop(tile.rows, "row") as number:
+            pixel = self._pixel(first + number)
+            # Most windows miss the padding, and then each tap is a fixed step from the first.
+            unrolled = range(self.segments if self.segments <= MOST_UNROLLED_TAPS else 0)
+            ends = (self._source(pixel, segment) for segment in (0, self.segments - 1))
+            with b.if_(all_of([*map(self._inside, ends), less(0, len(unrolled))])):
+                for segment in unrolled:
+                    row = self._row((*self._source(pixel, segment), batch * self._channels))
+                    self._table[segment * tile.rows + number] = row.base
+            with (
+                b.else_(),
+                b.loop(product(self._taps[:-1]), "line") as line,
+                b.loop(self._taps[-1], "tap") as tap,
+            ):
+                place = line * self._taps[-1] + tap
+                self._table[place * tile.rows + number] = self._tap(batch, pixel, place).base
+        return lambda segment, row: b.array(
+            self._table[segment * tile.rows + row], tile.dtype, invariant=False
+        )
+
+    def _pixel(self, row: Size) -> Index:
+        return unflatten(self.kernel.b.index(row, "row", self.rows), self.node.shape[:-1])
+
+    def _source(self, pixel: Index, segment: Size) -> Index:
+        """The input's pixel that is under a tap."""
+        return (pixel[0], *map(Window.position, self._windows, pixel[1:], unflatten(segment, self._taps)))
+
+    def _inside(self, source: Index) -> Expr:
+        checked = zip(self._padded, source[1:], self.left.shape[1:])
+        return all_of([in_range(position, extent) for padded, position, extent in checked if padded])
+
+    def _tap(self, batch: Size, pixel: Index, segment: Size) -> Array:
+        source = self._source(pixel, segment)
+        row = self._row((*source, batch * self._channels))
+        if not any(self._padded):
+            return row
+        return self.kernel.b.array(select(self._inside(source), row.base, self._zeros.base), row.dtype)
+
+    def _right_element(self, batch: Size, kernel: KernelBuilder, k: Size, column: Size, lanes: Lanes) -> Expr:
+        return kernel.read(
+            self.right, (*unflatten(k, self.right.shape[:-1]), batch * self.columns + column), lanes
+        )
+
+    def weight_panels(self, tile: Tile, batch: Size) -> tuple[Panels, Size]:
+        depth, groups, columns = static_shape((self.segments * self.depth, self.batches, self.columns))
+        return Panels(1, depth, groups, columns, tile.width, self._length), batch
+
+    def result_index(self, batch: Size, row: Size, column: Size) -> Index:
+        return (*unflatten(row, self.node.shape[:-1]), batch * self.columns + column)
+
+
+def zeros(kernel: KernelBuilder, tile: Tile, count: Size) -> Array:
+    """Scratch that stands for a pixel in the padding."""
+    vectors = ceil_div(count, tile.lanes)
+    array = kernel.scratch(tile.dtype, vectors * tile.lanes)
+    with kernel.b.loop(vectors) as vector:
+        array.store(vector * tile.lanes, Const(0, tile.dtype, tile.lanes))
+    return array
+
+
+def needs_padding(window: Window, extent: Size) -> bool:
+    return not (at_most(window.before, 0) and at_most(window.reach, extent))

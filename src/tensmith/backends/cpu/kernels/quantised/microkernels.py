@@ -1,0 +1,234 @@
+"""The inner loops of the `linear` template: sums of floats, and of integers block by block.
+
+The depth is taken in *steps*, each of a few turns of the panel.
+"""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from operator import add
+
+from tensmith.backends.cpu.kernels.gemm.microkernel import MOST_ROWS, Terms, Tile, by_height, multiply
+from tensmith.backends.cpu.kernels.quantised.packed_weights import Panel, layouts_of, panel_vectors
+from tensmith.base.dtypes import bfloat16, float32, int32
+from tensmith.compiler.kernels.builder import KernelBuilder
+from tensmith.ir.expr.dots import Dot, joined_halves
+from tensmith.ir.expr.index import Index
+from tensmith.ir.expr.scalar import Const, Expr, bitcast, cast, fma, shuffle
+from tensmith.ir.expr.size import Size, estimate, product
+from tensmith.ir.graph.node import Node
+from tensmith.ir.loop.builder import Array
+from tensmith.ops.linear import Coding
+from tensmith.ops.rounded_blocks import Rounding, signed_shift
+
+STREAM_SUMS = 4  # for each vector of a streamed panel, to hide the latency of a multiply-add
+_TOP_BITS = 0x8080_8080 - 2**32  # flipping them takes 128 from each byte
+
+
+class Sums(ABC):
+    turns: int  # in a step
+    row_bytes: Size  # of the left operand
+    expanded_size: int  # the 32-bit elements that a step of a panel expands to
+
+    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+        self.kernel, self.b, self.node = kernel, kernel.b, node
+        self.dot: Dot | None = node.attributes.get("dot")
+        target = kernel.target
+        vectors, by_lane = panel_vectors(target), target.architecture == "aarch64"
+        free = target.vector_registers - vectors - (2 if target.has_fma else 4)
+        tallest = min(free // (vectors + by_lane), MOST_ROWS, estimate(product(node.shape[:-1])))
+        rows = kernel.choices.number("tile rows", *range(tallest, max(tallest - 3, 0), -1))
+        self.tile = Tile(float32, rows, vectors, target.lanes(float32), self.dot, by_lane)
+        self._panel_turns = layouts_of(node, target)[0].turns
+
+    @property
+    def steps(self) -> int:
+        return self._panel_turns // self.turns
+
+    @abstractmethod
+    def row(self, index: Index) -> Array:
+        """The left operand, from the start of a row."""
+
+    @abstractmethod
+    def stream(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
+        """Multiply a few rows by a whole panel, which is decoded in registers."""
+
+    @abstractmethod
+    def expand(self, panel: Panel, step: Size, expanded: Array) -> None: ...
+
+    @abstractmethod
+    def multiply(
+        self,
+        rows: Sequence[Array],
+        heights: tuple[Size, Sequence[int]],
+        slab: tuple[Size, Size],
+        expanded: Array,
+        sums: Array,
+        resume: Expr,
+    ) -> None:
+        """Multiply a tile of rows by some expanded steps, adding to `sums` where `resume` holds."""
+
+
+class FloatSums(Sums):
+    turns = 1
+
+    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+        super().__init__(kernel, node)
+        coding: Coding | None = node.attributes.get("coding")
+        unpaired = node.inputs[1].dtype is bfloat16 and self.dot is None
+        self._numbers = 32 // coding.bits if coding else 2 if unpaired else 1  # that a word decodes to
+        self.expanded_size = self._numbers * self.tile.width
+        self.row_bytes = 4 * self._numbers * self.steps
+
+    def row(self, index: Index) -> Array:
+        array, offset = self.kernel.locate(self.node.inputs[0], (*index, 0))
+        return array.shifted(offset).view(float32)
+
+    def _decoded(self, panel: Panel, turn: Size, vector: int) -> list[Expr]:
+        return [bitcast(panel.word(turn, vector), float32)] if self.dot else panel.floats(turn, vector)
+
+    def stream(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
+        b, tile, run = self.b, self.tile, panel.layout.run
+        zero, count = Const(0, float32, tile.lanes), STREAM_SUMS // len(rows)
+        places = [*itertools.product(range(len(rows)), range(tile.vectors))]
+        totals = {place: [b.cell(zero, "sum") for _ in range(count)] for place in places}
+        unrolled = math.gcd(run, count)  # turns, enough to use every sum
+        with panel.runs() as start, b.loop(run // unrolled, "turn", hot=True) as step:
+            first = start + step * unrolled
+            for turn in range(unrolled):
+                decoded = (self._decoded(panel, first + turn, vector) for vector in range(tile.vectors))
+                for at, numbers in enumerate(zip(*decoded), turn * self._numbers):
+                    right, left = [*map(b.let, numbers)], [row[first * self._numbers + at] for row in rows]
+                    for row, vector in places:
+                        total = totals[row, vector][at % count]
+                        total.value = (self.dot or fma)(left[row], right[vector], total.value)
+        for (row, vector), cells in totals.items():
+            sums[row].store(vector * tile.lanes, reduce(add, (cell.value for cell in cells)))
+
+    def expand(self, panel: Panel, step: Size, expanded: Array) -> None:
+        for vector in range(self.tile.vectors):
+            for at, number in enumerate(self._decoded(panel, step, vector)):
+                expanded.store(at * self.tile.width + vector * self.tile.lanes, number)
+
+    def multiply(
+        self,
+        rows: Sequence[Array],
+        heights: tuple[Size, Sequence[int]],
+        slab: tuple[Size, Size],
+        expanded: Array,
+        sums: Array,
+        resume: Expr,
+    ) -> None:
+        tile, (start, depth) = self.tile, (each * self._numbers for each in slab)
+        terms = Terms(lambda _, row: rows[row].shifted(start), depth, expanded)
+        multiply(self.b, tile, *heights, terms, lambda row: sums.shifted(row * tile.width), resume)
+
+
+class BlockSums(Sums):
+    """A step is a block of the rounded rows. Its sum is exact in integers, and is then scaled as a float."""
+
+    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+        super().__init__(kernel, node)
+        assert self.dot is not None
+        self._dot, self._coding = self.dot, node.attributes["coding"]
+        self._rounding = rounding = Rounding.suiting(self._coding, self.dot)
+        self.turns = rounding.words // rounding.planes
+        self.expanded_size = (rounding.words + 1 + self._coding.has_zeros) * self.tile.width
+        self.row_bytes = 4 * rounding.pitch * self.steps
+
+    def row(self, index: Index) -> Array:
+        array, offset = self.kernel.locate(self.node.inputs[-1], (*index, 0, 0))
+        return array.shifted(offset)
+
+    def _part(self, panel: Panel, step: Size, at: int, vector: int) -> Expr:
+        """A step's parts are its planes, its scale and any zero point."""
+        rounding, shift = self._rounding, signed_shift(self._coding, self._dot)
+        if at >= rounding.words:
+            block = step // (self._coding.block // rounding.size)
+            return panel.scale(block, vector) if at == rounding.words else panel.zero(block, vector) - shift
+        turn, plane = divmod(at, rounding.planes)
+        codes = panel.planes(step * self.turns + turn, vector, self._dot.length)[plane]
+        return codes ^ _TOP_BITS if shift else codes
+
+    def stream(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
+        b, tile = self.b, self.tile
+        places = itertools.product(range(len(rows)), range(tile.vectors))
+        totals = {place: b.cell(Const(0, float32, tile.lanes), "sum") for place in places}
+
+        def accumulate(row: int, vector: int, value: Expr, scale: Expr) -> None:
+            totals[row, vector].value = fma(value, scale, totals[row, vector].value)
+
+        with panel.runs() as first:
+            step = first // self.turns
+            blocks = [row.shifted(step * self._rounding.pitch) for row in rows]
+            self._block(blocks, partial(self._part, panel, step), accumulate)
+        for (row, vector), total in totals.items():
+            sums[row].store(vector * tile.lanes, total.value)
+
+    def expand(self, panel: Panel, step: Size, expanded: Array) -> None:
+        tile = self.tile
+        for at, vector in itertools.product(range(self.expanded_size // tile.width), range(tile.vectors)):
+            part = self._part(panel, step, at, vector)
+            expanded.view(part.dtype).store(at * tile.width + vector * tile.lanes, part)
+
+    def multiply(
+        self,
+        rows: Sequence[Array],
+        heights: tuple[Size, Sequence[int]],
+        slab: tuple[Size, Size],
+        expanded: Array,
+        sums: Array,
+        resume: Expr,
+    ) -> None:
+        by_height(self.b, *heights, lambda height: self._add(rows[:height], slab, expanded, sums, resume))
+
+    def _add(
+        self, rows: Sequence[Array], slab: tuple[Size, Size], expanded: Array, sums: Array, resume: Expr
+    ) -> None:
+        b, tile = self.b, self.tile
+
+        def accumulate(row: int, vector: int, value: Expr, scale: Expr) -> None:
+            at = row * tile.width + vector * tile.lanes
+            sums.store(at, fma(value, scale, sums.load(at, tile.lanes)))
+
+        def part(at: int, vector: int) -> Expr:
+            array = parts.view(int32 if at < self._rounding.words else float32)
+            return array.load(at * tile.width + vector * tile.lanes, tile.lanes)
+
+        with b.if_(~resume):
+            for at in range(0, len(rows) * tile.width, tile.lanes):
+                sums.store(at, Const(0, float32, tile.lanes))
+        with b.loop(slab[1], "step") as step:
+            parts = expanded.shifted(step * self.expanded_size)
+            blocks = [row.shifted((slab[0] + step) * self._rounding.pitch) for row in rows]
+            self._block(blocks, part, accumulate)
+
+    def _block(
+        self,
+        blocks: Sequence[Array],
+        part: Callable[[int, int], Expr],
+        accumulate: Callable[[int, int, Expr, Expr], None],
+    ) -> None:
+        """Give `accumulate` the product of each row's block and each vector's, and the vector's scale."""
+        b, tile, dot, words = self.b, self.tile, self._dot, self._rounding.words
+        vectors, run = range(tile.vectors), tile.lanes if tile.by_lane and words % tile.lanes == 0 else 1
+        zero: Expr = Const(0, int32, tile.lanes)
+        totals = {(row, vector): zero for row in range(len(blocks)) for vector in vectors}
+        for first in range(0, words, run):
+            runs = [block.load(first, run) for block in blocks] if run > 1 else None
+            for at in range(first, first + run):
+                planes = [part(at, vector) for vector in vectors]
+                for row, block in enumerate(blocks):
+                    left = block[at] if runs is None else shuffle([at - first] * run, runs[row])
+                    for vector, plane in enumerate(planes):
+                        # The codes are the unsigned operand, where there is one.
+                        operands = (left, plane) if dot.left is dot.right else (plane, left)
+                        totals[row, vector] = b.let(dot(*operands, totals[row, vector]))
+        for row, block in enumerate(blocks):
+            scale, offset = (block.view(float32)[words + at] for at in range(2))
+            for vector in vectors:
+                total = joined_halves(totals[row, vector]) if dot.in_halves else totals[row, vector]
+                correction = offset * part(words + 1, vector) if self._coding.has_zeros else offset
+                accumulate(row, vector, fma(cast(total, float32), scale, correction), part(words, vector))

@@ -1,0 +1,180 @@
+"""How a `linear`'s weight lies in memory, and how vectors of it are decoded."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensmith.base.dtypes import bfloat16, float32, int32, uint8, uint32
+from tensmith.base.target import Target
+from tensmith.compiler.kernels.builder import CACHE_LINE, KernelBuilder
+from tensmith.ir.expr.index import Index, flatten, unflatten
+from tensmith.ir.expr.scalar import Expr, bitcast, cast, fma
+from tensmith.ir.expr.size import Size
+from tensmith.ir.graph.evaluate import static_shape
+from tensmith.ir.graph.node import Node
+from tensmith.ops.indexing import gather
+from tensmith.ops.linear import Coding, fills_words, linear
+from tensmith.ops.rounded_blocks import LONGEST_BLOCK
+
+STREAM_COUNTS = (3, 4, 2, 1)  # a core reads a fifth faster from several places at once than from one
+FLOAT_RUN = 4
+PREFETCH_BYTES = 768  # further ahead, it only hinders the CPU's own prefetcher
+
+
+@dataclass(frozen=True)
+class Interleaved:
+    """Packs a matrix as panels of `width` rows, which take *turns* to give `length` elements.
+
+    Each `run` of turns is dealt to the next of some streams, which hold their shares of all the panels.
+    """
+
+    rows: int
+    columns: int
+    width: int
+    length: int = 1
+    run: int = 1
+    streams: int = 1
+
+    @property
+    def panels(self) -> int:
+        return -(-self.rows // self.width)
+
+    @property
+    def turns(self) -> int:
+        return self.columns // self.length
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.streams, self.panels, self.turns // self.streams, self.width * self.length
+
+    def start(self, panel: Size, turn: Size) -> Size:
+        """The offset of a turn, counting `length` elements as one."""
+        lap, stream, place = unflatten(
+            turn, (self.turns // (self.streams * self.run), self.streams, self.run)
+        )
+        return flatten((stream, panel, lap * self.run + place), self.shape[:3]) * self.width
+
+    def offset(self, index: Index) -> Size:
+        row, column = index
+        start = self.start(row // self.width, column // self.length)
+        return (start + row % self.width) * self.length + column % self.length
+
+    def __call__(self, weight: NDArray[Any]) -> NDArray[Any]:
+        units = np.ascontiguousarray(weight).view(f"u{self.length * weight.itemsize}")
+        if spare := -self.rows % self.width:
+            units = np.pad(units, ((0, spare), (0, 0)))
+        dealt = units.reshape(self.panels, self.width, -1, self.streams, self.run).transpose(3, 0, 2, 4, 1)
+        return np.ascontiguousarray(dealt).reshape(-1).view(weight.dtype).reshape(self.shape)
+
+
+def panel_vectors(target: Target) -> int:
+    """Not a choice for the tuner, since kernels that share a weight must agree on it."""
+    return 4 if target.vector_registers >= 24 and target.lanes(float32) <= 4 else 2
+
+
+def layouts_of(node: Node, target: Target) -> list[Interleaved]:
+    """For a `linear`'s weight, scales and zero points. Codes and bfloat16 fill a lane before the next row."""
+    coding, width = node.attributes.get("coding"), panel_vectors(target) * target.lanes(float32)
+    weight, *blocks = node.inputs[1 : 3 + coding.has_zeros if coding else 2]
+    (rows, columns), length = static_shape(weight.shape), {uint8: 4, bfloat16: 2}.get(weight.dtype, 1)
+    longest = math.gcd(coding.block, LONGEST_BLOCK) * coding.bits // 32 if coding else FLOAT_RUN
+    run = math.gcd(longest, columns // length)
+    streams = next(count for count in STREAM_COUNTS if columns // length // run % count == 0)
+    others = (Interleaved(rows, static_shape(each.shape)[1], width) for each in blocks)
+    return [Interleaved(rows, columns, width, length, run, streams), *others]
+
+
+def tied_layouts(nodes: Iterable[Node], target: Target) -> dict[Node, Interleaved]:
+    """The weights that are also tables to look rows up in. Reading those as packed stores them once."""
+    nodes = list(nodes)
+    tables = {node.inputs[0] for node in nodes if node.op is gather}
+    return {
+        operand: layout
+        for node in nodes
+        if node.op is linear and all(each.is_constant for each in node.inputs[1:]) and fills_words(node)
+        for operand, layout in zip(node.inputs[1:], layouts_of(node, target))
+        if operand in tables
+    }
+
+
+class Panel:
+    """One panel of a `linear`'s weight. A *word* is what each of its rows gives in one turn."""
+
+    def __init__(self, kernel: KernelBuilder, node: Node, number: Size) -> None:
+        self.layout, *others = layouts_of(node, kernel.target)
+        self.coding: Coding | None = node.attributes.get("coding")
+        self._b, self._dtype = kernel.b, node.inputs[1].dtype
+        self._lanes, self._width = kernel.lanes_of(float32), self.layout.width
+        words = kernel.array(node.inputs[1], self.layout).shifted(
+            self.layout.start(number, 0) * self.layout.length
+        )
+        self._words = words.view(uint32) if self.layout.length > 1 else words
+        self._blocks = [
+            kernel.array(operand, layout).shifted(layout.start(number, 0))
+            for operand, layout in zip(node.inputs[2:], others)
+        ]
+
+    def word(self, turn: Size, vector: int) -> Expr:
+        return self._words.load(self.layout.start(0, turn) + vector * self._lanes, self._lanes)
+
+    def scale(self, block: Size, vector: int) -> Expr:
+        return self._of_block(0, block, vector)
+
+    def zero(self, block: Size, vector: int) -> Expr:
+        return self._of_block(1, block, vector)
+
+    def planes(self, turn: Size, vector: int, length: int) -> list[Expr]:
+        """A word's codes, spread over words of `length` numbers."""
+        assert self.coding is not None
+        word, bits, spacing = self.word(turn, vector), self.coding.bits, 32 // length
+        mask = sum((1 << bits) - 1 << at for at in range(0, 32, spacing))
+        return [bitcast(word >> shift & mask, int32) for shift in range(0, spacing, bits)]
+
+    def floats(self, turn: Size, vector: int) -> list[Expr]:
+        """The numbers that a word stands for, in order."""
+        if (coding := self.coding) is not None:
+            block = turn // (coding.block * coding.bits // 32)
+            scale = self.scale(block, vector)
+            offset = self._b.let(-scale * (self.zero(block, vector) if coding.has_zeros else coding.middle))
+            return [fma(cast(code, float32), scale, offset) for code in self.planes(turn, vector, 1)]
+        word = self.word(turn, vector)
+        if self._dtype is bfloat16:
+            return [bitcast(word << 16, float32), bitcast(word & 0xFFFF_0000, float32)]
+        return [cast(word, float32)]
+
+    @contextmanager
+    def runs(self) -> Iterator[Size]:
+        """Loop over the first turn of each run, prefetching just ahead."""
+        layout = self.layout
+        laps = layout.turns // (layout.streams * layout.run)
+        with self._b.loop(laps, "lap") as lap, self._b.loop(layout.streams, "stream") as stream:
+            first = (lap * layout.streams + stream) * layout.run
+            self._prefetch_run(layout.start(0, first) + PREFETCH_BYTES // self._words.dtype.itemsize, 1)
+            yield first
+
+    def prefetch_start(self) -> None:
+        """Ask for what `runs` reaches before its own prefetching takes over."""
+        for stream in range(self.layout.streams):
+            start = self._words.shifted(self.layout.start(0, stream * self.layout.run)).view(uint8)
+            with self._b.loop(PREFETCH_BYTES // CACHE_LINE, "line") as line:
+                self._b.prefetch(start.address(line * CACHE_LINE), 1)
+
+    def prefetch_beyond(self, first: Size, count: Size) -> None:
+        """Ask for some runs, which go on into the next panel."""
+        layout = self.layout
+        with self._b.loop(count, "run") as number:
+            lap, stream = (first + number) // layout.streams, (first + number) % layout.streams
+            self._prefetch_run(layout.start(0, stream * layout.run) + lap * layout.run * layout.width, 2)
+
+    def _prefetch_run(self, start: Size, level: int) -> None:
+        for at in range(0, self.layout.run * self._width, CACHE_LINE // self._words.dtype.itemsize):
+            self._b.prefetch(self._words.address(start + at), level)
+
+    def _of_block(self, which: int, block: Size, vector: int) -> Expr:
+        stored = self._blocks[which].load(block * self._width + vector * self._lanes, self._lanes)
+        return self._b.let(cast(stored, float32))

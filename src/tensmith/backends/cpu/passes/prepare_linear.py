@@ -1,0 +1,42 @@
+"""Chooses the arithmetic of each product with a stored weight."""
+
+from tensmith.backends.cpu.isa.x86 import dot_instruction, rounds_to_bfloat16
+from tensmith.base.dtypes import bfloat16, float32
+from tensmith.base.target import Target
+from tensmith.compiler.passes.fold_constants import find_weights
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS, BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, Dot
+from tensmith.ir.graph.graph import Graph, rewrite
+from tensmith.ir.graph.node import Node
+from tensmith.ops.contraction import any_matmul
+from tensmith.ops.linear import Coding, decode_blocks, fills_words, linear
+from tensmith.ops.movement import transpose
+from tensmith.ops.precision import convert
+from tensmith.ops.rounded_blocks import Rounding, round_blocks
+
+
+def prepare_linear(graph: Graph, target: Target) -> Graph:
+    """Give a `linear` the best dot product that it allows, or make it a matmul if its template cannot."""
+    weights = find_weights(graph)
+
+    def rule(node: Node, original: Node) -> Node | None:
+        if node.op is not linear:
+            return None
+        (x, weight, *blocks), coding = node.inputs, node.attributes.get("coding")
+        if original in weights or not weights.issuperset(original.inputs[1:]) or not fills_words(node):
+            matrix = decode_blocks(weight, *blocks, coding=coding) if coding else convert(weight, float32)
+            return any_matmul(x, transpose(matrix, order=(1, 0)))
+        if coding and coding.rounds and (dot := integer_dot(coding, target)):
+            rounded = round_blocks(x, rounding=Rounding.suiting(coding, dot))
+            return linear(*node.inputs, rounded, coding=coding, dot=dot)
+        if weight.dtype is bfloat16 and rounds_to_bfloat16(target):
+            return linear(convert(x, bfloat16), weight, dot=BFLOAT16_PAIRS)
+        return None
+
+    return rewrite(graph, rule)
+
+
+def integer_dot(coding: Coding, target: Target) -> Dot | None:
+    if not target.has_vectors_of(float32):  # every block ends in float arithmetic
+        return None
+    dots = (MIXED_BYTES, SIGNED_BYTES, *([BYTE_PAIRS] if coding.bits <= 4 else []), INT16_PAIRS)
+    return next((dot for dot in dots if dot_instruction(dot, target)), None)

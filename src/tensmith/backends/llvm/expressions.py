@@ -1,0 +1,321 @@
+"""Writes expressions as LLVM instructions."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+
+from tensmith.backends.cpu.isa.x86 import dot_instruction
+from tensmith.base.dtypes import DType, boolean, float16, float32, float64, int32, int64, pointer, uint64
+from tensmith.base.target import Target
+from tensmith.ir.expr import math
+from tensmith.ir.expr.dots import DOTS
+from tensmith.ir.expr.scalar import (
+    Const,
+    Expr,
+    Primitive,
+    SizeValue,
+    cast,
+    operands_first,
+    primitive,
+    select,
+    splat,
+)
+from tensmith.ir.expr.size import Atom, Operation
+from tensmith.ir.expr.size_values import operation_value, size_value
+
+# Each operation's instruction for floats, signed integers, and unsigned integers or booleans.
+_INSTRUCTIONS = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": (None, "srem", "urem"),
+    "and": (None, "and", "and"),
+    "or": (None, "or", "or"),
+    "xor": (None, "xor", "xor"),
+    "shl": (None, "shl", "shl"),
+    "shr": (None, "ashr", "lshr"),
+    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
+    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+}
+_FLOAT_INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "fma": "fmuladd"}
+_ROUNDING_INTRINSICS = {"floor": "floor", "ceil": "ceil", "round": "roundeven"}
+
+
+@cache
+def type_text(dtype: DType, lanes: int = 1) -> str:
+    """16-bit floats travel as integers, since LLVM converts its own half types by calling a library."""
+    if dtype is pointer:
+        element = "ptr"
+    elif dtype.is_float and not dtype.is_half:
+        element = "double" if dtype is float64 else "float"
+    else:
+        element = "i1" if dtype is boolean else f"i{dtype.bits}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def type_suffix(dtype: DType, lanes: int) -> str:
+    """How a type is spelled in an intrinsic's name."""
+    text = type_text(dtype)
+    element = {"ptr": "p0", "float": "f32", "double": "f64"}.get(text, text)
+    return element if lanes == 1 else f"v{lanes}{element}"
+
+
+def _constant(node: Const) -> str:
+    if node.dtype is pointer:
+        text = f"inttoptr (i64 {node.value} to ptr)" if node.value else "null"
+    elif node.dtype.is_half:
+        text = str(np.array(node.value, node.dtype.numpy).view(np.int16))
+    elif node.dtype.is_float:
+        text = "0x" + struct.pack(">d", node.value).hex()
+    else:
+        text = str(node.value).lower()
+    return text if node.lanes == 1 else f"splat ({type_text(node.dtype)} {text})"
+
+
+class ExpressionWriter:
+    """Writes each expression where it is first used, and reuses it in the blocks that follow or nest."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.lines: list[str] = []
+        self.declarations: set[str] = set()
+        self._count = 0
+        self._names: dict[Expr, str] = {}
+        self._atoms: dict[Atom, Expr] = {}
+
+    def fresh(self, prefix: str = "%v") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def instruction(self, text: str) -> str:
+        name = self.fresh()
+        self.lines.append(f"  {name} = {text}")
+        return name
+
+    def intrinsic(self, name: str, returns: str, *arguments: tuple[str, str]) -> str:
+        """Call `llvm.<name>` with `(type, value)` arguments."""
+        self.declarations.add(f"declare {returns} @llvm.{name}({', '.join(kind for kind, _ in arguments)})")
+        call = f"call {returns} @llvm.{name}({', '.join(map(' '.join, arguments))})"
+        if returns == "void":
+            self.lines.append(f"  {call}")
+            return ""
+        return self.instruction(call)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forget, at the end, what was defined inside. Nothing is defined again while it is in scope."""
+        names, atoms = len(self._names), len(self._atoms)
+        yield
+        while len(self._names) > names:
+            self._names.popitem()
+        while len(self._atoms) > atoms:
+            self._atoms.popitem()
+
+    def define(self, node: Expr, name: str) -> None:
+        self._names[node] = name
+
+    def define_atom(self, atom: Atom, value: Expr) -> None:
+        self._atoms[atom] = value
+
+    def value(self, node: Expr) -> str:
+        if isinstance(node, Const):
+            return _constant(node)
+        if (name := self._names.get(node)) is not None:
+            return name
+        for part in operands_first([node], self._names):  # a fused chain can be deeper than Python's stack
+            if isinstance(part, SizeValue):
+                self._names[part] = self.value(size_value(part.size, self._atom))
+            elif not isinstance(part, Const):
+                assert isinstance(part, Primitive), f"{part} is used outside its scope"
+                self._names[part] = self._primitive(part)
+        return self._names[node]
+
+    def pair(self, node: Expr) -> tuple[str, str]:
+        return type_text(node.dtype, node.lanes), self.value(node)
+
+    def typed(self, node: Expr) -> str:
+        return " ".join(self.pair(node))
+
+    def _atom(self, atom: Atom) -> Expr:
+        if atom not in self._atoms:
+            assert isinstance(atom, Operation), f"{atom} is used outside its scope"
+            self._atoms[atom] = operation_value(atom, self._atom)
+        return self._atoms[atom]
+
+    def _primitive(self, node: Primitive) -> str:
+        expansion = self._expand(node)
+        if expansion is not None:
+            return self.value(expansion)
+        result, arguments = type_text(node.dtype, node.lanes), node.arguments
+        match node.name:
+            case "iota":
+                return f"<{', '.join(f'{type_text(node.dtype)} {lane}' for lane in range(node.lanes))}>"
+            case "splat":
+                first = self.instruction(f"insertelement {result} poison, {self.typed(arguments[0])}, i64 0")
+                lanes = f"<{node.lanes} x i32> zeroinitializer"
+                return self.instruction(f"shufflevector {result} {first}, {result} poison, {lanes}")
+            case "vector":
+                built = "poison"
+                for lane, item in enumerate(arguments):
+                    built = self.instruction(
+                        f"insertelement {result} {built}, {self.typed(item)}, i64 {lane}"
+                    )
+                return built
+            case "any":
+                name = f"vector.reduce.or.{type_suffix(boolean, arguments[0].lanes)}"
+                return self.intrinsic(name, result, self.pair(arguments[0]))
+            case name if name in DOTS:
+                return self._dot(node)
+            case "shuffle":
+                return self._shuffle(node)
+            case "advance":
+                return self.instruction(f"getelementptr i8, {', '.join(map(self.typed, arguments))}")
+            case "select":
+                return self.instruction(f"select {', '.join(map(self.typed, arguments))}")
+            case "neg":
+                return self.instruction(f"fneg {self.typed(arguments[0])}")
+            case "bitcast":
+                source = arguments[0]
+                verb = "ptrtoint" if source.dtype is pointer else "bitcast"
+                verb = "inttoptr" if node.dtype is pointer else verb
+                return self.instruction(f"{verb} {self.typed(source)} to {result}")
+            case "cast":
+                return self._cast(arguments[0], node.dtype)
+        if intrinsic := _FLOAT_INTRINSICS.get(node.name) or _ROUNDING_INTRINSICS.get(node.name):
+            name = f"{intrinsic}.{type_suffix(node.dtype, node.lanes)}"
+            return self.intrinsic(name, result, *map(self.pair, arguments))
+        a, b = arguments
+        instruction = _INSTRUCTIONS[node.name][{"float": 0, "int": 1}.get(a.dtype.kind, 2)]
+        assert instruction is not None, f"{node.name} does not take {a.dtype}"
+        value = self.instruction(f"{instruction} {self.typed(a)}, {self.value(b)}")
+        if node.name in ("div", "rem") and result == "i64" and not isinstance(b, Const):
+            # Strength reduction would redo a division by a variable inside every loop that it helps address.
+            return self.instruction(f'call i64 asm "", "=r,0"(i64 {value}) nounwind willreturn memory(none)')
+        return value
+
+    def _expand(self, node: Primitive) -> Expr | None:
+        """`node` in terms of simpler operations, where LLVM has no instruction for it."""
+        name, arguments = node.name, node.arguments
+        if name in math.FUNCTIONS:
+            return math.FUNCTIONS[name](*arguments)
+        if name in DOTS:
+            whole = node.lanes * node.dtype.itemsize == self.target.vector_bytes
+            native = whole and dot_instruction(DOTS[name], self.target) is not None
+            return None if native else DOTS[name].spelled_out(*arguments)
+        if name in _ROUNDING_INTRINSICS:
+            native = self.target.architecture in ("aarch64", "riscv64") or "sse4.1" in self.target.features
+            return None if native else math.ROUNDINGS[name](*arguments)
+        if name in ("min", "max"):
+            a, b = arguments
+            return select(a < b if name == "max" else b < a, b, a)
+        if name == "cast":
+            if self.target.architecture == "riscv64" and (rounded := _round_then_cast(node)) is not None:
+                return rounded
+            if {arguments[0].dtype, node.dtype} == {float16, float32} and self._converts_float16:
+                return None
+            return _expand_cast(arguments[0], node.dtype)
+        if not node.dtype.is_float:
+            if name == "fma":
+                return arguments[0] * arguments[1] + arguments[2]
+            if name == "neg":
+                return 0 - arguments[0]
+            if name == "abs":
+                return select(arguments[0] < 0, -arguments[0], arguments[0])
+        return None
+
+    @property
+    def _converts_float16(self) -> bool:
+        return self.target.architecture == "aarch64" or "f16c" in self.target.features
+
+    def _cast(self, source: Expr, dtype: DType) -> str:
+        result, signed = type_text(dtype, source.lanes), source.dtype.kind == "int"
+        half = "half" if source.lanes == 1 else f"<{source.lanes} x half>"
+        if source.dtype is float16:
+            narrow = self.instruction(f"bitcast {self.typed(source)} to {half}")
+            return self.instruction(f"fpext {half} {narrow} to {result}")
+        if dtype is float16:
+            narrow = self.instruction(f"fptrunc {self.typed(source)} to {half}")
+            return self.instruction(f"bitcast {half} {narrow} to {result}")
+        rounded = isinstance(source, Primitive) and source.name == "round"
+        if rounded and (source.dtype, dtype, self.target.architecture) == (float32, int32, "x86-64"):
+            assert isinstance(source, Primitive)  # LLVM would not make the two into one instruction
+            name = f"lrint.{type_suffix(dtype, source.lanes)}.{type_suffix(float32, source.lanes)}"
+            return self.intrinsic(name, result, self.pair(source.arguments[0]))
+        if source.dtype.is_float and not dtype.is_float:
+            verb = "fptosi" if dtype.kind == "int" else "fptoui"
+            # Out of range, LLVM's result is poison, which would let it drop a later bounds check.
+            unsafe = self.instruction(f"{verb} {self.typed(source)} to {result}")
+            return self.instruction(f"freeze {result} {unsafe}")
+        if source.dtype.is_float:
+            verb = "fpext" if dtype is float64 else "fptrunc"
+        elif dtype.is_float:
+            verb = "sitofp" if signed else "uitofp"
+        elif source.dtype is boolean or source.dtype.bits < dtype.bits:
+            verb = "sext" if signed else "zext"
+        else:
+            verb = "trunc" if source.dtype.bits > dtype.bits else "bitcast"
+        return self.instruction(f"{verb} {self.typed(source)} to {result}")
+
+    def _dot(self, node: Primitive) -> str:
+        dot, (*words, total) = DOTS[node.name], node.arguments
+        chosen = dot_instruction(dot, self.target)
+        assert chosen is not None
+        count = node.lanes if chosen.element == type_text(node.dtype) else node.lanes * dot.length
+        narrow, result = f"<{count} x {chosen.element}>", type_text(node.dtype, node.lanes)
+        operands = [(narrow, self.instruction(f"bitcast {self.typed(word)} to {narrow}")) for word in words]
+        if chosen.accumulates:
+            # Arm takes a lane only as the last operand, and it is the left one that is broadcast.
+            ordered = operands[::-1] if dot.left is dot.right else operands
+            added = self.intrinsic(chosen.intrinsic, result, self.pair(total), *ordered)
+            return self._pinned(result, added) if self.target.architecture == "aarch64" else added
+        pairs = f"<{2 * node.lanes} x i16>"
+        if dot.in_halves:
+            halves = self.instruction(f"bitcast {self.typed(total)} to {pairs}")
+            products = self.intrinsic(chosen.intrinsic, pairs, *operands)
+            added = self.instruction(f"add {pairs} {halves}, {products}")
+            return self._pinned(result, self.instruction(f"bitcast {pairs} {added} to {result}"))
+        products = self.intrinsic(chosen.intrinsic, result, *operands)
+        return self._pinned(result, self.instruction(f"add {self.typed(total)}, {products}"))
+
+    def _pinned(self, kind: str, total: str) -> str:
+        """An empty asm stops LLVM from regrouping a chain of sums, which would spill a tile."""
+        register = "w" if self.target.architecture == "aarch64" else "v"
+        return self.instruction(f'call {kind} asm sideeffect "", "={register},0"({kind} {total}) nounwind')
+
+    def _shuffle(self, node: Primitive) -> str:
+        first, last = node.arguments[0], node.arguments[-1]
+        if node.lanes == 1:
+            which, lane = divmod(node.positions[0], first.lanes)
+            return self.instruction(f"extractelement {self.typed(node.arguments[which])}, i64 {lane}")
+        picks = f"<{node.lanes} x i32> <{', '.join(f'i32 {position}' for position in node.positions)}>"
+        return self.instruction(f"shufflevector {self.typed(first)}, {self.typed(last)}, {picks}")
+
+
+def _round_then_cast(node: Primitive) -> Expr | None:
+    """A vector's cast to integers without RVV's truncating instructions, on which QEMU before 8.0 aborts."""
+    source = node.arguments[0]
+    truncates = source.dtype.is_float and not source.dtype.is_half and node.dtype in (int32, int64, uint64)
+    if node.lanes == 1 or not truncates:
+        return None
+    if isinstance(source, Primitive) and source.name in _ROUNDING_INTRINSICS:
+        return None  # LLVM makes the two into one conversion
+    up, down = (cast(primitive(name, source), node.dtype) for name in ("ceil", "floor"))
+    return select(source < 0, up, 0) | select(source < 0, 0, down)
+
+
+def _expand_cast(source: Expr, dtype: DType) -> Expr | None:
+    if source.dtype.is_half:
+        return cast(math.widen_half(source), dtype)
+    if dtype.is_half:
+        return math.narrow_to_half(source, dtype)
+    if dtype is boolean:
+        return Primitive("ne", (source, splat(Const(0, source.dtype), source.lanes)), boolean, source.lanes)
+    if source.dtype.is_float and dtype.is_integer and dtype not in (int32, int64, uint64):
+        return cast(cast(source, int32 if dtype.bits < 32 else int64), dtype)  # wraps, as NumPy's does
+    return None

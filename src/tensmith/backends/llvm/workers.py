@@ -1,0 +1,141 @@
+"""Turns many functions into objects, on all cores when there are enough of them.
+
+One lock covers all of LLVM in a process, and LLVM's memory stays with it, so large jobs go to fresh
+processes. Those start from a module of their own, since `multiprocessing` would import the user's script.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import BinaryIO
+
+from tensmith.backends.llvm.text import llvm_text
+from tensmith.base.errors import TensmithError
+from tensmith.base.host import usable_cores
+from tensmith.base.resources import Resource
+from tensmith.base.target import Target
+from tensmith.ir.loop.nodes import Function
+
+# LLVM compiles about this much text in the time that a worker takes to start.
+_TEXT_PER_WORKER = 300_000
+_MAX_WORKERS = 16  # one process writes all their text, and cannot keep more of them busy
+
+
+def compile_functions(
+    functions: Sequence[Function], target: Target, progress: Callable[[int], None] = lambda done: None
+) -> list[bytes]:
+    """An object for each function. `progress` is told how many are done."""
+    texts = ((index, llvm_text(function, target)) for index, function in enumerate(functions))
+    backlog: deque[tuple[int, str]] = deque()
+    written, fragile = 0, target.architecture == "hexagon"  # an abort of LLVM must not end this process
+    for job in texts:
+        backlog.append(job)
+        written += len(job[1])
+        if (written > 2 * _TEXT_PER_WORKER or fragile) and sys.executable:
+            expected = written * len(functions) // len(backlog)
+            count = min(usable_cores(), _MAX_WORKERS, len(functions), expected // _TEXT_PER_WORKER or 1)
+            results = _in_workers(functions, backlog, texts, target, count)
+            break
+    else:
+        results = _in_process(backlog, target)
+    objects = [b""] * len(functions)
+    with closing(results):
+        for done, (index, code) in enumerate(results, 1):
+            objects[index] = code
+            progress(done)
+    return objects
+
+
+def _in_process(backlog: deque[tuple[int, str]], target: Target) -> Generator[tuple[int, bytes], None, None]:
+    from tensmith.backends.llvm.optimiser import object_code  # a job in workers never loads LLVM here
+
+    return ((index, object_code(text, target)) for index, text in backlog)
+
+
+def _in_workers(
+    functions: Sequence[Function],
+    backlog: deque[tuple[int, str]],
+    unwritten: Iterator[tuple[int, str]],
+    target: Target,
+    count: int,
+) -> Generator[tuple[int, bytes], None, None]:
+    with ExitStack() as stack:
+        busy = {worker.connection: worker for worker in (_Worker(stack) for _ in range(count))}
+        while busy:
+            # Write the next function's text while the workers compile, and block only when all is written.
+            if job := next(unwritten, None):
+                backlog.append(job)
+            for connection in wait(list(busy), timeout=0 if job else None):
+                assert isinstance(connection, Connection)
+                worker = busy[connection]
+                finished, code = worker.job, worker.receive()
+                if following := backlog.popleft() if backlog else next(unwritten, None):
+                    index, text = following
+                    worker.send(index, functions[index].name, text, target)
+                else:
+                    del busy[connection]
+                if finished is not None:
+                    yield finished, code
+
+
+class _Worker:
+    """A process that answers once when it is ready, and then once for each job. `stack` owns it."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self.job: int | None = None
+        self._activity = "starting"
+        try:
+            self.connection, theirs = Pipe()
+            stack.enter_context(self.connection)
+            with theirs:
+                self._log = stack.enter_context(open(os.memfd_create("log"), "rb"))  # noqa: SIM115
+                self._process = _start_process(theirs.fileno(), self._log)
+        except OSError as error:
+            raise TensmithError(f"cannot start a compile worker: {error}") from error
+        stack.callback(Resource("workers", partial(_end_process, self._process)).close)
+
+    def send(self, job: int, name: str, text: str, target: Target) -> None:
+        self.job, self._activity = job, f"compiling '{name}'"
+        with suppress(OSError):  # `receive` reports its death
+            self.connection.send((text, target))
+
+    def receive(self) -> bytes:
+        try:
+            return self.connection.recv_bytes()
+        except (EOFError, OSError):
+            raise TensmithError(self._obituary()) from None
+
+    def _obituary(self) -> str:
+        status = self._process.wait()
+        fate = f"exited with status {status}"
+        if status < 0:
+            fate = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        hint = "; the machine may be out of memory" if status == -signal.SIGKILL else ""
+        self._log.seek(0)
+        last_words = self._log.read()[-2000:].decode(errors="replace")
+        return f"a compile worker {fate} while {self._activity}{hint}\n{last_words}".strip()
+
+
+def _start_process(descriptor: int, log: BinaryIO) -> subprocess.Popen[bytes]:
+    # The worker must find the packages that this process found, wherever they are.
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "tensmith.backends.llvm.worker_main", str(descriptor)],
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        pass_fds=[descriptor],
+        env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+        process_group=0,  # Ctrl-C reaches the parent alone, which ends the workers
+    )
+
+
+def _end_process(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.wait()

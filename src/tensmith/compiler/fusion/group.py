@@ -1,0 +1,83 @@
+"""A set of nodes that one kernel computes, and the index arithmetic that fusion and kernels share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tensmith.ir.expr.formula import Read, data_indices
+from tensmith.ir.expr.index import Index, reindex
+from tensmith.ir.expr.scalar import Primitive
+from tensmith.ir.expr.size import substitute
+from tensmith.ir.graph.node import Node
+from tensmith.ir.schedule.lowering import bind_axes
+from tensmith.ops.contraction import conv, matmul
+from tensmith.ops.movement import reshape, transpose
+from tensmith.ops.overwriting import overwrite
+from tensmith.ops.scatter import update_rows
+
+
+@dataclass(eq=False)
+class Group:
+    """Only `root` reaches memory. The stages that are present say which template builds the kernel:
+
+    `scores` -> `rows` -> `product` -> `epilogue`. Any other member is computed wherever it is read.
+    """
+
+    root: Node
+    scores: Node | None = None  # a matmul whose rows feed `rows`, as in attention
+    rows: Sequence[Node] = ()  # last-axis reductions and the elementwise nodes around them
+    product: Node | None = None  # a matmul or a convolution
+    epilogue: Sequence[Node] = ()  # applied to each element of `product` as it is finished
+    members: set[Node] = field(default_factory=set)
+    in_place: bool = False  # `root` is an update, whose memory already holds its first operand
+
+    @property
+    def stages(self) -> list[Node]:
+        return [node for node in (self.scores, *self.rows, self.product, *self.epilogue) if node is not None]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return sorted(self.members, key=lambda node: node.serial)
+
+    @property
+    def operands(self) -> list[Node]:
+        """What it reads from memory, once for each place that names it."""
+        return [operand for node in self.nodes for operand in node.inputs if operand not in self.members]
+
+
+def is_update(node: Node) -> bool:
+    """Whether `node` is its first operand, but for as many elements as its second has."""
+    return node.op in (overwrite, update_rows)
+
+
+def is_product(node: Node) -> bool:
+    """Whether a template computes `node`. Any other reduction is computed from its formula."""
+    if node.op not in (matmul, conv) or node.dtype.is_half or any(0 in x.shape for x in (node, *node.inputs)):
+        return False
+    return node.op is matmul or all(isinstance(extent, int) for extent in node.inputs[1].shape)
+
+
+def is_view(node: Node) -> bool:
+    """Whether each element is one of the only operand's, at an index that does not depend on data."""
+    if node.formula is None or len(node.inputs) != 1:
+        return False
+    body = node.formula.body
+    if isinstance(body, Primitive) and body.name == "cast" and node.dtype is node.inputs[0].dtype:
+        body = body.arguments[0]
+    return isinstance(body, Read) and not any(map(data_indices, body.index))
+
+
+def read_index(node: Node, read: Read, index: Index) -> Index:
+    """Where `read` looks when `node` is computed at `index`."""
+    bound = bind_axes(node.definition.axes, index)
+    return tuple(substitute(position, bound) for position in read.index)
+
+
+def forward_index(node: Node, operand: Node, index: Index) -> Index | None:
+    """The one index of `node` that uses `operand` at `index`, if `node` can be part of an epilogue."""
+    if node.op is reshape:
+        return reindex(index, operand.shape, node.shape)
+    if node.op is transpose:
+        return tuple(index[axis] for axis in node.attributes["order"])
+    if node.op is not None and node.op.elementwise and node.shape == operand.shape:
+        return index
+    return None

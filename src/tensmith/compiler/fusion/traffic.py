@@ -1,0 +1,22 @@
+"""Estimates how much memory a kernel touches, for the profiler and for the choice of a thread count."""
+
+from tensmith.compiler.fusion.group import Group, is_view
+from tensmith.ir.expr.size import Size, minimum
+from tensmith.ir.graph.node import Node
+
+
+def unread_bytes(group: Group, operand: Node) -> Size:
+    """How much of an operand the group cannot reach, as when it looks up a few rows of a large table."""
+    return (operand.size - _reached(group, operand)) * operand.dtype.itemsize
+
+
+def _reached(group: Group, operand: Node) -> Size:
+    reads: Size = 0
+    for node in group.nodes:
+        if operand in node.inputs:
+            formula = node.formula
+            if formula is None or formula.reductions or (node.op is not None and node.op.elementwise):
+                return operand.size
+            count = _reached(group, node) if is_view(node) and node is not group.root else node.size
+            reads += count * sum(node.inputs[read.slot] is operand for read in formula.reads)
+    return minimum(operand.size, reads)

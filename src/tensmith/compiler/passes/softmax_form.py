@@ -1,0 +1,73 @@
+"""Recognises a softmax among a graph's nodes, in any of the ways that importers and users write one."""
+
+from dataclasses import dataclass
+
+from tensmith.ir.graph.node import Node
+from tensmith.ops.elementwise import div, exp, exp_of_nonpositive, is_nan, maximum, mul, sub, where
+from tensmith.ops.reduction import reduce
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """`exp(logits - shift)`, multiplied or divided by `factor`. All but `logits` are one number a row."""
+
+    logits: Node
+    peak: Node  # the largest of the logits
+    shift: Node  # the peak, or the larger of it and a floor
+    total: Node  # the sum of the powers
+    factor: Node  # any function of the peak and the total
+    divides: bool
+    hides_nan: bool  # a row of NaN becomes zeros
+
+
+def find_softmax(weights: Node) -> Softmax | None:
+    """The softmax along the last axis whose result is `weights`, if there is one."""
+    hides_nan = weights.op is where and is_number(weights.inputs[1], 0)
+    if hides_nan:
+        test, _, weights = weights.inputs
+        if test.op is not is_nan or test.inputs[0] is not weights:
+            return None
+    if weights.op not in (mul, div):
+        return None
+    powers, factor = weights.inputs
+    if weights.op is mul and factor.shape == weights.shape:
+        powers, factor = factor, powers
+    if powers.op not in (exp, exp_of_nonpositive) or powers.inputs[0].op is not sub:
+        return None
+    logits, shift = powers.inputs[0].inputs
+    peaks = shift.inputs if shift.op is maximum else (shift,)
+    peak = next((node for node in peaks if _reduces(node, logits, "fmax", "max")), None)
+    total = _total_behind(factor, powers)
+    if peak is None or total is None or logits.shape != weights.shape:
+        return None
+    if not shift.shape == factor.shape == peak.shape:
+        return None
+    # Only a plain division makes all of a row NaN whenever any of it is. Under a floor, its sum may be zero.
+    inverse = factor.op is div and is_number(factor.inputs[0], 1) and factor.inputs[1] is total
+    plain = shift is peak and (factor is total if weights.op is div else inverse)
+    if hides_nan and not plain:
+        return None
+    return Softmax(logits, peak, shift, total, factor, weights.op is div, hides_nan)
+
+
+def is_number(node: Node, value: float) -> bool:
+    return node.is_constant and node.data is not None and node.size == 1 and node.data.item() == value
+
+
+def _reduces(node: Node, source: Node, *combiners: str) -> bool:
+    return (
+        node.op is reduce
+        and node.inputs[0] is source
+        and node.attributes["axes"] == (source.rank - 1,)
+        and node.attributes["combiner"] in combiners
+    )
+
+
+def _total_behind(factor: Node, powers: Node) -> Node | None:
+    pending = [factor]
+    for node in pending:
+        if _reduces(node, powers, "sum"):
+            return node
+        if node.op is not None and node.op.elementwise and node.serial > powers.serial:
+            pending += (operand for operand in node.inputs if operand not in pending)
+    return None

@@ -1,0 +1,30 @@
+"""Shifts, and reinterpreting bits."""
+
+from tensmith.base.dtypes import DType, boolean, uint8
+from tensmith.ir.expr.formula import Formula, Read, Tensor, compute
+from tensmith.ir.expr.scalar import Expr, bitcast, in_range, select
+from tensmith.ir.graph.node import Node, Op, require
+from tensmith.ops.elementwise import INTEGERS, elementwise
+from tensmith.ops.precision import convert
+
+
+def _shift(x: Expr, distance: Expr, *, left: bool) -> Expr:
+    """A distance outside the type's width shifts everything out, which leaves only a right shift's sign."""
+    valid, last = in_range(distance, x.dtype.bits), x.dtype.bits - 1
+    moved = x << select(valid, distance, last) if left else x >> select(valid, distance, last)
+    return moved if x.dtype.kind == "int" and not left else select(valid, moved, 0)
+
+
+def _reinterpret(x: Tensor, *, dtype: DType) -> Formula:
+    require(x.dtype.bits == dtype.bits, f"{dtype} has another width")
+    return compute(dtype, x.shape, lambda *i: bitcast(Read(x.slot, i, x.dtype), dtype))
+
+
+shift = elementwise("shift", INTEGERS, _shift)
+_reinterpreted = Op("reinterpret", _reinterpret, elementwise=True)
+
+
+def reinterpret(x: Node, dtype: DType) -> Node:
+    """A bool is a byte that is 0 or 1, and any other byte becomes true."""
+    source = convert(x, uint8) if x.dtype is boolean else x
+    return convert(_reinterpreted(source, dtype=uint8 if dtype is boolean else dtype), dtype)

@@ -1,0 +1,32 @@
+"""What the compiler has learnt of attention's masks. `first` and `end` are one int64 for each row."""
+
+import math
+
+from tensmith.ir.expr.formula import Formula, Tensor, compute
+from tensmith.ir.expr.scalar import Expr, select
+from tensmith.ir.expr.size import Size
+from tensmith.ir.graph.node import Op
+from tensmith.ops.broadcasting import broadcast_index
+
+
+def _visible(logits: Tensor, first: Tensor, end: Tensor) -> Formula:
+    """Minus infinity outside the columns from `first` up to `end`."""
+
+    def element(*i: Size) -> Expr:
+        low, high = (edge[broadcast_index(i, logits.shape, edge.shape)] for edge in (first, end))
+        return select((low <= i[-1]) & (high > i[-1]), logits[i], -math.inf)
+
+    return compute(logits.dtype, logits.shape, element)
+
+
+def _faint_outside(logits: Tensor, first: Tensor, end: Tensor, limit: Tensor) -> Formula:
+    """The logits as they are, with a promise about their softmax.
+
+    It is exactly zero outside the columns from `first` up to `end`, in any row whose products of a query and
+    a key are all smaller than `limit` in size.
+    """
+    return compute(logits.dtype, logits.shape, lambda *i: logits[i])
+
+
+visible = Op("visible", _visible, elementwise=True)
+faint_outside = Op("faint_outside", _faint_outside, elementwise=True)

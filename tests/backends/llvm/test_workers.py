@@ -1,0 +1,93 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tensmith.backends.llvm import workers
+from tensmith.backends.llvm.workers import compile_functions
+from tensmith.base.dtypes import int64
+from tensmith.base.errors import TensmithError
+from tensmith.base.resources import live_resources
+from tensmith.base.target import LEVELS
+from tensmith.ir.loop.builder import Builder
+from tensmith.ir.loop.nodes import Function
+
+TARGET = LEVELS["x86-64"]
+
+
+def constant_function(value: int, name: str = "") -> Function:
+    b = Builder(name or f"constant_{value}", returns=int64)
+    b.return_(value)
+    return b.finish()
+
+
+FUNCTIONS = [constant_function(value) for value in range(12)]
+
+
+@pytest.fixture
+def started(monkeypatch) -> list[subprocess.Popen]:
+    """Sends every job to workers, and lists them."""
+    processes, start = [], workers._start_process
+
+    def record(*arguments):
+        processes.append(start(*arguments))
+        return processes[-1]
+
+    monkeypatch.setattr(workers, "_TEXT_PER_WORKER", 1)
+    monkeypatch.setattr(workers, "usable_cores", lambda: 2)
+    monkeypatch.setattr(workers, "_start_process", record)
+    return processes
+
+
+def assert_all_ended(processes: list[subprocess.Popen]) -> None:
+    assert processes and all(process.returncode is not None for process in processes)
+    assert "workers" not in live_resources()
+
+
+def test_workers_give_the_same_objects_as_this_process(request):
+    expected = compile_functions(FUNCTIONS, TARGET)
+    started, descriptors, progress = request.getfixturevalue("started"), os.listdir("/proc/self/fd"), []
+    assert compile_functions(FUNCTIONS, TARGET, progress.append) == expected
+    assert progress == list(range(1, len(FUNCTIONS) + 1))
+    assert_all_ended(started)
+    assert len(os.listdir("/proc/self/fd")) <= len(descriptors)
+
+
+def test_a_killed_worker_is_an_error(started):
+    def kill_workers(done: int) -> None:
+        for process in started:
+            process.send_signal(signal.SIGKILL)
+
+    with pytest.raises(TensmithError, match=r"compile worker was killed by signal 9 .*out of memory"):
+        compile_functions(FUNCTIONS, TARGET, kill_workers)
+    assert_all_ended(started)
+
+
+def test_a_failure_in_a_worker_names_the_function_and_the_reason(started):
+    with pytest.raises(TensmithError, match=r"(?s)while compiling 'not a name'.*LLVM IR parsing error"):
+        compile_functions([constant_function(1, "not a name"), *FUNCTIONS], TARGET)
+    assert_all_ended(started)
+
+
+def test_ctrl_c_leaves_no_worker(started):
+    with pytest.raises(KeyboardInterrupt):
+        compile_functions(FUNCTIONS, TARGET, lambda done: signal.default_int_handler(signal.SIGINT, None))
+    assert_all_ended(started)
+
+
+def test_workers_do_not_run_the_users_script(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys\n"
+        "from tensmith.backends.llvm import workers\n"
+        "from tensmith.backends.cpu.vm.pool import pool_functions\n"
+        "from tensmith.base.target import LEVELS\n"
+        "open('runs', 'a').write('x')\n"
+        "workers._TEXT_PER_WORKER = 1\n"
+        "assert all(workers.compile_functions(pool_functions(), LEVELS['x86-64']))\n"
+        "assert 'llvmlite' not in sys.modules\n"
+    )
+    subprocess.run([sys.executable, script], cwd=tmp_path, check=True)
+    assert (tmp_path / "runs").read_text() == "x"
