@@ -8,19 +8,21 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 
+from tensmith.backends import named_targets
+from tensmith.backends.cpu.isa import isa_of
 from tensmith.backends.cpu.link.elf import UNDEFINED, read_object
-from tensmith.backends.cpu.link.image import link
-from tensmith.backends.llvm.optimiser import object_code
+from tensmith.backends.llvm.optimiser import assembly, object_code
 from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.dtypes import TENSOR_DTYPES, DType, int64, pointer
 from tensmith.base.host import host_features, host_level
-from tensmith.base.target import LEVELS, Target
+from tensmith.base.target import Target
 from tensmith.ir.expr.scalar import Expr
 from tensmith.ir.loop.builder import Builder
 from tensmith.ir.loop.nodes import Function
 from tensmith.ir.loop.verifier import verify
 from tensmith.runtime.memory import map_code
 
+LEVELS = {name: target for name, target in named_targets().items() if ":" not in name}
 HOST_TARGETS = [
     target
     for target in map(LEVELS.__getitem__, ("x86-64", "x86-64-v3", "x86-64-v4", "aarch64"))
@@ -39,13 +41,17 @@ def _c_type(dtype: DType | None) -> type | None:
 
 def _object(function: Function, target: Target) -> bytes:
     verify(function)
-    return object_code(llvm_text(function, target), target)
+    return object_code(llvm_text(function, isa_of(target)), isa_of(target).machine())
+
+
+def assembly_of(function: Function, target: Target) -> str:
+    return assembly(llvm_text(function, isa_of(target)), isa_of(target).machine())
 
 
 @contextmanager
 def loaded(function: Function, target: Target = HOST_TARGETS[-1]) -> Iterator[Callable]:
     """`function` as a Python callable, which takes arrays for pointers and releases the GIL."""
-    image = link([_object(function, target)])
+    image = isa_of(target).link([_object(function, target)])
     signature = ctypes.CFUNCTYPE(_c_type(function.returns), *(_c_type(p.dtype) for p in function.parameters))
     with closing(map_code(image.code)) as code:
         entry = signature(code.address + image.symbols[function.name])

@@ -81,9 +81,11 @@ def test_a_child_forked_during_a_compile_can_compile():
     code = """
         import os, signal, threading, time
         import llvmlite.binding as llvm
-        from tensmith.backends.llvm import optimiser as machine
+        from tensmith.backends.cpu.isa import isa_of
+        from tensmith.backends.llvm.optimiser import object_code
         from tensmith.base.host import host_level
 
+        machine = isa_of(host_level()).machine()
         inside, parse = threading.Event(), llvm.parse_assembly
 
         def slowly(*arguments):
@@ -93,11 +95,11 @@ def test_a_child_forked_during_a_compile_can_compile():
             return parse(*arguments)
 
         llvm.parse_assembly = slowly
-        threading.Thread(target=machine.object_code, args=("", host_level())).start()
+        threading.Thread(target=object_code, args=("", machine)).start()
         inside.wait()
         if os.fork() == 0:
             signal.alarm(20)
-            machine.object_code("", host_level())
+            object_code("", machine)
             os._exit(0)
         print(os.wait()[1])
     """

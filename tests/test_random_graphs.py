@@ -3,11 +3,8 @@ import os
 import pytest
 
 import tensmith
-from tensmith.compiler.lower import lower
-from tensmith.compiler.observer import Observer
-from tensmith.compiler.pipeline import optimise
 from tensmith.frontend.onnx import import_model, read_model
-from tests.compiler.harness import TARGETS, assert_close, run_program
+from tests.compiler.harness import TARGETS, assert_close, lowered, run_program
 from tests.random_graphs import RandomGraph
 
 SEEDS = range(int(os.environ.get("TENSMITH_TEST_SEEDS", "60")))
@@ -25,7 +22,7 @@ def test_a_random_graph_matches_onnx_runtime(seed):
 @pytest.mark.parametrize("seed", SEEDS[1::2])
 def test_a_random_graph_stays_inside_its_buffers(seed):
     graph, target = RandomGraph(seed), TARGETS[seed // 2 % len(TARGETS)]
-    program = lower(optimise(import_model(read_model(graph.model)), target, Observer()), target, Observer())
+    program = lowered(import_model(read_model(graph.model)), target)
     feeds, expected = zip(*graph.cases())
     for actual, wanted in zip(
         run_program(program, [list(each.values()) for each in feeds], target), expected

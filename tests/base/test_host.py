@@ -8,7 +8,7 @@ import pytest
 
 from tensmith.base import host
 from tensmith.base.errors import InputError, UnsupportedError
-from tensmith.base.target import KIB, LEVELS, NAMED_CPUS
+from tensmith.base.target import KIB
 
 V3_FLAGS = "pni ssse3 sse4_1 sse4_2 popcnt avx avx2 fma f16c bmi1 bmi2 abm movbe"
 V4_FLAGS = f"{V3_FLAGS} avx512f avx512bw avx512cd avx512dq avx512vl"
@@ -68,14 +68,6 @@ def test_the_host_has_its_own_data_cache_sizes(machine):
         }
     )
     assert (host.host_target().l1_bytes, host.host_target().l2_bytes) == (48 * KIB, 2048 * KIB)
-
-
-def test_targets_resolve_by_name_and_a_wrong_name_lists_the_choices():
-    assert host.resolve_target("host") == host.host_target()
-    assert host.resolve_target("aarch64:cortex-a76") is NAMED_CPUS["aarch64:cortex-a76"]
-    assert host.resolve_target(LEVELS["x86-64"]) is host.resolve_target("x86-64")
-    with pytest.raises(UnsupportedError, match=r"unknown target 'arm'; choose from host, x86-64, .*aarch64"):
-        host.resolve_target("arm")
 
 
 def test_other_systems_are_refused_with_advice(monkeypatch):

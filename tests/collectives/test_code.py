@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 
-from tensmith.backends.llvm.optimiser import assembly
-from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.target import LEVELS
 from tensmith.collectives import code
 from tensmith.collectives.native import waiting
 from tests.collectives.ranks import on_ranks
+from tests.native import assembly_of
 
 
 def double(c):
@@ -30,4 +29,4 @@ def test_code_is_compiled_once_and_again_only_if_its_entry_is_damaged(empty_cach
     ("function", "instruction"), [(waiting.raise_flag, "stlr"), (waiting.await_flag, "ldar")]
 )
 def test_flags_release_and_acquire_on_a_weakly_ordered_cpu(function, instruction):
-    assert instruction in assembly(llvm_text(function(), LEVELS["aarch64"]), LEVELS["aarch64"])
+    assert instruction in assembly_of(function(), LEVELS["aarch64"])

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tensmith.backends import backend_for
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError
-from tensmith.compiler.lower import lower
+from tensmith.compiler.lower import Shared, lower
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.pipeline import optimise
 from tensmith.ir.expr.size import atom_of, substitute, symbol
@@ -44,9 +45,14 @@ def assert_close(actual, expected, tolerance=1e-5):
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
 
 
+def lowered(graph, target):
+    backend = backend_for(target)
+    graph = optimise(graph, backend, Observer())
+    return lower(graph, Shared(backend, nodes=graph.nodes), Observer())
+
+
 def program_of(inputs, *outputs, target=HOST_TARGETS[-1]):
-    graph = trace(inputs, {f"y{number}": node for number, node in enumerate(outputs)})
-    return lower(optimise(graph, target, Observer()), target, Observer())
+    return lowered(trace(inputs, {f"y{number}": node for number, node in enumerate(outputs)}), target)
 
 
 def call_names(inputs, *outputs):

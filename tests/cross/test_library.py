@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 import tensmith
 from benchmarks.engines import relative_error
 from benchmarks.library import link_program, run_program
-from tensmith.backends.cpu.link.toolchain import zig_compiler
+from tensmith.backends.cpu.isa import baseline
 from tensmith.cli import main
 from tensmith.runtime.abi import DTYPE_NAMES
 from tests.cross import models
@@ -157,7 +157,9 @@ def test_a_static_library_runs_on_each_target(target, tmp_path):
     source, feeds = models.cnn()
     with tensmith.compile(source, target=target) as model:
         model.export_library(tmp_path / "libmodel.a")
-    program = link_program(tmp_path / "libmodel.a", [*zig_compiler(target, standalone=True), "-static", "-s"])
+    program = link_program(
+        tmp_path / "libmodel.a", [*baseline(target).toolchain.zig(standalone=True), "-static", "-s"]
+    )
     outputs, _ = run_program(program, feeds, threads=2, emulator=shlex.split(EMULATORS[target]))
     with tensmith.compile(source) as host:
         for actual, wanted in zip(outputs, host.run(feeds), strict=True):

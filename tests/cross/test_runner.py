@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tensmith
 from tensmith import InputError, RemoteError, UnsupportedError, remote
+from tensmith.backends import backend_for
+from tensmith.backends.cpu.isa import isa_of
 from tensmith.compiler.pipeline import compile_module
 from tensmith.ir.graph import control
 from tensmith.ir.graph.types import TupleType
@@ -48,7 +50,7 @@ def test_a_failure_has_the_local_words_and_the_model_goes_on(session):
 
 def test_a_run_that_does_not_fit_is_refused(session):
     outer = parse("g (float[n, 1] a, float[1, n] b) => (float[n, n] y) { y = Mul(a, b) }")
-    reason = "32-bit address space" if session.target.pointer_bytes == 4 else "this process may use"
+    reason = "32-bit address space" if isa_of(session.target).pointer_bytes == 4 else "this process may use"
     with session.compile(outer) as model, pytest.raises(InputError, match=f"output 'y'.*{reason}"):
         model.run({"a": np.ones((1 << 20, 1), np.float32), "b": np.ones((1, 1 << 20), np.float32)})
 
@@ -72,7 +74,7 @@ def test_functions_take_and_give_tuples_and_closures(session, tmp_path):
         "adder": function(lambda a: control.closure("plus", COUNTING, [a]), a=INTEGER),
         "apply": function(lambda f, a: control.apply(f, [a]), f=COUNTING, a=INTEGER),
     }
-    compile_module(control.Module(functions), session.target, file := io.BytesIO())
+    compile_module(control.Module(functions), backend_for(session.target), file := io.BytesIO())
     (tmp_path / "module.tsm").write_bytes(file.getvalue())
     with session.load(tmp_path / "module.tsm") as model:
         total, product = model.get_function("both")((3, session.tensor(4)), keep=True)
@@ -136,5 +138,5 @@ def test_a_command_that_is_no_runner_is_refused():
 def test_compiling_needs_no_other_linker(target, monkeypatch):
     monkeypatch.setattr("tensmith.backends.cpu.link.toolchain._find_zig", lambda: None)
     tensmith.compile(scaler(), target=target).close()
-    with pytest.raises(UnsupportedError, match=r"pip install 'tensmith\[cross\]'"):
+    with pytest.raises(UnsupportedError, match=r'pip install "\.\[cross\]"'):
         tensmith.compile(scaler(3), target="hexagon")

@@ -11,12 +11,12 @@ import tensmith
 from benchmarks.engines import onnxruntime_session, relative_error
 from benchmarks.verify import ragged_feeds
 from tensmith import RemoteError, UnsupportedError
-from tensmith.base.target import LEVELS
 from tensmith.remote.device import DeviceSettings
 from tensmith.remote.devices import make_device
 from tests.compiler.harness import assert_close
 from tests.cross import models
 from tests.cross.devices import EMULATORS, require_emulator, served
+from tests.native import LEVELS
 from tests.random_graphs import RandomGraph
 from tests.small_models import scaler
 

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 import tensmith
 from tensmith import ClosedError, InputError, UnsupportedError, lang
 from tensmith.api.options import checked_options
-from tensmith.backends.llvm import optimiser as machine
+from tensmith.backends.llvm import optimiser
 from tensmith.compiler import pipeline
 from tensmith.lang import const, create_executor, function, var, while_loop
 from tensmith.lang.printer import abridged
@@ -32,7 +32,7 @@ def test_calling_or_evaluating_again_compiles_nothing(run, monkeypatch):
     body = lang.unique(x * 2)[1:] + x.shape[0]
     prepared = run(function([x], body))
     prepared(floats(3)), run((body, x), {x: floats(3)})
-    monkeypatch.setattr(machine, "_machine", None)
+    monkeypatch.setattr(optimiser, "_machine", None)
     for count in (3, 0, 1, 100):
         assert_array_equal(prepared(floats(count)), floats(count)[1:] * 2 + count)
         assert_array_equal(run((body, x), {x: floats(count)})[0], floats(count)[1:] * 2 + count)

@@ -3,6 +3,7 @@
 import io
 from functools import cache
 
+from tensmith.backends import backend_for
 from tensmith.base.dtypes import float32, int64
 from tensmith.base.host import host_target
 from tensmith.compiler.pipeline import compile_module
@@ -58,7 +59,7 @@ def repeat(count, step, first, type_, carried=(), **operands):
 
 def compiled(**functions):
     file = io.BytesIO()
-    host_functions = compile_module(c.Module(functions), host_target(), file)
+    host_functions = compile_module(c.Module(functions), backend_for(host_target()), file)
     return Executable(file, 2, host_functions)
 
 
@@ -116,7 +117,7 @@ def library_artifact(target=None):
         ),
     }
     file = io.BytesIO()
-    compile_module(c.Module(functions), target or host_target(), file)
+    compile_module(c.Module(functions), backend_for(target or host_target()), file)
     return file.getvalue()
 
 

@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from tensmith.backends import backend_for
 from tensmith.base.dtypes import DType, float32, int64, pointer, uint8
 from tensmith.base.host import host_target
 from tensmith.base.target import Target
@@ -110,7 +111,7 @@ def check_lookup(model: Executable, n: int, seed: int = 0) -> None:
 
 def artifact_bytes(program: Program, target: Target | None = None) -> bytes:
     file = io.BytesIO()
-    write_artifact(program, target or host_target(), file, Observer())
+    write_artifact(program, backend_for(target or host_target()), file, Observer())
     return file.getvalue()
 
 

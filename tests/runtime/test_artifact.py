@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tensmith.backends.cpu.link.image import link
+from tensmith.backends.cpu.isa import isa_of
 from tensmith.base.errors import InputError, ModelError, UnsupportedError
 from tensmith.base.files import atomic_write
 from tensmith.base.host import host_level
@@ -107,7 +107,9 @@ def test_a_model_outlives_the_file_object_that_it_came_from(tmp_path, opener):
 def test_the_objects_are_kept_and_link_again(path):
     with closing(Artifact(path)) as loaded:
         section = bytes(loaded.section("objects"))
-        image = link(section[start : start + size] for start, size in loaded.manifest["objects"])
+        image = isa_of(host_level()).link(
+            [section[at : at + size] for at, size in loaded.manifest["objects"]]
+        )
     assert {"gather", "add", "tensmith_vm", "tensmith_launch"} <= image.symbols.keys()
 
 

@@ -3,6 +3,7 @@
 from typing import BinaryIO
 
 from tensmith.api.options import Options, Shapes
+from tensmith.backends import backend_for
 from tensmith.base.errors import TensmithError
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.pipeline import compile_graph
@@ -17,7 +18,7 @@ def build(model: ModelFile, options: Options, file: BinaryIO, observer: Observer
     try:
         observer.progress("importing", 0, 1)
         graph = import_model(model, widen_lone_sizes(model, options.shapes), options.donate)
-        compile_graph(graph, options.target, file, observer, options.tuning, options.donate)
+        compile_graph(graph, backend_for(options.target), file, observer, options.tuning, options.donate)
     except MemoryError as error:
         raise TensmithError(f"there is not enough memory to compile the model: {error}") from None
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+from tensmith.api.targets import resolve_target
 from tensmith.api.tuning_records import best_records, read_records
 from tensmith.base.errors import InputError, UnsupportedError
-from tensmith.base.host import require_supported_host, resolve_target
+from tensmith.base.host import require_supported_host
 from tensmith.base.target import Target
 
 Shapes: TypeAlias = Mapping[str, int | Sequence[int]]

@@ -10,6 +10,7 @@ from tensmith.api.compiling import cached_model
 from tensmith.api.digests import digest_bytes
 from tensmith.api.model import Model
 from tensmith.api.options import Options
+from tensmith.backends import backend_for
 from tensmith.compiler.pipeline import compile_graph
 from tensmith.frontend.aten.exported import as_exported, decomposed, has_only_builtin_operators
 from tensmith.frontend.aten.traced import Traced, import_traced
@@ -29,7 +30,7 @@ def compile_traced(
 
     def write(file: BinaryIO) -> None:
         graph = import_traced(in_core() if in_core else traced, options.shapes)
-        compile_graph(graph, options.target, file, None, options.tuning, options.donate)
+        compile_graph(graph, backend_for(options.target), file, None, options.tuning, options.donate)
 
     return cached_model(_digest(traced), options, threads, write)
 

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from tensmith.base.errors import InputError, UnsupportedError
-from tensmith.base.target import EXTENSIONS, KIB, LEVELS, NAMED_CPUS, Target
+from tensmith.base.target import EXTENSIONS, KIB, LEVELS, Target
 
 _ROOT = Path("/")
 _ARCHITECTURES = {"x86_64": "x86-64", "aarch64": "aarch64"}
@@ -99,17 +99,6 @@ def last_level_cache_bytes() -> int:
     folders = (_ROOT / "sys/devices/system/cpu").glob("cpu[0-9]*/cache/index*")
     sharers = {_read(each / "shared_cpu_list") for each in folders if _read(each / "level") == max(sizes)}
     return sizes[max(sizes)] * len(sharers)
-
-
-def resolve_target(target: str | Target) -> Target:
-    if isinstance(target, Target):
-        return target
-    if target == "host":
-        return host_target()
-    known = LEVELS | NAMED_CPUS
-    if not isinstance(target, str) or target not in known:
-        raise UnsupportedError(f"unknown target {target!r}; choose from host, {', '.join(known)}")
-    return known[target]
 
 
 def default_threads() -> int:

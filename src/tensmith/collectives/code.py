@@ -106,8 +106,7 @@ def _stored(cache: Cache, key: str) -> _Image | None:
 
 
 def _compile(functions: Sequence["Function"]) -> _Image:
-    from tensmith.backends.cpu.link.image import link
-    from tensmith.backends.llvm.workers import compile_functions
+    from tensmith.backends import backend_for
 
-    image = link(compile_functions(functions, host_target()))
+    image = backend_for(host_target()).image(functions)
     return image.code, image.symbols

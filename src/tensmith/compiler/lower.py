@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tensmith.backends.cpu.kernels.quantised.packed_weights import tied_layouts
 from tensmith.base.dtypes import uint8
-from tensmith.base.target import Target
+from tensmith.compiler.backend import Backend
 from tensmith.compiler.fusion.fuse import fuse
 from tensmith.compiler.fusion.group import Group
 from tensmith.compiler.fusion.reuse import find_reuses, readers_first
@@ -26,14 +25,14 @@ from tensmith.ops.movement import reshape
 class Shared:
     """The kernels and weights of one artifact, which all of its programs draw on."""
 
-    def __init__(self, target: Target, tuning: Tuning | None = None, nodes: Iterable[Node] = ()) -> None:
-        self.weights = Weights()
+    def __init__(self, backend: Backend, tuning: Tuning | None = None, nodes: Iterable[Node] = ()) -> None:
+        self.backend, self.weights = backend, Weights()
         self.foldable: set[Node] = set()
-        self.kernels = KernelLibrary(target, self.foldable.__contains__, tuning, tied_layouts(nodes, target))
+        self.kernels = KernelLibrary(backend, self.foldable.__contains__, tuning, backend.layouts(nodes))
 
 
-def lower(graph: Graph, target: Target, observer: Observer, shared: Shared | None = None) -> Program:
-    shared, weights = shared or Shared(target, nodes=graph.nodes), find_weights(graph)
+def lower(graph: Graph, shared: Shared, observer: Observer) -> Program:
+    weights = find_weights(graph)
     shared.foldable |= weights
     graph = _with_own_outputs(graph, weights)
     buffers: dict[tuple[Node, Packing | None], Buffer] = {}
@@ -72,7 +71,7 @@ def lower(graph: Graph, target: Target, observer: Observer, shared: Shared | Non
             failures=tuple(_placed(nodes[place], message) for place, message in kernel.failures),
         )
 
-    groups = readers_first(fuse(graph, weights))
+    groups = readers_first(fuse(graph, weights, shared.backend.patterns()))
     reuses = find_reuses(groups, {*weights, *graph.outputs.values()})
     for new, old in reversed(reuses.items()):
         if not old.is_input:

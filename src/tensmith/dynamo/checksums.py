@@ -12,6 +12,7 @@ import numpy as np
 from tensmith.api.compiling import cached_model
 from tensmith.api.model import Model
 from tensmith.api.options import checked_options
+from tensmith.backends import backend_for
 from tensmith.base.dtypes import uint32
 from tensmith.compiler.pipeline import compile_graph
 from tensmith.ir.expr.formula import Formula, Tensor, compute, sum_over
@@ -41,7 +42,7 @@ def checksum_model(threads: int | None) -> Model:
 
     def write(file: BinaryIO) -> None:
         words = placeholder("words", uint32, (symbol("rows"), _ROW_WORDS))
-        compile_graph(trace([words], {"sums": checksum(words)}), options.target, file)
+        compile_graph(trace([words], {"sums": checksum(words)}), backend_for(options.target), file)
 
     return cached_model("checksums", options, threads, write)
 

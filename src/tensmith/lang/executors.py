@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any, Self
 
 from tensmith.api.compiling import scratch_file
+from tensmith.api.targets import resolve_target
+from tensmith.backends import backend_for
 from tensmith.base.errors import ClosedError, InputError, ModelError
-from tensmith.base.host import require_supported_host, resolve_target
+from tensmith.base.host import require_supported_host
 from tensmith.base.resources import Resource, close_all
 from tensmith.base.target import Target
 from tensmith.compiler.interpreter.machine import Interpreter, Program, require_runnable
@@ -30,8 +32,8 @@ class Executor:
     """Owns all that it prepares, and prepares each expression once."""
 
     def __init__(self, kind: str, module: Module, target: Target) -> None:
-        self._module, self._target = module, target
-        self._interpreter = Interpreter(target) if kind == "debug" else None
+        self._module, self._backend = module, backend_for(target)
+        self._interpreter = Interpreter(self._backend) if kind == "debug" else None
         self._programs: dict[Hashable, Prepared] = {}  # by `_identity`; the latest used is last
         self._lock, self._closing = threading.RLock(), False
         self._resource = Resource("executors", partial(_release, self._programs, self._interpreter))
@@ -99,7 +101,7 @@ class Executor:
         if self._interpreter is not None:
             return Prepared(lowered, Program(self._interpreter, lowered.module))
         with scratch_file() as file:
-            host_functions = compile_module(lowered.module, self._target, file)
+            host_functions = compile_module(lowered.module, self._backend, file)
             file.flush()
             return Prepared(lowered, Executable(file, host_functions=host_functions))
 

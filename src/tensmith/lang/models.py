@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import BinaryIO
 
 from tensmith.api.options import Options, Shapes
+from tensmith.backends import backend_for
 from tensmith.base.errors import InputError
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.pipeline import compile_module
@@ -36,7 +37,8 @@ def write_model(
     types = _pinned(parameters, options.shapes)
     label = reference.name if reference is not None else source.name if isinstance(source, Function) else None
     lowered = lower(parameters, body, module, label or ENTRY, defines=reference, types=types, as_model=True)
-    return compile_module(lowered.module, options.target, file, observer, options.tuning, options.donate)
+    backend = backend_for(options.target)
+    return compile_module(lowered.module, backend, file, observer, options.tuning, options.donate)
 
 
 def _pinned(parameters: list[Var], shapes: Shapes) -> list[TensorType]:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import cache, reduce
 from operator import add
 
+from tensmith.backends import backend_for
+from tensmith.backends.cpu.isa import isa_of
 from tensmith.base.dtypes import float32, int64, pointer
 from tensmith.base.target import Target
 from tensmith.compiler.observer import Observer
@@ -57,7 +59,7 @@ def read_probe(target: Target) -> bytes:
 
 
 def _lanes(target: Target) -> int:
-    return target.lanes(float32)
+    return isa_of(target).lanes(float32)
 
 
 def _artifact(
@@ -84,5 +86,5 @@ def _artifact(
         failures=(),
     )
     file = io.BytesIO()
-    write_artifact(Program((x,), (y,), (call,), ()), target, file, Observer())
+    write_artifact(Program((x,), (y,), (call,), ()), backend_for(target), file, Observer())
     return file.getvalue()

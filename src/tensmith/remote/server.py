@@ -12,9 +12,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
+from tensmith.api.targets import resolve_target
 from tensmith.base.errors import InputError, RemoteError
 from tensmith.base.files import checked_path
-from tensmith.base.host import resolve_target
 from tensmith.base.numbers import checked_count
 from tensmith.base.resources import Resource
 from tensmith.base.target import Target

@@ -8,8 +8,11 @@ from numpy.typing import NDArray
 
 from tensmith.api.foreign import open_for_any_cpu
 from tensmith.api.model import Model
+from tensmith.api.targets import resolve_target
+from tensmith.backends import backend_for
+from tensmith.backends.cpu.isa import isa_of
 from tensmith.base.errors import InputError, ModelError, UnsupportedError
-from tensmith.base.host import require_supported_host, resolve_target
+from tensmith.base.host import require_supported_host
 from tensmith.base.target import Target
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.pipeline import compile_graph
@@ -19,7 +22,7 @@ from tensmith.ir.expr.size import Symbol, leaves
 from tensmith.ir.graph.graph import Graph, ancestors, trace
 from tensmith.ir.graph.node import Node
 from tensmith.runtime.cpu.pool import checked_thread_count
-from tensmith.te.lowering import lanes_for, lower
+from tensmith.te.lowering import lower
 from tensmith.te.scalars import dtype_named
 from tensmith.te.scheduling import Schedule
 from tensmith.te.tensors import Tensor, nodes_of
@@ -43,7 +46,7 @@ class Kernel(Model):
 
 def vector_lanes(dtype: object = "float32", target: str | Target = "host") -> int:
     """How many elements of this type a vectorized loop handles at once."""
-    return lanes_for(dtype_named(dtype), resolve_target(target))
+    return isa_of(resolve_target(target)).lanes(dtype_named(dtype))
 
 
 def build(
@@ -60,9 +63,9 @@ def build(
     graph, file = _graph(schedule, nodes_of(inputs, "the inputs")), io.BytesIO()
     try:
         if schedule is outputs:
-            write_artifact(program_of(schedule, graph, cpu), cpu, file, Observer())
+            write_artifact(program_of(schedule, graph, cpu), backend_for(cpu), file, Observer())
         else:
-            compile_graph(graph, cpu, file)
+            compile_graph(graph, backend_for(cpu), file)
     except RecursionError:
         raise UnsupportedError("the expressions are too deep for one kernel: inline fewer of them") from None
     return Kernel(file, threads, schedule._single)

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from tensmith.backends.cpu.isa import isa_of
+from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.base.dtypes import DType, int64, uint8
 from tensmith.base.target import Target
 from tensmith.compiler.fusion.group import Group
-from tensmith.compiler.kernels.builder import KernelBuilder
+from tensmith.compiler.kernels.builder import KernelRequest
 from tensmith.compiler.vm.program import Buffer, Call, Program
 from tensmith.ir.expr.index import Index, Shape
 from tensmith.ir.expr.scalar import Expr, equal, select
@@ -23,10 +25,6 @@ from tensmith.te.scheduling import Plan, Stage
 MOST_UNROLLED_VECTORS = 8  # a vectorised loop this short is unrolled, so that its totals stay in registers
 MOST_STACK_BYTES = 2048  # of one tile: as much as the largest register file holds
 STACK_BUDGET = 32 * 1024  # of one kernel
-
-
-def lanes_for(dtype: DType, target: Target) -> int:
-    return target.lanes(dtype)
 
 
 def lower(
@@ -78,7 +76,9 @@ def _replay(name: str, plan: Plan, target: Target, shape: Shape) -> Schedule:
         for step in plan.steps:
             schedule = step(schedule)
         if plan.vectorized is not None:
-            width = lanes_for(reduction.dtype if reduction is not None else plan.formula.body.dtype, target)
+            width = isa_of(target).lanes(
+                reduction.dtype if reduction is not None else plan.formula.body.dtype
+            )
             schedule, extent = schedule.vectorize(width), schedule.loops[-1].extent
             if isinstance(extent, int) and extent <= MOST_UNROLLED_VECTORS * width:
                 schedule = schedule.unroll(len(plan.loops) - 1)
@@ -89,14 +89,14 @@ def _replay(name: str, plan: Plan, target: Target, shape: Shape) -> Schedule:
     return schedule.parallel(len(plan.parallel))
 
 
-class _StagedKernel(KernelBuilder):
+class _StagedKernel(CpuBuilder):
     """The `Surroundings` of a kernel's stages."""
 
     def __init__(
         self, name: str, plans: Mapping[Stage, Plan], nodes: Mapping[Stage | Node, Node], target: Target
     ) -> None:
         members = [nodes[stage] for stage in plans]
-        super().__init__(name, Group(members[-1], members=set(members)), target, lambda _: False)
+        super().__init__(KernelRequest(name, Group(members[-1], members=set(members)), target))
         self.checks: list[Check] = []
         self._stack_bytes = self._scratchpad_bytes = 0
         made: dict[Stage | Node, ir.Stage | ir.Source] = {}

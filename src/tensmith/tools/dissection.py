@@ -11,8 +11,9 @@ from onnx import NodeProto
 from tensmith.api.building import widen_lone_sizes
 from tensmith.api.options import Shapes
 from tensmith.api.sources import Source, SourceLike
+from tensmith.backends import backend_for
 from tensmith.base.errors import InputError, UnsupportedError
-from tensmith.base.host import resolve_target
+from tensmith.base.host import host_target
 from tensmith.compiler.interpreter.machine import Interpreter
 from tensmith.compiler.interpreter.sizes import Sizes, bind_inputs
 from tensmith.frontend.onnx.functions import inline_functions
@@ -93,7 +94,7 @@ class Dissection:
         last_use = {self.values[name]: place for place, name in enumerate(names)}
         inputs = zip(graph.inputs, self._arrays)
         ready: dict[Node, Any] = {node: node.data if array is None else array for node, array in inputs}
-        with Interpreter(resolve_target("host")) as interpreter:
+        with Interpreter(backend_for(host_target())) as interpreter:
             steps = interpreter.steps(graph, self._arrays)
             for place, name in enumerate(names):
                 wanted = self.values[name]

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensmith.backends import backend_for
 from tensmith.base.dtypes import boolean
 from tensmith.base.target import Target
 from tensmith.compiler.interpreter.sizes import value_of
@@ -128,7 +129,7 @@ class Excerpts:
             if all(leaves(size) <= known for size in (check.margin, *check.values))
         ]
         file = io.BytesIO()
-        compile_graph(trace(inputs, outputs, checks, kept), self._target, file)
+        compile_graph(trace(inputs, outputs, checks, kept), backend_for(self._target), file)
         with Executable(file, self._threads) as executable:
             results = executable.run(feeds)
         return [finding for pair in zip(routes, results) if (finding := self._finding(*pair))]

@@ -5,7 +5,10 @@ def test_ctrl_c_inside_llvm_leaves_the_process_sound():
     code = """
         import gc, llvmlite.binding as llvm
         from tensmith.backends.llvm.optimiser import object_code
+        from tensmith.backends.cpu.isa import isa_of
         from tensmith.base.host import host_target
+
+        machine = isa_of(host_target()).machine()
 
         def interrupt(*_):
             raise KeyboardInterrupt
@@ -14,11 +17,11 @@ def test_ctrl_c_inside_llvm_leaves_the_process_sound():
         llvm.ModulePassManager.run = interrupt
         for _ in range(5):
             try:
-                object_code(text, host_target())
+                object_code(text, machine)
             except KeyboardInterrupt:
                 pass
             gc.collect()
         llvm.ModulePassManager.run = run
-        print(object_code(text, host_target())[1:4].decode())
+        print(object_code(text, machine)[1:4].decode())
     """
     assert run_python(code) == "ELF"

@@ -6,14 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tensmith.backends.llvm.optimiser import assembly
-from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.dtypes import boolean, float16, float32, float64, int8, int32, int64, pointer, uint8
-from tensmith.base.target import LEVELS
 from tensmith.ir.expr.scalar import equal, expr, fma, iota, splat
 from tensmith.ir.loop.builder import Builder
 from tests.native import (
+    LEVELS,
     SELF_CONTAINED_LEVELS,
+    assembly_of,
     elementwise,
     guarded,
     loaded,
@@ -182,4 +181,4 @@ def test_no_statement_calls_a_library(level):
 def test_each_target_uses_its_widest_vectors(level, instruction):
     target = LEVELS[level]
     function, _ = elementwise(lambda a, b: [fma(a, b, a)], [float32] * 2, target.vector_bytes // 4)
-    assert re.search(instruction, assembly(llvm_text(function, target), target))
+    assert re.search(instruction, assembly_of(function, target))

@@ -5,16 +5,16 @@ import sys
 
 import pytest
 
+from tensmith.backends.cpu.isa import baseline
 from tensmith.backends.llvm import workers
 from tensmith.backends.llvm.workers import compile_functions
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import TensmithError
 from tensmith.base.resources import live_resources
-from tensmith.base.target import LEVELS
 from tensmith.ir.loop.builder import Builder
 from tensmith.ir.loop.nodes import Function
 
-TARGET = LEVELS["x86-64"]
+TARGET = baseline("x86-64")
 
 
 def constant_function(value: int, name: str = "") -> Function:
@@ -83,10 +83,10 @@ def test_workers_do_not_run_the_users_script(tmp_path):
         "import sys\n"
         "from tensmith.backends.llvm import workers\n"
         "from tensmith.backends.cpu.vm.pool import pool_functions\n"
-        "from tensmith.base.target import LEVELS\n"
+        "from tensmith.backends.cpu.isa import baseline\n"
         "open('runs', 'a').write('x')\n"
         "workers._TEXT_PER_WORKER = 1\n"
-        "assert all(workers.compile_functions(pool_functions(), LEVELS['x86-64']))\n"
+        "assert all(workers.compile_functions(pool_functions(), baseline('x86-64')))\n"
         "assert 'llvmlite' not in sys.modules\n"
     )
     subprocess.run([sys.executable, script], cwd=tmp_path, check=True)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from tensmith import ClosedError, InputError, live_resources
+from tensmith.api.targets import resolve_target
+from tensmith.backends import backend_for
 from tensmith.base.dtypes import float32, int64
-from tensmith.base.host import resolve_target
 from tensmith.compiler.interpreter.machine import Interpreter
 from tensmith.ir.expr.size import symbol
 from tensmith.ir.graph.graph import trace
@@ -17,7 +18,7 @@ WEIGHT = np.arange(12, dtype=np.float32).reshape(4, 3).T
 
 @pytest.fixture
 def interpreter():
-    with Interpreter(resolve_target("host")) as opened:
+    with Interpreter(backend_for(resolve_target("host"))) as opened:
         yield opened
 
 
@@ -53,7 +54,7 @@ def test_failures_name_the_node(interpreter):
 
 def test_closing_frees_the_code():
     before = live_resources()
-    with Interpreter(resolve_target("host")) as interpreter:
+    with Interpreter(backend_for(resolve_target("host"))) as interpreter:
         run(interpreter, layer("n", 1), [np.ones((1, 3), np.float32)])
     assert live_resources() == before
     with pytest.raises(ClosedError):

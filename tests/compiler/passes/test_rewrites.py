@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 
+from tensmith.backends import backend_for
 from tensmith.base.dtypes import float16, float32
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.passes.fold_constants import find_weights
@@ -28,7 +29,7 @@ def number(value):
 
 def operators(x, *outputs):
     """What is left to compute at run time."""
-    graph = optimise(trace([x], dict(enumerate(outputs))), HOST, Observer())
+    graph = optimise(trace([x], dict(enumerate(outputs))), backend_for(HOST), Observer())
     weights = find_weights(graph)
     return [node.op.name for node in graph.nodes if node not in weights]
 
@@ -60,7 +61,7 @@ def test_constants_that_differ_only_in_sign_are_not_merged():
 
 def test_a_check_outlives_the_node_that_made_it():
     y = reshape(reshape(X, shape=(2, 6)), shape=(12,))
-    assert optimise(trace([X], {"y": y}), HOST, Observer()).checks
+    assert optimise(trace([X], {"y": y}), backend_for(HOST), Observer()).checks
 
 
 def test_large_constants_become_recipes_but_huge_fills_are_not_stored():

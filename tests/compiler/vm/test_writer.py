@@ -4,6 +4,7 @@ import weakref
 import numpy as np
 import pytest
 
+from tensmith.backends import backend_for
 from tensmith.base.dtypes import bfloat16, float32, int64
 from tensmith.base.host import host_target
 from tensmith.compiler.observer import Observer
@@ -79,7 +80,7 @@ def test_the_observer_sees_each_distinct_kernel_once():
             shown.append((kind, title))
 
     stages, shown = {}, []
-    writer.write_artifact(lookup_program(), host_target(), io.BytesIO(), Recorder())
+    writer.write_artifact(lookup_program(), backend_for(host_target()), io.BytesIO(), Recorder())
     assert stages == {"Compiling kernels": (2, 2), "Packing weights": (1, 1)}
     assert shown == [(kind, name) for name in ("gather", "add") for kind in ("loops", "llvm", "assembly")]
 

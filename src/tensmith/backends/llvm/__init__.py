@@ -1,1 +1,1 @@
-"""Loop IR to LLVM text to object code."""
+"""Turns loop IR into LLVM text, and that into objects, for any target. Never sees a graph."""

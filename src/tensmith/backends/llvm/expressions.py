@@ -7,22 +7,11 @@ from functools import cache
 
 import numpy as np
 
-from tensmith.backends.cpu.isa.x86 import dot_instruction
+from tensmith.backends.llvm.target import TargetLowering
 from tensmith.base.dtypes import DType, boolean, float16, float32, float64, int32, int64, pointer, uint64
-from tensmith.base.target import Target
 from tensmith.ir.expr import math
 from tensmith.ir.expr.dots import DOTS
-from tensmith.ir.expr.scalar import (
-    Const,
-    Expr,
-    Primitive,
-    SizeValue,
-    cast,
-    operands_first,
-    primitive,
-    select,
-    splat,
-)
+from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue, cast, operands_first, select, splat
 from tensmith.ir.expr.size import Atom, Operation
 from tensmith.ir.expr.size_values import operation_value, size_value
 
@@ -81,8 +70,9 @@ def _constant(node: Const) -> str:
 class ExpressionWriter:
     """Writes each expression where it is first used, and reuses it in the blocks that follow or nest."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, lowering: TargetLowering) -> None:
+        self.lowering = lowering
+        self.allocations: list[str] = []  # these lines go first, in the entry block
         self.lines: list[str] = []
         self.declarations: set[str] = set()
         self._count = 0
@@ -149,9 +139,11 @@ class ExpressionWriter:
         return self._atoms[atom]
 
     def _primitive(self, node: Primitive) -> str:
-        expansion = self._expand(node)
-        if expansion is not None:
-            return self.value(expansion)
+        for expand in (self.lowering.expand, self._expand):
+            if (expansion := expand(node)) is not None:
+                return self.value(expansion)
+        if selected := self.lowering.select(self, node):
+            return selected
         result, arguments = type_text(node.dtype, node.lanes), node.arguments
         match node.name:
             case "iota":
@@ -205,19 +197,16 @@ class ExpressionWriter:
         if name in math.FUNCTIONS:
             return math.FUNCTIONS[name](*arguments)
         if name in DOTS:
-            whole = node.lanes * node.dtype.itemsize == self.target.vector_bytes
-            native = whole and dot_instruction(DOTS[name], self.target) is not None
+            whole = node.lanes * node.dtype.itemsize == self.lowering.target.vector_bytes
+            native = whole and self.lowering.dot_instruction(DOTS[name]) is not None
             return None if native else DOTS[name].spelled_out(*arguments)
         if name in _ROUNDING_INTRINSICS:
-            native = self.target.architecture in ("aarch64", "riscv64") or "sse4.1" in self.target.features
-            return None if native else math.ROUNDINGS[name](*arguments)
+            return None if self.lowering.has_rounding else math.ROUNDINGS[name](*arguments)
         if name in ("min", "max"):
             a, b = arguments
             return select(a < b if name == "max" else b < a, b, a)
         if name == "cast":
-            if self.target.architecture == "riscv64" and (rounded := _round_then_cast(node)) is not None:
-                return rounded
-            if {arguments[0].dtype, node.dtype} == {float16, float32} and self._converts_float16:
+            if {arguments[0].dtype, node.dtype} == {float16, float32} and self.lowering.converts_float16:
                 return None
             return _expand_cast(arguments[0], node.dtype)
         if not node.dtype.is_float:
@@ -229,10 +218,6 @@ class ExpressionWriter:
                 return select(arguments[0] < 0, -arguments[0], arguments[0])
         return None
 
-    @property
-    def _converts_float16(self) -> bool:
-        return self.target.architecture == "aarch64" or "f16c" in self.target.features
-
     def _cast(self, source: Expr, dtype: DType) -> str:
         result, signed = type_text(dtype, source.lanes), source.dtype.kind == "int"
         half = "half" if source.lanes == 1 else f"<{source.lanes} x half>"
@@ -242,11 +227,6 @@ class ExpressionWriter:
         if dtype is float16:
             narrow = self.instruction(f"fptrunc {self.typed(source)} to {half}")
             return self.instruction(f"bitcast {half} {narrow} to {result}")
-        rounded = isinstance(source, Primitive) and source.name == "round"
-        if rounded and (source.dtype, dtype, self.target.architecture) == (float32, int32, "x86-64"):
-            assert isinstance(source, Primitive)  # LLVM would not make the two into one instruction
-            name = f"lrint.{type_suffix(dtype, source.lanes)}.{type_suffix(float32, source.lanes)}"
-            return self.intrinsic(name, result, self.pair(source.arguments[0]))
         if source.dtype.is_float and not dtype.is_float:
             verb = "fptosi" if dtype.kind == "int" else "fptoui"
             # Out of range, LLVM's result is poison, which would let it drop a later bounds check.
@@ -264,29 +244,26 @@ class ExpressionWriter:
 
     def _dot(self, node: Primitive) -> str:
         dot, (*words, total) = DOTS[node.name], node.arguments
-        chosen = dot_instruction(dot, self.target)
+        chosen = self.lowering.dot_instruction(dot)
         assert chosen is not None
         count = node.lanes if chosen.element == type_text(node.dtype) else node.lanes * dot.length
         narrow, result = f"<{count} x {chosen.element}>", type_text(node.dtype, node.lanes)
         operands = [(narrow, self.instruction(f"bitcast {self.typed(word)} to {narrow}")) for word in words]
+        pairs = f"<{2 * node.lanes} x i16>"
         if chosen.accumulates:
             # Arm takes a lane only as the last operand, and it is the left one that is broadcast.
             ordered = operands[::-1] if dot.left is dot.right else operands
             added = self.intrinsic(chosen.intrinsic, result, self.pair(total), *ordered)
-            return self._pinned(result, added) if self.target.architecture == "aarch64" else added
-        pairs = f"<{2 * node.lanes} x i16>"
-        if dot.in_halves:
+        elif dot.in_halves:
             halves = self.instruction(f"bitcast {self.typed(total)} to {pairs}")
             products = self.intrinsic(chosen.intrinsic, pairs, *operands)
             added = self.instruction(f"add {pairs} {halves}, {products}")
-            return self._pinned(result, self.instruction(f"bitcast {pairs} {added} to {result}"))
-        products = self.intrinsic(chosen.intrinsic, result, *operands)
-        return self._pinned(result, self.instruction(f"add {self.typed(total)}, {products}"))
-
-    def _pinned(self, kind: str, total: str) -> str:
-        """An empty asm stops LLVM from regrouping a chain of sums, which would spill a tile."""
-        register = "w" if self.target.architecture == "aarch64" else "v"
-        return self.instruction(f'call {kind} asm sideeffect "", "={register},0"({kind} {total}) nounwind')
+            added = self.instruction(f"bitcast {pairs} {added} to {result}")
+        else:
+            products = self.intrinsic(chosen.intrinsic, result, *operands)
+            added = self.instruction(f"add {self.typed(total)}, {products}")
+        pinned = f'call {result} asm sideeffect "", "={chosen.pin},0"({result} {added}) nounwind'
+        return self.instruction(pinned) if chosen.pin else added
 
     def _shuffle(self, node: Primitive) -> str:
         first, last = node.arguments[0], node.arguments[-1]
@@ -295,18 +272,6 @@ class ExpressionWriter:
             return self.instruction(f"extractelement {self.typed(node.arguments[which])}, i64 {lane}")
         picks = f"<{node.lanes} x i32> <{', '.join(f'i32 {position}' for position in node.positions)}>"
         return self.instruction(f"shufflevector {self.typed(first)}, {self.typed(last)}, {picks}")
-
-
-def _round_then_cast(node: Primitive) -> Expr | None:
-    """A vector's cast to integers without RVV's truncating instructions, on which QEMU before 8.0 aborts."""
-    source = node.arguments[0]
-    truncates = source.dtype.is_float and not source.dtype.is_half and node.dtype in (int32, int64, uint64)
-    if node.lanes == 1 or not truncates:
-        return None
-    if isinstance(source, Primitive) and source.name in _ROUNDING_INTRINSICS:
-        return None  # LLVM makes the two into one conversion
-    up, down = (cast(primitive(name, source), node.dtype) for name in ("ceil", "floor"))
-    return select(source < 0, up, 0) | select(source < 0, 0, down)
 
 
 def _expand_cast(source: Expr, dtype: DType) -> Expr | None:

@@ -7,16 +7,7 @@ from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
-from tensmith.base.target import Target
-
-# Features are always listed one by one, so the artifact knows exactly which instructions it may hold.
-_TRIPLES_AND_BASE_CPUS = {
-    "x86-64": ("x86_64-unknown-linux-gnu", "x86-64"),
-    "aarch64": ("aarch64-unknown-linux-gnu", "generic"),
-    "riscv64": ("riscv64-unknown-linux-gnu", "generic-rv64"),
-    "hexagon": ("hexagon-unknown-linux-musl", "hexagonv66"),
-}
-_RV64GC = ("m", "a", "f", "d", "c")
+from tensmith.backends.llvm.machine import Machine
 
 # A fork waits for this. Otherwise the child could find llvmlite's own lock held by a thread that it lacks.
 _IN_LLVM = threading.Lock()
@@ -25,25 +16,15 @@ os.register_at_fork(
 )
 
 
-def object_code(text: str, target: Target) -> bytes:
+def object_code(text: str, machine: Machine) -> bytes:
     """A relocatable ELF object."""
-    with (
-        _IN_LLVM,
-        _machine(target) as machine,
-        _context() as context,
-        _optimised(text, machine, context) as module,
-    ):
-        return bytes(machine.emit_object(module))
+    with _IN_LLVM, _machine(machine) as tm, _context() as context, _optimised(text, tm, context) as ir:
+        return bytes(tm.emit_object(ir))
 
 
-def assembly(text: str, target: Target) -> str:
-    with (
-        _IN_LLVM,
-        _machine(target) as machine,
-        _context() as context,
-        _optimised(text, machine, context) as module,
-    ):
-        return str(machine.emit_assembly(module))
+def assembly(text: str, machine: Machine) -> str:
+    with _IN_LLVM, _machine(machine) as tm, _context() as context, _optimised(text, tm, context) as ir:
+        return str(tm.emit_assembly(ir))
 
 
 @contextmanager
@@ -58,25 +39,18 @@ def _context() -> Iterator[llvm.ContextRef]:
     context.close()
 
 
-def _machine(target: Target) -> llvm.TargetMachine:
+def _machine(machine: Machine) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    triple, cpu = _TRIPLES_AND_BASE_CPUS[target.architecture]
-    features, abi = target.features, ""
-    if target.architecture == "riscv64":
-        # The least length of a vector: the code is right on any CPU whose vectors are no shorter.
-        length = (f"zvl{8 * target.vector_bytes}b",) if "v" in features else ()
-        features, abi = (*_RV64GC, *features, *length), "lp64d"
-    if target.architecture == "hexagon":
-        # A packet that loads a stack slot and then stores to it gave the load the new value, under QEMU.
-        llvm.set_option("tensmith", "-slot1-store-slot0-load=false")
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu,
-        features=",".join(f"+{feature}" for feature in features),
+    for option in machine.options:
+        llvm.set_option("tensmith", option)
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        cpu=machine.cpu,
+        features=",".join(f"+{feature}" for feature in machine.features),
         opt=2,
         reloc="pic",
         codemodel="small",
-        abiname=abi,
+        abiname=machine.abi,
     )
 
 

@@ -1,24 +1,15 @@
 """Writes a loop IR function as an LLVM module."""
 
-from tensmith.backends.cpu.isa.hexagon import split_vectors
 from tensmith.backends.llvm.expressions import ExpressionWriter, type_suffix, type_text
+from tensmith.backends.llvm.target import TargetLowering
 from tensmith.base.dtypes import DType, boolean, int32, int64, pointer, uint8
-from tensmith.base.target import Target
 from tensmith.ir.expr.scalar import Const, Expr, Temp, bitcast, cast, expr, iota, shuffle, splat
 from tensmith.ir.loop import nodes
 
-_FLUSH_TO_ZERO_BITS = 0x8040  # MXCSR's FTZ, for results, and DAZ, for operands
 
-
-def llvm_text(function: nodes.Function, target: Target) -> str:
+def llvm_text(function: nodes.Function, lowering: TargetLowering) -> str:
     """A module that defines `function` and nothing else. No text of the user's model appears in it."""
-    if target.architecture == "hexagon":
-        function = split_vectors(function, target)
-    return _FunctionWriter(target).write(function)
-
-
-def _tune_name(target: Target) -> str:
-    return "hexagonv66" if (target.architecture, target.tune) == ("hexagon", "generic") else target.tune
+    return _FunctionWriter(lowering).write(lowering.legalise(function))
 
 
 def _first_of_two(mask: Expr) -> Expr:
@@ -27,9 +18,8 @@ def _first_of_two(mask: Expr) -> Expr:
 
 
 class _FunctionWriter(ExpressionWriter):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        self._allocations: list[str] = []
+    def __init__(self, lowering: TargetLowering) -> None:
+        super().__init__(lowering)
         self._loop_exits: list[str] = []
         self._on_return: list[str] = []
 
@@ -37,23 +27,18 @@ class _FunctionWriter(ExpressionWriter):
         for parameter in function.parameters:
             self.define(parameter, self.fresh())
         parameters = ", ".join(map(self.typed, function.parameters))
-        if function.flushes_subnormals and self.target.architecture == "x86-64":
-            self._flush_subnormals()
+        self._on_return = self.lowering.enter(self, function)
         self._block(function.body)
         self.lines += self._on_return
         returns = type_text(function.returns) if function.returns else "void"
         if function.returns is boolean:
             returns = f"zeroext {returns}"  # C reads the whole byte
         # "no-builtins" keeps LLVM from turning a loop into a call of memset, which nothing would provide.
-        attributes = (
-            f'nounwind "no-builtins" "no-stack-arg-probe" "tune-cpu"="{_tune_name(self.target)}" '
-            f'"min-legal-vector-width"="{8 * self.target.vector_bytes}" '
-            f'"prefer-vector-width"="{8 * self.target.vector_bytes}"'
-        )
+        attributes = f'nounwind "no-builtins" {self.lowering.attributes()}'
         return "\n".join(
             (
                 f"define hidden {returns} @{function.name}({parameters}) {attributes} {{",
-                *self._allocations,
+                *self.allocations,
                 *self.lines,
                 "  unreachable" if function.returns else "  ret void",
                 "}",
@@ -63,16 +48,6 @@ class _FunctionWriter(ExpressionWriter):
                 "",
             )
         )
-
-    def _flush_subnormals(self) -> None:
-        """Some x86 CPUs take a hundred times longer over a subnormal. The caller gets its mode back."""
-        saved, wanted = self.fresh(), self.fresh()
-        self._allocations += [f"  {slot} = alloca i32" for slot in (saved, wanted)]
-        self.intrinsic("x86.sse.stmxcsr", "void", ("ptr", saved))
-        mode = self.instruction(f"or i32 {self.instruction(f'load i32, ptr {saved}')}, {_FLUSH_TO_ZERO_BITS}")
-        self.lines.append(f"  store i32 {mode}, ptr {wanted}")
-        self.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", wanted))
-        self._on_return = [f"  call void @llvm.x86.sse.ldmxcsr(ptr {saved})"]
 
     def _block(self, block: nodes.Block) -> None:
         with self.scope():
@@ -91,13 +66,9 @@ class _FunctionWriter(ExpressionWriter):
                 self.define_atom(atom, value)
             case nodes.Allocate(result, dtype, count):
                 self.define(result, self.fresh())
-                align = min(self.target.vector_bytes, 1 << (count * dtype.itemsize - 1).bit_length())
-                if self.target.architecture == "hexagon" and align >= self.target.lanes(int32):
-                    # LLVM reads a whole register even for a shorter vector.
-                    align = self.target.vector_bytes
-                    count = max(count, align // dtype.itemsize)
+                count, align = self.lowering.stack_slot(dtype, count)
                 memory = f"[{count} x {type_text(self._stored_type(dtype))}]"
-                self._allocations.append(f"  {self.value(result)} = alloca {memory}, align {align}")
+                self.allocations.append(f"  {self.value(result)} = alloca {memory}, align {align}")
             case nodes.Load():
                 self.define(statement.result, self._load(statement))
             case nodes.Store():
@@ -113,10 +84,8 @@ class _FunctionWriter(ExpressionWriter):
             case nodes.Prefetch(address, level):
                 read, locality, data = ("i32", "0"), ("i32", str(4 - level)), ("i32", "1")
                 self.intrinsic("prefetch.p0", "void", self.pair(address), read, locality, data)
-            case nodes.Pause() if self.target.architecture == "x86-64":
-                self.intrinsic("x86.sse2.pause", "void")
-            case nodes.Pause() if self.target.architecture == "aarch64":
-                self.intrinsic("aarch64.hint", "void", ("i32", "1"))
+            case nodes.Pause() if hint := self.lowering.spin_hint:
+                self.intrinsic(hint[0], "void", *hint[1])
             case nodes.For():
                 self._for(statement)
             case nodes.While(body):
@@ -164,7 +133,7 @@ class _FunctionWriter(ExpressionWriter):
 
     def _stored_type(self, dtype: DType) -> DType:
         """A short pointer still fills its slot, so that it can be read back as an integer."""
-        if dtype is pointer and self.target.pointer_bytes < pointer.itemsize:
+        if dtype is pointer and self.lowering.pointer_bytes < pointer.itemsize:
             return int64
         return uint8 if dtype is boolean else dtype
 

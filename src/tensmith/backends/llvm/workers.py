@@ -15,11 +15,12 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import BinaryIO
 
+from tensmith.backends.llvm.machine import Machine
+from tensmith.backends.llvm.target import TargetLowering
 from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.errors import TensmithError
 from tensmith.base.host import usable_cores
 from tensmith.base.resources import Resource
-from tensmith.base.target import Target
 from tensmith.ir.loop.nodes import Function
 
 # LLVM compiles about this much text in the time that a worker takes to start.
@@ -28,22 +29,24 @@ _MAX_WORKERS = 16  # one process writes all their text, and cannot keep more of 
 
 
 def compile_functions(
-    functions: Sequence[Function], target: Target, progress: Callable[[int], None] = lambda done: None
+    functions: Sequence[Function],
+    lowering: TargetLowering,
+    progress: Callable[[int], None] = lambda done: None,
 ) -> list[bytes]:
     """An object for each function. `progress` is told how many are done."""
-    texts = ((index, llvm_text(function, target)) for index, function in enumerate(functions))
+    texts = ((index, llvm_text(function, lowering)) for index, function in enumerate(functions))
     backlog: deque[tuple[int, str]] = deque()
-    written, fragile = 0, target.architecture == "hexagon"  # an abort of LLVM must not end this process
+    written, machine = 0, lowering.machine()
     for job in texts:
         backlog.append(job)
         written += len(job[1])
-        if (written > 2 * _TEXT_PER_WORKER or fragile) and sys.executable:
+        if (written > 2 * _TEXT_PER_WORKER or lowering.may_abort) and sys.executable:
             expected = written * len(functions) // len(backlog)
             count = min(usable_cores(), _MAX_WORKERS, len(functions), expected // _TEXT_PER_WORKER or 1)
-            results = _in_workers(functions, backlog, texts, target, count)
+            results = _in_workers(functions, backlog, texts, machine, count)
             break
     else:
-        results = _in_process(backlog, target)
+        results = _in_process(backlog, machine)
     objects = [b""] * len(functions)
     with closing(results):
         for done, (index, code) in enumerate(results, 1):
@@ -52,17 +55,19 @@ def compile_functions(
     return objects
 
 
-def _in_process(backlog: deque[tuple[int, str]], target: Target) -> Generator[tuple[int, bytes], None, None]:
+def _in_process(
+    backlog: deque[tuple[int, str]], machine: Machine
+) -> Generator[tuple[int, bytes], None, None]:
     from tensmith.backends.llvm.optimiser import object_code  # a job in workers never loads LLVM here
 
-    return ((index, object_code(text, target)) for index, text in backlog)
+    return ((index, object_code(text, machine)) for index, text in backlog)
 
 
 def _in_workers(
     functions: Sequence[Function],
     backlog: deque[tuple[int, str]],
     unwritten: Iterator[tuple[int, str]],
-    target: Target,
+    machine: Machine,
     count: int,
 ) -> Generator[tuple[int, bytes], None, None]:
     with ExitStack() as stack:
@@ -77,7 +82,7 @@ def _in_workers(
                 finished, code = worker.job, worker.receive()
                 if following := backlog.popleft() if backlog else next(unwritten, None):
                     index, text = following
-                    worker.send(index, functions[index].name, text, target)
+                    worker.send(index, functions[index].name, text, machine)
                 else:
                     del busy[connection]
                 if finished is not None:
@@ -100,10 +105,10 @@ class _Worker:
             raise TensmithError(f"cannot start a compile worker: {error}") from error
         stack.callback(Resource("workers", partial(_end_process, self._process)).close)
 
-    def send(self, job: int, name: str, text: str, target: Target) -> None:
+    def send(self, job: int, name: str, text: str, machine: Machine) -> None:
         self.job, self._activity = job, f"compiling '{name}'"
         with suppress(OSError):  # `receive` reports its death
-            self.connection.send((text, target))
+            self.connection.send((text, machine))
 
     def receive(self) -> bytes:
         try:

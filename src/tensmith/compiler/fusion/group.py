@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from tensmith.ir.expr.formula import Read, data_indices
 from tensmith.ir.expr.index import Index, reindex
 from tensmith.ir.expr.scalar import Primitive
-from tensmith.ir.expr.size import substitute
+from tensmith.ir.expr.size import Operation, Size, Variable, factors, leaves, lift, substitute
 from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lowering import bind_axes
 from tensmith.ops.contraction import conv, matmul
 from tensmith.ops.movement import reshape, transpose
 from tensmith.ops.overwriting import overwrite
 from tensmith.ops.scatter import update_rows
+
+MOST_INDEX_OPERATIONS = 24  # each reshape in a chain can multiply them, and the time to compile with them
 
 
 @dataclass(eq=False)
@@ -56,6 +58,13 @@ def is_product(node: Node) -> bool:
     return node.op is matmul or all(isinstance(extent, int) for extent in node.inputs[1].shape)
 
 
+def is_depthwise(node: Node) -> bool:
+    if node.op is not conv or node.rank < 3:
+        return False
+    depth, filters = node.inputs[1].shape[-2:]
+    return depth == 1 and filters == node.attributes["groups"] > 1
+
+
 def is_view(node: Node) -> bool:
     """Whether each element is one of the only operand's, at an index that does not depend on data."""
     if node.formula is None or len(node.inputs) != 1:
@@ -81,3 +90,16 @@ def forward_index(node: Node, operand: Node, index: Index) -> Index | None:
     if node.op is not None and node.op.elementwise and node.shape == operand.shape:
         return index
     return None
+
+
+def is_tangled(index: Index) -> bool:
+    return sum(map(index_operations, index)) > MOST_INDEX_OPERATIONS
+
+
+def index_operations(position: Size) -> int:
+    """Divisions, remainders, minima and maxima of loop indices, with a repeated one counted each time."""
+    return sum(
+        1 + index_operations(atom.left) + index_operations(atom.right)
+        for atom in factors(position)
+        if isinstance(atom, Operation) and any(isinstance(leaf, Variable) for leaf in leaves(lift(atom)))
+    )

@@ -10,12 +10,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.backends.cpu.link.image import link
-from tensmith.backends.llvm.workers import compile_functions
 from tensmith.base.errors import ClosedError, InputError
 from tensmith.base.host import usable_memory
 from tensmith.base.resources import Resource, close_all
-from tensmith.base.target import Target
+from tensmith.compiler.backend import Backend
 from tensmith.compiler.fusion.group import Group
 from tensmith.compiler.interpreter.sizes import Sizes, enforce, value_of
 from tensmith.compiler.kernels.builder import Kernel
@@ -46,8 +44,8 @@ class Launch:
 class KernelCache:
     """Operators that differ only in their operands' values and their symbols' names share a kernel."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
         self._kernels: dict[Hashable, tuple[Kernel, Callable[..., None]]] = {}
         self._launches: WeakKeyDictionary[Formula, Launch] = WeakKeyDictionary()
         self._code: list[Mapping] = []
@@ -119,8 +117,8 @@ class KernelCache:
 
     def _build(self, node: Node) -> tuple[Kernel, Callable[..., None]]:
         """The plain kernel, with no template, so that it is a check on those."""
-        kernel, _ = KernelLibrary(self._target, lambda _: False).kernel_for(Group(node, members={node}))
-        image = link(compile_functions([kernel.function], self._target))
+        kernel, _ = KernelLibrary(self._backend, lambda _: False).kernel_for(Group(node, members={node}))
+        image = self._backend.image([kernel.function])
         self._code.append(code := map_code(image.code))
         return kernel, _KERNEL_TYPE(code.address + image.symbols[kernel.function.name])
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tensmith.base.errors import ClosedError, InputError, TensmithError, UnsupportedError
 from tensmith.base.host import host_features, host_level
 from tensmith.base.target import Target
+from tensmith.compiler.backend import Backend
 from tensmith.compiler.interpreter.kernels import KernelCache, Launch, place_of
 from tensmith.compiler.interpreter.sizes import Sizes, enforce, match, value_of
 from tensmith.ir.expr.size import Atom, Check, leaves, lift
@@ -43,9 +44,9 @@ class Interpreter:
     It takes no lock, which a fork could find held. So close its `Program`s first: they wait for runs.
     """
 
-    def __init__(self, target: Target) -> None:
-        require_runnable(target)
-        self.kernels = KernelCache(target)
+    def __init__(self, backend: Backend) -> None:
+        require_runnable(backend.target)
+        self.kernels = KernelCache(backend)
 
     def steps(self, graph: Graph, arrays: Sequence[Array | None]) -> Iterator[tuple[Node, Any]]:
         """Each node with its value, in order. The arrays are dense; None stands for an input's default."""

@@ -4,15 +4,11 @@ The importer wraps each convolution and pool in transposes. Moving a transpose l
 does not care about layout, brings it up against the next one's, and the two cancel.
 """
 
-from dataclasses import replace
-
-from tensmith.backends.cpu.kernels.gemm.problems import needs_padding
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.passes.simplify import merge_views
-from tensmith.ir.expr.size import at_most, estimate, maximum
+from tensmith.ir.expr.size import estimate
 from tensmith.ir.graph.graph import Graph, rewrite
-from tensmith.ir.graph.node import Node, constant
-from tensmith.ops.contraction import conv
+from tensmith.ir.graph.node import Node
 from tensmith.ops.creation import settle
 from tensmith.ops.indexing import gather
 from tensmith.ops.interpolation import blend
@@ -30,8 +26,6 @@ from tensmith.ops.movement import (
 )
 from tensmith.ops.pooling import adaptive_mean
 from tensmith.ops.reduction import reduce
-
-THIN_CHANNELS = 8
 
 
 def sink_transposes(graph: Graph) -> Graph:
@@ -113,21 +107,3 @@ def _transposed(node: Node, order: tuple[int, ...]) -> Node:
     if node.rank < len(order):
         node = settle(reshape(node, shape=(1,) * (len(order) - node.rank) + node.shape))
     return settle(merge_views(transpose(node, order=order)))
-
-
-def pad_thin_convolutions(graph: Graph) -> Graph:
-    """Pad an input of few channels in memory, so that a whole line of the window is one run of elements."""
-
-    def rule(node: Node, _: Node) -> Node | None:
-        if node.op is not conv or node.attributes["groups"] != 1 or node.rank < 3:
-            return None
-        (x, w), windows = node.inputs, node.attributes["windows"]
-        last, extent = windows[-1], x.shape[-2]
-        if not at_most(x.shape[-1], THIN_CHANNELS) or last.dilation != 1 or not needs_padding(last, extent):
-            return None
-        after = maximum(last.reach - extent, 0)
-        others = (0,) * (x.rank - 2)
-        padded = pad(x, constant(0, x.dtype), before=(*others, last.before, 0), after=(*others, after, 0))
-        return conv(padded, w, **{**node.attributes, "windows": (*windows[:-1], replace(last, before=0))})
-
-    return rewrite(graph, rule)

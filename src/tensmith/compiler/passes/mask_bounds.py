@@ -44,7 +44,7 @@ GAP_SHARE = 8  # scores may span this fraction of that gap, which leaves room fo
 Bounds = tuple[Node, Node]
 
 
-def find_visible_keys(graph: Graph) -> Graph:
+def find_mask_bounds(graph: Graph) -> Graph:
     forms = (find_softmax(node.inputs[0]) for node in graph.nodes if node.op is matmul)
     logits = {form.logits for form in forms if form and not at_most(form.logits.shape[-1], FEWEST_KEYS - 1)}
     return rewrite(graph, lambda node, original: _bounded(node) if original in logits else None)

@@ -1,63 +1,42 @@
-"""Turns compiled code into an artifact."""
+"""Writes an artifact: the weights, the VM's program, the back end's code and the manifest."""
 
 from array import array
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.backends.cpu.link.image import link
-from tensmith.backends.cpu.vm.loop import VM_NAME
-from tensmith.backends.cpu.vm.objects import pool_objects, vm_objects
-from tensmith.backends.cpu.vm.pool import POOL_NAMES
-from tensmith.backends.cpu.vm.tracing import TIMER_NAME
-from tensmith.backends.llvm.text import llvm_text
-from tensmith.backends.llvm.workers import compile_functions
-from tensmith.base.target import Target
+from tensmith.compiler.backend import Backend
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.vm.lowering import lower
 from tensmith.compiler.vm.program import Buffer, Contents, Program
 from tensmith.ir.expr.size import forget_results
 from tensmith.ir.graph.node import forget_formulas
-from tensmith.ir.loop.nodes import Function
 from tensmith.runtime.artifact import ArtifactWriter
 
 _PIECE_BYTES = 4 << 20  # of a weight, made contiguous at a time
 
 
-def write_artifact(code: Program | Contents, target: Target, file: BinaryIO, observer: Observer) -> None:
+def write_artifact(source: Program | Contents, backend: Backend, file: BinaryIO, observer: Observer) -> None:
     """A lone program becomes the function "main"."""
-    contents = code if isinstance(code, Contents) else Contents({"main": code})
-    originals = _originals(contents, target)
-    kernels = list(dict.fromkeys(originals.values()))
-    _show(kernels, target, observer)
-    observer.progress("Compiling kernels", 0, len(kernels))
-    objects = compile_functions(
-        kernels, target, lambda done: observer.progress("Compiling kernels", done, len(kernels))
-    )
-    objects += vm_objects(target.architecture, contents.procedures is not None)
-    image, pool = link(objects), link(pool_objects(target.architecture))
-
+    contents = source if isinstance(source, Contents) else Contents({"main": source})
+    code = backend.code(contents, observer)
     writer = ArtifactWriter(file)
     with writer.section("weights"):
         weights = _write_weights(contents, writer, observer)
-    offsets = {kernel: image.symbols[original.name] for kernel, original in originals.items()}
-    assembly, manifest = lower(contents, offsets, weights)
+    assembly, manifest = lower(contents, code.kernels, weights)
     sections = {
         "program": array("q", assembly.words).tobytes(),
         "registers": array("q", assembly.registers).tobytes(),
-        "image": image.code,
-        "pool": pool.code,
+        **code.sections,
     }
     for name, data in sections.items():
         with writer.section(name):
             writer.write(data)
     with writer.section("objects"):
-        extents = [
-            (writer.append([data]), len(data)) for data in (*objects, *pool_objects(target.architecture))
-        ]
+        extents = [(writer.append([data]), len(data)) for data in code.objects]
     calls = (call for program in contents.programs for call in program.calls)
     if scratchpad_bytes := max((call.scratchpad_bytes for call in calls), default=0):
         manifest = {**manifest, "scratchpad_bytes": scratchpad_bytes}
@@ -65,38 +44,14 @@ def write_artifact(code: Program | Contents, target: Target, file: BinaryIO, obs
     forget_formulas()
     writer.finish(
         {
-            "target": asdict(target),
-            "vm_entry": image.symbols[VM_NAME],
-            "timer_entry": image.symbols[TIMER_NAME],
-            "pool_entries": {role: pool.symbols[name] for role, name in POOL_NAMES.items()},
+            "target": asdict(backend.target),
+            "vm_entry": code.vm_entry,
+            "timer_entry": code.timer_entry,
+            "pool_entries": code.pool_entries,
             "objects": extents,
             **manifest,
         }
     )
-
-
-def _originals(contents: Contents, target: Target) -> dict[Function, Function]:
-    """For each kernel, the first with the same code. Regions often differ only in their symbols' names."""
-    programs = contents.programs
-    kernels = dict.fromkeys(call.kernel for program in programs for call in program.calls)
-    if len(programs) == 1:  # not worth writing each kernel's text twice
-        return {kernel: kernel for kernel in kernels}
-    by_text: dict[str, Function] = {}
-    return {
-        each: by_text.setdefault(llvm_text(replace(each, name="kernel"), target), each) for each in kernels
-    }
-
-
-def _show(kernels: Sequence[Function], target: Target, observer: Observer) -> None:
-    for kernel in kernels:
-        if observer.wants("loops"):
-            observer.show("loops", kernel.name, str(kernel))
-        if observer.wants("llvm"):
-            observer.show("llvm", kernel.name, llvm_text(kernel, target))
-        if observer.wants("assembly"):
-            from tensmith.backends.llvm.optimiser import assembly  # otherwise only workers may need LLVM
-
-            observer.show("assembly", kernel.name, assembly(llvm_text(kernel, target), target))
 
 
 def _write_weights(contents: Contents, writer: ArtifactWriter, observer: Observer) -> dict[Buffer, int]:

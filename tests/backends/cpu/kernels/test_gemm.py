@@ -4,16 +4,17 @@ import re
 import numpy as np
 import pytest
 
+from tensmith.backends.cpu.isa import isa_of
 from tensmith.backends.cpu.kernels.gemm.microkernel import ranked_tiles
 from tensmith.backends.llvm.optimiser import assembly, object_code
 from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.dtypes import float32
-from tensmith.base.target import LEVELS
 from tensmith.ir.graph.node import constant
 from tensmith.ops.contraction import matmul
 from tensmith.ops.elementwise import add, div, exp, log, maximum
 from tensmith.ops.movement import reshape, slice_, transpose
 from tests.compiler.harness import HOST_TARGETS, check, normal, on_targets, program_of, tensor
+from tests.native import LEVELS
 
 
 @on_targets
@@ -109,10 +110,10 @@ def test_tiles_fit_in_the_registers(target, columns):
 def test_each_target_gets_vector_code_that_does_not_spill(name, instruction):
     target, x = LEVELS[name], tensor("x", 96, 256)
     (call,) = program_of([x], matmul(x, constant(normal(256, 192))), target=target).calls
-    text = llvm_text(call.kernel, target)
-    blocks = re.split(r"\n\.LBB\w+:|\n\s+(?:j\w+|b\.\w+|cbn?z)\s", assembly(text, target))
+    text, cpu = llvm_text(call.kernel, isa_of(target)), isa_of(target).machine()
+    blocks = re.split(r"\n\.LBB\w+:|\n\s+(?:j\w+|b\.\w+|cbn?z)\s", assembly(text, cpu))
     inner = max(blocks, key=lambda block: len(re.findall(instruction, block)))
     assert len(re.findall(instruction, inner)) >= 16
     assert not re.search(r"(mov[au]ps\s+%[xyz]mm\d+,\s*\S*\(|\bst[rp]\s+q)", inner)
-    machine = int.from_bytes(object_code(text, target)[18:20], "little")
+    machine = int.from_bytes(object_code(text, cpu)[18:20], "little")
     assert machine == (183 if name == "aarch64" else 62)  # ELF's EM_AARCH64 and EM_X86_64

@@ -5,7 +5,7 @@ import pytest
 
 from tensmith.backends.cpu.kernels.conv.winograd import ranked_forms
 from tensmith.backends.cpu.kernels.conv.winograd_transforms import EXACT_FOUR_BY_FOUR, EXACT_TWO_BY_TWO
-from tensmith.backends.cpu.passes.dot_products import narrow_products
+from tensmith.backends.cpu.passes.dot_products import use_dots
 from tensmith.base.dtypes import int32
 from tensmith.base.host import host_target
 from tensmith.ir.expr.dots import BYTE_PAIRS, INT16_PAIRS
@@ -21,7 +21,7 @@ on_targets = pytest.mark.parametrize("target", [host_target(), SHAPED_TARGETS[1]
 
 
 def narrowed(x, y, dot):
-    y = narrow_products(trace([x], {"y": y}), [dot], lambda *_: dot is INT16_PAIRS).outputs["y"]
+    y = use_dots(trace([x], {"y": y}), [dot], lambda *_: dot is INT16_PAIRS).outputs["y"]
     return y, next(node for node in ancestors([y]) if node.attributes.get("dot") is dot)
 
 

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
+from tensmith.backends.cpu.isa import isa_of
 from tensmith.backends.cpu.link.elf import LinkError
-from tensmith.backends.cpu.link.image import link
 from tensmith.backends.llvm.optimiser import object_code
 from tensmith.base.host import host_level
 from tensmith.base.target import LEVELS
@@ -30,8 +30,13 @@ on_architectures = pytest.mark.parametrize(
 )
 
 
+def linked(texts, target):
+    isa = isa_of(target)
+    return isa.link([object_code(text, isa.machine()) for text in texts])
+
+
 def test_linked_code_finds_its_constants_and_other_functions():
-    image = link(object_code(text, host_level()) for text in (SCALE, PADDING, CALLER))
+    image = linked((SCALE, PADDING, CALLER), host_level())
     with closing(map_code(image.code)) as code:
         caller = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(code.address + image.symbols["caller"])
         assert caller(2.0) == 2.0 * 3.141592653589793 + 0.1
@@ -47,7 +52,7 @@ def test_aarch64_instructions_point_at_their_targets():
       ret void
     }"""
     texts = (SCALE, reader, PADDING, "@answer = hidden constant i64 42")
-    image = link(object_code(text, LEVELS["aarch64"]) for text in texts)
+    image = linked(texts, LEVELS["aarch64"])
     start = image.symbols["reader"]
     adrp, ldr, branch = struct.unpack_from("<3I", image.code, start)
     page = (start >> 12) + ((adrp >> 5 & 0x7FFFF) << 2 | adrp >> 29 & 3)
@@ -67,4 +72,4 @@ def test_aarch64_instructions_point_at_their_targets():
 )
 def test_what_an_image_cannot_hold_is_named(target, texts, message):
     with pytest.raises(LinkError, match=message):
-        link(object_code(text, target) for text in texts)
+        linked(texts, target)

@@ -5,11 +5,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensmith.backends.cpu.passes.dot_products import narrow_products
-from tensmith.backends.llvm.optimiser import assembly
-from tensmith.backends.llvm.text import llvm_text
+from tensmith.api.targets import resolve_target
+from tensmith.backends import backend_for
+from tensmith.backends.cpu.passes.dot_products import use_dots
 from tensmith.base.dtypes import float32, int32, uint8
-from tensmith.base.host import host_target, resolve_target
+from tensmith.base.host import host_target
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.pipeline import optimise
 from tensmith.ir.expr.dots import BFLOAT16_PAIRS, BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES
@@ -21,6 +21,7 @@ from tensmith.ops.movement import transpose
 from tensmith.ops.quantization import dequantize, saturate
 from tests.backends.cpu.kernels.test_conv import convolve, windows_for
 from tests.compiler.harness import TARGETS, check, normal, program_of, run_program, tensor
+from tests.native import assembly_of
 
 # A dot product that the target has no instruction for is spelled out, so every host checks every packing.
 on_dot_targets = pytest.mark.parametrize("target", [TARGETS[0], host_target()], ids=["base", "host"])
@@ -40,7 +41,7 @@ def centred(node, zero):
 
 
 def narrowed(inputs, y, dot):
-    y = narrow_products(trace(inputs, {"y": y}), [dot]).outputs["y"]
+    y = use_dots(trace(inputs, {"y": y}), [dot]).outputs["y"]
     return y, any(node.attributes.get("dot") is dot for node in ancestors([y]))
 
 
@@ -140,7 +141,7 @@ def test_small_quantised_weights_are_not_folded_to_floats():
     y = matmul(
         dequantize(x, constant(np.float32(2)), None), dequantize(constant(w), constant(normal(8)), None)
     )
-    graph = optimise(trace([x], {"y": y}), resolve_target("x86-64"), Observer())
+    graph = optimise(trace([x], {"y": y}), backend_for(resolve_target("x86-64")), Observer())
     assert any(node.attributes.get("dot") for node in graph.nodes)
     check([x], y, lambda a: 2.0 * a @ (w * normal(8)), [[stored("uint8", 5, 16)]], host_target())
 
@@ -191,7 +192,7 @@ def test_each_cpu_gets_its_best_instruction(name, quantised, instruction):
     w = constant(stored("int8", 256, 192) if quantised else normal(256, 192))
     y = matmul(cast(x, dtype=int32), cast(w, dtype=int32)) if quantised else matmul(x, w)
     kernel = program_of([x], y, target=target).calls[-1].kernel
-    assert len(re.findall(instruction, assembly(llvm_text(kernel, target), target))) >= 20
+    assert len(re.findall(instruction, assembly_of(kernel, target))) >= 20
 
 
 @pytest.mark.parametrize("name", ["x86-64:znver4", "aarch64:neoverse-n1"])
@@ -206,7 +207,7 @@ def test_an_epilogue_with_many_constants_does_not_push_the_sums_out_of_registers
     w = dequantize(constant(stored("int8", 64, 256)), constant(normal(256)), None)
     y = requantised(add(real(requantised(matmul(real(x, 0.1), w), 7), 0.3), real(other, 0.2)), 0.4)
     target = resolve_target(name)
-    text = assembly(llvm_text(program_of(inputs, y, target=target).calls[-1].kernel, target), target)
+    text = assembly_of(program_of(inputs, y, target=target).calls[-1].kernel, target)
     loops = [
         block for block in re.split(r"\n\.LBB|\s(?:j\w+|b\.\w+)\s", text) if re.search("dpbusd|sdot", block)
     ]

@@ -1,3 +1,4 @@
+from tensmith.backends import backend_for
 from tensmith.base.host import host_target
 from tensmith.compiler.fusion.fuse import fuse
 from tensmith.compiler.observer import Observer
@@ -21,5 +22,7 @@ def test_attention_and_rotation_at_symbolic_sizes():
 
 def test_masked_attention_on_shared_heads_is_one_kernel():
     graph = imported(model_of(23, GROUPED, "y = Attention<is_causal=1, softcap=3.0>(q, k, k, bias)"))
-    graph = optimise(graph, host_target(), Observer())
-    assert [group.scores is not None for group in fuse(graph, find_weights(graph)) if group.stages] == [True]
+    backend = backend_for(host_target())
+    graph = optimise(graph, backend, Observer())
+    groups = fuse(graph, find_weights(graph), backend.patterns())
+    assert [group.scores is not None for group in groups if group.stages] == [True]

@@ -8,15 +8,14 @@ import mpmath
 import numpy as np
 import pytest
 
-from tensmith.backends.llvm.optimiser import assembly
-from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.dtypes import TENSOR_DTYPES, bfloat16, float16, float32, float64
-from tensmith.base.target import LEVELS
 from tensmith.ir.expr.math import FUNCTIONS, ROUNDINGS
 from tensmith.ir.expr.scalar import cast, primitive
 from tests.native import (
     HOST_TARGETS,
+    LEVELS,
     SELF_CONTAINED_LEVELS,
+    assembly_of,
     elementwise,
     evaluate,
     on_host_targets,
@@ -209,6 +208,6 @@ def test_no_target_calls_a_library(level):
 def test_hot_functions_stay_short(name, budget):
     target = LEVELS["x86-64-v4"]
     function, _ = elementwise(lambda x: [primitive(name, x)], [float32], 16)
-    instructions = re.findall(r"^\s+(v\w+)\s.*zmm", assembly(llvm_text(function, target), target), re.M)
+    instructions = re.findall(r"^\s+(v\w+)\s.*zmm", assembly_of(function, target), re.M)
     work = [word for word in instructions if not re.match("vmov|vp?broadcast|vp?xor", word)]
     assert 0 < len(work) <= budget, work

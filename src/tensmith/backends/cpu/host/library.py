@@ -9,7 +9,8 @@ from typing import Any
 
 from tensmith.backends.cpu.host.sources import C_OPTIONS, fixed_sources, write_sources
 from tensmith.backends.cpu.host.tables import dtype_constant, model_tables
-from tensmith.backends.cpu.link.toolchain import archiver, c_compiler, run_tool
+from tensmith.backends.cpu.isa import baseline
+from tensmith.backends.cpu.link.toolchain import archiver, run_tool
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError, TensmithError, UnsupportedError
 from tensmith.base.files import atomic_write
@@ -40,7 +41,7 @@ def export_library(artifact: Artifact, path: Path) -> Path:
     if manifest["host_functions"]:
         raise UnsupportedError(f"the program calls '{manifest['host_functions'][0]}', which needs Python")
     header, header_path = _header(manifest, name), path.with_name(f"{_stem(path)}.h")
-    compiler = [*c_compiler(manifest["target"]["architecture"]), *C_OPTIONS, "-fPIC"]
+    compiler = [*baseline(manifest["target"]["architecture"]).toolchain.c_compiler(), *C_OPTIONS, "-fPIC"]
     with atomic_write(path) as library, atomic_write(header_path) as header_file:
         with tempfile.TemporaryDirectory(prefix="tensmith-") as temporary:
             folder = Path(temporary)
@@ -59,7 +60,14 @@ def _write_sources(folder: Path, artifact: Artifact, name: str, header: str) -> 
     manifest, public = artifact.manifest, f"#define PUBLIC(part) {name}_##part\n"
     embedded = {symbol: artifact.section(section) for symbol, section in _EMBEDDED.items()}
     try:
-        write_sources(folder, f"tensmith_{name}_", manifest["pool_entries"], embedded, public)
+        write_sources(
+            folder,
+            baseline(manifest["target"]["architecture"]),
+            f"tensmith_{name}_",
+            manifest["pool_entries"],
+            embedded,
+            public,
+        )
         (folder / "library.h").write_text(header)
         (folder / "tables.h").write_text(model_tables(manifest))
     except OSError as error:

@@ -15,8 +15,8 @@ from tensmith.backends.cpu.host.sources import (
     macros,
     write_sources,
 )
-from tensmith.backends.cpu.link.image import link
-from tensmith.backends.cpu.link.toolchain import c_compiler, run_tool
+from tensmith.backends.cpu.isa import baseline
+from tensmith.backends.cpu.link.toolchain import run_tool
 from tensmith.backends.cpu.vm import pool
 from tensmith.backends.cpu.vm.objects import pool_objects
 
@@ -50,22 +50,29 @@ class Request(IntEnum):
 
 def runner_key(architecture: str) -> str:
     """A hash of all that goes into the runner."""
-    parts = fixed_sources(), abi_macros(), _definitions(), inspect.getsource(pool), _command(architecture)
-    return hashlib.sha256(repr((architecture, parts)).encode()).hexdigest()
+    parts = (
+        fixed_sources(),
+        baseline(architecture).c_source,
+        abi_macros(),
+        _definitions(),
+        inspect.getsource(pool),
+    )
+    return hashlib.sha256(repr((architecture, parts, _command(architecture))).encode()).hexdigest()
 
 
 def build_runner(architecture: str) -> bytes:
-    command, image = _command(architecture), link(pool_objects(architecture))
+    isa = baseline(architecture)
+    command, image = _command(architecture), isa.link(pool_objects(architecture))
     entries = {role: image.symbols[name] for role, name in pool.POOL_NAMES.items()}
     with tempfile.TemporaryDirectory(prefix="tensmith-") as name:
         folder = Path(name)
-        write_sources(folder, "tensmith_", entries, {"pool_image": image.code}, _definitions())
+        write_sources(folder, isa, "tensmith_", entries, {"pool_image": image.code}, _definitions())
         run_tool(command, folder)
         return (folder / "runner").read_bytes()
 
 
 def _command(architecture: str) -> list[str]:
-    compiler = c_compiler(architecture, standalone=True)
+    compiler = baseline(architecture).toolchain.c_compiler(standalone=True)
     return [*compiler, *C_OPTIONS, "-static", "-s", "runner.c", "embedded.s", "-o", "runner"]
 
 

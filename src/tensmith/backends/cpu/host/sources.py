@@ -6,6 +6,7 @@ from enum import IntEnum
 from importlib import resources
 from pathlib import Path
 
+from tensmith.backends.cpu.isa.base import InstructionSet
 from tensmith.runtime import abi
 
 C_OPTIONS = ("-O2", "-g0", "-std=gnu11", "-fvisibility=hidden", "-pthread")
@@ -59,13 +60,14 @@ def abi_macros() -> str:
 
 def write_sources(
     folder: Path,
+    isa: InstructionSet,
     prefix: str,
     pool_entries: Mapping[str, int],
     embedded: Mapping[str, bytes | memoryview],
     definitions: str,
 ) -> None:
     """`embedded.s` gives each of `embedded` a symbol with `prefix`. Each "image" is code."""
-    for name, text in fixed_sources().items():
+    for name, text in (fixed_sources() | {"isa.h": isa.c_source}).items():
         (folder / name).write_text(text)
     own = {f"POOL_{role.upper()}": offset for role, offset in pool_entries.items()}
     (folder / "abi.h").write_text(

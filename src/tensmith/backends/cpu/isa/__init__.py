@@ -1,1 +1,25 @@
-"""Instruction sets."""
+"""Instruction sets. Each file here but `base.py` holds all that belongs to one, and names its class `ISA`."""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from tensmith.backends.cpu.isa.base import InstructionSet
+from tensmith.base.target import Target
+
+
+@cache
+def instruction_sets() -> dict[str, type[InstructionSet]]:
+    """By the name of the architecture."""
+    names = (module.name for module in pkgutil.iter_modules(__path__) if module.name != "base")
+    found = (importlib.import_module(f"{__name__}.{name}").ISA for name in names)
+    return {isa.targets[0].architecture: isa for isa in found}
+
+
+def isa_of(target: Target) -> InstructionSet:
+    return instruction_sets()[target.architecture](target)
+
+
+def baseline(architecture: str) -> InstructionSet:
+    """For code that must run on every CPU of the architecture."""
+    return isa_of(instruction_sets()[architecture].targets[0])

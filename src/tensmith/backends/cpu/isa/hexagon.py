@@ -1,19 +1,23 @@
-"""Rewrites as scalars the vectors that HVX cannot hold.
+"""Hexagon V66, with 128-byte HVX vectors of integers."""
 
-LLVM would do this too, but for Hexagon it aborts on many vectors of booleans, floats and 64-bit integers, and
-it widens a short or masked load into one that reads past the buffer. So it is shown only integer arithmetic,
-and loads and stores of whole registers.
-"""
-
-from collections.abc import Iterator
+import struct
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import or_
+from pathlib import Path
 from typing import Any
 
-from tensmith.base.dtypes import boolean, int64, pointer
-from tensmith.base.target import Target
-from tensmith.ir.expr.dots import DOTS
+from tensmith.backends.cpu.isa.base import InstructionSet
+from tensmith.backends.cpu.link import elf
+from tensmith.backends.cpu.link.toolchain import Toolchain, run_tool
+from tensmith.backends.llvm.machine import Machine
+from tensmith.backends.llvm.target import DotInstruction
+from tensmith.base.dtypes import DType, boolean, int32, int64, pointer
+from tensmith.base.target import KIB, Target
+from tensmith.compiler.backend import Image
+from tensmith.ir.expr.dots import DOTS, MIXED_BYTES, SIGNED_BYTES, Dot
 from tensmith.ir.expr.scalar import (
     COMPARISONS,
     Const,
@@ -37,11 +41,100 @@ _VECTOR_OPERATIONS = {
     *("cast", "bitcast", *DOTS),
 }
 _NARROWEST_LANE = 4  # bytes; LLVM pads a vector of narrower integers to fill a register
+# Of 32-bit ELF.
+_HEADER, _SECTION, _SYMBOL = map(struct.Struct, ("<32xI12xH", "<4xIIIIII12x", "<IIIBBH"))
+_C_SOURCE = r"""
+/* The general model crashes once it is linked statically. */
+#define THREAD_LOCAL __attribute__((tls_model("initial-exec"))) __thread
+
+static int has_feature(const char *name) {
+    return !strcmp(name, "hvxv66") || !strcmp(name, "hvx-length128b");
+}
+
+#define MEASURES_VECTORS
+static int measure_vector(void) {
+    static _Alignas(128) char vector[128 + 1];
+    memset(vector, 1, sizeof vector);
+    /* `v0 = vxor(v0, v0)`, and `vmem(r0) = v0`. */
+    __asm__ volatile("r0 = %0\n .word 0x1c20c0e0\n .word 0x2820c000" : : "r"(vector) : "r0", "memory");
+    return (int)((char *)memchr(vector, 1, sizeof vector) - vector);
+}
+"""
 
 
-def split_vectors(function: nodes.Function, target: Target) -> nodes.Function:
-    splitter = _Splitter(target)
-    return replace(function, body=(nodes.Allocate(splitter.spare, int64, 1), *splitter.block(function.body)))
+class ISA(InstructionSet):
+    targets = (Target("hexagon", "hexagon", ("hvxv66", "hvx-length128b"), 128, 32, l1_bytes=16 * KIB),)
+    toolchain = Toolchain("hexagon", "hexagon-linux-musl", ("-mcpu=hexagonv66",))
+    c_source = _C_SOURCE
+    pointer_bytes = 4
+    may_abort = True
+
+    @property
+    def tune(self) -> str:
+        return "hexagonv66" if self.target.tune == "generic" else self.target.tune
+
+    def machine(self) -> Machine:
+        # A packet that loads a stack slot and then stores to it gave the load the new value, under QEMU.
+        options = ("-slot1-store-slot0-load=false",)
+        return Machine("hexagon-unknown-linux-musl", "hexagonv66", self.target.features, options=options)
+
+    def has_vectors_of(self, dtype: DType) -> bool:
+        """HVX before v68 has only integers, of at most 32 bits."""
+        return dtype.is_integer and dtype.itemsize <= 4
+
+    def lanes(self, dtype: DType) -> int:
+        return self.target.vector_bytes // dtype.itemsize if self.has_vectors_of(dtype) else 1
+
+    def legalise(self, function: nodes.Function) -> nodes.Function:
+        scalariser = _Scalariser(self)
+        spare = nodes.Allocate(scalariser.spare, int64, 1)
+        return replace(function, body=(spare, *scalariser.block(function.body)))
+
+    def stack_slot(self, dtype: DType, count: int) -> tuple[int, int]:
+        """LLVM reads a whole register even for a shorter vector."""
+        slot, whole = super().stack_slot(dtype, count), self.target.vector_bytes
+        return (max(count, whole // dtype.itemsize), whole) if slot[1] >= self.lanes(int32) else slot
+
+    def dot_instruction(self, dot: Dot) -> DotInstruction | None:
+        name = {MIXED_BYTES: "vrmpybusv", SIGNED_BYTES: "vrmpybv"}.get(dot)
+        is_there = name and self.target.vector_bytes == 128
+        return DotInstruction(f"hexagon.V6.{name}.acc.128B", "i32") if is_there else None
+
+    def link(self, objects: Sequence[bytes]) -> Image:
+        """zig has the divisions and roots that the CPU lacks. The image is a shared object's memory."""
+        names = {name for data in objects for name, _, is_global in _symbols(data) if is_global}
+        with tempfile.TemporaryDirectory(prefix="tensmith-") as name:
+            folder, files = Path(name), [f"{index}.o" for index in range(len(objects))]
+            for file, data in zip(files, objects):
+                (folder / file).write_bytes(data)
+            options = ["-shared", "-nostdlib", "--rtlib=compiler-rt", "-O2", "-o", "image.so"]
+            roots = [f"-Wl,-u,{function}" for function in sorted(names)]  # hidden, so they would be dropped
+            run_tool([*self.toolchain.zig(), *options, *roots, *files], folder)
+            linked = (folder / "image.so").read_bytes()
+        image = bytearray()
+        for kind, flags, address, offset, size, _ in _sections(linked):
+            if kind == elf.RELOCATIONS and size:
+                raise elf.LinkError("the generated code needs an address that its image cannot hold")
+            if kind == elf.PROGRAM_BITS and flags & elf.ALLOCATED:
+                image += bytes(max(address + size - len(image), 0))
+                image[address : address + size] = linked[offset : offset + size]
+        return Image(bytes(image), {name: address for name, address, _ in _symbols(linked) if name in names})
+
+
+def _sections(data: bytes) -> list[tuple[int, ...]]:
+    table, count = _HEADER.unpack_from(data)
+    return [_SECTION.unpack_from(data, table + index * _SECTION.size) for index in range(count)]
+
+
+def _symbols(data: bytes) -> Iterator[tuple[str, int, bool]]:
+    """Each defined symbol's name and address, and whether it is global."""
+    sections = _sections(data)
+    for kind, _, _, offset, size, strings in sections:
+        if kind == elf.SYMBOL_TABLE:
+            for label, address, _, info, _, section in _SYMBOL.iter_unpack(data[offset : offset + size]):
+                if section != elf.UNDEFINED:
+                    start = sections[strings][3] + label
+                    yield data[start : data.index(0, start)].decode(), address, info >> 4 != 0
 
 
 def _copy(source: Array, destination: Array, count: Expr) -> None:
@@ -50,9 +143,16 @@ def _copy(source: Array, destination: Array, count: Expr) -> None:
         destination[lane] = source[lane]
 
 
-class _Splitter:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+class _Scalariser:
+    """Rewrites as scalars the vectors that HVX cannot hold.
+
+    LLVM would do this too, but it aborts on many vectors of booleans, floats and 64-bit integers, and it
+    widens a short or masked load into one that reads past the buffer. So it is shown only integer
+    arithmetic, and loads and stores of whole registers.
+    """
+
+    def __init__(self, isa: ISA) -> None:
+        self._isa, self._target = isa, isa.target
         self.spare = Temp("spare", pointer)  # where inactive lanes load and store
         # Each expression's replacement: one expression, or a scalar for each lane.
         self._forms: dict[Expr, Expr | list[Expr]] = {}
@@ -137,7 +237,7 @@ class _Splitter:
     def _fits(self, value: Expr) -> bool:
         lanes, dtype = value.lanes, value.dtype
         is_long = lanes * max(dtype.itemsize, _NARROWEST_LANE) >= self._target.vector_bytes
-        return dtype.is_integer and self._target.has_vectors_of(dtype) and is_long and lanes.bit_count() == 1
+        return self._isa.has_vectors_of(dtype) and is_long and lanes.bit_count() == 1
 
     def _is_plain(self, value: Expr, address: Expr, mask: Expr | int | None) -> bool:
         fills = self._fits(value) and value.lanes * value.dtype.itemsize >= self._target.vector_bytes

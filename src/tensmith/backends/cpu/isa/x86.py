@@ -1,59 +1,114 @@
-"""Which CPUs have an instruction for which dot product."""
+"""x86-64, from SSE2 to AVX-512."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from tensmith.base.target import Target
-from tensmith.ir.expr.dots import (
-    BFLOAT16_PAIRS,
-    BYTE_PAIRS,
-    INT16_PAIRS,
-    MIXED_BYTES,
-    SIGNED_BYTES,
-    Dot,
-)
+from tensmith.backends.cpu.isa.base import InstructionSet
+from tensmith.backends.cpu.link.relocations import Field
+from tensmith.backends.cpu.link.toolchain import Toolchain
+from tensmith.backends.llvm.expressions import ExpressionWriter, type_suffix, type_text
+from tensmith.backends.llvm.machine import Machine
+from tensmith.backends.llvm.target import DotInstruction
+from tensmith.base.dtypes import float32, int32
+from tensmith.base.target import X86_TARGETS, Target
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS, BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, Dot
+from tensmith.ir.expr.scalar import Primitive
+from tensmith.ir.loop.nodes import Function
 
-
-@dataclass(frozen=True)
-class Instruction:
-    intrinsic: str
-    element: str  # LLVM's type for the elements of its operands
-    accumulates: bool = True
-
-
-# For each width of x86 vector: the feature, pmaddwd and pmaddubsw.
+_FLUSH_TO_ZERO_BITS = 0x8040  # MXCSR's FTZ, for results, and DAZ, for operands
+_DISTANCE_BYTES = {2: 4, 4: 4, 24: 8}  # of the relocations PC32, PLT32 and PC64
+# For each width of vector: the feature, pmaddwd and pmaddubsw.
 _MULTIPLY_ADDS = {
     128: ("ssse3", "x86.sse2.pmadd.wd", "x86.ssse3.pmadd.ub.sw.128"),
     256: ("avx2", "x86.avx2.pmadd.wd", "x86.avx2.pmadd.ub.sw"),
     512: ("avx512bw", "x86.avx512.pmaddw.d.512", "x86.avx512.pmaddubs.w.512"),
 }
+_C_SOURCE = """
+#include <cpuid.h>
+
+static int has_feature(const char *name) {
+    enum { EAX, EBX, ECX, EDX, YMM = 0x6, ZMM = 0xe6 };
+    static const struct Feature {
+        const char *name;
+        unsigned leaf, subleaf, word, bit, state; /* `state`: the registers that the system must save */
+    } features[] = {
+        {"sse3", 1, 0, ECX, 0, 0},          {"ssse3", 1, 0, ECX, 9, 0},
+        {"sse4.1", 1, 0, ECX, 19, 0},       {"sse4.2", 1, 0, ECX, 20, 0},
+        {"movbe", 1, 0, ECX, 22, 0},        {"popcnt", 1, 0, ECX, 23, 0},
+        {"avx", 1, 0, ECX, 28, YMM},        {"fma", 1, 0, ECX, 12, YMM},
+        {"f16c", 1, 0, ECX, 29, YMM},       {"lzcnt", 0x80000001, 0, ECX, 5, 0},
+        {"bmi", 7, 0, EBX, 3, 0},           {"bmi2", 7, 0, EBX, 8, 0},
+        {"avx2", 7, 0, EBX, 5, YMM},        {"avxvnni", 7, 1, EAX, 4, YMM},
+        {"avx512f", 7, 0, EBX, 16, ZMM},    {"avx512dq", 7, 0, EBX, 17, ZMM},
+        {"avx512cd", 7, 0, EBX, 28, ZMM},   {"avx512bw", 7, 0, EBX, 30, ZMM},
+        {"avx512vl", 7, 0, EBX, 31, ZMM},   {"avx512vnni", 7, 0, ECX, 11, ZMM},
+        {"avx512bf16", 7, 1, EAX, 5, ZMM},
+    };
+    unsigned words[4] = {0}, saved = 0;
+    __get_cpuid(1, words + EAX, words + EBX, words + ECX, words + EDX);
+    if (words[ECX] >> 27 & 1) __asm__("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+    for (const struct Feature *f = features; f < features + sizeof features / sizeof *f; f++)
+        if (!strcmp(name, f->name))
+            return __get_cpuid_count(f->leaf, f->subleaf, words, words + 1, words + 2, words + 3) &&
+                   (words[f->word] >> f->bit & 1) && (saved & f->state) == f->state;
+    return 0;
+}
+"""
 
 
-def dot_instruction(dot: Dot, target: Target) -> Instruction | None:
-    """For one whole vector of `target`."""
-    bits, features = 8 * target.vector_bytes, target.features
-    if target.architecture == "aarch64" and bits == 128:
-        has_sdot = dot is SIGNED_BYTES and "dotprod" in features
-        return Instruction("aarch64.neon.sdot.v4i32.v16i8", "i8") if has_sdot else None
-    if target.architecture == "hexagon" and bits == 1024:
-        name = {MIXED_BYTES: "vrmpybusv", SIGNED_BYTES: "vrmpybv"}.get(dot)
-        return Instruction(f"hexagon.V6.{name}.acc.128B", "i32") if name else None
-    if target.architecture != "x86-64":
+class ISA(InstructionSet):
+    targets = X86_TARGETS
+    toolchain = Toolchain("x86-64", "x86_64-linux-gnu.2.17")
+    c_source = _C_SOURCE
+    spin_hint = "x86.sse2.pause", ()
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.has_fma = "fma" in target.features
+        self.has_rounding = "sse4.1" in target.features
+        self.converts_float16 = "f16c" in target.features
+
+    def machine(self) -> Machine:
+        return Machine("x86_64-unknown-linux-gnu", "x86-64", self.target.features)
+
+    def enter(self, writer: ExpressionWriter, function: Function) -> list[str]:
+        """Some CPUs take a hundred times longer over a subnormal. The caller gets its mode back."""
+        if not function.flushes_subnormals:
+            return []
+        saved, wanted = writer.fresh(), writer.fresh()
+        writer.allocations += [f"  {slot} = alloca i32" for slot in (saved, wanted)]
+        writer.intrinsic("x86.sse.stmxcsr", "void", ("ptr", saved))
+        old = writer.instruction(f"load i32, ptr {saved}")
+        mode = writer.instruction(f"or i32 {old}, {_FLUSH_TO_ZERO_BITS}")
+        writer.lines.append(f"  store i32 {mode}, ptr {wanted}")
+        writer.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", wanted))
+        return [f"  call void @llvm.x86.sse.ldmxcsr(ptr {saved})"]
+
+    def select(self, writer: ExpressionWriter, node: Primitive) -> str | None:
+        """LLVM would not make a rounding and a cast into one instruction."""
+        source = node.arguments[0] if node.name == "cast" and node.dtype is int32 else None
+        if not (isinstance(source, Primitive) and source.name == "round" and source.dtype is float32):
+            return None
+        name = f"lrint.{type_suffix(int32, node.lanes)}.{type_suffix(float32, node.lanes)}"
+        return writer.intrinsic(name, type_text(int32, node.lanes), writer.pair(source.arguments[0]))
+
+    def dot_instruction(self, dot: Dot) -> DotInstruction | None:
+        bits, features = 8 * self.target.vector_bytes, self.target.features
+        has_vnni = "avx512vnni" in features or ("avxvnni" in features and bits < 512)
+        if dot is MIXED_BYTES and has_vnni:
+            return DotInstruction(f"x86.avx512.vpdpbusd.{bits}", "i8")
+        if dot is BFLOAT16_PAIRS and "avx512bf16" in features:
+            return DotInstruction(f"x86.avx512bf16.dpbf16ps.{bits}", "bfloat")
+        if dot is INT16_PAIRS and has_vnni:
+            return DotInstruction(f"x86.avx512.vpdpwssd.{bits}", "i16")
+        level, pairs, byte_pairs = _MULTIPLY_ADDS.get(bits, ("", "", ""))
+        if dot is INT16_PAIRS and (bits == 128 or level in features):
+            return DotInstruction(pairs, "i16", accumulates=False, pin="v")
+        if dot is BYTE_PAIRS and level in features:
+            return DotInstruction(byte_pairs, "i8", accumulates=False, pin="v")
         return None
-    has_vnni = "avx512vnni" in features or ("avxvnni" in features and bits < 512)
-    if dot is MIXED_BYTES and has_vnni:
-        return Instruction(f"x86.avx512.vpdpbusd.{bits}", "i8")
-    if dot is BFLOAT16_PAIRS and "avx512bf16" in features:
-        return Instruction(f"x86.avx512bf16.dpbf16ps.{bits}", "bfloat")
-    if dot is INT16_PAIRS and has_vnni:
-        return Instruction(f"x86.avx512.vpdpwssd.{bits}", "i16")
-    level, pairs, byte_pairs = _MULTIPLY_ADDS.get(bits, ("", "", ""))
-    if dot is INT16_PAIRS and (bits == 128 or level in features):
-        return Instruction(pairs, "i16", accumulates=False)
-    if dot is BYTE_PAIRS and level in features:
-        return Instruction(byte_pairs, "i8", accumulates=False)
-    return None
 
-
-def rounds_to_bfloat16(target: Target) -> bool:
-    """Whether the user lets products round their operands, and the CPU gains by it."""
-    return target.bf16_products and dot_instruction(BFLOAT16_PAIRS, target) is not None
+    def relocate(self, image: bytearray, fields: Sequence[Field]) -> None:
+        for field in fields:
+            if field.kind not in _DISTANCE_BYTES:
+                raise field.unsupported()
+            field.store_distance(image, _DISTANCE_BYTES[field.kind])

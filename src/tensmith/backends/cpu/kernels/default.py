@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
+from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.transpose import find_turn, transposing_kernel
-from tensmith.compiler.kernels.builder import KernelBuilder
 from tensmith.ir.expr.index import Index, Shape
 from tensmith.ir.expr.size import Atom, Size, Variable, at_most, atom_of, estimate, leaves, lift, linear_in
 from tensmith.ir.schedule.lanes import SCALAR, Lanes
@@ -14,13 +14,13 @@ from tensmith.ir.schedule.schedule import Loop, Schedule
 
 TASK_ELEMENTS = 2048  # a longer innermost loop is split, so that threads can share it
 
-Body: TypeAlias = Callable[[KernelBuilder, Index, Lanes], None]
+Body: TypeAlias = Callable[[CpuBuilder, Index, Lanes], None]
 
 
-def default_kernel(kernel: KernelBuilder) -> None:
+def default_kernel(kernel: CpuBuilder) -> None:
     root = kernel.group.root
 
-    def body(kernel: KernelBuilder, index: Index, lanes: Lanes) -> None:
+    def body(kernel: CpuBuilder, index: Index, lanes: Lanes) -> None:
         kernel.write(index, kernel.read(root, index, lanes), lanes)
 
     schedule, offsets = _fuse_contiguous(kernel, Schedule.over(root.shape), body)
@@ -30,22 +30,22 @@ def default_kernel(kernel: KernelBuilder) -> None:
         _emit(kernel, _vectorise(kernel, schedule, offsets), body)
 
 
-def visit(kernel: KernelBuilder, shape: Shape, body: Body) -> None:
+def visit(kernel: CpuBuilder, shape: Shape, body: Body) -> None:
     """Make the kernel's tasks run `body` at each index of `shape`."""
     _emit(kernel, _vectorise(kernel, *_fuse_contiguous(kernel, Schedule.over(shape), body)), body)
 
 
-def _emit(kernel: KernelBuilder, schedule: Schedule, body: Body) -> None:
+def _emit(kernel: CpuBuilder, schedule: Schedule, body: Body) -> None:
     with kernel.task_loop(schedule.tasks) as task:
         schedule.emit(kernel.b, task, partial(body, kernel))
 
 
-def _vectorise(kernel: KernelBuilder, schedule: Schedule, offsets: list[Size]) -> Schedule:
+def _vectorise(kernel: CpuBuilder, schedule: Schedule, offsets: list[Size]) -> Schedule:
     nodes = kernel.group.nodes
     reduces = any(node.definition.reductions for node in nodes)
-    native = min(kernel.lanes_of(node.dtype) for node in nodes)
+    native = min(kernel.isa.lanes(node.dtype) for node in nodes)
     if native > 1:  # otherwise the target has no vectors of one of the types
-        native = max(native, kernel.lanes_of(kernel.group.root.dtype) // 2)
+        native = max(native, kernel.isa.lanes(kernel.group.root.dtype) // 2)
     outer = {atom_of(loop.index) for loop in schedule.loops}
 
     def cost(loop: Loop) -> float:
@@ -79,11 +79,11 @@ def _width(extent: Size, native: int, most_registers: int) -> int:
     return width
 
 
-def _offsets(kernel: KernelBuilder, index: Index, body: Body) -> list[Size]:
+def _offsets(kernel: CpuBuilder, index: Index, body: Body) -> list[Size]:
     return kernel.offsets(lambda probe: body(probe, index, SCALAR))
 
 
-def _fuse_contiguous(kernel: KernelBuilder, schedule: Schedule, body: Body) -> tuple[Schedule, list[Size]]:
+def _fuse_contiguous(kernel: CpuBuilder, schedule: Schedule, body: Body) -> tuple[Schedule, list[Size]]:
     """Fuse each run of loops that walk every operand as one loop would, and give the accesses' offsets."""
     offsets, loops = _offsets(kernel, schedule.index, body), schedule.loops
 

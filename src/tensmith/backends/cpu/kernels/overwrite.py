@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
+from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.default import visit
-from tensmith.compiler.kernels.builder import KernelBuilder
 from tensmith.ir.expr.index import Index
 from tensmith.ir.expr.size import Size, atom_of, maximum, variable
 from tensmith.ir.schedule.lanes import Lanes
 from tensmith.ops.movement import replaced
 
 
-def overwrite_kernel(kernel: KernelBuilder) -> None:
+def overwrite_kernel(kernel: CpuBuilder) -> None:
     root = kernel.group.root
     (_, update, *starts), axis = root.inputs, root.attributes["axis"]
 
-    def body(kernel: KernelBuilder, index: Index, lanes: Lanes) -> None:
+    def body(kernel: CpuBuilder, index: Index, lanes: Lanes) -> None:
         value = kernel.read(update, index, lanes)
         start: Size = root.attributes.get("start", 0)
         if starts:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from tensmith.compiler.kernels.builder import KernelBuilder
+from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.ir.expr.formula import identity
 from tensmith.ir.expr.index import Index, unflatten
 from tensmith.ir.expr.scalar import Expr, cast
@@ -15,7 +15,7 @@ from tensmith.ir.schedule.lowering import reduce_lanes
 from tensmith.ops.reduction import reduce
 
 
-def rows_kernel(kernel: KernelBuilder) -> None:
+def row_reduction_kernel(kernel: CpuBuilder) -> None:
     passes = RowPasses(kernel)
     leading = kernel.group.root.shape[:-1]
     with kernel.task_loop(product(leading)) as task:
@@ -29,10 +29,10 @@ class RowPasses:
     A value that a later pass needs waits in scratch, so nothing is computed twice.
     """
 
-    def __init__(self, kernel: KernelBuilder) -> None:
+    def __init__(self, kernel: CpuBuilder) -> None:
         self._kernel, self._nodes = kernel, kernel.group.rows
         self._shape = self._nodes[-1].shape
-        self._width = 2 * kernel.lanes_of(self._nodes[-1].dtype)
+        self._width = 2 * kernel.isa.lanes(self._nodes[-1].dtype)
         self._column = variable("column", self._shape[-1])
         ends = [*(node for node in self._nodes if node.op is reduce), self._nodes[-1]]
         self._computed: dict[Node, list[Node]] = {}  # by each pass, in order

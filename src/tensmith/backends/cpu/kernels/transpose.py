@@ -7,8 +7,8 @@ stores are too.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.packing import transposed
-from tensmith.compiler.kernels.builder import KernelBuilder
 from tensmith.ir.expr.index import Index, flatten, unflatten
 from tensmith.ir.expr.scalar import Expr, less, shuffle, splat
 from tensmith.ir.expr.size import Size, atom_of, ceil_div, estimate, leaves, minimum, product, substitute
@@ -42,10 +42,10 @@ class Turn:
         return self.stores.extent in range(2, MOST_INTERLEAVED + 1) and self.loads is self.schedule.loops[-2]
 
 
-def find_turn(kernel: KernelBuilder, schedule: Schedule, offsets: Sequence[Size]) -> Turn | None:
+def find_turn(kernel: CpuBuilder, schedule: Schedule, offsets: Sequence[Size]) -> Turn | None:
     """`offsets` are those of every access under `schedule`, with the store last."""
     dtype, nodes = kernel.group.root.dtype, kernel.group.nodes
-    width = kernel.lanes_of(dtype)
+    width = kernel.isa.lanes(dtype)
     if len(schedule.loops) < 2 or not 1 < width <= SIDE or dtype.is_half or dtype.kind == "bool":
         return None
 
@@ -66,11 +66,11 @@ def _moves(loop: Loop, offsets: Sequence[Size]) -> bool:
     return any(atom_of(loop.index) in leaves(offset) for offset in offsets)
 
 
-def transposing_kernel(kernel: KernelBuilder, turn: Turn) -> None:
+def transposing_kernel(kernel: CpuBuilder, turn: Turn) -> None:
     (_interleave if turn.interleaves else _turn_tiles)(kernel, turn)
 
 
-def _turn_tiles(kernel: KernelBuilder, turn: Turn) -> None:
+def _turn_tiles(kernel: CpuBuilder, turn: Turn) -> None:
     """A task is one tile. The longer side is outermost, which leaves the fewest streams of memory."""
     b, root, loads, stores, width = kernel.b, kernel.group.root, turn.loads, turn.stores, turn.width
     step = 1 if estimate(loads.extent) >= estimate(stores.extent) else -1
@@ -101,7 +101,7 @@ def _turn_tiles(kernel: KernelBuilder, turn: Turn) -> None:
             vector_loop(b, stores.index, stores.extent, width, store, (down * vectors, vectors))
 
 
-def _interleave(kernel: KernelBuilder, turn: Turn) -> None:
+def _interleave(kernel: CpuBuilder, turn: Turn) -> None:
     b, root, loads, width = kernel.b, kernel.group.root, turn.loads, turn.width
     count = estimate(turn.stores.extent)
     tasks = (*(loop.extent for loop in turn.others), ceil_div(loads.extent, INTERLEAVED_VECTORS * width))

@@ -8,12 +8,12 @@ from tensmith.base.errors import TensmithError
 UNDEFINED = 0  # the section of a symbol that another object must define
 
 _MAGIC = b"\x7fELF\x02\x01"
-_HEADER = struct.Struct("<18xH20xQ12xHH")
+_HEADER = struct.Struct("<40xQ12xHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _RELOCATION = struct.Struct("<QIIq")
-_PROGRAM_BITS, _SYMBOL_TABLE, _RELOCATIONS = 1, 2, 4
-_WRITABLE, _ALLOCATED = 1, 2
+PROGRAM_BITS, SYMBOL_TABLE, RELOCATIONS = 1, 2, 4
+WRITABLE, ALLOCATED = 1, 2
 
 
 class LinkError(TensmithError):
@@ -45,7 +45,6 @@ class Relocation:
 
 @dataclass(frozen=True)
 class ObjectFile:
-    machine: int
     sections: dict[int, Section]  # the code and the constants, by their index in the file
     symbols: tuple[Symbol, ...]
     relocations: tuple[Relocation, ...]
@@ -58,18 +57,18 @@ class ObjectFile:
 def read_object(data: bytes) -> ObjectFile:
     if not data.startswith(_MAGIC):
         raise LinkError("only little-endian 64-bit ELF objects can be linked")
-    machine, table, count, names_index = _HEADER.unpack_from(data)
+    table, count, names_index = _HEADER.unpack_from(data)
     headers = [_SECTION.unpack_from(data, table + index * _SECTION.size) for index in range(count)]
     contents = [data[offset : offset + size] for _, _, _, _, offset, size, *_ in headers]
     sections: dict[int, Section] = {}
     symbols: tuple[Symbol, ...] = ()
     for index, (name_offset, kind, flags, _, _, size, link, _, alignment, _) in enumerate(headers):
         name = _string(contents[names_index], name_offset)
-        if flags & _WRITABLE and size:
+        if flags & WRITABLE and size:
             raise LinkError(f"an image is read-only, but an object has the writable section {name}")
-        if kind == _PROGRAM_BITS and flags & _ALLOCATED and name != ".eh_frame":
+        if kind == PROGRAM_BITS and flags & ALLOCATED and name != ".eh_frame":
             sections[index] = Section(contents[index], max(alignment, 1))
-        elif kind == _SYMBOL_TABLE:
+        elif kind == SYMBOL_TABLE:
             symbols = tuple(
                 Symbol(_string(contents[link], label), section, offset, is_global=info >> 4 != 0)
                 for label, info, _, section, offset, _ in _SYMBOL.iter_unpack(contents[index])
@@ -77,10 +76,10 @@ def read_object(data: bytes) -> ObjectFile:
     relocations = tuple(
         Relocation(patched, offset, kind, symbols[symbol], addend)
         for (_, section_kind, *_, patched, _, _), content in zip(headers, contents)
-        if section_kind == _RELOCATIONS and patched in sections
+        if section_kind == RELOCATIONS and patched in sections
         for offset, kind, symbol, addend in _RELOCATION.iter_unpack(content)
     )
-    return ObjectFile(machine, sections, symbols, relocations)
+    return ObjectFile(sections, symbols, relocations)
 
 
 def _string(table: bytes, offset: int) -> str:

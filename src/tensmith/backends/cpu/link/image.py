@@ -1,26 +1,17 @@
 """Links objects into one flat image, which runs at any page boundary and imports nothing."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 
-from tensmith.backends.cpu.link import hexagon
 from tensmith.backends.cpu.link.elf import UNDEFINED, LinkError, read_object
-from tensmith.backends.cpu.link.relocations import relocate_all
+from tensmith.backends.cpu.link.relocations import Field
+from tensmith.compiler.backend import Image
 
 # Starting each section on a cache line keeps a kernel's speed independent of what is linked before it.
 _SECTION_ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
-class Image:
-    code: bytes
-    symbols: dict[str, int]  # each function's offset
-
-
-def link(objects: Iterable[bytes]) -> Image:
-    objects = list(objects)
-    if objects and hexagon.is_object(objects[0]):
-        return Image(*hexagon.link(objects))
+def link(objects: Iterable[bytes], relocate: Callable[[bytearray, list[Field]], None]) -> Image:
+    """`relocate` fills the fields of one object."""
     image = bytearray()
     symbols: dict[str, int] = {}
     placed = []
@@ -47,6 +38,6 @@ def link(objects: Iterable[bytes]) -> Image:
                 user = ", ".join(f"'{export.name}'" for export in file.exports)
                 raise LinkError(f"the generated function {user} needs '{symbol.name}', which nothing defines")
             place = starts[relocation.section] + relocation.offset
-            fields.append((relocation.kind, place, target + relocation.addend))
-        relocate_all(image, file.machine, fields)
+            fields.append(Field(relocation.kind, place, target + relocation.addend))
+        relocate(image, fields)
     return Image(bytes(image), symbols)

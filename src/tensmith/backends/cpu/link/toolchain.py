@@ -1,4 +1,4 @@
-"""Finds and runs the C compiler that builds libraries and runners, and links Hexagon's code."""
+"""Finds and runs the C compiler that builds libraries and runners."""
 
 import importlib.util
 import os
@@ -6,42 +6,37 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tensmith.backends.cpu.link.elf import LinkError
 from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.base.host import host_level
 
-# The oldest glibc that a library needs. RISC-V first appeared in 2.27, and Hexagon has only musl.
-_LIBRARY_TRIPLES = {
-    "x86-64": "x86_64-linux-gnu.2.17",
-    "aarch64": "aarch64-linux-gnu.2.17",
-    "riscv64": "riscv64-linux-gnu.2.27",
-    "hexagon": "hexagon-linux-musl",
-}
 
+@dataclass(frozen=True)
+class Toolchain:
+    architecture: str
+    triple: str  # zig's, which ends with the oldest C library that an exported one needs
+    zig_options: tuple[str, ...] = ()
 
-def c_compiler(architecture: str, *, standalone: bool = False) -> list[str]:
-    """`TENSMITH_CC`, else zig, else the system's. A `standalone` program brings its own C library."""
-    if text := os.environ.get("TENSMITH_CC", "").strip():
-        try:
-            return shlex.split(text)
-        except ValueError as error:
-            raise InputError(f"TENSMITH_CC is not a command line: {error}") from None
-    if _find_zig() is None and architecture == host_level().architecture and shutil.which("cc"):
-        return ["cc"]
-    return zig_compiler(architecture, standalone=standalone)
+    def c_compiler(self, *, standalone: bool = False) -> list[str]:
+        """`TENSMITH_CC`, else zig, else the system's. A `standalone` program brings its own C library."""
+        if text := os.environ.get("TENSMITH_CC", "").strip():
+            try:
+                return shlex.split(text)
+            except ValueError as error:
+                raise InputError(f"TENSMITH_CC is not a command line: {error}") from None
+        if _find_zig() is None and self.architecture == host_level().architecture and shutil.which("cc"):
+            return ["cc"]
+        return self.zig(standalone=standalone)
 
-
-def zig_compiler(architecture: str, *, standalone: bool = False) -> list[str]:
-    if (zig := _find_zig()) is None:
-        raise UnsupportedError(
-            f"linking for {architecture} needs the ziglang package: pip install 'tensmith[cross]'"
-        )
-    triple = _LIBRARY_TRIPLES[architecture]
-    if standalone:
-        triple = f"{triple.partition('-')[0]}-linux-musl"
-    return [zig, "cc", "-target", triple, *(["-mcpu=hexagonv66"] if architecture == "hexagon" else [])]
+    def zig(self, *, standalone: bool = False) -> list[str]:
+        if (zig := _find_zig()) is None:
+            advice = 'in a clone of Tensmith, run pip install ".[cross]"'
+            raise UnsupportedError(f"linking for {self.architecture} needs the ziglang package: {advice}")
+        triple = f"{self.triple.partition('-')[0]}-linux-musl" if standalone else self.triple
+        return [zig, "cc", "-target", triple, *self.zig_options]
 
 
 def archiver() -> list[str]:

@@ -7,16 +7,15 @@ ones. Either becomes a product of bytes or of 16-bit integers whose int32 sums a
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tensmith.backends.cpu.isa.x86 import dot_instruction, rounds_to_bfloat16
-from tensmith.backends.cpu.kernels.conv.direct import is_depthwise
+from tensmith.backends.cpu.isa import isa_of
 from tensmith.backends.cpu.kernels.conv.winograd import EXACT_FORMS, gains_in_int16
 from tensmith.backends.cpu.kernels.gemm.int16_accumulation import suits_short_sums
 from tensmith.backends.cpu.kernels.gemm.problems import needs_padding
+from tensmith.backends.cpu.passes.pad_convolutions import THIN_CHANNELS
 from tensmith.base.dtypes import bfloat16, float32, int8, int16, int32, uint8
 from tensmith.base.target import Target
-from tensmith.compiler.fusion.group import is_product
+from tensmith.compiler.fusion.group import is_depthwise, is_product
 from tensmith.compiler.passes.fold_constants import find_weights
-from tensmith.compiler.passes.layout import THIN_CHANNELS
 from tensmith.compiler.passes.quantised_operands import Quantised, as_quantised, is_byte_valued
 from tensmith.ir.expr.dots import (
     BFLOAT16_PAIRS,
@@ -45,21 +44,21 @@ DEEPEST_EXACT_SUM = 2**31 // 255**2
 DEEPEST_FLOAT_SUM = 2**24 // 383**2  # a signed byte less an unsigned zero point reaches 383
 
 
-def narrow_quantised_products(graph: Graph, target: Target) -> Graph:
-    dots = [dot for dot in INTEGER_DOTS if dot_instruction(dot, target)]
+def use_integer_dots(graph: Graph, target: Target) -> Graph:
+    dots = [dot for dot in INTEGER_DOTS if isa_of(target).dot_instruction(dot)]
 
     def prefers_winograd(node: Node, dot: Dot) -> bool:
         return MIXED_BYTES not in dots and dot in SPEEDS and gains_in_int16(node, target, SPEEDS[dot])
 
-    return _share_centring(narrow_products(graph, dots, prefers_winograd))
+    return _share_centring(use_dots(graph, dots, prefers_winograd))
 
 
-def round_products(graph: Graph, target: Target) -> Graph:
+def use_bfloat16_dots(graph: Graph, target: Target) -> Graph:
     """Round float32 operands to bfloat16, where that is allowed and pays."""
-    return narrow_products(graph, [BFLOAT16_PAIRS]) if rounds_to_bfloat16(target) else graph
+    return use_dots(graph, [BFLOAT16_PAIRS]) if isa_of(target).rounds_to_bfloat16 else graph
 
 
-def narrow_products(
+def use_dots(
     graph: Graph, dots: Sequence[Dot], prefers_winograd: Callable[[Node, Dot], bool] = lambda *_: False
 ) -> Graph:
     """Give each product with weights the first of `dots` that suits its operands."""

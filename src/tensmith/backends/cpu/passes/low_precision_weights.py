@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from tensmith.backends.cpu.isa.x86 import rounds_to_bfloat16
+from tensmith.backends.cpu.isa import isa_of
 from tensmith.base.dtypes import float32, int8, int32, uint8
 from tensmith.base.target import Target
 from tensmith.compiler.passes.fold_constants import find_weights
@@ -19,9 +19,9 @@ from tensmith.ops.movement import reshape, reshaped, slice_, transpose
 from tensmith.ops.quantization import stored_bits
 
 
-def keep_weights_narrow(graph: Graph, target: Target) -> Graph:
+def keep_low_precision_weights(graph: Graph, target: Target) -> Graph:
     """That saves memory, and a few rows run as much faster as the weight is smaller."""
-    if rounds_to_bfloat16(target):  # which is faster for many rows
+    if isa_of(target).rounds_to_bfloat16:  # which is faster for many rows
         return graph
     weights = find_weights(graph)
 

@@ -1,6 +1,6 @@
 """Chooses the arithmetic of each product with a stored weight."""
 
-from tensmith.backends.cpu.isa.x86 import dot_instruction, rounds_to_bfloat16
+from tensmith.backends.cpu.isa import isa_of
 from tensmith.base.dtypes import bfloat16, float32
 from tensmith.base.target import Target
 from tensmith.compiler.passes.fold_constants import find_weights
@@ -28,7 +28,7 @@ def prepare_linear(graph: Graph, target: Target) -> Graph:
         if coding and coding.rounds and (dot := integer_dot(coding, target)):
             rounded = round_blocks(x, rounding=Rounding.suiting(coding, dot))
             return linear(*node.inputs, rounded, coding=coding, dot=dot)
-        if weight.dtype is bfloat16 and rounds_to_bfloat16(target):
+        if weight.dtype is bfloat16 and isa_of(target).rounds_to_bfloat16:
             return linear(convert(x, bfloat16), weight, dot=BFLOAT16_PAIRS)
         return None
 
@@ -36,7 +36,7 @@ def prepare_linear(graph: Graph, target: Target) -> Graph:
 
 
 def integer_dot(coding: Coding, target: Target) -> Dot | None:
-    if not target.has_vectors_of(float32):  # every block ends in float arithmetic
+    if not isa_of(target).has_vectors_of(float32):  # every block ends in float arithmetic
         return None
     dots = (MIXED_BYTES, SIGNED_BYTES, *([BYTE_PAIRS] if coding.bits <= 4 else []), INT16_PAIRS)
-    return next((dot for dot in dots if dot_instruction(dot, target)), None)
+    return next((dot for dot in dots if isa_of(target).dot_instruction(dot)), None)

@@ -2,19 +2,19 @@
 
 from functools import cache
 
+from tensmith.backends.cpu.isa import baseline
 from tensmith.backends.cpu.vm.loop import vm_function
 from tensmith.backends.cpu.vm.pool import pool_functions
 from tensmith.backends.cpu.vm.tracing import timer_function
 from tensmith.backends.llvm.workers import compile_functions
-from tensmith.base.target import LEVELS
 
 
 @cache
 def vm_objects(architecture: str, procedures: bool) -> tuple[bytes, ...]:
-    return tuple(compile_functions([vm_function(procedures), timer_function()], LEVELS[architecture]))
+    return tuple(compile_functions([vm_function(procedures), timer_function()], baseline(architecture)))
 
 
 @cache
 def pool_objects(architecture: str) -> tuple[bytes, ...]:
     """Built for the architecture's lowest level, since one artifact's pool serves all the others."""
-    return tuple(compile_functions(pool_functions(), LEVELS[architecture]))
+    return tuple(compile_functions(pool_functions(), baseline(architecture)))

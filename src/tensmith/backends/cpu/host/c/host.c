@@ -1,7 +1,7 @@
 /* What both a library and the runner do for the VM: memory, threads and the clock.
  *
  * Each is built as one translation unit in which all this is static, so a program can link several libraries.
- * "abi.h" is generated from runtime/abi.py, and `pool_image` holds the pool's code.
+ * "abi.h" is generated from runtime/abi.py, "isa.h" comes from isa/, and `pool_image` holds the pool's code.
  */
 
 #define _GNU_SOURCE
@@ -23,6 +23,7 @@
 #include <unistd.h>
 
 #include "abi.h"
+#include "isa.h"
 
 #define ADDRESS(pointer) ((int64_t)(uintptr_t)(pointer))
 #define POINTER(address) ((void *)(uintptr_t)(address))
@@ -33,10 +34,10 @@ enum { LINE_PAIR = 128, HUGE_PAGE = 2 << 20, LARGE_ARENA = 32 << 20, WORKER_STAC
 
 /* Errors */
 
-#ifdef __hexagon__
-__attribute__((tls_model("initial-exec"))) /* the general model crashes once it is linked statically */
+#ifndef THREAD_LOCAL
+#define THREAD_LOCAL __thread
 #endif
-static __thread char last_error[1024];
+static THREAD_LOCAL char last_error[1024];
 
 __attribute__((format(printf, 1, 2))) static void say_more(const char *format, ...) {
     size_t used = strlen(last_error);

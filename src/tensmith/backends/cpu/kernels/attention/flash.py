@@ -16,8 +16,8 @@ from tensmith.backends.cpu.kernels.attention.products import (
     Streamed,
 )
 from tensmith.backends.cpu.kernels.attention.whole_rows import whole_rows_kernel
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.microkernel import split_evenly
-from tensmith.compiler.kernels.builder import CACHE_LINE, KernelBuilder
 from tensmith.compiler.passes.softmax_form import Softmax, find_softmax
 from tensmith.ir.expr.index import unflatten
 from tensmith.ir.expr.scalar import equal, expr, select
@@ -32,7 +32,7 @@ TASK_TILES = 8, 24, 64
 PART_KEYS = 128  # enough keys to pay for merging a row's parts
 
 
-def attention_kernel(kernel: KernelBuilder) -> None:
+def attention_kernel(kernel: CpuBuilder) -> None:
     group = kernel.group
     form = find_softmax(group.rows[-1])
     if form is None or {node for node in group.rows if node.op is reduce} != {form.peak, form.total}:

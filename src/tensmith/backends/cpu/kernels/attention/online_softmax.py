@@ -6,7 +6,7 @@ import numpy as np
 
 from tensmith.backends.cpu.kernels.attention.mask_bounds import Span
 from tensmith.backends.cpu.kernels.attention.operands import Operands, padded
-from tensmith.compiler.kernels.builder import CACHE_LINE
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE
 from tensmith.compiler.passes.softmax_form import Softmax
 from tensmith.ir.expr.index import Index
 from tensmith.ir.expr.scalar import Const, Expr, equal, fma, larger, not_equal, primitive, select

@@ -1,8 +1,9 @@
 """Attention's queries, keys and values, arranged by the query heads that share their keys and values."""
 
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.problems import MatrixProduct
 from tensmith.compiler.fusion.group import read_index
-from tensmith.compiler.kernels.builder import CACHE_LINE, KernelBuilder, immediate
+from tensmith.compiler.kernels.builder import immediate
 from tensmith.ir.expr.formula import data_indices
 from tensmith.ir.expr.index import Index
 from tensmith.ir.expr.scalar import Expr, select, splat
@@ -16,13 +17,13 @@ MOST_SHARING = 128
 class Operands:
     """A group is the heads with the same keys and values. Its rows go by query, and then by head."""
 
-    def __init__(self, kernel: KernelBuilder) -> None:
+    def __init__(self, kernel: CpuBuilder) -> None:
         assert kernel.group.scores is not None and kernel.group.product is not None
         self.kernel, self.dtype = kernel, kernel.group.scores.dtype
         self.first = MatrixProduct(kernel, kernel.group.scores, merge_rows=False)
         self.second = MatrixProduct(kernel, kernel.group.product, merge_rows=False)
         self.keys, self.depth, self.width = self.first.columns, self.first.depth, self.second.columns
-        self.lanes = kernel.lanes_of(self.dtype)
+        self.lanes = kernel.isa.lanes(self.dtype)
         self.query_pitch = round_up(self.depth, self.lanes)
         self.sharing = next(count for count in range(MOST_SHARING, 0, -1) if self._are_shared_by(count))
         self.groups, self.rows = self.first.batches // self.sharing, self.first.rows * self.sharing

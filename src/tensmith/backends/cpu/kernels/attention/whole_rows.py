@@ -5,12 +5,12 @@ This is attention whose weights are not a plain softmax. It keeps whole rows, so
 
 from functools import partial
 
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.blocking import finish_tile
 from tensmith.backends.cpu.kernels.gemm.microkernel import Terms, Tile, choose_tile, multiply, split_evenly
 from tensmith.backends.cpu.kernels.gemm.packing import pack_panel
 from tensmith.backends.cpu.kernels.gemm.problems import MatrixProduct
 from tensmith.backends.cpu.kernels.row_reduction import RowPasses
-from tensmith.compiler.kernels.builder import CACHE_LINE, KernelBuilder
 from tensmith.ir.expr.index import unflatten
 from tensmith.ir.expr.scalar import Expr, expr, not_equal
 from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum, round_up, variable
@@ -22,14 +22,14 @@ MOST_STRIP_TILES = 8
 STRIP_SHARE = 3  # a strip of scores takes this fraction of L2 at most
 
 
-def whole_rows_kernel(kernel: KernelBuilder) -> None:
+def whole_rows_kernel(kernel: CpuBuilder) -> None:
     _Attention(kernel).emit()
 
 
 class _Attention:
     """A task is some rows of one head. It takes them in strips, each of which reuses every panel from L1."""
 
-    def __init__(self, kernel: KernelBuilder) -> None:
+    def __init__(self, kernel: CpuBuilder) -> None:
         group = kernel.group
         assert group.scores is not None and group.product is not None
         self.kernel, self.b = kernel, kernel.b

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.packing import Panels
-from tensmith.compiler.kernels.builder import CACHE_LINE, KernelBuilder
+from tensmith.compiler.fusion.group import is_depthwise
 from tensmith.ir.expr.formula import all_of
 from tensmith.ir.expr.index import flatten, unflatten
 from tensmith.ir.expr.scalar import Const, Expr, fma, in_range, less, select, shuffle, splat
@@ -40,13 +41,6 @@ FEW_FILTERS = 8
 GROUP_FILTERS = (8, 16, 24, 32)  # each is a whole number of vectors, or of half vectors
 
 
-def is_depthwise(node: Node) -> bool:
-    if node.op is not conv or node.rank < 3:
-        return False
-    depth, filters = node.inputs[1].shape[-2:]
-    return depth == 1 and filters == node.attributes["groups"] > 1
-
-
 def is_direct(node: Node) -> bool:
     """Whether this template computes a product."""
     if is_depthwise(node):
@@ -64,7 +58,7 @@ def is_direct(node: Node) -> bool:
     return filters <= FEW_FILTERS
 
 
-def direct_kernel(kernel: KernelBuilder) -> None:
+def direct_kernel(kernel: CpuBuilder) -> None:
     """A task is one line of the result, or part of a lone one. Only the runs at its ends pay for padding."""
     b, node = kernel.b, kernel.group.product
     assert node is not None
@@ -119,13 +113,13 @@ def _run_lengths(count: Size) -> list[int]:
 class _Operands:
     """Reads what a vector of filters multiplies, for one of the `depth` channels of each filter's group."""
 
-    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+    def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         self.kernel, self.node = kernel, node
         *self.taps, self.depth, self.filters = static_shape(node.inputs[1].shape)
         self.filter = variable("filter", self.filters)
         self._channel = variable("channel", node.inputs[0].shape[-1])
         self._per_group = self.filters // node.attributes["groups"]
-        self.width = kernel.lanes_of(node.dtype)
+        self.width = kernel.isa.lanes(node.dtype)
         self.spans_groups = False  # whether a vector holds several
         if self._per_group < self.filters and self._per_group % self.width:
             self.spans_groups = self.depth <= self._per_group and self.width % self._per_group == 0
@@ -192,8 +186,8 @@ class _ChannelOperands(_Operands):
         return [held.load(pixel * self.filters, self.width, self.filters) for pixel in range(pixels)]
 
 
-def _choose_operands(kernel: KernelBuilder, node: Node) -> _Operands:
-    w, width = node.inputs[1], kernel.lanes_of(node.dtype)
+def _choose_operands(kernel: CpuBuilder, node: Node) -> _Operands:
+    w, width = node.inputs[1], kernel.isa.lanes(node.dtype)
     depth, filters = static_shape(w.shape[-2:])
     by_channel = node.attributes["groups"] == 1 and 2 * filters <= width <= depth and kernel.is_weight(w)
     return (_ChannelOperands if by_channel else _Operands)(kernel, node)

@@ -10,6 +10,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tensmith.backends.cpu.isa import isa_of
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.backends.cpu.kernels.conv.winograd_transforms import (
     EXACT_FOUR_BY_FOUR,
     EXACT_TWO_BY_TWO,
@@ -29,7 +31,6 @@ from tensmith.backends.cpu.kernels.gemm.packing import Panels
 from tensmith.backends.cpu.kernels.gemm.problems import zeros
 from tensmith.base.dtypes import DType, float32, int16, pointer
 from tensmith.base.target import Target
-from tensmith.compiler.kernels.builder import CACHE_LINE, KernelBuilder
 from tensmith.ir.expr.formula import all_of
 from tensmith.ir.expr.index import Index, unflatten
 from tensmith.ir.expr.scalar import Expr, expr, in_range, not_equal, select
@@ -70,7 +71,7 @@ def _ranked(node: Node, target: Target, dtype: DType, speed: float = 1) -> dict[
     if not plain or taps != [TAPS, TAPS] or min(channels, filters) < FEWEST_CHANNELS:
         return {"direct": None}
     batch, height, width = estimate(node.shape[0], 1), *(estimate(extent, 256) for extent in node.shape[1:3])
-    fetch = WEIGHT_COST_PER_LANE * target.lanes(float32) * dtype.itemsize / float32.itemsize
+    fetch = WEIGHT_COST_PER_LANE * isa_of(target).lanes(float32) * dtype.itemsize / float32.itemsize
 
     def cost(form: Transforms | None) -> float:
         if form is None:
@@ -96,12 +97,12 @@ class _TransformedPanels:
         return self.panels(self.form.filters(weight))
 
 
-def winograd_kernel(kernel: KernelBuilder, form: Transforms) -> None:
+def winograd_kernel(kernel: CpuBuilder, form: Transforms) -> None:
     _Winograd(kernel, form).emit()
 
 
 class _Winograd:
-    def __init__(self, kernel: KernelBuilder, form: Transforms) -> None:
+    def __init__(self, kernel: CpuBuilder, form: Transforms) -> None:
         assert kernel.group.product is not None
         self.kernel, self.b, self.form, self.node = kernel, kernel.b, form, kernel.group.product
         self.channels, self.filters = static_shape(self.node.inputs[1].shape[2:])

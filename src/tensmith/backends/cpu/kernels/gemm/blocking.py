@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
+from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.int16_accumulation import BoundedPanels, ShortSums
 from tensmith.backends.cpu.kernels.gemm.microkernel import (
     Terms,
@@ -20,7 +21,7 @@ from tensmith.backends.cpu.kernels.gemm.microkernel import (
 )
 from tensmith.backends.cpu.kernels.gemm.packing import Panels, pack_panel
 from tensmith.backends.cpu.kernels.gemm.problems import Convolution, MatrixProduct, Product
-from tensmith.compiler.kernels.builder import KernelBuilder, Packing
+from tensmith.compiler.kernels.builder import Packing
 from tensmith.ir.expr.dots import BYTE_PAIRS
 from tensmith.ir.expr.index import Index, unflatten
 from tensmith.ir.expr.scalar import Expr, equal, expr, less, not_equal
@@ -36,7 +37,7 @@ LEAST_STREAMED_DEPTH = 256  # shorter streams end before the CPU has noticed the
 LONG_TASK_TILES = 24  # enough to pay for packing a band, or for fetching each of its slabs
 
 
-def contraction_kernel(kernel: KernelBuilder) -> None:
+def gemm_kernel(kernel: CpuBuilder) -> None:
     node = kernel.group.product
     assert node is not None
     problem = MatrixProduct(kernel, node) if node.op is matmul else Convolution(kernel, node)
@@ -55,7 +56,7 @@ def contraction_kernel(kernel: KernelBuilder) -> None:
 class _Contraction:
     band_share = BAND_SHARE
 
-    def __init__(self, kernel: KernelBuilder, problem: Product) -> None:
+    def __init__(self, kernel: CpuBuilder, problem: Product) -> None:
         self.kernel, self.b, self.problem = kernel, kernel.b, problem
         self.tile = tile = choose_tile(kernel, problem.node.dtype, problem.rows, problem.columns, problem.dot)
         self.tiles = split_evenly(problem.rows, tile.rows)
@@ -199,7 +200,7 @@ class _ShortSumContraction(_Contraction):
 
     band_share = BAND_SHARE // 2  # rows are copied and measured again for each band
 
-    def __init__(self, kernel: KernelBuilder, problem: Product) -> None:
+    def __init__(self, kernel: CpuBuilder, problem: Product) -> None:
         super().__init__(kernel, problem)
         self.short_sums = ShortSums(kernel, problem, self.tile, self.tiles.lengths(self.tile.rows))
 
@@ -235,7 +236,7 @@ class Results(Protocol):
 
 
 def finish_tile(
-    kernel: KernelBuilder,
+    kernel: CpuBuilder,
     problem: Results,
     tile: Tile,
     batch: Size,

@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.microkernel import RUN, Tile, by_height
 from tensmith.backends.cpu.kernels.gemm.packing import Panels
 from tensmith.backends.cpu.kernels.gemm.problems import Product, Rows
 from tensmith.base.dtypes import boolean, int16, int32, uint8, uint16
-from tensmith.compiler.kernels.builder import CACHE_LINE, KernelBuilder
 from tensmith.ir.expr.dots import BYTE_PAIRS, INT16_PAIRS
 from tensmith.ir.expr.scalar import Const, Expr, any_lane, cast, larger, less, select, shuffle
 from tensmith.ir.expr.size import Size, minimum, variable
@@ -113,7 +113,7 @@ def _bearable(squares: NDArray[Any]) -> NDArray[Any]:
 class ShortSums:
     """A copy of one tile's rows, and its products with panels."""
 
-    def __init__(self, kernel: KernelBuilder, problem: Product, tile: Tile, heights: Sequence[int]) -> None:
+    def __init__(self, kernel: CpuBuilder, problem: Product, tile: Tile, heights: Sequence[int]) -> None:
         self.b, self.tile, self.tallest = kernel.b, tile, heights[0]
         self.heights = heights[:MOST_UNROLLED]
         self.segments, self.depth = static_shape((problem.segments, problem.depth))

@@ -7,10 +7,10 @@ operand, and broadcasts one element from each row of the left operand, which is 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tensmith.backends.cpu.isa.x86 import dot_instruction
+from tensmith.backends.cpu.isa import isa_of
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.base.dtypes import DType
 from tensmith.base.target import Target
-from tensmith.compiler.kernels.builder import CACHE_LINE, KernelBuilder
 from tensmith.ir.expr.dots import BYTE_PAIRS, Dot
 from tensmith.ir.expr.scalar import Const, Expr, equal, fma, shuffle
 from tensmith.ir.expr.size import Size, ceil_div, estimate, maximum, minimum, round_up
@@ -50,9 +50,7 @@ class Tile:
         return self.lanes * (2 if self.vectors % 2 == 0 else 1)
 
 
-def choose_tile(
-    kernel: KernelBuilder, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None
-) -> Tile:
+def choose_tile(kernel: CpuBuilder, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None) -> Tile:
     tiles = ranked_tiles(kernel.target, dtype, rows, columns, dot)
     return kernel.choices.among("tile", {f"{tile.rows}x{tile.width}": tile for tile in tiles})
 
@@ -61,13 +59,13 @@ def ranked_tiles(
     target: Target, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None
 ) -> list[Tile]:
     """Tiles that fit in the registers, from the one that keeps the FMA units busiest on useful columns."""
-    lanes = target.lanes(dtype)
-    by_lane = target.architecture == "aarch64" and dtype.itemsize == 4
+    isa = isa_of(target)
+    lanes, by_lane = isa.lanes(dtype), isa.multiplies_by_lane and dtype.itemsize == 4
     if dot is not None:
-        instruction = dot_instruction(dot, target)
+        instruction = isa.dot_instruction(dot)
         spare = 1 if instruction is not None and instruction.accumulates else 3
     else:
-        spare = 1 if target.has_fma and dtype.is_float else 5  # the broadcast, and any unfused products
+        spare = 1 if isa.has_fma and dtype.is_float else 5  # the broadcast, and any unfused products
 
     def tallest(vectors: int) -> Tile:
         free = target.vector_registers - vectors

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.microkernel import Tile
-from tensmith.compiler.kernels.builder import KernelBuilder
 from tensmith.ir.expr.scalar import Const, Expr, select, shuffle, splat
 from tensmith.ir.expr.size import Size, minimum, variable
 from tensmith.ir.loop.builder import Array
@@ -21,7 +21,7 @@ class Matrix:
 
     depth: Size
     columns: Size
-    element: Callable[[KernelBuilder, Size, Size, Lanes], Expr]  # at a depth and a column
+    element: Callable[[CpuBuilder, Size, Size, Lanes], Expr]  # at a depth and a column
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Panels:
 
 
 def pack_panel(
-    kernel: KernelBuilder,
+    kernel: CpuBuilder,
     tile: Tile,
     matrix: Matrix,
     number: Size,
@@ -81,7 +81,7 @@ def pack_panel(
         vector_loop(b, column, columns, tile.chunk, copy, (number * count, count))
 
 
-def _lies_by_depth(kernel: KernelBuilder, tile: Tile, matrix: Matrix) -> bool:
+def _lies_by_depth(kernel: CpuBuilder, tile: Tile, matrix: Matrix) -> bool:
     k, column = variable("k", matrix.depth), variable("column", matrix.columns)
     offsets = kernel.offsets(lambda probe: matrix.element(probe, k, column, SCALAR))
     by_depth, by_column = (
@@ -92,7 +92,7 @@ def _lies_by_depth(kernel: KernelBuilder, tile: Tile, matrix: Matrix) -> bool:
 
 
 def _pack_transposed(
-    kernel: KernelBuilder,
+    kernel: CpuBuilder,
     tile: Tile,
     matrix: Matrix,
     number: Size,

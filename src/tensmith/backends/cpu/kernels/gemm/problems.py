@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 
+from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.microkernel import Tile
 from tensmith.backends.cpu.kernels.gemm.packing import Matrix, Panels
 from tensmith.base.dtypes import pointer
-from tensmith.compiler.kernels.builder import KernelBuilder
 from tensmith.ir.expr.dots import Dot
 from tensmith.ir.expr.formula import all_of, index_variables
 from tensmith.ir.expr.index import Index, Shape, flatten, unflatten
@@ -35,7 +35,7 @@ class Product(ABC):
     segments: Size = 1
     depth: Size
 
-    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+    def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         self.kernel, self.node = kernel, node
         self.left, self.right = node.inputs
         self.dot: Dot | None = node.attributes.get("dot")
@@ -47,7 +47,7 @@ class Product(ABC):
 
     @abstractmethod
     def _right_element(
-        self, batch: Size, kernel: KernelBuilder, k: Size, column: Size, lanes: Lanes
+        self, batch: Size, kernel: CpuBuilder, k: Size, column: Size, lanes: Lanes
     ) -> Expr: ...
 
     @abstractmethod
@@ -69,7 +69,7 @@ class Product(ABC):
 
 
 class MatrixProduct(Product):
-    def __init__(self, kernel: KernelBuilder, node: Node, *, merge_rows: bool = True) -> None:
+    def __init__(self, kernel: CpuBuilder, node: Node, *, merge_rows: bool = True) -> None:
         super().__init__(kernel, node)
         # Leading axes that share one right matrix are just more rows.
         right = (1,) * (node.rank - self.right.rank) + self.right.shape
@@ -98,7 +98,7 @@ class MatrixProduct(Product):
         rows = [self._row(self.left_index(batch, number, 0)) for number in numbers]
         return lambda segment, row: rows[row]
 
-    def _right_element(self, batch: Size, kernel: KernelBuilder, k: Size, column: Size, lanes: Lanes) -> Expr:
+    def _right_element(self, batch: Size, kernel: CpuBuilder, k: Size, column: Size, lanes: Lanes) -> Expr:
         return kernel.read(self.right, self.right_index(batch, k, column), lanes)
 
     def weight_panels(self, tile: Tile, batch: Size) -> tuple[Panels, Size]:
@@ -118,7 +118,7 @@ class Convolution(Product):
     No patches are copied: a table holds each row's address at each tap. Padding points at zeros.
     """
 
-    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+    def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         super().__init__(kernel, node)
         self._windows: tuple[Window, ...] = node.attributes["windows"]
         *taps, self._channels, filters = static_shape(self.right.shape)
@@ -190,7 +190,7 @@ class Convolution(Product):
             return row
         return self.kernel.b.array(select(self._inside(source), row.base, self._zeros.base), row.dtype)
 
-    def _right_element(self, batch: Size, kernel: KernelBuilder, k: Size, column: Size, lanes: Lanes) -> Expr:
+    def _right_element(self, batch: Size, kernel: CpuBuilder, k: Size, column: Size, lanes: Lanes) -> Expr:
         return kernel.read(
             self.right, (*unflatten(k, self.right.shape[:-1]), batch * self.columns + column), lanes
         )
@@ -203,7 +203,7 @@ class Convolution(Product):
         return (*unflatten(row, self.node.shape[:-1]), batch * self.columns + column)
 
 
-def zeros(kernel: KernelBuilder, tile: Tile, count: Size) -> Array:
+def zeros(kernel: CpuBuilder, tile: Tile, count: Size) -> Array:
     """Scratch that stands for a pixel in the padding."""
     vectors = ceil_div(count, tile.lanes)
     array = kernel.scratch(tile.dtype, vectors * tile.lanes)

@@ -8,12 +8,12 @@ scratch, every tile of rows meets it, and meanwhile the next slab is prefetched.
 from collections.abc import Callable
 from functools import partial
 
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.blocking import finish_tile
 from tensmith.backends.cpu.kernels.gemm.microkernel import split_evenly
 from tensmith.backends.cpu.kernels.quantised.microkernels import STREAM_SUMS, BlockSums, FloatSums, Sums
 from tensmith.backends.cpu.kernels.quantised.packed_weights import Panel, layouts_of
 from tensmith.base.dtypes import boolean, float32, int32, uint8
-from tensmith.compiler.kernels.builder import CACHE_LINE, KernelBuilder
 from tensmith.ir.expr.index import Index, unflatten
 from tensmith.ir.expr.scalar import Const, less
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum, product
@@ -24,13 +24,13 @@ SLAB_SHARE = 4  # an expanded slab takes this fraction of L2 at most
 BLOCK_TILES = 24  # enough to pay for expanding a slab
 
 
-def linear_kernel(kernel: KernelBuilder) -> None:
+def linear_kernel(kernel: CpuBuilder) -> None:
     assert kernel.group.product is not None
     _Linear(kernel, kernel.group.product).emit()
 
 
 class _Linear:
-    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+    def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         self.kernel, self.b, self.node = kernel, kernel.b, node
         self.rows, self.columns = product(node.shape[:-1]), node.shape[-1]
         dot = node.attributes.get("dot")

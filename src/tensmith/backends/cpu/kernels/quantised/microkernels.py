@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from operator import add
 
+from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.microkernel import MOST_ROWS, Terms, Tile, by_height, multiply
 from tensmith.backends.cpu.kernels.quantised.packed_weights import Panel, layouts_of, panel_vectors
 from tensmith.base.dtypes import bfloat16, float32, int32
-from tensmith.compiler.kernels.builder import KernelBuilder
 from tensmith.ir.expr.dots import Dot, joined_halves
 from tensmith.ir.expr.index import Index
 from tensmith.ir.expr.scalar import Const, Expr, bitcast, cast, fma, shuffle
@@ -32,15 +32,15 @@ class Sums(ABC):
     row_bytes: Size  # of the left operand
     expanded_size: int  # the 32-bit elements that a step of a panel expands to
 
-    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+    def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         self.kernel, self.b, self.node = kernel, kernel.b, node
         self.dot: Dot | None = node.attributes.get("dot")
-        target = kernel.target
-        vectors, by_lane = panel_vectors(target), target.architecture == "aarch64"
-        free = target.vector_registers - vectors - (2 if target.has_fma else 4)
+        target, isa = kernel.target, kernel.isa
+        vectors, by_lane = panel_vectors(target), isa.multiplies_by_lane
+        free = target.vector_registers - vectors - (2 if isa.has_fma else 4)
         tallest = min(free // (vectors + by_lane), MOST_ROWS, estimate(product(node.shape[:-1])))
         rows = kernel.choices.number("tile rows", *range(tallest, max(tallest - 3, 0), -1))
-        self.tile = Tile(float32, rows, vectors, target.lanes(float32), self.dot, by_lane)
+        self.tile = Tile(float32, rows, vectors, isa.lanes(float32), self.dot, by_lane)
         self._panel_turns = layouts_of(node, target)[0].turns
 
     @property
@@ -74,7 +74,7 @@ class Sums(ABC):
 class FloatSums(Sums):
     turns = 1
 
-    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+    def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         super().__init__(kernel, node)
         coding: Coding | None = node.attributes.get("coding")
         unpaired = node.inputs[1].dtype is bfloat16 and self.dot is None
@@ -129,7 +129,7 @@ class FloatSums(Sums):
 class BlockSums(Sums):
     """A step is a block of the rounded rows. Its sum is exact in integers, and is then scaled as a float."""
 
-    def __init__(self, kernel: KernelBuilder, node: Node) -> None:
+    def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         super().__init__(kernel, node)
         assert self.dot is not None
         self._dot, self._coding = self.dot, node.attributes["coding"]

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensmith.backends.cpu.isa import isa_of
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.base.dtypes import bfloat16, float32, int32, uint8, uint32
 from tensmith.base.target import Target
-from tensmith.compiler.kernels.builder import CACHE_LINE, KernelBuilder
 from tensmith.ir.expr.index import Index, flatten, unflatten
 from tensmith.ir.expr.scalar import Expr, bitcast, cast, fma
 from tensmith.ir.expr.size import Size
@@ -74,12 +75,12 @@ class Interleaved:
 
 def panel_vectors(target: Target) -> int:
     """Not a choice for the tuner, since kernels that share a weight must agree on it."""
-    return 4 if target.vector_registers >= 24 and target.lanes(float32) <= 4 else 2
+    return 4 if target.vector_registers >= 24 and isa_of(target).lanes(float32) <= 4 else 2
 
 
 def layouts_of(node: Node, target: Target) -> list[Interleaved]:
     """For a `linear`'s weight, scales and zero points. Codes and bfloat16 fill a lane before the next row."""
-    coding, width = node.attributes.get("coding"), panel_vectors(target) * target.lanes(float32)
+    coding, width = node.attributes.get("coding"), panel_vectors(target) * isa_of(target).lanes(float32)
     weight, *blocks = node.inputs[1 : 3 + coding.has_zeros if coding else 2]
     (rows, columns), length = static_shape(weight.shape), {uint8: 4, bfloat16: 2}.get(weight.dtype, 1)
     longest = math.gcd(coding.block, LONGEST_BLOCK) * coding.bits // 32 if coding else FLOAT_RUN
@@ -105,11 +106,11 @@ def tied_layouts(nodes: Iterable[Node], target: Target) -> dict[Node, Interleave
 class Panel:
     """One panel of a `linear`'s weight. A *word* is what each of its rows gives in one turn."""
 
-    def __init__(self, kernel: KernelBuilder, node: Node, number: Size) -> None:
+    def __init__(self, kernel: CpuBuilder, node: Node, number: Size) -> None:
         self.layout, *others = layouts_of(node, kernel.target)
         self.coding: Coding | None = node.attributes.get("coding")
         self._b, self._dtype = kernel.b, node.inputs[1].dtype
-        self._lanes, self._width = kernel.lanes_of(float32), self.layout.width
+        self._lanes, self._width = kernel.isa.lanes(float32), self.layout.width
         words = kernel.array(node.inputs[1], self.layout).shifted(
             self.layout.start(number, 0) * self.layout.length
         )

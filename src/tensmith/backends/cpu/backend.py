@@ -1,0 +1,84 @@
+"""The CPU's passes, patterns and templates, each in the order in which it is tried."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+from tensmith.backends.cpu.code import artifact_code
+from tensmith.backends.cpu.isa import isa_of
+from tensmith.backends.cpu.kernels.attention.flash import attention_kernel
+from tensmith.backends.cpu.kernels.builder import CpuBuilder
+from tensmith.backends.cpu.kernels.conv.direct import direct_kernel, is_direct
+from tensmith.backends.cpu.kernels.conv.winograd import ranked_forms, winograd_kernel
+from tensmith.backends.cpu.kernels.default import default_kernel
+from tensmith.backends.cpu.kernels.gemm.blocking import gemm_kernel
+from tensmith.backends.cpu.kernels.overwrite import overwrite_kernel
+from tensmith.backends.cpu.kernels.quantised.linear import linear_kernel
+from tensmith.backends.cpu.kernels.quantised.packed_weights import tied_layouts
+from tensmith.backends.cpu.kernels.row_reduction import row_reduction_kernel
+from tensmith.backends.cpu.passes.dot_products import use_bfloat16_dots, use_integer_dots
+from tensmith.backends.cpu.passes.low_precision_weights import keep_low_precision_weights
+from tensmith.backends.cpu.passes.pad_convolutions import pad_thin_convolutions
+from tensmith.backends.cpu.passes.prepare_linear import prepare_linear
+from tensmith.backends.cpu.patterns import product_pattern, row_pattern
+from tensmith.backends.llvm.workers import compile_functions
+from tensmith.compiler.backend import Backend, Code, Image, Pass
+from tensmith.compiler.fusion.claims import Pattern
+from tensmith.compiler.kernels.builder import KernelRequest, Layout
+from tensmith.compiler.observer import Observer
+from tensmith.compiler.passes.fold_requantisation import fold_requantisation
+from tensmith.compiler.passes.fold_scales import fold_scales
+from tensmith.compiler.vm.program import Contents
+from tensmith.ir.graph.node import Node
+from tensmith.ir.loop.nodes import Function
+from tensmith.ops.linear import linear
+
+
+class CpuBackend(Backend):
+    def passes(self) -> Sequence[Pass]:
+        return [
+            partial(use_integer_dots, target=self.target),
+            fold_requantisation,
+            partial(keep_low_precision_weights, target=self.target),
+            fold_scales,
+            partial(use_bfloat16_dots, target=self.target),
+            partial(prepare_linear, target=self.target),
+            pad_thin_convolutions,
+        ]
+
+    def patterns(self) -> Sequence[Pattern]:
+        return product_pattern, row_pattern
+
+    def layouts(self, nodes: Iterable[Node]) -> Mapping[Node, Layout]:
+        return tied_layouts(nodes, self.target)
+
+    def kernel(self, request: KernelRequest) -> CpuBuilder:
+        kernel, group, product = CpuBuilder(request), request.group, request.group.product
+        if group.root.op is not None and group.root.op.kernel is not None:
+            group.root.op.kernel(kernel, node=group.root)
+        elif group.in_place:
+            overwrite_kernel(kernel)
+        elif group.scores is not None:
+            attention_kernel(kernel)
+        elif product is None:
+            (row_reduction_kernel if group.rows else default_kernel)(kernel)
+        elif product.op is linear:
+            linear_kernel(kernel)
+        elif is_direct(product):
+            direct_kernel(kernel)
+        elif kernel.is_weight(product.inputs[1]) and (
+            form := kernel.choices.among("algorithm", ranked_forms(product, kernel.target))
+        ):
+            winograd_kernel(kernel, form)
+        else:
+            gemm_kernel(kernel)
+        return kernel
+
+    def image(self, functions: Sequence[Function]) -> Image:
+        isa = isa_of(self.target)
+        return isa.link(compile_functions(functions, isa))
+
+    def code(self, contents: Contents, observer: Observer) -> Code:
+        return artifact_code(contents, isa_of(self.target), observer)
+
+
+BACKEND = CpuBackend

@@ -1,0 +1,51 @@
+"""AArch64, with NEON."""
+
+from collections.abc import Sequence
+
+from tensmith.backends.cpu.isa.base import InstructionSet
+from tensmith.backends.cpu.link.relocations import Field, add_to_word, signed
+from tensmith.backends.cpu.link.toolchain import Toolchain
+from tensmith.backends.llvm.machine import Machine
+from tensmith.backends.llvm.target import DotInstruction
+from tensmith.base.target import ARM_TARGETS
+from tensmith.ir.expr.dots import SIGNED_BYTES, Dot
+
+_DISTANCE_BYTES = {260: 8, 261: 4}  # of the relocations PREL64 and PREL32
+_ADR_PREL_PG_HI21, _JUMP26, _CALL26 = 275, 282, 283
+# ADD_ABS_LO12_NC, then LDST<bits>_ABS_LO12_NC: the offset within a page, and the shift that scales it.
+_PAGE_OFFSET_SHIFTS = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
+_C_SOURCE = """
+static int has_feature(const char *name) { return !strcmp(name, "dotprod") && getauxval(AT_HWCAP) >> 20 & 1; }
+"""
+
+
+class ISA(InstructionSet):
+    targets = ARM_TARGETS
+    toolchain = Toolchain("aarch64", "aarch64-linux-gnu.2.17")
+    c_source = _C_SOURCE
+    spin_hint = "aarch64.hint", (("i32", "1"),)
+    has_rounding = converts_float16 = multiplies_by_lane = True
+
+    def machine(self) -> Machine:
+        return Machine("aarch64-unknown-linux-gnu", "generic", self.target.features)
+
+    def dot_instruction(self, dot: Dot) -> DotInstruction | None:
+        has_sdot = self.target.vector_bytes == 16 and "dotprod" in self.target.features
+        if dot is SIGNED_BYTES and has_sdot:
+            return DotInstruction("aarch64.neon.sdot.v4i32.v16i8", "i8", pin="w")
+        return None
+
+    def relocate(self, image: bytearray, fields: Sequence[Field]) -> None:
+        for field in fields:
+            kind, place, target = field
+            if kind in _DISTANCE_BYTES:
+                field.store_distance(image, _DISTANCE_BYTES[kind])
+            elif kind == _ADR_PREL_PG_HI21:
+                pages = signed((target >> 12) - (place >> 12), 21)
+                add_to_word(image, place, (pages & 3) << 29 | pages >> 2 << 5)
+            elif kind in _PAGE_OFFSET_SHIFTS:
+                add_to_word(image, place, (target & 0xFFF) >> _PAGE_OFFSET_SHIFTS[kind] << 10)
+            elif kind in (_JUMP26, _CALL26):
+                add_to_word(image, place, signed((target - place) >> 2, 26))
+            else:
+                raise field.unsupported()

@@ -1,0 +1,49 @@
+"""What the CPU back end asks of an instruction set."""
+
+from collections.abc import Sequence
+
+from tensmith.backends.cpu.link.image import link
+from tensmith.backends.cpu.link.relocations import Field
+from tensmith.backends.cpu.link.toolchain import Toolchain
+from tensmith.backends.llvm.target import TargetLowering
+from tensmith.base.dtypes import DType
+from tensmith.base.target import Target
+from tensmith.compiler.backend import Image
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS
+
+
+class InstructionSet(TargetLowering):
+    targets: Sequence[Target]  # those with names, the lowest level first
+    toolchain: Toolchain
+    c_source: str  # its part of the C host, which `host/c/cpu.c` describes
+    has_fma = True
+    multiplies_by_lane = False  # one operand of a multiply-add may be any 32-bit lane of a register
+
+    @property
+    def tune(self) -> str:
+        return self.target.tune
+
+    @property
+    def rounds_to_bfloat16(self) -> bool:
+        """Whether the user lets products round their operands, and the CPU gains by it."""
+        return self.target.bf16_products and self.dot_instruction(BFLOAT16_PAIRS) is not None
+
+    def has_vectors_of(self, dtype: DType) -> bool:
+        return True
+
+    def lanes(self, dtype: DType) -> int:
+        """How many elements one vector register holds. Small types are usually computed beside floats."""
+        return self.target.vector_bytes // max(dtype.itemsize, 4)
+
+    def attributes(self) -> str:
+        bits = 8 * self.target.vector_bytes
+        widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        return f'"no-stack-arg-probe" "tune-cpu"="{self.tune}" {widths}'
+
+    def link(self, objects: Sequence[bytes]) -> Image:
+        return link(objects, self.relocate)
+
+    def relocate(self, image: bytearray, fields: Sequence[Field]) -> None:
+        """Fill the fields of one object."""
+        for field in fields:
+            raise field.unsupported()

@@ -1,0 +1,98 @@
+"""The CPU's side of a kernel: its arguments, tasks, scratch and errors, as `runtime/abi.py` has them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tensmith.backends.cpu.isa import isa_of
+from tensmith.backends.cpu.kernels.subnormals import may_flush_subnormals
+from tensmith.base.dtypes import DType, int64, pointer, uint8
+from tensmith.compiler.kernels.builder import Kernel, KernelBuilder, KernelRequest
+from tensmith.ir.expr.scalar import Expr, Temp, equal
+from tensmith.ir.expr.size import Size, Symbol, leaves, lift, round_up
+from tensmith.ir.graph.node import Node
+from tensmith.ir.loop.builder import Array, Builder
+from tensmith.ir.loop.nodes import Let
+from tensmith.runtime.abi import Context, Failure
+
+CACHE_LINE = 64
+
+
+class CpuBuilder(KernelBuilder):
+    def __init__(self, request: KernelRequest) -> None:
+        super().__init__(request)
+        self.isa = isa_of(self.target)
+        self._context = self.b.array(self.b.parameter("context", pointer), pointer, invariant=True)
+        self._arguments = self.b.parameter("arguments", pointer)
+        self._begin, self._end = (self.b.index(self.b.parameter(end, int64), end) for end in ("begin", "end"))
+        self._scratch = self.b.array(self._context[Context.SCRATCH], uint8)
+        self._scratch_bytes: Size = 0
+        self._shared = Array(self.b, Temp("shared", pointer), uint8)
+        self._shared_bytes: Size = 0
+        self._tasks: Size = 1
+
+    @property
+    def context(self) -> Array:
+        """This thread's `Context` record, for the slots that a kernel may change."""
+        return replace(self._context, invariant=False)
+
+    @property
+    def in_place(self) -> bool:
+        return self.group.in_place
+
+    @contextmanager
+    def task_loop(self, count: Size) -> Iterator[Size]:
+        """Loop over this thread's share of `count` tasks."""
+        self._tasks = count
+        with self.b.loop(self._end, "task", begin=self._begin, within=count) as task:
+            yield task
+
+    def scratch(self, dtype: DType, count: Size) -> Array:
+        """Memory for this thread alone, aligned to a cache line."""
+        array = self._scratch.shifted(self._scratch_bytes).view(dtype)
+        self._scratch_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
+        return array
+
+    def shared(self, dtype: DType, count: Size) -> Array:
+        """Memory that all tasks of a call see, aligned to a cache line."""
+        array = self._shared.shifted(self._shared_bytes).view(dtype)
+        self._shared_bytes += round_up(count * dtype.itemsize, CACHE_LINE)
+        return array
+
+    @contextmanager
+    def after_all_tasks(self) -> Iterator[None]:
+        """All tasks must come here once, or none. The last runs the block, and sees all that they wrote."""
+        record = self.b.array(self._context[Context.ERROR], int64)
+        with self.b.if_(equal(record.atomic("add", Failure.ARRIVALS, 1, "acq_rel") + 1, self._tasks)):
+            record.store(Failure.ARRIVALS, 0, ordering="monotonic")
+            yield
+
+    def record_failure(self, code: int, value: Expr, limit: Expr) -> None:
+        record = self.b.array(self._context[Context.ERROR], int64)
+        with self.b.if_(equal(record.atomic("compare_exchange", Failure.CODE, code, "monotonic", 0), 0)):
+            record[Failure.VALUE] = value
+            record[Failure.LIMIT] = limit
+
+    def finish(self, places: Mapping[Node, int]) -> Kernel:
+        atoms = [node.definition.atoms for node in self.group.members]
+        atoms += [leaves(extent) for node in places for extent in node.shape]
+        symbols = sorted(atom for atom in frozenset().union(*atoms) if isinstance(atom, Symbol))
+        entry = Builder("entry")
+        slots = entry.array(self._arguments, pointer, invariant=True)
+        shared = [self._shared.base] * (self._shared_bytes != 0)
+        addresses = [*self._addresses.values(), *shared, self.output.base]
+        for slot, address in enumerate(addresses):
+            assert isinstance(address, Temp)
+            entry.emit(Let(address, slots[slot]))
+        for slot, atom in enumerate(symbols, len(addresses)):
+            entry.bind(lift(atom), slots.view(int64)[slot])
+        function, flushes = self.b.finish(), may_flush_subnormals(self.group)
+        return Kernel(
+            replace(function, body=entry.finish().body + function.body, flushes_subnormals=flushes),
+            tuple((places[node], packing) for node, packing in self._addresses),
+            tuple(map(lift, symbols)),
+            self._tasks,
+            self._scratch_bytes,
+            tuple((places[node], message) for node, message in self._failures),
+            self._shared_bytes,
+        )

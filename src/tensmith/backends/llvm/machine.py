@@ -1,0 +1,14 @@
+"""Names a target machine to LLVM. Compile workers import this, so it imports no IR."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Features are listed one by one, so an artifact knows what it may hold."""
+
+    triple: str
+    cpu: str
+    features: tuple[str, ...]
+    abi: str = ""
+    options: tuple[str, ...] = ()  # of LLVM's command line

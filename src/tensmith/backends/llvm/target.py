@@ -1,0 +1,65 @@
+"""What a target adds to the LLVM that is written for all of them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tensmith.backends.llvm.machine import Machine
+from tensmith.base.dtypes import DType
+from tensmith.base.target import Target
+from tensmith.ir.expr.dots import Dot
+from tensmith.ir.expr.scalar import Expr, Primitive
+from tensmith.ir.loop.nodes import Function
+
+if TYPE_CHECKING:
+    from tensmith.backends.llvm.expressions import ExpressionWriter
+
+
+@dataclass(frozen=True)
+class DotInstruction:
+    intrinsic: str
+    element: str  # LLVM's type for the elements of its operands
+    accumulates: bool = True
+    pin: str = ""  # the class of register that keeps each sum, where LLVM would regroup them and spill
+
+
+class TargetLowering(ABC):
+    pointer_bytes = 8
+    may_abort = False  # LLVM aborts on some of its code, and so runs only in workers
+    has_rounding = False  # instructions for floor, ceil and round
+    converts_float16 = False
+    spin_hint: tuple[str, tuple[tuple[str, str], ...]] | None = None  # an intrinsic, and its arguments
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @abstractmethod
+    def machine(self) -> Machine: ...
+
+    @abstractmethod
+    def attributes(self) -> str:
+        """Those of every function."""
+
+    def legalise(self, function: Function) -> Function:
+        """Rewrite what LLVM cannot be trusted with."""
+        return function
+
+    def enter(self, writer: "ExpressionWriter", function: Function) -> list[str]:
+        """Write what comes before a function's body, and give the lines that come before each return."""
+        return []
+
+    def stack_slot(self, dtype: DType, count: int) -> tuple[int, int]:
+        """The elements to allocate for an array, and their alignment."""
+        return count, min(self.target.vector_bytes, 1 << (count * dtype.itemsize - 1).bit_length())
+
+    def expand(self, node: Primitive) -> Expr | None:
+        """`node` in other terms, if the target needs that."""
+        return None
+
+    def select(self, writer: "ExpressionWriter", node: Primitive) -> str | None:
+        """Write `node` with an instruction that LLVM would not select, and give its value."""
+        return None
+
+    def dot_instruction(self, dot: Dot) -> DotInstruction | None:
+        """For one whole vector."""
+        return None

@@ -1,0 +1,69 @@
+"""What the compiler asks of a back end: passes, fusion patterns, kernels and code."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:  # naming a target imports this, and must not cost the time to import the compiler
+    from tensmith.base.target import Target
+    from tensmith.compiler.fusion.claims import Pattern
+    from tensmith.compiler.kernels.builder import KernelBuilder, KernelRequest, Layout
+    from tensmith.compiler.observer import Observer
+    from tensmith.compiler.vm.program import Contents
+    from tensmith.ir.graph.graph import Graph
+    from tensmith.ir.graph.node import Node
+    from tensmith.ir.loop.nodes import Function
+
+Pass: TypeAlias = Callable[["Graph"], "Graph"]
+
+
+@dataclass(frozen=True)
+class Image:
+    """Code that runs at any page boundary, and imports nothing."""
+
+    code: bytes
+    symbols: dict[str, int]  # each function's offset
+
+
+@dataclass(frozen=True)
+class Code:
+    """A back end's part of an artifact. Numbers are offsets in the sections "image" and "pool"."""
+
+    sections: Mapping[str, bytes]
+    objects: Sequence[bytes]  # that the sections were linked from
+    kernels: Mapping[Function, int]
+    vm_entry: int
+    timer_entry: int
+    pool_entries: dict[str, int]
+
+
+class Backend(ABC):
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @abstractmethod
+    def passes(self) -> Sequence[Pass]:
+        """Its rewrites of a simplified graph, in order. `pipeline.passes` shows where they run."""
+
+    @abstractmethod
+    def patterns(self) -> Sequence[Pattern]:
+        """What its templates claim in fusion. Each is tried on every node before the next is."""
+
+    def layouts(self, nodes: Iterable[Node]) -> Mapping[Node, Layout]:
+        """The weights among `nodes` that every kernel must read as packed, so that they are stored once."""
+        return {}
+
+    @abstractmethod
+    def kernel(self, request: KernelRequest) -> KernelBuilder:
+        """Write the loops of any group, whether a pattern claimed it or not."""
+
+    @abstractmethod
+    def image(self, functions: Sequence[Function]) -> Image:
+        """Just these functions, for a caller that has no VM."""
+
+    @abstractmethod
+    def code(self, contents: Contents, observer: Observer) -> Code:
+        """Every kernel that `contents` calls, with the VM loop that calls them."""
