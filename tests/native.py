@@ -15,12 +15,12 @@ from tensmith.backends.llvm.optimiser import assembly, object_code
 from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.dtypes import TENSOR_DTYPES, DType, int64, pointer
 from tensmith.base.host import host_features, host_level
+from tensmith.base.os import map_code
 from tensmith.base.target import Target
 from tensmith.ir.expr.scalar import Expr
 from tensmith.ir.loop.builder import Builder
 from tensmith.ir.loop.nodes import Function
 from tensmith.ir.loop.verifier import verify
-from tensmith.runtime.memory import map_code
 
 LEVELS = {name: target for name, target in named_targets().items() if ":" not in name}
 HOST_TARGETS = [

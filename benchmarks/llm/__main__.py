@@ -15,7 +15,8 @@ from benchmarks.arguments import positive
 from benchmarks.llm import gguf_files, report, speed
 from benchmarks.llm.accuracy import MOST_BF16_DIVERGENCE, measure_accuracy, ordinary_text
 from benchmarks.llm.engines import RIVALS, Work, llama_cpp_features
-from tensmith.base.host import cpu_name, default_threads, host_target
+from tensmith.base.host import default_threads, host_target
+from tensmith.base.os import cpu_name
 from tensmith.llm.checkpoint import locate
 
 PARTS = ("accuracy", "decode", "prefill", "workers", "first-token")

@@ -1,7 +1,4 @@
-import os
 import platform
-from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import llvmlite.binding as llvm
 import pytest
@@ -12,29 +9,6 @@ from tensmith.base.target import KIB
 
 V3_FLAGS = "pni ssse3 sse4_1 sse4_2 popcnt avx avx2 fma f16c bmi1 bmi2 abm movbe"
 V4_FLAGS = f"{V3_FLAGS} avx512f avx512bw avx512cd avx512dq avx512vl"
-
-
-@pytest.fixture
-def machine(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[..., None]]:
-    """Stands in a 16-core machine whose /proc and /sys hold the given files."""
-
-    def clear_caches() -> None:
-        host.host_target.cache_clear()
-        host._cpu_fields.cache_clear()
-
-    def install(files: dict[str, str], architecture: str = "x86_64") -> None:
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text + "\n")
-        monkeypatch.setattr(host, "_ROOT", tmp_path)
-        monkeypatch.setattr(platform, "machine", lambda: architecture)
-        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
-        monkeypatch.delenv("TENSMITH_NUM_THREADS", raising=False)
-        monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-        clear_caches()
-
-    yield install
-    clear_caches()
 
 
 def test_llvm_agrees_that_the_host_has_the_features_of_its_target():
@@ -91,11 +65,6 @@ def test_the_default_thread_count_follows_the_tightest_quota(machine, membership
     assert host.default_threads() == threads
 
 
-def test_usable_memory_follows_the_cgroup(machine):
-    machine({"proc/self/cgroup": "0::/a", "sys/fs/cgroup/a/memory.max": "1048576"})
-    assert host.usable_memory() == 1048576
-
-
 def test_the_environment_overrides_the_core_count(machine, monkeypatch):
     machine({})
     monkeypatch.setenv("OMP_NUM_THREADS", "lots")
@@ -107,11 +76,3 @@ def test_the_environment_overrides_the_core_count(machine, monkeypatch):
     monkeypatch.setenv("TENSMITH_NUM_THREADS", "0")
     with pytest.raises(InputError, match="TENSMITH_NUM_THREADS must be a positive integer, not '0'"):
         host.default_threads()
-
-
-def test_spare_memory_leaves_out_what_is_in_use_and_a_margin(machine, monkeypatch):
-    monkeypatch.setattr(host, "usable_memory", lambda: 1000 << 10)
-    machine({"proc/meminfo": "MemFree: 1 kB\nMemAvailable:  900 kB", "proc/self/status": "RssAnon:\t 300 kB"})
-    assert host.spare_memory() == 600 << 10
-    machine({"proc/meminfo": "MemAvailable:  250 kB"})
-    assert host.spare_memory() == 150 << 10

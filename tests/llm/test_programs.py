@@ -1,6 +1,5 @@
 """What a cold load costs, and what it leaves in the compile cache."""
 
-import platform
 import re
 import warnings
 from contextlib import nullcontext
@@ -11,7 +10,6 @@ import pytest
 from tensmith.compiler.observer import Observer
 from tensmith.distributed import ThreadSession
 from tensmith.llm.engine import open_engine
-from tensmith.llm.paging import return_freed_memory
 from tests.llm.checkpoints import small_config, write_checkpoint
 
 CONFIG = small_config(num_hidden_layers=1, vocab_size=4000)  # 1.6 MB
@@ -44,15 +42,3 @@ def test_shards_that_fit_the_cache_only_one_at_a_time_warn(tmp_path, empty_cache
         monkeypatch.setenv("TENSMITH_CACHE_MB", "0")  # turned off on purpose
         with warnings.catch_warnings(action="error"):
             open_engine(folder, workers=session).close()
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have no such call")
-def test_memory_freed_among_live_blocks_goes_back_to_the_system():
-    def kilobytes():
-        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-    blocks = [b"x" * size for size in [100_000] * 400]
-    before = kilobytes()
-    del blocks[::2]
-    return_freed_memory()
-    assert kilobytes() < before - 10_000

@@ -12,13 +12,13 @@ from tensmith.backends.cpu.isa import isa_of
 from tensmith.base.errors import InputError, ModelError, UnsupportedError
 from tensmith.base.files import atomic_write
 from tensmith.base.host import host_level
+from tensmith.base.os import HUGE_PAGE
 from tensmith.base.resources import live_resources
 from tensmith.base.target import LEVELS
 from tensmith.runtime import artifact
 from tensmith.runtime.artifact import FORMAT, Artifact, ArtifactWriter, is_artifact
 from tensmith.runtime.cpu import device as loader
 from tensmith.runtime.executable import Executable
-from tensmith.runtime.memory import HUGE_PAGE
 from tests.runtime.programs import artifact_bytes, check_lookup, load_lookup, lookup_artifact, lookup_program
 
 SAMPLES = Path(__file__).with_name("samples")

@@ -24,6 +24,7 @@ import platformdirs
 
 from tensmith.base.errors import InputError
 from tensmith.base.files import atomic_write
+from tensmith.base.os import acquire_lock, release_lock
 
 DEFAULT_MEGABYTES = 10_000
 ABANDONED_SECONDS = 3600
@@ -91,29 +92,18 @@ class Cache:
     @contextmanager
     def lock(self, request: str) -> Iterator[bool]:
         """Wait for whoever is compiling `request`. Gives False if the cache cannot be written."""
-        import fcntl  # not on every system, and `import tensmith` must get as far as saying so
-
         path = self.folder / f"{request}.lock"
         descriptor = self._acquire(path) if self.limit_bytes else None
         try:
             yield descriptor is not None
         finally:
             if descriptor is not None:
-                with suppress(OSError):
-                    path.unlink()
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if we forked meanwhile
-                os.close(descriptor)
+                release_lock(path, descriptor)
 
     def _acquire(self, path: Path) -> int | None:
-        import fcntl
-
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # private: it holds machine code
-            while True:
-                with path.open("ab") as file:
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                    if os.fstat(file.fileno()).st_nlink:  # else its last holder removed it as we waited
-                        return os.dup(file.fileno())
+            return acquire_lock(path)
         except OSError:
             return None
 

@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
+from tensmith.base.os import thread_cpus
+
 CHUNK_BYTES = 1 << 20  # stays in L2 between being read and being hashed
 MAX_THREADS = 8  # more only wait for memory
 
@@ -21,7 +23,7 @@ def _sha256(content: bytes | memoryview) -> bytes:
 def _digest_chunks(size: int, read: Callable[[int], bytes | memoryview], hash_: Hash = _sha256) -> str:
     """The hash of the chunks' hashes. Reading and hashing both release the GIL."""
     offsets = range(0, size, CHUNK_BYTES)
-    with ThreadPoolExecutor(min(MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
+    with ThreadPoolExecutor(min(MAX_THREADS, len(thread_cpus()))) as pool:
         parts = pool.map(lambda offset: hash_(read(offset)), offsets)
         return hash_(b"".join(parts)).hex()
 

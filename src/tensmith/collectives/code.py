@@ -16,10 +16,10 @@ from tensmith.base.dtypes import DType
 from tensmith.base.errors import TensmithError
 from tensmith.base.files import atomic_write
 from tensmith.base.host import host_target
+from tensmith.base.os import Mapping, map_code
 from tensmith.base.resources import close_all
 from tensmith.collectives.plan import Plan
 from tensmith.collectives.verifier import Proof
-from tensmith.runtime.memory import Mapping, map_code
 
 if TYPE_CHECKING:
     from tensmith.ir.loop.nodes import Function

@@ -12,14 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.errors import ClosedError, InputError, TensmithError
-from tensmith.base.os.linux.libc import function_address
+from tensmith.base.os.linux.libc import function_address, system_call_number
 from tensmith.collectives import layout
 from tensmith.collectives.calls import Description, arithmetic, numpy_dtype
 from tensmith.collectives.collection import AlgorithmCollection
 from tensmith.collectives.errors import AbortedError, CollectiveError
 from tensmith.collectives.kinds import KINDS
 from tensmith.collectives.layout import CHUNK_ALIGNMENT, Call, Entry, Member, Routine, State, Status
-from tensmith.collectives.memory import futex_call_number
 from tensmith.collectives.selection import Request
 from tensmith.collectives.staging import Staging
 from tensmith.collectives.worker import Place, Worker
@@ -74,7 +73,7 @@ class Endpoint:
         state[State.MEMORY], state[State.MEMORY_BYTES] = worker.pages.address, worker.pages.size
         state[State.TABLE] = address_of(self._table)
         state[State.RANK], state[State.WORKERS] = self.rank, self.size
-        state[State.FUTEX], state[State.ARRAY_TYPE] = futex_call_number(), id(np.ndarray)
+        state[State.FUTEX], state[State.ARRAY_TYPE] = system_call_number("futex"), id(np.ndarray)
         self._set_members(Member.WORKER, [place.worker for place in places])
         self._set_members(Member.PORT, [worker.pages.address + place.port for place in places])
         self.adopt(collection, scratch, [place.scratch for place in places])

@@ -10,7 +10,6 @@ import bisect
 import ctypes
 import mmap
 import os
-import platform
 import resource
 import threading
 import weakref
@@ -21,9 +20,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.errors import ClosedError, InputError, TensmithError
-from tensmith.base.host import usable_cores, usable_memory
+from tensmith.base.host import usable_cores
 from tensmith.base.numbers import checked_count
-from tensmith.base.os.linux.libc import libc
+from tensmith.base.os import usable_memory
+from tensmith.base.os.linux.libc import libc, system_call_number
+from tensmith.base.os.linux.memory import map_pages, reservable_bytes
 from tensmith.base.resources import Resource
 from tensmith.collectives.layout import LINE, SCRATCH_BYTES, Host, Seat, Status, port_bytes
 from tensmith.collectives.plan import MAX_WORKERS
@@ -31,11 +32,6 @@ from tensmith.collectives.plan import MAX_WORKERS
 FUTEX_WAIT, FUTEX_WAKE = 0, 1
 
 _KEPT_BYTES = 256 << 10  # a smaller block keeps its pages when freed, since it will soon be used again
-_MAP_FAILED = ctypes.c_void_p(-1).value
-
-
-def futex_call_number() -> int:
-    return 202 if platform.machine() == "x86_64" else 98
 
 
 def whole_pages(size: int) -> int:
@@ -47,10 +43,8 @@ class Pages:
 
     def __init__(self, descriptor: int) -> None:
         self.size = os.fstat(descriptor).st_size
-        start = libc().mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
-        if start == _MAP_FAILED:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self.address: int = start
+        start = map_pages(self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor)
+        self.address = start
         self._resource = Resource("shared memory", partial(libc().munmap, start, self.size))
         libc().madvise(start, self.size, mmap.MADV_DONTDUMP)  # a core dump would fill in every hole
         self.slots = (ctypes.c_int64 * (self.size // 8)).from_address(start)
@@ -121,7 +115,7 @@ class SharedMemory:
             bell = Host.SEATS + worker * LINE + Seat.BELL
             pages.slots[bell] = 0
             libc().syscall(
-                *map(ctypes.c_long, (futex_call_number(), pages.address + 8 * bell, FUTEX_WAKE, 1))
+                *map(ctypes.c_long, (system_call_number("futex"), pages.address + 8 * bell, FUTEX_WAKE, 1))
             )
 
     def close(self) -> None:
@@ -191,7 +185,7 @@ def _reserved_bytes(workers: int) -> int:
 
 def _region_bytes(workers: int) -> int:
     """Only addresses are spent, so any one worker may have all the memory, unless a limit forbids it."""
-    total = min(workers * usable_memory(), 1 << (42 if platform.machine() == "x86_64" else 36))
+    total = min(workers * usable_memory(), reservable_bytes())
     for limit, share in ((resource.RLIMIT_AS, 4), (resource.RLIMIT_FSIZE, 2)):
         if (allowed := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
             total = min(total, allowed // share)

@@ -1,6 +1,4 @@
-"""Keeps a checkpoint from gathering in memory while it is compiled, and afterwards."""
-
-import ctypes
+"""Keeps a checkpoint from gathering in memory while it is compiled."""
 
 from tensmith.compiler.observer import Observer
 from tensmith.llm.tensor_files import Tensors
@@ -15,9 +13,3 @@ class Paging(Observer):
     def progress(self, stage: str, done: int, total: int) -> None:
         self._tensors.drop_pages()
         self._observer.progress(stage, done, total)
-
-
-def return_freed_memory() -> None:
-    """glibc would keep most of the quantised matrices' memory, since small live blocks lie among them."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(ctypes.c_size_t(0))

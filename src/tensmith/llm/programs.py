@@ -9,6 +9,7 @@ from tensmith.api.cache import Cache
 from tensmith.api.compiling import Watch, cached_model, is_cached
 from tensmith.api.model import Model
 from tensmith.api.options import Options, checked_options
+from tensmith.base.os import return_freed_memory
 from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.steps import cache_names
 
@@ -33,8 +34,6 @@ def open_program(
 
     def write(file: BinaryIO) -> None:
         with watch() as observer:
-            from tensmith.llm.paging import return_freed_memory
-
             _build(checkpoint, variant, options, file, observer)
             return_freed_memory()
         checkpoint.require_unchanged()

@@ -1,7 +1,6 @@
 """Runs one worker's compiled program over its key-value cache."""
 
 import math
-import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensmith.api.model import Model
 from tensmith.base.errors import ClosedError, InputError
+from tensmith.base.os import zeroed_pages
 from tensmith.base.resources import Resource
 
 LEAST_CAPACITY = 1024
@@ -70,12 +70,11 @@ class KeyValueCache:
         return grown
 
     def _allocate(self, capacity: int) -> list[NDArray[Any]]:
-        """Pages take memory only once they are written."""
         _, groups, _, width = self._inputs[0].shape
         shape, dtype = (len(self._inputs), 2, int(groups), capacity, int(width)), self._inputs[0].dtype
         size = math.prod(shape) * np.dtype(dtype).itemsize
         try:
-            memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            memory = zeroed_pages(size)
         except OSError:
             raise InputError(
                 f"there is no memory for a cache of {capacity:,} tokens ({size:,} bytes)"

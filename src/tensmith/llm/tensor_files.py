@@ -4,7 +4,6 @@ import json
 import mmap
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from tensmith.base.dtypes import bfloat16, float16, float32
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
+from tensmith.base.os import drop_pages
 from tensmith.llm.config import read_json
 
 SINGLE = "model.safetensors"
@@ -96,8 +96,7 @@ class Tensors:
     def drop_pages(self) -> None:
         """Take the pages that have been read out of this process. Views stay valid, and read them again."""
         for mapping in self._mappings:
-            with suppress(OSError):  # as when memory is locked
-                mapping.madvise(mmap.MADV_DONTNEED)
+            drop_pages(mapping)
 
     def unread(self) -> dict[str, str]:
         """From the short name of each tensor that nothing has asked for, to its name in the file."""

@@ -7,7 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from tensmith.base.host import cpu_name, host_target, last_level_cache_bytes, usable_cores, usable_memory
+from tensmith.base.host import host_target, usable_cores
+from tensmith.base.os import cpu_name, last_level_cache_bytes, usable_memory
 from tensmith.profiling.records import Machine
 from tensmith.runtime.executable import Executable
 

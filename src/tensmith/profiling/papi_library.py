@@ -10,7 +10,7 @@ from ctypes import byref, c_char_p, c_int, c_longlong, c_ulong, c_void_p
 from functools import cache
 
 from tensmith.base.errors import InputError, TensmithError, UnsupportedError
-from tensmith.base.os.linux.libc import function_address
+from tensmith.base.os import function_address
 from tensmith.profiling import perf_events
 
 _NULL = -1

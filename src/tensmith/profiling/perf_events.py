@@ -3,13 +3,12 @@
 import ctypes
 import errno
 import os
-import platform
 import re
 import struct
 from pathlib import Path
 
 from tensmith.base.host import require_supported_host
-from tensmith.base.os.linux.libc import libc
+from tensmith.base.os.linux.libc import last_error, libc, system_call_number
 
 # The numbers are those of <linux/perf_event.h>, and the names those of `perf list`.
 _HARDWARE, _SOFTWARE, _CACHE, _RAW = 0, 1, 3, 4
@@ -40,7 +39,6 @@ NOT_OFFERED = (
 )
 TOO_MANY = "the CPU has too few free counters. Split the events between collectors, which take turns"
 
-_SYSTEM_CALLS = {"x86_64": 298, "aarch64": 241}
 _ATTRIBUTES = struct.Struct("=IIQ16xQQ16x")  # type, size, config, read_format, flags: the first version
 _READ_GROUP_WITH_TIMES = 1 | 2 | 8
 _DISABLED = 1
@@ -120,9 +118,9 @@ def _open(name: str, thread_id: int, leader: int, flags: int) -> int:
     packed = _ATTRIBUTES.pack(kind, _ATTRIBUTES.size, config, _READ_GROUP_WITH_TIMES, flags)
     attributes, any_cpu = ctypes.create_string_buffer(packed), -1
     number, *rest = map(
-        ctypes.c_long, (_SYSTEM_CALLS[platform.machine()], thread_id, any_cpu, leader, _CLOSE_ON_EXEC)
+        ctypes.c_long, (system_call_number("perf_event_open"), thread_id, any_cpu, leader, _CLOSE_ON_EXEC)
     )
     descriptor: int = libc().syscall(number, attributes, *rest)
     if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise last_error()
     return descriptor

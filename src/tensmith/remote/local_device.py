@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tensmith import threads
 from tensmith.api.model import Model
 from tensmith.api.timing import Timing
+from tensmith.base.os import Mapping
 from tensmith.profiling import MetricCollector, PapiCollector, PerfCollector, Report
 from tensmith.remote.buffers import BufferPool
 from tensmith.remote.device import (
@@ -27,7 +28,6 @@ from tensmith.remote.device import (
 )
 from tensmith.remote.scratchpad import Scratchpad
 from tensmith.runtime.executable import Executable
-from tensmith.runtime.memory import Mapping
 from tensmith.runtime.values import Closure, Value
 
 _COLLECTORS: dict[str, Callable[[Sequence[str]], MetricCollector]] = {

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 import xxhash
 
 from tensmith.base.errors import ModelError, UnsupportedError
+from tensmith.base.os import HUGE_PAGE, Mapping, cache_in_huge_pages
 from tensmith.runtime.abi import ALIGNMENT
-from tensmith.runtime.memory import HUGE_PAGE, Mapping, cache_in_huge_pages
 
 FORMAT = 1
 

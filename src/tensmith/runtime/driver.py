@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.errors import InputError
-from tensmith.base.host import spare_memory, usable_memory
-from tensmith.base.os.linux.libc import function_address
+from tensmith.base.os import function_address, spare_memory, usable_memory
 from tensmith.runtime import abi
 from tensmith.runtime.abi import SWEEP_POSITION, Failure, Register, Status
 from tensmith.runtime.artifact import Artifact

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError
-from tensmith.base.os.linux.libc import libc
+from tensmith.base.os import free
 from tensmith.runtime import abi
 from tensmith.runtime.abi import DONATED, DTYPE_NAMES, IMMORTAL, SLOT_BYTES, Block, Kind
 from tensmith.runtime.conversion import Converter
@@ -221,7 +221,7 @@ def _copy_tensor(address: int, adopted: list[NDArray[Any]] | None) -> NDArray[An
             owner = _Owner(view)
             adopted.append(np.asarray(owner).view(view.dtype).reshape(view.shape))
             WORDS[start + _BLOCK_BYTES] = 0
-            weakref.finalize(owner, libc().free, address - Block.VALUE * SLOT_BYTES).atexit = False
+            weakref.finalize(owner, free, address - Block.VALUE * SLOT_BYTES).atexit = False
             return adopted[-1]
     return view.copy()
 

@@ -20,6 +20,7 @@ from tensmith.backends.llvm.target import TargetLowering
 from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.errors import TensmithError
 from tensmith.base.host import usable_cores
+from tensmith.base.os import anonymous_file
 from tensmith.base.resources import Resource
 from tensmith.ir.loop.nodes import Function
 
@@ -99,7 +100,7 @@ class _Worker:
             self.connection, theirs = Pipe()
             stack.enter_context(self.connection)
             with theirs:
-                self._log = stack.enter_context(open(os.memfd_create("log"), "rb"))  # noqa: SIM115
+                self._log = stack.enter_context(open(anonymous_file("log"), "rb"))  # noqa: SIM115
                 self._process = _start_process(theirs.fileno(), self._log)
         except OSError as error:
             raise TensmithError(f"cannot start a compile worker: {error}") from error

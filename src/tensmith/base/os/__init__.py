@@ -1,1 +1,66 @@
-"""What the core asks of the operating system."""
+"""What the core asks of the operating system. This is the one place that names a system's folder.
+
+Importing it calls nothing that a system may lack, so that an unsupported one can be told why it is refused.
+"""
+
+from tensmith.base.os.linux.cpu import (
+    cache_sizes,
+    cpu_features,
+    cpu_name,
+    cpu_quotas,
+    last_level_cache_bytes,
+    process_cpus,
+    spare_memory,
+    thread_cpus,
+    tune_name,
+    usable_memory,
+)
+from tensmith.base.os.linux.files import acquire_lock, anonymous_file, release_lock
+from tensmith.base.os.linux.libc import function_address
+from tensmith.base.os.linux.memory import (
+    ADDRESS_SPACE,
+    HUGE_PAGE,
+    Mapping,
+    cache_in_huge_pages,
+    drop_pages,
+    free,
+    map_code,
+    return_freed_memory,
+    zeroed_pages,
+)
+from tensmith.base.os.linux.threads import (
+    MONOTONIC_CLOCK,
+    NativeThread,
+    initialise_semaphore,
+    with_signals_blocked,
+)
+
+__all__ = [
+    "ADDRESS_SPACE",
+    "HUGE_PAGE",
+    "MONOTONIC_CLOCK",
+    "Mapping",
+    "NativeThread",
+    "acquire_lock",
+    "anonymous_file",
+    "cache_in_huge_pages",
+    "cache_sizes",
+    "cpu_features",
+    "cpu_name",
+    "cpu_quotas",
+    "drop_pages",
+    "free",
+    "function_address",
+    "initialise_semaphore",
+    "last_level_cache_bytes",
+    "map_code",
+    "process_cpus",
+    "release_lock",
+    "return_freed_memory",
+    "spare_memory",
+    "thread_cpus",
+    "tune_name",
+    "usable_memory",
+    "with_signals_blocked",
+    "zeroed_pages",
+]

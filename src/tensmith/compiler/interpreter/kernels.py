@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.errors import ClosedError, InputError
-from tensmith.base.host import usable_memory
+from tensmith.base.os import Mapping, map_code, usable_memory
 from tensmith.base.resources import Resource, close_all
 from tensmith.compiler.backend import Backend
 from tensmith.compiler.fusion.group import Group
@@ -23,7 +23,7 @@ from tensmith.ir.expr.size import Atom, Poly, Size, atom_of, leaves, lift, subst
 from tensmith.ir.graph.node import Node, placeholder
 from tensmith.ir.graph.types import FRESH_PREFIX, map_sizes
 from tensmith.runtime.abi import ALIGNMENT, Context, Failure
-from tensmith.runtime.memory import Mapping, address_of, map_code
+from tensmith.runtime.memory import address_of
 
 _KERNEL_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 _FAILURE_TYPE, _CONTEXT_TYPE = ctypes.c_int64 * len(Failure), ctypes.c_int64 * len(Context)

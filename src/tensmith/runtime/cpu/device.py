@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 from tensmith.base.errors import UnsupportedError
 from tensmith.base.host import host_features, host_level
+from tensmith.base.os import map_code
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.cpu.pool import POOL
-from tensmith.runtime.memory import map_code
 
 _VM_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
 _BRIEF_VM_TYPE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)  # keeps it

@@ -3,16 +3,14 @@
 import ctypes
 import operator
 import os
-import signal
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+from tensmith.base import os as system
 from tensmith.base.errors import InputError
 from tensmith.base.host import default_threads
-from tensmith.base.os.linux.libc import function_address, libc
-from tensmith.base.resources import Resource, close_all
-from tensmith.runtime import memory
+from tensmith.base.resources import close_all
 from tensmith.runtime.abi import MAX_THREADS, POOL_HEADER_SLOTS, SEAT_SLOTS, SLOT_BYTES, Pool, Seat
 
 _LIBC_SLOTS = (Pool.SEM_WAIT, Pool.SEM_POST, Pool.SCHED_YIELD, Pool.CLOCK_GETTIME)
@@ -28,10 +26,10 @@ class NativePool:
     """The pool's code, memory and workers. It outlives the artifact that its code was copied from."""
 
     def __init__(self, image: memoryview, entries: Mapping[str, int]) -> None:
-        self._code = memory.map_code(image)
-        self._memory = memory.Mapping("pools", (POOL_HEADER_SLOTS + MAX_THREADS * SEAT_SLOTS) * SLOT_BYTES)
-        self._slots = self._memory.slots()
-        self._workers: list[_Worker] = []
+        self._code = system.map_code(image)
+        self._memory = system.Mapping("pools", (POOL_HEADER_SLOTS + MAX_THREADS * SEAT_SLOTS) * SLOT_BYTES)
+        self._slots = self._memory.view().cast("q")
+        self._workers: list[system.NativeThread] = []
         self.address = self._memory.address
         self.launch = self._code.address + entries["launch"]
         self._work = self._code.address + entries["work"]
@@ -48,15 +46,12 @@ class NativePool:
 
     def start(self, threads: int, cpus: tuple[int, ...]) -> int:
         """Have `threads` threads, counting the caller, or as many as the system allows."""
-        # Workers inherit this mask, which leaves the process's signals to Python's threads.
-        faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-        try:
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+
+        def start_workers() -> None:
             while self.threads < threads and self._start_worker(cpus):
                 pass
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+        system.with_signals_blocked(start_workers)
         return min(threads, self.threads)
 
     def stop(self) -> None:
@@ -82,7 +77,7 @@ class NativePool:
     def _initialise(self) -> None:
         self._slots[Pool.THREADS] = 1
         for slot in _LIBC_SLOTS:
-            self._slots[slot] = function_address(slot.name.lower())
+            self._slots[slot] = system.function_address(slot.name.lower())
 
     def _join_workers(self) -> None:
         if self._workers:
@@ -96,10 +91,10 @@ class NativePool:
         index = self.threads
         seat = POOL_HEADER_SLOTS + index * SEAT_SLOTS
         self._slots[seat + Seat.POOL], self._slots[seat + Seat.INDEX] = self.address, index
-        libc().sem_init(self.address + (seat + Seat.SEMAPHORE) * SLOT_BYTES, 0, 0)
+        system.initialise_semaphore(self.address + (seat + Seat.SEMAPHORE) * SLOT_BYTES)
         # It is counted before it exists, so that no interrupt can leave it running unknown. Until then, the
         # other threads take its share.
-        worker = _Worker()
+        worker = system.NativeThread()
         try:
             self._workers.append(worker)
             self._slots[Pool.THREADS] = index + 1
@@ -110,38 +105,10 @@ class NativePool:
                 del self._workers[index - 1 :]
                 worker.join()
         if worker.handle:
-            libc().pthread_setname_np(worker.handle, b"tensmith-%d" % index)
+            worker.set_name(f"tensmith-{index}")
             # Left alone it would inherit the affinity of its creator, which may be pinned to one CPU.
-            worker.pin([cpus[index % len(cpus)]] if cpus else os.sched_getaffinity(os.getpid()))
+            worker.pin([cpus[index % len(cpus)]] if cpus else system.process_cpus())
         return bool(worker.handle)
-
-
-class _Worker:
-    """The C library writes both `handle` and `_result`, so they are true wherever an interrupt falls."""
-
-    def __init__(self) -> None:
-        self.handle, self._result = ctypes.c_void_p(), ctypes.c_void_p(1)
-        self.resource = Resource("threads", lambda: None)
-
-    @property
-    def id(self) -> int:
-        """Linux names a thread's CPU clock after its id, which C libraries give out in no other way."""
-        clock = ctypes.c_int()
-        libc().pthread_getcpuclockid(self.handle, ctypes.byref(clock))
-        return ~(clock.value >> 3)
-
-    def start(self, routine: int, argument: int) -> None:
-        if libc().pthread_create(ctypes.byref(self.handle), None, routine, argument):
-            self.handle.value = None
-
-    def pin(self, cpus: Collection[int]) -> None:
-        mask = sum(1 << cpu for cpu in cpus).to_bytes(SLOT_BYTES * (max(cpus) // 64 + 1), "little")
-        libc().pthread_setaffinity_np(self.handle, len(mask), mask)
-
-    def join(self) -> None:
-        if self.handle and self._result:
-            libc().pthread_join(self.handle, ctypes.byref(self._result))
-        self.resource.close()
 
 
 class ProcessPool:
@@ -251,7 +218,7 @@ class ProcessPool:
 
 
 def _checked_cpus(cpus: Iterable[int]) -> tuple[int, ...]:
-    allowed = os.sched_getaffinity(os.getpid())
+    allowed = system.process_cpus()
     chosen = tuple(cpus) if isinstance(cpus, Iterable) else ()
     if not chosen or not all(hasattr(cpu, "__index__") and cpu in allowed for cpu in chosen):
         raise InputError(f"cpus must list CPUs that this process may use, {sorted(allowed)}, not {cpus!r}")

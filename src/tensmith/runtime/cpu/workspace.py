@@ -5,8 +5,9 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
+from tensmith.base.os import Mapping
 from tensmith.runtime.abi import CONTEXT_SLOTS, SLOT_BYTES, Context, Register
-from tensmith.runtime.memory import Mapping, address_of
+from tensmith.runtime.memory import address_of
 
 # An arena larger than this is given back as soon as it looks like a one-off.
 LARGE_ARENA_BYTES = 32 << 20

@@ -8,8 +8,8 @@ from tensmith.backends.cpu.isa import isa_of
 from tensmith.backends.cpu.link.elf import LinkError
 from tensmith.backends.llvm.optimiser import object_code
 from tensmith.base.host import host_level
+from tensmith.base.os import map_code
 from tensmith.base.target import LEVELS
-from tensmith.runtime.memory import map_code
 
 SCALE = """
 define hidden double @scale(double %x) nounwind {

@@ -1,6 +1,8 @@
 """The few functions of the C library that the runtime needs."""
 
 import ctypes
+import os
+import platform
 from ctypes import c_int, c_int64, c_size_t, c_uint, c_void_p
 from functools import cache
 
@@ -17,6 +19,10 @@ _SIGNATURES = {
     "pthread_setaffinity_np": (c_int, c_void_p, c_size_t, c_void_p),
     "pthread_setname_np": (c_int, c_void_p, ctypes.c_char_p),
 }
+_SYSTEM_CALLS = {
+    "futex": {"x86_64": 202, "aarch64": 98},
+    "perf_event_open": {"x86_64": 298, "aarch64": 241},
+}
 
 
 @cache
@@ -31,3 +37,12 @@ def libc() -> ctypes.CDLL:
 
 def function_address(name: str) -> int:
     return ctypes.cast(getattr(libc(), name), c_void_p).value or 0
+
+
+def last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def system_call_number(name: str) -> int:
+    """For a call that the C library does not wrap."""
+    return _SYSTEM_CALLS[name][platform.machine()]
