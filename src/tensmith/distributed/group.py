@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from tensmith.api.compiling import compile as compile_model
 from tensmith.base.errors import InputError
 from tensmith.base.files import checked_path
+from tensmith.base.os.processes import search_path
 from tensmith.collectives.calls import arithmetic, checked_dtype, checked_shape
 from tensmith.distributed import tasks
 from tensmith.distributed.controller import Controller, Team
-from tensmith.distributed.crew import search_path
 from tensmith.distributed.dref import DRef
 from tensmith.distributed.messages import Kind
 from tensmith.distributed.payloads import Body

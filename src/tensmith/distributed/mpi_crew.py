@@ -19,12 +19,19 @@ from typing import IO
 
 from tensmith.base.errors import InputError, UnsupportedError, WorkerError
 from tensmith.base.files import checked_path
+from tensmith.base.os.processes import (
+    Process,
+    await_exit,
+    describe_exit,
+    kill_group,
+    python_command,
+    start_child,
+)
 from tensmith.base.resources import Resource, close_all
 from tensmith.distributed.cores import worker_environment
-from tensmith.distributed.crew import Crew, python_command
+from tensmith.distributed.crew import PYTHON_OPTIONS, Crew
 from tensmith.distributed.links import Links
 from tensmith.distributed.mpi_rank import GREETING, TOKEN_BYTES, tune_connection
-from tensmith.distributed.process_crew import await_exit, describe_exit, kill_group
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05
@@ -61,7 +68,7 @@ class MpiCrew(Crew):
             raise InputError(f"address must be a host name or an IP address, not {address!r}")
         self._mpiexec = _find_mpiexec(mpiexec)
         self._address, self._start_timeout, self._threads = address, start_timeout, threads
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Process | None = None
         self._relay: threading.Thread | None = None
         self._last_words = b""
         self._counted = ExitStack()
@@ -76,13 +83,10 @@ class MpiCrew(Crew):
             if ipaddress.ip_address(address).is_loopback:
                 environment = _one_host_environment(count) | environment
             hosts = ["-host", ",".join(self._hosts)] if self._hosts else []
-            program = python_command("tensmith.distributed.mpi_rank", count)
-            self._process = process = subprocess.Popen(
-                [self._mpiexec, *self._options, *hosts, "-n", str(count), *program],
-                stdin=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=environment,
-                start_new_session=True,  # Ctrl-C reaches the controller alone
+            program = python_command("tensmith.distributed.mpi_rank", count, options=PYTHON_OPTIONS)
+            command = [self._mpiexec, *self._options, *hosts, "-n", str(count), *program]
+            self._process = process = start_child(
+                command, subprocess.PIPE, stderr=subprocess.PIPE, env=environment
             )
             for _ in range(count):
                 self._counted.callback(Resource("workers", lambda: None).close)
@@ -109,7 +113,7 @@ class MpiCrew(Crew):
     def _end_mpiexec(self) -> None:
         if (process := self._process) is not None:
             # Ranks that are still starting exit when they find no controller. Killed, they could leave files.
-            if not await_exit(process, time.monotonic() + _EXIT_SECONDS):
+            if await_exit(process, time.monotonic() + _EXIT_SECONDS) is None:
                 process.terminate()  # which it passes on to the ranks
                 await_exit(process, time.monotonic() + _EXIT_SECONDS)
             kill_group(process)
@@ -124,8 +128,9 @@ class MpiCrew(Crew):
         with selectors.DefaultSelector() as selector, ExitStack() as accepted:
             selector.register(listener, selectors.EVENT_READ)
             while len(admitted) < count * Links.COUNT:
-                if await_exit(self._process, 0) or self._process.returncode is not None:
-                    raise self._failed_start(f"mpiexec {describe_exit(self._process)}")
+                status = await_exit(self._process, 0)
+                if status is not None or self._process.returncode is not None:
+                    raise self._failed_start(f"mpiexec {describe_exit(status)}")
                 if time.monotonic() > deadline:
                     raise self._failed_start(f"they did not connect in {self._start_timeout:g} seconds")
                 for key, _ in selector.select(_POLL_SECONDS):

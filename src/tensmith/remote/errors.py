@@ -1,6 +1,5 @@
 """The kinds of `RemoteError`, and how an error crosses the wire."""
 
-import signal
 from typing import Any
 
 from tensmith.base.errors import (
@@ -63,11 +62,3 @@ def error_fields(error: Exception) -> dict[str, Any]:
 def error_from(fields: dict[str, Any]) -> RemoteError:
     _, kind = _KINDS.get(str(fields.get("kind")), (None, RemoteError))
     return kind(str(fields.get("message")))
-
-
-def fate(status: int) -> str:
-    """How a process ended, given its status as `subprocess` reports it."""
-    if status >= 0:
-        return f"exited with status {status}"
-    names = {each.value: each.name for each in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}"

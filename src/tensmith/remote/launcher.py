@@ -5,14 +5,19 @@ import os
 import select
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from tensmith.remote.errors import fate
+from tensmith.base.os.processes import (
+    Process,
+    describe_exit,
+    kill_group,
+    python_command,
+    start_child,
+)
 from tensmith.remote.security import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE
 from tensmith.remote.wire import Fields, hang_up
 
@@ -26,10 +31,8 @@ class Launcher:
     def __init__(self, root: Path) -> None:
         self._root = root
         hidden = (TOKEN_VARIABLE, TOKEN_FILE_VARIABLE)
-        self._environment = {name: value for name, value in os.environ.items() if name not in hidden} | {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            "OPENBLAS_NUM_THREADS": "1",  # a process that forks must have no other threads
-        }
+        self._environment = {name: value for name, value in os.environ.items() if name not in hidden}
+        self._environment["OPENBLAS_NUM_THREADS"] = "1"  # a process that forks must have no other threads
         self._start()
 
     def launch(self, orders: Fields, connection: socket.socket, notify: Callable[[], object]) -> "Child":
@@ -49,8 +52,7 @@ class Launcher:
         """Call it when no session is running."""
         hang_up(self._socket)
         self._socket.close()
-        self._process.kill()
-        self._process.wait()
+        kill_group(self._process)
 
     def _start(self) -> None:
         with ExitStack() as stack:
@@ -58,12 +60,9 @@ class Launcher:
             stack.enter_context(self._socket).setblocking(True)
             with theirs:
                 theirs.setblocking(True)
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-u", "-m", _MAIN, self._root],
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    env=self._environment,
-                    start_new_session=True,  # Ctrl-C reaches the server alone, which ends things in order
+                command = python_command(_MAIN, str(self._root), options=["-u"])
+                self._process = start_child(
+                    command, theirs.fileno(), stdout=subprocess.DEVNULL, env=self._environment
                 )
             stack.pop_all()
 
@@ -81,7 +80,7 @@ class Child:
 
     def __init__(
         self,
-        launcher: subprocess.Popen[bytes],
+        launcher: Process,
         orders: socket.socket,
         output: int,
         report: int,
@@ -140,11 +139,11 @@ class Child:
         try:
             status = int(self._orders.recv(MESSAGE_BYTES))
         except (OSError, ValueError):
-            return f"the server's launcher {fate(self._launcher.wait())}"
+            return f"the server's launcher {describe_exit(self._launcher.wait(), brief=True)}"
         try:
             report = json.loads(self._reported.removeprefix(READY))
         except ValueError:
-            return f"the session's process {fate(status)}"
+            return f"the session's process {describe_exit(status, brief=True)}"
         self.failures = report["failures"]
         return report["reason"] or "the session's process was told to stop"
 

@@ -11,7 +11,6 @@ import select
 import shutil
 import signal
 import socket
-import sys
 import time
 import traceback
 from contextlib import suppress
@@ -100,8 +99,8 @@ def _wait(
     return ready
 
 
-if __name__ == "__main__":
+def main(root: str) -> None:
     with suppress(ConnectionError), socket.socket(fileno=os.dup(0)) as parent:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         serve(parent)
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    shutil.rmtree(root, ignore_errors=True)

@@ -1,18 +1,13 @@
 """A compile worker: reads LLVM text from its parent and answers with objects, until the parent hangs up."""
 
-import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from tensmith.backends.llvm.optimiser import object_code
 
 
-def serve(descriptor: int) -> None:
+def main(descriptor: int) -> None:
     with Connection(descriptor) as parent, suppress(EOFError, ConnectionError):
         parent.send_bytes(b"")
         while True:
             parent.send_bytes(object_code(*parent.recv()))
-
-
-if __name__ == "__main__":
-    serve(int(sys.argv[1]))

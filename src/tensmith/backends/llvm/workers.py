@@ -1,12 +1,10 @@
 """Turns many functions into objects, on all cores when there are enough of them.
 
 One lock covers all of LLVM in a process, and LLVM's memory stays with it, so large jobs go to fresh
-processes. Those start from a module of their own, since `multiprocessing` would import the user's script.
+processes.
 """
 
 import os
-import signal
-import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -21,6 +19,13 @@ from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.errors import TensmithError
 from tensmith.base.host import usable_cores
 from tensmith.base.os import anonymous_file
+from tensmith.base.os.processes import (
+    Process,
+    describe_exit,
+    kill_group,
+    python_command,
+    start_child,
+)
 from tensmith.base.resources import Resource
 from tensmith.ir.loop.nodes import Function
 
@@ -104,7 +109,7 @@ class _Worker:
                 self._process = _start_process(theirs.fileno(), self._log)
         except OSError as error:
             raise TensmithError(f"cannot start a compile worker: {error}") from error
-        stack.callback(Resource("workers", partial(_end_process, self._process)).close)
+        stack.callback(Resource("workers", partial(kill_group, self._process)).close)
 
     def send(self, job: int, name: str, text: str, machine: Machine) -> None:
         self.job, self._activity = job, f"compiling '{name}'"
@@ -115,33 +120,18 @@ class _Worker:
         try:
             return self.connection.recv_bytes()
         except (EOFError, OSError):
-            raise TensmithError(self._obituary()) from None
-
-    def _obituary(self) -> str:
-        status = self._process.wait()
-        fate = f"exited with status {status}"
-        if status < 0:
-            fate = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-        hint = "; the machine may be out of memory" if status == -signal.SIGKILL else ""
-        self._log.seek(0)
-        last_words = self._log.read()[-2000:].decode(errors="replace")
-        return f"a compile worker {fate} while {self._activity}{hint}\n{last_words}".strip()
+            end = describe_exit(self._process.wait(), self._activity)
+            self._log.seek(0)
+            last_output = self._log.read()[-2000:].decode(errors="replace")
+            raise TensmithError(f"a compile worker {end}\n{last_output}".strip()) from None
 
 
-def _start_process(descriptor: int, log: BinaryIO) -> subprocess.Popen[bytes]:
-    # The worker must find the packages that this process found, wherever they are.
-    path = os.pathsep.join(map(os.path.abspath, sys.path))
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "tensmith.backends.llvm.worker_main", str(descriptor)],
-        stdin=subprocess.DEVNULL,
+def _start_process(descriptor: int, log: BinaryIO) -> Process:
+    return start_child(
+        python_command("tensmith.backends.llvm.worker_main", descriptor),
+        new_session=False,  # Linux shares the CPUs out by session, and this work is the caller's own
         stdout=log,
         stderr=log,
         pass_fds=[descriptor],
-        env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-        process_group=0,  # Ctrl-C reaches the parent alone, which ends the workers
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
     )
-
-
-def _end_process(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    process.wait()

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from tensmith.backends.cpu.host.runner import GREETING, REQUEST_WORDS, Request
 from tensmith.backends.cpu.host.sources import feature_list
 from tensmith.base.errors import InputError
-from tensmith.remote.errors import DeviceLost, fate
+from tensmith.base.os.processes import describe_exit
+from tensmith.remote.errors import DeviceLost
 from tensmith.remote.runner.launch import command_and_input, runner_program
 
 _REQUEST, _REPLY = struct.Struct(f"<{REQUEST_WORDS}q"), struct.Struct("<qq")
@@ -128,7 +129,7 @@ class Runner:
             yield
         except (BrokenPipeError, EOFError):
             try:
-                ending = fate(self._process.wait(_EXIT_SECONDS))
+                ending = describe_exit(self._process.wait(_EXIT_SECONDS), brief=True)
             except subprocess.TimeoutExpired:
                 ending = "closed its streams"
             raise DeviceLost(f"the runner {ending}") from None

@@ -1,0 +1,83 @@
+"""The one way to start a child process, to end it, and to say how it ended.
+
+A status is as `subprocess` gives it: an exit code, or minus the number of a signal.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from tensmith.base.errors import UnsupportedError
+
+Process: TypeAlias = subprocess.Popen[bytes]
+
+_POLL_SECONDS = 0.001
+# Not `multiprocessing`, which would import the user's script again.
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "sys.stdout and sys.stdout.reconfigure(line_buffering=True); from {} import main; main({})"
+)
+
+
+def search_path() -> list[str]:
+    """`sys.path`, for any current folder. An entry that is no file may be an import hook's, and stays."""
+    entries = [entry for entry in sys.path if isinstance(entry, str)]
+    return [os.path.abspath(entry) if os.path.exists(entry or ".") else entry for entry in entries]
+
+
+def python_command(module: str, *arguments: int | str, options: Sequence[str] = ()) -> list[str]:
+    """A command that calls `module.main(*arguments)` in a new interpreter with this one's `sys.path`."""
+    if not sys.executable:
+        raise UnsupportedError("cannot start workers, as sys.executable does not name an interpreter")
+    code = _BOOTSTRAP.format(module, ", ".join(map(ascii, arguments)))
+    return [sys.executable, "-P", *options, "-c", code, *search_path()]
+
+
+def start_child(
+    command: Sequence[str], stdin: int = subprocess.DEVNULL, *, new_session: bool = True, **options: Any
+) -> Process:
+    """It leads a process group, so Ctrl-C reaches the parent alone. The `options` are `Popen`'s."""
+    group = None if new_session else 0
+    return subprocess.Popen(
+        command, stdin=stdin, start_new_session=new_session, process_group=group, **options
+    )
+
+
+def await_exit(process: Process, deadline: float) -> int | None:
+    """Its status, if one comes in time. It is not reaped, so its group's number cannot pass to another."""
+    with suppress(ChildProcessError):  # the program ignores SIGCHLD, or reaps children itself
+        while not (end := os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT | os.WNOHANG)):
+            if time.monotonic() >= deadline:
+                return None
+            time.sleep(_POLL_SECONDS)
+        return end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+    process.poll()
+    return None
+
+
+def kill_group(process: Process) -> None:
+    """Kill a child and whatever it has started, and reap it."""
+    await_exit(process, 0)
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def describe_exit(status: int | None, activity: str = "", *, brief: bool = False) -> str:
+    """As in "was killed by signal 11 (Segmentation fault) while starting", or in brief "by SIGSEGV"."""
+    when = activity and f" while {activity}"
+    if status is None:
+        return f"hung up{when}"
+    if status >= 0:
+        return f"exited with status {status}{when}"
+    if brief:
+        names = {each.value: each.name for each in signal.Signals}
+        return f"was killed by {names.get(-status, f'signal {-status}')}{when}"
+    hint = "; the machine may be out of memory" if status == -signal.SIGKILL else ""
+    return f"was killed by signal {-status} ({signal.strsignal(-status)}){when}{hint}"
