@@ -96,8 +96,8 @@ def test_the_devices_own_resources_follow_the_same_rules(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     device = asdict(DeviceSettings(host_target(), None, None, 0))
     with socket.socket() as unused, open(tmp_path / "report", "wb") as report:
-        orders = {"folder": tmp_path, "stall_seconds": 1, "device": device}
-        session_process.run_session(orders, unused, report.fileno())
+        config = {"folder": tmp_path, "stall_seconds": 1, "device": device}
+        session_process.run_session(config, unused, report.fileno())
     assert events == ["+a", "+b", "-b", "-a"]
     assert json.loads((tmp_path / "report").read_text()) == {
         "reason": "cannot acquire c: OSError: c is unplugged",

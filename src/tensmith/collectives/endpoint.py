@@ -18,7 +18,7 @@ from tensmith.collectives.calls import Description, arithmetic, numpy_dtype
 from tensmith.collectives.collection import AlgorithmCollection
 from tensmith.collectives.errors import AbortedError, CollectiveError
 from tensmith.collectives.kinds import KINDS
-from tensmith.collectives.layout import CHUNK_ALIGNMENT, Call, Entry, Member, Routine, State, Status
+from tensmith.collectives.layout import CHUNK_ALIGNMENT, CallRecord, Entry, Member, Routine, State, Status
 from tensmith.collectives.selection import Request
 from tensmith.collectives.staging import Staging
 from tensmith.collectives.worker import Place, Worker
@@ -39,15 +39,17 @@ _MAIL = ctypes.CFUNCTYPE(c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int64)
 
 
 class Prepared:
-    """Owns a `Call` record. `function(send, receive)` runs it on two arrays, and gives a `Status`."""
+    """Owns a `CallRecord`. `function(send, receive)` runs it on two arrays, and gives a `Status`."""
 
-    def __init__(self, description: Description, size: int, fields: dict[Call, int], builtin: int) -> None:
+    def __init__(
+        self, description: Description, size: int, fields: dict[CallRecord, int], builtin: int
+    ) -> None:
         self.description, self.size = description, size
         method = (ctypes.addressof(_METHOD_NAME), builtin, _METH_FASTCALL, 0)  # a `PyMethodDef`
-        slots = np.array([*(fields.get(slot, 0) for slot in Call), *method], np.int64)
+        slots = np.array([*(fields.get(slot, 0) for slot in CallRecord), *method], np.int64)
         self.address = address_of(slots)
         self.function: Callable[[object, object], int] = _new_builtin(
-            self.address + 8 * len(Call), slots, None
+            self.address + 8 * len(CallRecord), slots, None
         )
 
 
@@ -100,12 +102,16 @@ class Endpoint:
         if description.collective in KINDS and KINDS[description.collective].reduces:
             kernel = self.worker.code.reduction(*arithmetic(description.dtype, description.op))
         if (prepared := self._prepared.get((description, size, selectors))) is None:
-            fields = {Call.STATE: self.address, Call.DESCRIPTION: description.packed(), Call.BYTES: size}
+            fields = {
+                CallRecord.STATE: self.address,
+                CallRecord.DESCRIPTION: description.packed(),
+                CallRecord.BYTES: size,
+            }
             if description.collective in KINDS:
                 collection = self.collection if selectors else AlgorithmCollection()
-                fields |= {Call.KERNEL: kernel, **self._plan_fields(collection, description, size)}
+                fields |= {CallRecord.KERNEL: kernel, **self._plan_fields(collection, description, size)}
             else:
-                fields[Call.PLAN] = core["barrier"]
+                fields[CallRecord.PLAN] = core["barrier"]
             if len(self._prepared) >= _MAX_PREPARED:
                 self._prepared.clear()
             prepared = self._prepared[description, size, selectors] = Prepared(
@@ -219,7 +225,7 @@ class Endpoint:
 
     def _plan_fields(
         self, collection: AlgorithmCollection, description: Description, size: int
-    ) -> dict[Call, int]:
+    ) -> dict[CallRecord, int]:
         name, dtype, op, root = description
         algorithm = collection.select(Request(name, size, dtype, self.size, self.worker.hosts, op))
         plan, proof = algorithm.proved(self.size)
@@ -235,16 +241,16 @@ class Endpoint:
         window = min(room, _CHUNK_BYTES) * plan.chunks
         sends, receives = (KINDS[name].blocks(buffer, rank, self.size) for buffer in ("input", "output"))
         return {
-            Call.PLAN: self.worker.code.plan(plan, proof, rank),
-            Call.DIGEST: int(plan.digest[:15], 16) ^ window,
-            Call.WINDOW: window,
-            Call.ROOT: root,
-            Call.ALGORITHM: self._algorithms.index(plan.name),
-            Call.SEND_BYTES: sends * size if sends else -1,
-            Call.RECEIVE_BYTES: receives * size if receives else -1,
-            Call.SHARES_INPUT: size > _LENDING_BYTES and bool(staging.chunks(rank, "input")),
-            Call.SHARES_OUTPUT: size > _LENDING_BYTES and bool(staging.chunks(rank, "output")),
-            Call.IN_PLACE: proof.in_place,
-            Call.ITEMSIZE: element.itemsize,
-            Call.DTYPE_WORD: c_int64.from_address(id(element) + 8 * layout.DTYPE_WORD_SLOT).value,
+            CallRecord.PLAN: self.worker.code.plan(plan, proof, rank),
+            CallRecord.DIGEST: int(plan.digest[:15], 16) ^ window,
+            CallRecord.WINDOW: window,
+            CallRecord.ROOT: root,
+            CallRecord.ALGORITHM: self._algorithms.index(plan.name),
+            CallRecord.SEND_BYTES: sends * size if sends else -1,
+            CallRecord.RECEIVE_BYTES: receives * size if receives else -1,
+            CallRecord.SHARES_INPUT: size > _LENDING_BYTES and bool(staging.chunks(rank, "input")),
+            CallRecord.SHARES_OUTPUT: size > _LENDING_BYTES and bool(staging.chunks(rank, "output")),
+            CallRecord.IN_PLACE: proof.in_place,
+            CallRecord.ITEMSIZE: element.itemsize,
+            CallRecord.DTYPE_WORD: c_int64.from_address(id(element) + 8 * layout.DTYPE_WORD_SLOT).value,
         }

@@ -1,7 +1,7 @@
 """The records that Python and the generated code share. Each is an array of 64-bit slots.
 
-A host's shared memory is a `Host` header, a `Seat` for each worker, and then a region for each worker, which
-only that worker allocates from. Each member of a group has a *port* there, which only it writes.
+A host's shared memory is a `Host` header, a `Waiter` for each worker, and then a region for each worker,
+which only that worker allocates from. Each member of a group has a *port* there, which only it writes.
 """
 
 from enum import IntEnum
@@ -30,13 +30,13 @@ class Host(IntEnum):
     REGION_BYTES = 1
     CROWDED = 2  # whether workers outnumber cores
     FAULT = 3  # zero, or the status with which every call ends
-    SEATS = LINE
+    WAITERS = LINE
 
 
-class Seat(IntEnum):
+class Waiter(IntEnum):
     """What a worker sleeps on. Other workers read it to find cycles of waits."""
 
-    BELL = 0  # a futex: zero, or one more than the worker whose flag is awaited
+    FUTEX_WORD = 0  # zero, or one more than the worker whose flag is awaited
     SERIAL = 8  # odd while the following describe a wait in progress
     FLAG = 9  # an offset in shared memory
     GOAL = 10
@@ -44,12 +44,12 @@ class Seat(IntEnum):
 
 
 class Port(IntEnum):
-    NOTICES = 0  # a `Notice` for even rounds, and one for odd
+    HEADERS = 0  # a `RoundHeader` for even rounds, and one for odd
     FINISHED = 2 * LINE  # the round with which the latest call ended
     LINKS = 3 * LINE  # a `Link` for each peer, followed by a ring for each peer
 
 
-class Notice(IntEnum):
+class RoundHeader(IntEnum):
     """What a rank tells the others as it starts a round."""
 
     ROUND = 0
@@ -105,7 +105,7 @@ class State(IntEnum):
     BUSY = 25
     CALLERS = 26  # threads inside the built-in function, counted while they hold the GIL
     ROUND = 27
-    INPUT = 28  # as in this round's `Notice`
+    INPUT = 28  # as in this round's `RoundHeader`
     OUTPUT = 29
     ALGORITHM = 30  # the latest call's
     OTHER_RANK = 31  # after a mismatch: a peer that differs, and what it called
@@ -123,7 +123,7 @@ class Member(IntEnum):
     WORKER = 2  # its number on the host
 
 
-class Call(IntEnum):
+class CallRecord(IntEnum):
     """A collective, prepared for one size and type."""
 
     STATE = 0

@@ -26,7 +26,7 @@ from tensmith.base.os import usable_memory
 from tensmith.base.os.linux.libc import libc, system_call_number
 from tensmith.base.os.linux.memory import map_pages, reservable_bytes
 from tensmith.base.resources import Resource
-from tensmith.collectives.layout import LINE, SCRATCH_BYTES, Host, Seat, Status, port_bytes
+from tensmith.collectives.layout import LINE, SCRATCH_BYTES, Host, Status, Waiter, port_bytes
 from tensmith.collectives.plan import MAX_WORKERS
 
 FUTEX_WAIT, FUTEX_WAKE = 0, 1
@@ -112,10 +112,10 @@ class SharedMemory:
             return
         pages.slots[Host.FAULT] = pages.slots[Host.FAULT] or Status.ABORTED
         for worker in range(pages.slots[Host.WORKERS]):
-            bell = Host.SEATS + worker * LINE + Seat.BELL
-            pages.slots[bell] = 0
+            word = Host.WAITERS + worker * LINE + Waiter.FUTEX_WORD
+            pages.slots[word] = 0
             libc().syscall(
-                *map(ctypes.c_long, (system_call_number("futex"), pages.address + 8 * bell, FUTEX_WAKE, 1))
+                *map(ctypes.c_long, (system_call_number("futex"), pages.address + 8 * word, FUTEX_WAKE, 1))
             )
 
     def close(self) -> None:
@@ -176,7 +176,7 @@ class Heap:
 
 
 def _header_bytes(workers: int) -> int:
-    return whole_pages(8 * (Host.SEATS + workers * LINE))
+    return whole_pages(8 * (Host.WAITERS + workers * LINE))
 
 
 def _reserved_bytes(workers: int) -> int:

@@ -19,11 +19,11 @@ from tensmith.base.errors import ClosedError, InputError, TensmithError, WorkerE
 from tensmith.base.resources import Resource, close_all
 from tensmith.collectives.calls import checked_rank
 from tensmith.distributed import tasks
-from tensmith.distributed.crew import Crew, Settings
 from tensmith.distributed.dref import DRef
+from tensmith.distributed.io_loop import Epoch, IoLoop, Ticket
+from tensmith.distributed.launcher import Launcher, Settings
 from tensmith.distributed.messages import Alarm, Kind, Message
 from tensmith.distributed.payloads import LARGE_BYTES, Body, pack, unpack
-from tensmith.distributed.switchboard import Epoch, Switchboard, Ticket
 
 _MAX_BACKLOG_BYTES = 256 << 20
 _ABORT_SECONDS = 0.5  # for workers to leave their collectives, which shows who is really stuck
@@ -32,7 +32,7 @@ _NOTHING = pack((tasks.nothing, (), {}))
 _FENCE = pack((tasks.fence, (), {}))
 
 
-class Team(NamedTuple):
+class GroupSpec(NamedTuple):
     """A group's number on the workers, and its members' ranks in the session."""
 
     number: int
@@ -43,28 +43,28 @@ class Team(NamedTuple):
 
 
 class Controller:
-    """Any number of threads may use it. `bodies` map members of a team, by index, to encoded commands."""
+    """Any number of threads may use it. `bodies` map members of a group, by index, to encoded commands."""
 
-    def __init__(self, crew: Crew, count: int, settings: Settings, shutdown_timeout: float) -> None:
-        self.world = Team(0, tuple(range(count)))
+    def __init__(self, launcher: Launcher, count: int, settings: Settings, shutdown_timeout: float) -> None:
+        self.world = GroupSpec(0, tuple(range(count)))
         self._values: dict[weakref.ref[DRef], int] = {}
         self._dropped: deque[weakref.ref[DRef]] = deque()
         self.numbers = itertools.count(1)
-        self._crew, self._timeout, self._pid = crew, shutdown_timeout, os.getpid()
-        self._unfenced: set[Team] = set()
+        self._launcher, self._timeout, self._pid = launcher, shutdown_timeout, os.getpid()
+        self._unfenced: set[GroupSpec] = set()
         self._death: WorkerError | None = None
         self._closed = False
         self._ending = threading.RLock()
         body = self._pickle(self.world, settings, "the algorithms")
         try:
-            crew.start(count)
-            self._board = Switchboard(crew.links)
+            launcher.start(count)
+            self._loop = IoLoop(launcher.links)
         except BaseException as error:
-            crew.close()
+            launcher.close()
             if isinstance(error, OSError):
                 raise WorkerError(f"cannot start {count} workers: {error}") from error
             raise
-        self._resource = Resource("sessions", partial(_release, self._board, crew), "a session")
+        self._resource = Resource("sessions", partial(_release, self._loop, launcher), "a session")
         try:
             self.pids, self.hosts = zip(
                 *self._exchange(self.world, Kind.START, dict.fromkeys(range(count), body))
@@ -79,50 +79,54 @@ class Controller:
         return self._closed or self._death is not None
 
     def encode(
-        self, team: Team, function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any] | None = None
+        self,
+        group: GroupSpec,
+        function: Any,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any] | None = None,
     ) -> Body:
         """A call, with a copy of its arguments as they are now."""
-        return self._pickle(team, (function, arguments, keywords or {}), "the function or its arguments")
+        return self._pickle(group, (function, arguments, keywords or {}), "the function or its arguments")
 
     def call(
         self,
-        team: Team,
+        group: GroupSpec,
         function: Any,
         arguments: Sequence[Any],
         keywords: Mapping[str, Any] | None = None,
         kind: Kind = Kind.CALL,
     ) -> DRef:
-        body = self.encode(team, function, arguments, keywords)
-        return self.queue(team, dict.fromkeys(range(len(team.ranks)), body), kind)
+        body = self.encode(group, function, arguments, keywords)
+        return self.queue(group, dict.fromkeys(range(len(group.ranks)), body), kind)
 
-    def queue(self, team: Team, bodies: Mapping[int, Body], kind: Kind = Kind.CALL) -> DRef:
-        if self._board.backlog > _MAX_BACKLOG_BYTES and max(map(len, bodies.values())) > LARGE_BYTES:
+    def queue(self, group: GroupSpec, bodies: Mapping[int, Body], kind: Kind = Kind.CALL) -> DRef:
+        if self._loop.backlog > _MAX_BACKLOG_BYTES and max(map(len, bodies.values())) > LARGE_BYTES:
             self.ask(self.world)  # or a loop of copies could fill the controller's memory
-        result = DRef(self, team, number := next(self.numbers))
+        result = DRef(self, group, number := next(self.numbers))
         # A callback that runs no Python can neither find a lock held nor swallow Ctrl-C, as `__del__` could.
         self._values[weakref.ref(result, self._dropped.append)] = number
         self.require_open()
-        with self._board.lock:
-            self._post(team, kind, number, bodies)
+        with self._loop.lock:
+            self._post(group, kind, number, bodies)
         return result
 
-    def ask(self, team: Team, bodies: Mapping[int, Body] | None = None) -> list[Any]:
-        """Wait for the team to finish its queue, and get each member's answer: None without a body."""
+    def ask(self, group: GroupSpec, bodies: Mapping[int, Body] | None = None) -> list[Any]:
+        """Wait for the group to finish its queue, and get each member's answer: None without a body."""
         return self._exchange(
-            team, Kind.ASK, dict.fromkeys(range(len(team.ranks)), _NOTHING) | dict(bodies or {})
+            group, Kind.ASK, dict.fromkeys(range(len(group.ranks)), _NOTHING) | dict(bodies or {})
         )
 
-    def ask_one(self, team: Team, worker: int, function: Callable[..., Any], *arguments: Any) -> Any:
-        index = team.member(worker)
-        return self.ask(team, {index: self.encode(team, function, arguments)})[index]
+    def ask_one(self, group: GroupSpec, worker: int, function: Callable[..., Any], *arguments: Any) -> Any:
+        index = group.member(worker)
+        return self.ask(group, {index: self.encode(group, function, arguments)})[index]
 
-    def fetch_array(self, team: Team, worker: int, source: DRef) -> NDArray[Any]:
-        array: NDArray[Any] = self.ask_one(team, worker, tasks.as_array, source)
+    def fetch_array(self, group: GroupSpec, worker: int, source: DRef) -> NDArray[Any]:
+        array: NDArray[Any] = self.ask_one(group, worker, tasks.as_array, source)
         return array if array.flags.writeable else array.copy()
 
-    def free(self, team: Team, number: int) -> None:
+    def free(self, group: GroupSpec, number: int) -> None:
         with suppress(ClosedError, WorkerError):  # then there is nothing left to free
-            self.call(team, tasks.free, (number,), kind=Kind.STORE)
+            self.call(group, tasks.free, (number,), kind=Kind.STORE)
 
     def shutdown(self, timeout: float | None = None) -> None:
         if os.getpid() != self._pid:
@@ -138,14 +142,14 @@ class Controller:
 
     def kill(self) -> None:
         """End the workers now, whatever they are doing."""
-        with self._board.lock:
+        with self._loop.lock:
             self._closed = True
         with self._ending:
             self._resource.close()
 
-    def _pickle(self, team: Team, value: object, what: str) -> Body:
+    def _pickle(self, group: GroupSpec, value: object, what: str) -> Body:
         def reduce_dref(item: object) -> Any:
-            return item.reduce_for(self, team) if isinstance(item, DRef) else NotImplemented
+            return item.reduce_for(self, group) if isinstance(item, DRef) else NotImplemented
 
         try:
             return pack(value, reduce_dref)
@@ -157,90 +161,88 @@ class Controller:
             raise ClosedError("a session cannot be used in a forked child of the process that opened it")
         if self._closed:
             raise ClosedError("the session has been shut down")
-        if self._board.dead is not None:
-            raise self._bury(self._board.dead)
+        if self._loop.dead is not None:
+            raise self._report_death(self._loop.dead)
 
-    def _bury(self, rank: int) -> WorkerError:
+    def _report_death(self, rank: int) -> WorkerError:
         with self._ending:
             if self._death is None:
-                self._death = WorkerError(f"worker {rank} {self._crew.fate(rank)}", rank)
+                self._death = WorkerError(f"worker {rank} {self._launcher.describe_exit(rank)}", rank)
                 self._resource.close()
         return WorkerError(str(self._death), rank)
 
-    def _post(self, team: Team, kind: Kind, number: int, bodies: Mapping[int, Body]) -> None:
-        """Needs the switchboard's lock."""
-        if self._closed or self._board.dead is not None:
+    def _post(self, group: GroupSpec, kind: Kind, number: int, bodies: Mapping[int, Body]) -> None:
+        """Needs the I/O loop's lock."""
+        if self._closed or self._loop.dead is not None:
             return  # since the caller checked. The next call says so
         if self._dropped:
             numbers = [self._values.pop(self._dropped.popleft()) for _ in range(len(self._dropped))]
             body = pack((tasks.forget, (numbers,), {}))
-            self._board.post(dict.fromkeys(self.world.ranks, Message(Kind.STORE, body=body)))
+            self._loop.post(dict.fromkeys(self.world.ranks, Message(Kind.STORE, body=body)))
         if kind != Kind.STORE:
             # A worker that moved on to another group would never meet one left waiting in this group.
-            for other in sorted(self._unfenced - {team}):
-                if not set(other.ranks).isdisjoint(team.ranks):
-                    self._board.post(dict.fromkeys(other.ranks, Message(Kind.CALL, other.number, 0, _FENCE)))
+            for other in sorted(self._unfenced - {group}):
+                if not set(other.ranks).isdisjoint(group.ranks):
+                    self._loop.post(dict.fromkeys(other.ranks, Message(Kind.CALL, other.number, 0, _FENCE)))
                     self._unfenced.remove(other)
-            (self._unfenced.add if kind == Kind.CALL else self._unfenced.discard)(team)
-        self._board.post(
-            {team.ranks[i]: Message(kind, team.number, number, body) for i, body in bodies.items()}
+            (self._unfenced.add if kind == Kind.CALL else self._unfenced.discard)(group)
+        self._loop.post(
+            {group.ranks[i]: Message(kind, group.number, number, body) for i, body in bodies.items()}
         )
 
-    def _exchange(self, team: Team, kind: Kind, bodies: Mapping[int, Body]) -> list[Any]:
+    def _exchange(self, group: GroupSpec, kind: Kind, bodies: Mapping[int, Body]) -> list[Any]:
         self.require_open()
-        board, ticket, number = self._board, Ticket(len(bodies)), next(self.numbers)
+        loop, ticket, number = self._loop, Ticket(len(bodies)), next(self.numbers)
 
         def settled() -> bool:
             blamed = epoch.failure is not None and not epoch.failure[1].is_victim
-            superseded = epoch is not board.epoch
-            return blamed or superseded or ticket.complete or not board.connected
+            superseded = epoch is not loop.epoch
+            return blamed or superseded or ticket.complete or not loop.connected
 
         try:
-            with board.lock:
-                epoch, board.tickets[number] = board.epoch, ticket
-                self._post(team, kind, number, bodies)
-            board.wait_for(settled)
+            with loop.lock:
+                epoch, loop.tickets[number] = loop.epoch, ticket
+                self._post(group, kind, number, bodies)
+            loop.wait_for(settled)
         finally:
-            board.tickets.pop(number, None)
-        with board.lock:
+            loop.tickets.pop(number, None)
+        with loop.lock:
             if epoch.failure is not None:
-                if epoch is board.epoch and not self._closed and board.connected:
-                    board.post(
-                        dict.fromkeys(self.world.ranks, Message(Kind.RECOVER, number=epoch.number + 1))
-                    )
-                    board.epoch = Epoch(epoch.number + 1)
+                if epoch is loop.epoch and not self._closed and loop.connected:
+                    loop.post(dict.fromkeys(self.world.ranks, Message(Kind.RECOVER, number=epoch.number + 1)))
+                    loop.epoch = Epoch(epoch.number + 1)
                 raise _worker_error(epoch)
         if not ticket.complete:
             self.require_open()
             raise TensmithError("the session has lost its connections to the workers")
         try:
-            return [unpack(ticket.answers[rank] or b"") for rank in team.ranks]
+            return [unpack(ticket.answers[rank] or b"") for rank in group.ranks]
         except Exception as error:
             raise TensmithError(f"cannot unpickle a worker's value: {error!r}") from error
 
     def _finish(self, timeout: float) -> None:
-        board = self._board
-        with board.lock:
+        loop = self._loop
+        with loop.lock:
             if self._unfenced:
                 self._post(self.world, Kind.CALL, 0, dict.fromkeys(self.world.ranks, _FENCE))
-            board.sound(Alarm.REPORT_PROGRESS)
-            board.post(dict.fromkeys(self.world.ranks, Message(Kind.FINISH)))
-            self._closed, board.last_heard = True, time.monotonic()
-        board.wait_for(lambda: not board.connected, lambda: board.last_heard + timeout)
-        if stuck := board.stragglers():
-            board.sound(Alarm.ABORT)
+            loop.send_alarm(Alarm.REPORT_PROGRESS)
+            loop.post(dict.fromkeys(self.world.ranks, Message(Kind.FINISH)))
+            self._closed, loop.last_heard = True, time.monotonic()
+        loop.wait_for(lambda: not loop.connected, lambda: loop.last_heard + timeout)
+        if stuck := loop.stragglers():
+            loop.send_alarm(Alarm.ABORT)
             deadline = time.monotonic() + _ABORT_SECONDS
-            board.wait_for(lambda: not board.stragglers(), lambda: deadline)
-            stuck = board.stragglers() or (stuck if board.epoch.failure else [])
-        if not stuck and board.dead is None:
-            self._crew.join(board.last_heard + max(timeout, _EXIT_SECONDS))
-        if board.epoch.failure is not None and not (stuck and board.epoch.failure[1].is_victim):
-            raise _worker_error(board.epoch)
+            loop.wait_for(lambda: not loop.stragglers(), lambda: deadline)
+            stuck = loop.stragglers() or (stuck if loop.epoch.failure else [])
+        if not stuck and loop.dead is None:
+            self._launcher.join(loop.last_heard + max(timeout, _EXIT_SECONDS))
+        if loop.epoch.failure is not None and not (stuck and loop.epoch.failure[1].is_victim):
+            raise _worker_error(loop.epoch)
         if stuck:
             who = f"worker {stuck[0]}" if len(stuck) == 1 else f"workers {stuck}"
             raise WorkerError(f"shutdown ended {who}, stuck in a command for {timeout:g} seconds", stuck[0])
-        if board.dead is not None:
-            raise self._bury(board.dead)
+        if loop.dead is not None:
+            raise self._report_death(loop.dead)
 
 
 def _worker_error(epoch: Epoch) -> WorkerError:
@@ -250,9 +252,9 @@ def _worker_error(epoch: Epoch) -> WorkerError:
     return WorkerError(message, rank, failure.traceback)
 
 
-def _release(board: Switchboard, crew: Crew) -> None:
-    steps = board.close, crew.close
-    if threading.current_thread() is board.thread:  # the garbage collector runs on any thread
+def _release(loop: IoLoop, launcher: Launcher) -> None:
+    steps = loop.close, launcher.close
+    if threading.current_thread() is loop.thread:  # the garbage collector runs on any thread
         threading.Thread(target=close_all, args=(steps,)).start()
     else:
         close_all(steps)

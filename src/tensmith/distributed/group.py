@@ -16,7 +16,7 @@ from tensmith.base.files import checked_path
 from tensmith.base.os.processes import search_path
 from tensmith.collectives.calls import arithmetic, checked_dtype, checked_shape
 from tensmith.distributed import tasks
-from tensmith.distributed.controller import Controller, Team
+from tensmith.distributed.controller import Controller, GroupSpec
 from tensmith.distributed.dref import DRef
 from tensmith.distributed.messages import Kind
 from tensmith.distributed.payloads import Body
@@ -31,31 +31,31 @@ class Group:
     `WorkerError` of a command that failed.
     """
 
-    def __init__(self, controller: Controller, team: Team) -> None:
-        self._controller, self._team = controller, team
+    def __init__(self, controller: Controller, group: GroupSpec) -> None:
+        self._controller, self._spec = controller, group
 
     @property
     def num_workers(self) -> int:
-        return len(self._team.ranks)
+        return len(self._spec.ranks)
 
     @property
     def ranks(self) -> list[int]:
         """The members' ranks in the session."""
-        return list(self._team.ranks)
+        return list(self._spec.ranks)
 
     @property
     def worker_pids(self) -> list[int]:
         """Each worker's process ID, on its own host."""
-        return [self._controller.pids[rank] for rank in self._team.ranks]
+        return [self._controller.pids[rank] for rank in self._spec.ranks]
 
     @property
     def worker_hosts(self) -> list[int]:
         """The number of each worker's host. Workers with the same number share memory."""
-        return [self._controller.hosts[rank] for rank in self._team.ranks]
+        return [self._controller.hosts[rank] for rank in self._spec.ranks]
 
     def sync(self) -> None:
         """Wait until every worker has finished its queue."""
-        self._controller.ask(self._team)
+        self._controller.ask(self._spec)
 
     def split(self, groups: int | Sequence[Sequence[int]]) -> list["Group"]:
         """Divide the workers into that many equal runs of ranks, or into the listed sets of ranks."""
@@ -65,7 +65,7 @@ class Group:
         self.call(tasks.split, colors, numbers)
         self.sync()
         return [
-            Group(self._controller, Team(number, tuple(self._team.ranks[rank] for rank in part)))
+            Group(self._controller, GroupSpec(number, tuple(self._spec.ranks[rank] for rank in part)))
             for number, part in zip(numbers, parts)
         ]
 
@@ -74,7 +74,7 @@ class Group:
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> DRef:
         """An uninitialised session tensor on each worker, in memory that its host's workers share."""
         arguments = "empty", checked_shape(shape), checked_dtype(dtype)
-        return self._controller.call(self._team, tasks.on_worker, arguments, kind=Kind.STORE)
+        return self._controller.call(self._spec, tasks.on_worker, arguments, kind=Kind.STORE)
 
     def copy_to_worker(self, array: ArrayLike, target: DRef, worker: int = 0) -> None:
         """Overwrite one worker's tensor with what `array` holds now."""
@@ -82,7 +82,7 @@ class Group:
 
     def copy_from_worker(self, source: DRef, worker: int = 0) -> NDArray[Any]:
         """Wait, and fetch a copy of one worker's tensor."""
-        return self._controller.fetch_array(self._team, worker, _handle(source, "source"))
+        return self._controller.fetch_array(self._spec, worker, _handle(source, "source"))
 
     def load_shard(
         self, path: _Path, name: str, *, axis: int | None = 0, sizes: Sequence[int] | None = None
@@ -108,7 +108,7 @@ class Group:
         """Call a function on each worker, with its own value for every `DRef` among the arguments."""
         if not callable(function):
             raise InputError(f"cannot call an object of type {type(function).__name__}")
-        return self._controller.call(self._team, function, arguments, keywords)
+        return self._controller.call(self._spec, function, arguments, keywords)
 
     def load(self, path: _Path | Sequence[_Path]) -> DRef:
         """Have each worker open a `.tsm` file on its host: the same one, or one each from a list."""
@@ -130,7 +130,7 @@ class Group:
         hosts, whole = self.worker_hosts, pickle.PickleBuffer(artifact.getbuffer())
         first, others = (self._encode(tasks.receive_model, data) for data in (whole, None))
         bodies = {rank: first if hosts.index(host) == rank else others for rank, host in enumerate(hosts)}
-        return self._controller.queue(self._team, bodies)
+        return self._controller.queue(self._spec, bodies)
 
     # Collectives
 
@@ -140,7 +140,7 @@ class Group:
 
     def reduce(self, send: DRef, receive: DRef, op: str = "sum", root: int = 0) -> None:
         """The same, for `root` alone."""
-        self._collective("reduce", send, receive, _checked_op(op), self._team.member(root, "root"))
+        self._collective("reduce", send, receive, _checked_op(op), self._spec.member(root, "root"))
 
     def reduce_scatter(self, send: DRef, receive: DRef, op: str = "sum") -> None:
         """Reduce, and give worker `i` the `i`-th of equal parts of the result."""
@@ -157,22 +157,22 @@ class Group:
     def broadcast(self, send: DRef | ArrayLike, receive: DRef | None = None, root: int = 0) -> DRef:
         """Copy `root`'s tensor to every worker's `receive`, or an array to a new tensor on each."""
         if isinstance(send, DRef) or receive is not None:
-            return self._collective("broadcast", send, receive, self._team.member(root, "root"))
+            return self._collective("broadcast", send, receive, self._spec.member(root, "root"))
         return self._controller.call(
-            self._team, tasks.session_tensor, (_checked_array(send),), kind=Kind.STORE
+            self._spec, tasks.session_tensor, (_checked_array(send),), kind=Kind.STORE
         )
 
     def scatter(self, send: DRef | ArrayLike, receive: DRef | None = None, root: int = 0) -> DRef:
         """Deal equal parts of `root`'s tensor to `receive`, or `array[i]` to a new tensor on worker `i`."""
         if isinstance(send, DRef) or receive is not None:
-            return self._collective("scatter", send, receive, self._team.member(root, "root"))
+            return self._collective("scatter", send, receive, self._spec.member(root, "root"))
         array, count = _checked_array(send), self.num_workers
         if array.shape[:1] != (count,):
             raise InputError(
                 f"the first axis must have a part for each of {count} workers, not {array.shape}"
             )
         bodies = {rank: self._encode(tasks.session_tensor, array[rank, ...]) for rank in range(count)}
-        return self._controller.queue(self._team, bodies, Kind.STORE)
+        return self._controller.queue(self._spec, bodies, Kind.STORE)
 
     @overload
     def gather(self, send: DRef) -> NDArray[Any]: ...
@@ -181,9 +181,9 @@ class Group:
     def gather(self, send: DRef, receive: DRef | None = None, root: int = 0) -> NDArray[Any] | DRef:
         """Collect the tensors in `root`'s `receive`. Without that, wait and return them stacked."""
         if receive is not None:
-            return self._collective("gather", send, receive, self._team.member(root, "root"))
+            return self._collective("gather", send, receive, self._spec.member(root, "root"))
         body = self._encode(tasks.as_array, _handle(send, "send"))
-        parts = self._controller.ask(self._team, dict.fromkeys(range(self.num_workers), body))
+        parts = self._controller.ask(self._spec, dict.fromkeys(range(self.num_workers), body))
         if len(forms := {f"{part.dtype}{list(part.shape)}" for part in parts}) > 1:
             raise InputError(f"cannot stack tensors that differ: {', '.join(sorted(forms))}")
         return np.stack(parts)
@@ -194,18 +194,18 @@ class Group:
 
     def send(self, tensor: DRef, *, source: int, destination: int) -> None:
         """Have `source` send its tensor. Queue the matching `receive` before waiting."""
-        peer = self._team.member(destination, "destination")
+        peer = self._spec.member(destination, "destination")
         self._only(source, "source", tasks.on_worker, "send", _handle(tensor, "tensor"), peer)
 
     def receive(self, tensor: DRef, *, source: int, destination: int) -> None:
         """Have `destination` fill its tensor with what `source` sends next."""
-        peer = self._team.member(source, "source")
+        peer = self._spec.member(source, "source")
         self._only(destination, "destination", tasks.on_worker, "receive", _handle(tensor, "tensor"), peer)
 
     @property
     def last_algorithm(self) -> str | None:
         """Wait, and name the algorithm that the latest collective used within worker 0's host."""
-        name: str | None = self._controller.ask_one(self._team, 0, tasks.last_algorithm)
+        name: str | None = self._controller.ask_one(self._spec, 0, tasks.last_algorithm)
         return name
 
     def __reduce__(self) -> NoReturn:
@@ -217,11 +217,11 @@ class Group:
         )
 
     def _encode(self, function: Callable[..., Any], *arguments: Any) -> Body:
-        return self._controller.encode(self._team, function, arguments)
+        return self._controller.encode(self._spec, function, arguments)
 
     def _only(self, worker: int, what: str, function: Callable[..., Any], *arguments: Any) -> None:
         self._controller.queue(
-            self._team, {self._team.member(worker, what): self._encode(function, *arguments)}
+            self._spec, {self._spec.member(worker, what): self._encode(function, *arguments)}
         )
 
     def _collective(self, name: str, send: object, receive: object, *options: object) -> DRef:

@@ -22,7 +22,7 @@ class Kind(IntEnum):
     ANSWER = auto()
     SKIPPED = auto()  # in place of an answer
     FAILED = auto()  # in epoch `number`. The body is a packed `Failure`
-    ARRIVED = auto()  # at a meeting of all workers, which `Alarm.GO` ends
+    ARRIVED = auto()  # at a barrier of all workers, which `Alarm.GO` ends
     PROGRESS = auto()
 
 

@@ -17,10 +17,10 @@ from tensmith.collectives.communicator import Communicator
 from tensmith.collectives.memory import SharedMemory
 from tensmith.distributed.cluster import ClusterCommunicator
 from tensmith.distributed.cores import claim_cores, thread_share
-from tensmith.distributed.crew import Settings
 from tensmith.distributed.descriptors import share_descriptor
+from tensmith.distributed.launcher import Settings
 from tensmith.distributed.links import Links
-from tensmith.distributed.server import Seat, serve
+from tensmith.distributed.server import WorkerSetup, serve
 from tensmith.distributed.wire import Wire
 
 TOKEN_BYTES = 32
@@ -51,22 +51,22 @@ def main(count: int) -> None:
     numbers = {leader: number for number, leader in enumerate(sorted(set(leaders)))}
     memory = _host_memory(local)
     affinities = local.allgather(cpus := os.sched_getaffinity(0))
-    rivals = [rank for rank, theirs in enumerate(affinities) if theirs == cpus]  # mpiexec may have bound us
-    links = _call_controller(world.rank, **json.loads(invitation))
+    sharers = [rank for rank, theirs in enumerate(affinities) if theirs == cpus]  # mpiexec may have bound us
+    links = _connect_to_controller(world.rank, **json.loads(invitation))
     links.die_with_controller()
 
-    def take_seat(settings: Settings) -> Seat:
-        threads = thread_share(len(rivals), settings.threads)
-        claim_cores(rivals.index(local.rank), len(rivals), threads)
+    def set_up(settings: Settings) -> WorkerSetup:
+        threads = thread_share(len(sharers), settings.threads)
+        claim_cores(sharers.index(local.rank), len(sharers), threads)
         communicator = Communicator(memory, local.rank, settings.algorithms, hosts=len(numbers))
         if len(numbers) == 1:
-            return Seat(communicator, memory, threads)
+            return WorkerSetup(communicator, memory, threads)
         hosts = [numbers[leader] for leader in leaders]
-        return Seat(
+        return WorkerSetup(
             ClusterCommunicator(communicator, Wire(world, memory), range(count), hosts), memory, threads
         )
 
-    if serve(links, take_seat):
+    if serve(links, set_up):
         MPI.Finalize()
     links.close()
 
@@ -101,7 +101,7 @@ def _host_memory(local: Any) -> SharedMemory:
     return memory
 
 
-def _call_controller(rank: int, address: str, port: int, token: str) -> Links:
+def _connect_to_controller(rank: int, address: str, port: int, token: str) -> Links:
     connections = []
     try:
         for which in range(Links.COUNT):

@@ -13,38 +13,38 @@ from tensmith.base.resources import close_all
 from tensmith.collectives.errors import AbortedError
 from tensmith.collectives.memory import SharedMemory
 from tensmith.distributed.cluster import ClusterCommunicator
-from tensmith.distributed.crew import Settings
+from tensmith.distributed.launcher import Settings
 from tensmith.distributed.links import Links
 from tensmith.distributed.messages import Alarm, Failure, Kind, Message, read_message
 from tensmith.distributed.payloads import LARGE_BYTES, Body, pack, unpack
-from tensmith.distributed.tasks import HOLDINGS
+from tensmith.distributed.tasks import STORE
 from tensmith.distributed.worker import AnyCommunicator, Worker, enter
 
 
-class Seat(NamedTuple):
-    """A worker's place among the others."""
+class WorkerSetup(NamedTuple):
+    """What a worker runs commands with."""
 
     communicator: AnyCommunicator
     memory: SharedMemory
     threads: int
 
 
-def serve(links: Links, take_seat: Callable[[Settings], Seat]) -> bool:
+def serve(links: Links, set_up: Callable[[Settings], WorkerSetup]) -> bool:
     """Work until the controller says to finish, or is gone. True if all workers finished together."""
     with links.commands.makefile("rb") as commands, suppress(ConnectionError):
         start = read_message(commands)
         try:
-            seat = take_seat(unpack(start.body))
+            setup = set_up(unpack(start.body))
         except Exception as error:
             _reply(links, Message(Kind.FAILED, body=pack(_failure(error))))
             while commands.read1():  # hanging up first would be reported as a death
                 pass
             return False
-        server = _Server(links, seat)
+        server = _Server(links, setup)
         try:
             server.introduce(start.number)
             while (command := read_message(commands)).kind != Kind.FINISH:
-                server.obey(command)
+                server.handle(command)
             server.finish()
             return True
         finally:
@@ -53,22 +53,22 @@ def serve(links: Links, take_seat: Callable[[Settings], Seat]) -> bool:
 
 
 class _Server:
-    def __init__(self, links: Links, seat: Seat) -> None:
-        self._links, self._seat = links, seat
+    def __init__(self, links: Links, setup: WorkerSetup) -> None:
+        self._links, self._setup = links, setup
         self._failed = self._reporting = self._orphaned = False
         self._epoch = 0
         self._go: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._group: int | None = None
-        HOLDINGS.groups[0] = Worker(seat.communicator, seat.communicator.rank, seat.threads)
+        STORE.groups[0] = Worker(setup.communicator, setup.communicator.rank, setup.threads)
         self._watcher = threading.Thread(target=self._watch, name="tensmith-alarms", daemon=True)
         self._watcher.start()
 
     def introduce(self, ticket: int) -> None:
-        communicator = self._seat.communicator
+        communicator = self._setup.communicator
         host = communicator.host if isinstance(communicator, ClusterCommunicator) else 0
         _reply(self._links, Message(Kind.ANSWER, number=ticket, body=pack((os.getpid(), host))))
 
-    def obey(self, command: Message) -> None:
+    def handle(self, command: Message) -> None:
         if self._orphaned:  # with commands still in the socket
             raise ConnectionResetError("the controller has hung up")
         kind = command.kind
@@ -88,19 +88,19 @@ class _Server:
             _reply(self._links, Message(Kind.PROGRESS))
 
     def finish(self) -> None:
-        self._meet(Kind.FINISH)
-        if isinstance(self._seat.communicator, ClusterCommunicator):
-            self._seat.communicator.settle()
+        self._barrier(Kind.FINISH)
+        if isinstance(self._setup.communicator, ClusterCommunicator):
+            self._setup.communicator.settle()
 
     def close(self) -> None:
         with suppress(OSError):
             self._links.alarms.shutdown(socket.SHUT_RD)
         self._watcher.join()
         enter(None)
-        close_all((HOLDINGS.close, self._seat.communicator.close, self._seat.memory.close))
+        close_all((STORE.close, self._setup.communicator.close, self._setup.memory.close))
 
     def _execute(self, command: Message) -> Body | None:
-        worker = HOLDINGS.groups[command.group]
+        worker = STORE.groups[command.group]
         if command.group != self._group:
             self._group = command.group
             enter(worker)
@@ -111,7 +111,7 @@ class _Server:
         if command.kind == Kind.ASK:
             return pack(result)
         if command.number:
-            HOLDINGS.values[command.number] = result
+            STORE.values[command.number] = result
         return None
 
     def _fail(self, error: BaseException) -> None:
@@ -122,13 +122,13 @@ class _Server:
             _reply(self._links, Message(Kind.FAILED, number=self._epoch, body=body))
 
     def _recover(self, epoch: int) -> None:
-        self._meet(Kind.RECOVER)  # no one is in a collective, and no alarm is on its way
-        self._seat.communicator.reset()
-        self._meet(Kind.RECOVER)
+        self._barrier(Kind.RECOVER)  # no one is in a collective, and no alarm is on its way
+        self._setup.communicator.reset()
+        self._barrier(Kind.RECOVER)
         self._failed = False
         self._epoch = epoch
 
-    def _meet(self, occasion: Kind) -> None:
+    def _barrier(self, occasion: Kind) -> None:
         """Wait for all workers, by way of the controller."""
         _reply(self._links, Message(Kind.ARRIVED, number=occasion))
         if not self._go.get():
@@ -138,13 +138,13 @@ class _Server:
         with suppress(OSError):
             while alarm := self._links.alarms.recv(1):
                 if alarm[0] == Alarm.ABORT:
-                    self._seat.memory.abort()
+                    self._setup.memory.abort()
                 elif alarm[0] == Alarm.GO:
                     self._go.put(True)
                 else:
                     self._reporting = True
         self._orphaned = True
-        self._seat.memory.abort()
+        self._setup.memory.abort()
         self._go.put(False)
 
 

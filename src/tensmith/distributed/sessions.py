@@ -11,11 +11,11 @@ from tensmith.base.numbers import checked_count
 from tensmith.collectives import AlgorithmCollection, AlgorithmCollectionBuilder
 from tensmith.collectives.plan import MAX_WORKERS
 from tensmith.distributed.controller import Controller
-from tensmith.distributed.crew import Crew, Settings
 from tensmith.distributed.group import Group
-from tensmith.distributed.mpi_crew import MpiCrew
-from tensmith.distributed.process_crew import ProcessCrew
-from tensmith.distributed.thread_crew import ThreadCrew
+from tensmith.distributed.launcher import Launcher, Settings
+from tensmith.distributed.mpi_launcher import MpiLauncher
+from tensmith.distributed.process_launcher import ProcessLauncher
+from tensmith.distributed.thread_launcher import ThreadLauncher
 from tensmith.runtime.cpu.pool import checked_thread_count
 
 _SHUTDOWN_SECONDS = 10.0
@@ -24,13 +24,15 @@ _SHUTDOWN_SECONDS = 10.0
 class Session(Group):
     """The group of all workers, which owns them. Open one of the three subclasses."""
 
-    def __init__(self, crew: Crew, num_workers: int, settings: Settings, shutdown_timeout: float) -> None:
+    def __init__(
+        self, launcher: Launcher, num_workers: int, settings: Settings, shutdown_timeout: float
+    ) -> None:
         require_supported_host()
         num_workers = checked_count(num_workers, "num_workers", 1, MAX_WORKERS)
         if settings.threads is not None:
             settings = settings._replace(threads=checked_thread_count(settings.threads))
         timeout = _checked_seconds(shutdown_timeout, "shutdown_timeout")
-        controller = Controller(crew, num_workers, settings, timeout)
+        controller = Controller(launcher, num_workers, settings, timeout)
         super().__init__(controller, controller.world)
 
     @property
@@ -83,8 +85,8 @@ class ThreadSession(Session):
         algorithms: AlgorithmCollection | None = None,
         shutdown_timeout: float = _SHUTDOWN_SECONDS,
     ) -> None:
-        crew = ThreadCrew(_collection(algorithms))
-        super().__init__(crew, num_workers, Settings(None, threads), shutdown_timeout)
+        launcher = ThreadLauncher(_collection(algorithms))
+        super().__init__(launcher, num_workers, Settings(None, threads), shutdown_timeout)
 
 
 class ProcessSession(Session):
@@ -99,7 +101,7 @@ class ProcessSession(Session):
         shutdown_timeout: float = _SHUTDOWN_SECONDS,
     ) -> None:
         settings = Settings(_collection(algorithms), threads)
-        super().__init__(ProcessCrew(threads), num_workers, settings, shutdown_timeout)
+        super().__init__(ProcessLauncher(threads), num_workers, settings, shutdown_timeout)
 
 
 class MpiSession(Session):
@@ -131,8 +133,8 @@ class MpiSession(Session):
         shutdown_timeout: float = _SHUTDOWN_SECONDS,
     ) -> None:
         patience = _checked_seconds(start_timeout, "start_timeout")
-        crew = MpiCrew(hosts, options, env, mpiexec, address, patience, threads)
-        super().__init__(crew, num_workers, Settings(_collection(algorithms), threads), shutdown_timeout)
+        launcher = MpiLauncher(hosts, options, env, mpiexec, address, patience, threads)
+        super().__init__(launcher, num_workers, Settings(_collection(algorithms), threads), shutdown_timeout)
 
 
 def _collection(algorithms: AlgorithmCollection | None) -> AlgorithmCollection:

@@ -23,7 +23,7 @@ from tensmith.runtime.conversion import convert
 from tensmith.runtime.executable import Executable
 
 
-class _Holdings(threading.local):
+class _Store(threading.local):
     def __init__(self) -> None:
         self.values: dict[int, Any] = {}
         self.groups: dict[int, Worker] = {}
@@ -36,13 +36,13 @@ class _Holdings(threading.local):
         close_all(model.close for model in models.values())
 
 
-HOLDINGS = _Holdings()
+STORE = _Store()
 
 
 def look_up(number: int) -> Any:
     """What a `DRef` unpickles as."""
     try:
-        return HOLDINGS.values[number]
+        return STORE.values[number]
     except KeyError:
         raise InputError(
             "a DRef has no value: the command to make it failed, or followed a failure"
@@ -51,11 +51,11 @@ def look_up(number: int) -> Any:
 
 def forget(numbers: Iterable[int]) -> None:
     for number in numbers:
-        HOLDINGS.values.pop(number, None)
+        STORE.values.pop(number, None)
 
 
 def free(number: int) -> None:
-    if model := HOLDINGS.models.pop(id(HOLDINGS.values.pop(number, None)), None):
+    if model := STORE.models.pop(id(STORE.values.pop(number, None)), None):
         model.close()
 
 
@@ -84,7 +84,7 @@ def split(colors: Sequence[int], groups: Sequence[int]) -> None:
     worker = current_worker()
     color = colors[worker.rank]
     communicator = worker.communicator.split(color)
-    HOLDINGS.groups[groups[color]] = Worker(communicator, worker.session_rank, worker.threads)
+    STORE.groups[groups[color]] = Worker(communicator, worker.session_rank, worker.threads)
 
 
 def as_array(value: Any) -> NDArray[Any]:
@@ -158,7 +158,7 @@ def receive_model(artifact: memoryview | None) -> Model:
 
 
 def keep_model(model: Model) -> Model:
-    HOLDINGS.models[id(model)] = model
+    STORE.models[id(model)] = model
     return model
 
 

@@ -29,7 +29,7 @@ _MAX_SLEEP_SECONDS = 0.01
 _FIRST_PROBE_SECONDS = 0.2
 
 
-class _Call(NamedTuple):
+class _Collective(NamedTuple):
     group: int
     description: str
 
@@ -67,7 +67,7 @@ class Wire:
 
     def agree(self, group: int, peers: Sequence[int], description: str) -> None:
         """Wait until all `peers` have come to a collective, which must be the same as this rank's."""
-        ours = _Call(group, description)
+        ours = _Collective(group, description)
         for peer in peers:
             self._note(peer, ours)
 
@@ -138,14 +138,14 @@ class Wire:
         self._sending: list[Any] = []
         self._receiving: list[Any] = []
         self._sent, self._taken = np.zeros(self._world.size, np.int64), 0
-        self._calls: defaultdict[int, deque[_Call]] = defaultdict(deque)
+        self._calls: defaultdict[int, deque[_Collective]] = defaultdict(deque)
         self._inboxes: defaultdict[tuple[int, int], deque[_Letter]] = defaultdict(deque)
         self._letters_to: Counter[int] = Counter()
         self._letters_from: Counter[int] = Counter()
         self._probes: list[_Probe] = []
         self._waits = 0
 
-    def _note(self, peer: int, note: _Call | _Envelope | _Probe) -> None:
+    def _note(self, peer: int, note: _Collective | _Envelope | _Probe) -> None:
         self._post_send(np.frombuffer(pickle.dumps(note), np.uint8), peer, _NOTE)
 
     def _post_send(self, array: NDArray[Any], peer: int, tag: int) -> None:
@@ -185,7 +185,7 @@ class Wire:
             self._world.Recv(text, peer, _NOTE)
             self._taken += 1
             note = pickle.loads(text)
-            if isinstance(note, _Call):
+            if isinstance(note, _Collective):
                 self._calls[peer].append(note)
             elif isinstance(note, _Envelope):
                 data = np.empty(note.size, np.uint8)

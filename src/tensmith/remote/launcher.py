@@ -35,14 +35,14 @@ class Launcher:
         self._environment["OPENBLAS_NUM_THREADS"] = "1"  # a process that forks must have no other threads
         self._start()
 
-    def launch(self, orders: Fields, connection: socket.socket, notify: Callable[[], object]) -> "Child":
+    def launch(self, config: Fields, connection: socket.socket, notify: Callable[[], object]) -> "Child":
         if self._process.poll() is not None:
             self.close()
             self._start()
         with ExitStack() as ours, ExitStack() as theirs:
             output, report = (_pipe(ours, theirs) for _ in range(2))
             socket.send_fds(
-                self._socket, [json.dumps(orders).encode()], [connection.fileno(), output[1], report[1]]
+                self._socket, [json.dumps(config).encode()], [connection.fileno(), output[1], report[1]]
             )
             child = Child(self._process, self._socket, output[0], report[0], notify)
             ours.pop_all()
@@ -81,7 +81,7 @@ class Child:
     def __init__(
         self,
         launcher: Process,
-        orders: socket.socket,
+        control: socket.socket,
         output: int,
         report: int,
         notify: Callable[[], object],
@@ -89,7 +89,7 @@ class Child:
         self.ready_at: float | None = None
         self.reason: str | None = None
         self.failures: list[str] = []
-        self._launcher, self._orders, self._notify = launcher, orders, notify
+        self._launcher, self._control, self._notify = launcher, control, notify
         self._output, self._report = output, report
         self._tail = self._reported = b""
         self._thread = threading.Thread(target=self._watch, name="tensmith-session", daemon=True)
@@ -102,14 +102,14 @@ class Child:
     def stop(self) -> None:
         if self.reason is None:
             with suppress(OSError):
-                self._orders.send(b"stop")
+                self._control.send(b"stop")
         self._thread.join()
 
     def _watch(self) -> None:
         poll, readers = select.poll(), {self._output: self._read_output, self._report: self._read_report}
-        for source in (self._orders.fileno(), *readers):
+        for source in (self._control.fileno(), *readers):
             poll.register(source, select.POLLIN)
-        while self._orders.fileno() not in (ready := dict(poll.poll())):
+        while self._control.fileno() not in (ready := dict(poll.poll())):
             for source in ready:
                 if not readers[source]():
                     poll.unregister(source)
@@ -137,7 +137,7 @@ class Child:
 
     def _read_outcome(self) -> str:
         try:
-            status = int(self._orders.recv(MESSAGE_BYTES))
+            status = int(self._control.recv(MESSAGE_BYTES))
         except (OSError, ValueError):
             return f"the server's launcher {describe_exit(self._launcher.wait(), brief=True)}"
         try:

@@ -26,11 +26,11 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def serve(server: socket.socket) -> None:
-    libc().prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))  # to bury what a session orphans
+    libc().prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))  # to reap what a session orphans
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signals, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
+    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
     while True:
         message, descriptors, _, _ = socket.recv_fds(server, MESSAGE_BYTES, 3)
         if not message:
@@ -39,7 +39,7 @@ def serve(server: socket.socket) -> None:
             continue
         if not (pid := os.fork()):
             signal.set_wakeup_fd(-1)
-            for descriptor in (server.detach(), signals, bell):
+            for descriptor in (server.detach(), signals, wakeup):
                 os.close(descriptor)
             _become_session(message, *descriptors)
         for descriptor in descriptors:
@@ -47,7 +47,7 @@ def serve(server: socket.socket) -> None:
         server.send(b"%d" % _supervise(pid, server, signals))
 
 
-def _become_session(orders: bytes, connection: int, output: int, report: int) -> NoReturn:
+def _become_session(config: bytes, connection: int, output: int, report: int) -> NoReturn:
     status = 1
     try:
         os.setpgid(0, 0)
@@ -57,7 +57,7 @@ def _become_session(orders: bytes, connection: int, output: int, report: int) ->
             os.dup2(output, stream)
         for descriptor in (connection, output, report):
             os.set_inheritable(descriptor, False)
-        run_session(json.loads(orders), socket.socket(fileno=connection), report)
+        run_session(json.loads(config), socket.socket(fileno=connection), report)
         status = 0
     except BaseException:
         traceback.print_exc()

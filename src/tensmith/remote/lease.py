@@ -12,8 +12,8 @@ from pathlib import Path
 from tensmith.base.errors import RemoteError
 from tensmith.remote.device import Acquire
 from tensmith.remote.errors import Disconnected, explain
+from tensmith.remote.exit_stack import NamedExitStack
 from tensmith.remote.handshake import HANDSHAKE_SECONDS, expect
-from tensmith.remote.holdings import Holdings
 from tensmith.remote.launcher import Child, Launcher
 from tensmith.remote.link import Link
 from tensmith.remote.listener import log
@@ -50,29 +50,29 @@ class Lease:
         if self._revoked:
             raise RemoteError(self._revoked)
 
-    def run(self, resources: Mapping[str, Acquire], launcher: Launcher, root: Path, orders: Fields) -> Fields:
+    def run(self, resources: Mapping[str, Acquire], launcher: Launcher, root: Path, config: Fields) -> Fields:
         """Returns once everything is released, with the last message for the client."""
-        holdings, reason = Holdings(), "the client closed it"
+        stack, reason = NamedExitStack(), "the client closed it"
         try:
             # The users' resources are held here and not in the session's process, so a crash releases them.
             for name, acquire in resources.items():
-                holdings.acquire(f"the resource {name!r}", acquire)
+                stack.enter(f"the resource {name!r}", acquire)
             make_folder = partial(tempfile.TemporaryDirectory, prefix="session-", dir=root)
-            folder = holdings.acquire("the session's folder", make_folder)
-            holdings.hold("the connection", self._close_connection)
+            folder = stack.enter("the session's folder", make_folder)
+            stack.callback("the connection", self._close_connection)
             self._attachable = True
             self.link.send(op="granted", secret=self.secret, time_limit=self._time_limit)
             if connection := self._await_connection():
-                self._child = launcher.launch(orders | {"folder": folder}, connection, self.link.wake)
-                holdings.hold("the session's process", self._child.stop)
-                holdings.hold("the connection", partial(hang_up, connection))
+                self._child = launcher.launch(config | {"folder": folder}, connection, self.link.wake)
+                stack.callback("the session's process", self._child.stop)
+                stack.callback("the connection", partial(hang_up, connection))
                 self._supervise(self._child)
         except Disconnected as error:
             reason = f"the client lost its lease: {error}"
         except (RemoteError, OSError) as error:
             reason = explain(error)
         finally:
-            failures = holdings.release()
+            failures = stack.close()
         output = self._child.output if self._child else ""
         failures[:0] = self._child.failures if self._child else []
         for failure in failures:

@@ -29,7 +29,7 @@ class Link:
         self._outbox: deque[Frame] = deque()
         self._closing = False
         self._bell_lock = threading.RLock()  # keeps the descriptor from being rung after it is closed
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._thread = threading.Thread(target=self._run, name="tensmith-link", daemon=True)
         self._thread.start()
 
@@ -81,8 +81,8 @@ class Link:
 
     def _ring(self) -> None:
         with self._bell_lock:
-            if self._bell >= 0:
-                os.eventfd_write(self._bell, 1)
+            if self._wakeup >= 0:
+                os.eventfd_write(self._wakeup, 1)
 
     def _run(self) -> None:
         reason = "the connection was closed"
@@ -92,8 +92,8 @@ class Link:
             reason = str(error)
         finally:
             with self._bell_lock:
-                bell, self._bell = self._bell, -1
-                os.close(bell)
+                wakeup, self._wakeup = self._wakeup, -1
+                os.close(wakeup)
             self._channel.shutdown()
             self._channel.close()
             self.lost = reason
@@ -102,15 +102,15 @@ class Link:
 
     def _exchange(self) -> None:
         channel, poll = self._channel, select.poll()
-        for source in (channel.socket.fileno(), self._bell):
+        for source in (channel.socket.fileno(), self._wakeup):
             poll.register(source, select.POLLIN)
         interval = self._timeout / _BEATS_PER_TIMEOUT
         heard = spoke = time.monotonic()
         while True:
             pause = 0 if channel.buffered else min(spoke + interval, heard + self._timeout) - time.monotonic()
             ready = dict(poll.poll(1000 * max(pause, 0)))
-            if ready.pop(self._bell, None):
-                os.eventfd_read(self._bell)
+            if ready.pop(self._wakeup, None):
+                os.eventfd_read(self._wakeup)
             # Reading comes first, so that a process that was suspended still learns why it was dropped.
             if ready or channel.buffered:
                 self._read()

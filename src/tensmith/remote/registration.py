@@ -44,7 +44,7 @@ class Registration:
         self.publish()
 
     def publish(self) -> None:
-        """Wait a moment for the tracker to note the holder, so that its books agree with what clients see."""
+        """Wait a moment for the tracker to note the holder, so that it agrees with what clients see."""
         with self._changed:
             serial = self._send_state()
             self._changed.wait_for(lambda: self._link is None or self._noted >= serial, _NOTE_SECONDS)

@@ -1,4 +1,4 @@
-"""The books of a device's small fixed memory. The memory itself belongs to the device."""
+"""The allocator of a device's small fixed memory. The memory itself belongs to the device."""
 
 from tensmith.base.errors import InputError
 from tensmith.runtime.abi import SCRATCHPAD_ALIGNMENT as ALIGNMENT

@@ -22,10 +22,10 @@ from tensmith.remote import arguments
 from tensmith.remote.device import Acquire, DeviceSettings
 from tensmith.remote.devices import check_settings
 from tensmith.remote.errors import error_fields
-from tensmith.remote.gate import Gate
 from tensmith.remote.handshake import expect
 from tensmith.remote.launcher import Launcher
 from tensmith.remote.lease import Lease
+from tensmith.remote.lease_queue import LeaseQueue
 from tensmith.remote.link import Link
 from tensmith.remote.listener import Listener, log
 from tensmith.remote.registration import Registration
@@ -84,11 +84,11 @@ class Server:
             raise InputError(f"resources must map names to functions, not be {resources!r:.100}")
         for name, acquire in (resources or {}).items():
             self.register_resource(name, acquire)
-        self._gate = Gate()
+        self._leases = LeaseQueue()
         self._registration: Registration | None = None
         with ExitStack() as stack:
             self._root = _make_root(None if folder is None else checked_path(folder, "a folder"), stack)
-            self._orders = {
+            self._config = {
                 "device": asdict(device),
                 "cache": str(self._root / "cache"),
                 "cache_bytes": cache_bytes,
@@ -99,7 +99,7 @@ class Server:
             self.address = advertise or listener.address
             self._launcher = Launcher(self._root)
             stack.callback(self._launcher.close)
-            stack.callback(self._gate.close, _RELEASE_SECONDS)
+            stack.callback(self._leases.close, _RELEASE_SECONDS)
             listener.start(self._handle)
 
             def describe(own_host: str) -> dict[str, str]:
@@ -108,7 +108,7 @@ class Server:
                 return {"key": str(key), "address": address, "target": device.target.name}
 
             if tracker is not None:
-                self._registration = Registration(tracker, credentials, describe, self._gate.holding)
+                self._registration = Registration(tracker, credentials, describe, self._leases.holding)
                 stack.callback(self._registration.close)
             self._resource = Resource("servers", stack.pop_all().close)
 
@@ -139,20 +139,20 @@ class Server:
         time_limit = min(seconds_field(first, "time_limit"), self._time_limit)
         with Link(channel, self._heartbeat) as link:
             lease = Lease(link, client, time_limit)
-            with self._gate.visit(lease):
+            with self._leases.serving(lease):
                 link.send(**self._lend(lease, timeout))
                 link.close()
 
     def _lend(self, lease: Lease, timeout: float) -> Fields:
         try:
-            self._gate.enter(lease, timeout)
+            self._leases.enter(lease, timeout)
             log.info("%s holds the device", lease.client)
             self._publish()
-            return lease.run(self._resources, self._launcher, self._root, self._orders)
+            return lease.run(self._resources, self._launcher, self._root, self._config)
         except RemoteError as error:
             return error_fields(error)
         finally:
-            self._gate.leave(lease)
+            self._leases.leave(lease)
             self._publish()
 
     def _publish(self) -> None:
@@ -160,7 +160,7 @@ class Server:
             self._registration.publish()
 
     def _attach(self, channel: Channel, secret: str) -> None:
-        lease = self._gate.holder
+        lease = self._leases.holder
         if lease is None or not hmac.compare_digest(secret.encode(errors="replace"), lease.secret.encode()):
             raise RemoteError("the session has ended")
         if channel.encrypted:

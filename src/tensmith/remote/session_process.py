@@ -13,8 +13,8 @@ from tensmith.remote.content import ContentCache
 from tensmith.remote.device import DeviceSettings
 from tensmith.remote.devices import make_device
 from tensmith.remote.errors import explain
+from tensmith.remote.exit_stack import NamedExitStack
 from tensmith.remote.folder import Folder
-from tensmith.remote.holdings import Holdings
 from tensmith.remote.launcher import READY
 from tensmith.remote.records import target_from
 from tensmith.remote.service import Service
@@ -32,14 +32,14 @@ def _stop(*_: object) -> None:
     raise _Stopped
 
 
-def run_session(orders: Fields, connection: socket.socket, report: int) -> None:
+def run_session(config: Fields, connection: socket.socket, report: int) -> None:
     """Writes to the descriptor `report` when it is ready, then why it ended and what was not released."""
     faulthandler.enable()
-    holdings, reason = Holdings(), None
+    stack, reason = NamedExitStack(), None
     try:
         try:
             signal.signal(signal.SIGTERM, _stop)
-            _serve(orders, connection, holdings, report)
+            _serve(config, connection, stack, report)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # nothing may interrupt the releases
     except _Stopped:
@@ -47,21 +47,21 @@ def run_session(orders: Fields, connection: socket.socket, report: int) -> None:
     except (TensmithError, OSError, MemoryError) as error:
         reason = explain(error)[:_MAX_REPORTED]
     finally:
-        failures = [failure[:_MAX_REPORTED] for failure in holdings.release()]
+        failures = [failure[:_MAX_REPORTED] for failure in stack.close()]
     os.write(report, json.dumps({"reason": reason, "failures": failures}).encode())
 
 
-def _serve(orders: Fields, connection: socket.socket, holdings: Holdings, report: int) -> None:
-    os.chdir(orders["folder"])
+def _serve(config: Fields, connection: socket.socket, stack: NamedExitStack, report: int) -> None:
+    os.chdir(config["folder"])
     channel = Channel(connection, DATA_LIMITS)
-    channel.limit_pauses(orders["stall_seconds"])
-    settings = orders["device"] | {"target": target_from(orders["device"]["target"])}
+    channel.limit_pauses(config["stall_seconds"])
+    settings = config["device"] | {"target": target_from(config["device"]["target"])}
     device = make_device(DeviceSettings(**settings))
     for name, acquire in device.resources():
-        holdings.acquire(name, acquire)
-    cache = ContentCache(Path(orders["cache"]), orders["cache_bytes"])
-    service = Service(device, Folder(Path(orders["folder"]), cache))
-    holdings.hold("the models and tensors", service.close)
+        stack.enter(name, acquire)
+    cache = ContentCache(Path(config["cache"]), config["cache_bytes"])
+    service = Service(device, Folder(Path(config["folder"]), cache))
+    stack.callback("the models and tensors", service.close)
     os.write(report, READY)
     channel.send(op="ready", pid=os.getpid(), **asdict(device.describe()))
     service.serve(channel)

@@ -10,7 +10,7 @@ from tensmith.remote.errors import Disconnected, ProtocolError, error_fields
 from tensmith.remote.handshake import expect
 from tensmith.remote.link import Link
 from tensmith.remote.listener import Listener, log
-from tensmith.remote.pool import DevicePool, Entry, Request
+from tensmith.remote.pool import DeviceEntry, DevicePool, LeaseRequest
 from tensmith.remote.registration import RETRY_SECONDS
 from tensmith.remote.security import Credentials, Tls, TokenLike
 from tensmith.remote.wire import Channel, Fields, field, seconds_field
@@ -61,16 +61,16 @@ class Tracker:
             channel.send(op="status", **self.status())
         elif first["op"] == "register":
             labels = (_label(first, name) for name in ("identity", "key", "address", "target"))
-            device = Entry(next(labels), next(labels), next(labels), next(labels))
+            device = DeviceEntry(next(labels), next(labels), next(labels), next(labels))
             with Link(channel, self._heartbeat) as link:
                 self._follow(link, device)
         else:
             key, client = _label(expect(first, "request"), "key"), _label(first, "client")
             priority, timeout = field(first, "priority", int), seconds_field(first, "timeout")
             with Link(channel, self._heartbeat) as link:
-                self._queue(link, Request(key, client, priority, link.wake), min(timeout, MAX_SECONDS))
+                self._queue(link, LeaseRequest(key, client, priority, link.wake), min(timeout, MAX_SECONDS))
 
-    def _follow(self, link: Link, device: Entry) -> None:
+    def _follow(self, link: Link, device: DeviceEntry) -> None:
         log.info("%s registered as '%s'", device.address, device.key)
         try:
             while True:
@@ -84,7 +84,7 @@ class Tracker:
         finally:
             self._pool.remove(device)
 
-    def _queue(self, link: Link, request: Request, timeout: float) -> None:
+    def _queue(self, link: Link, request: LeaseRequest, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         self._pool.enqueue(request)
         try:
@@ -102,7 +102,7 @@ class Tracker:
         finally:
             self._pool.dequeue(request)
 
-    def _await_offer(self, link: Link, request: Request, deadline: float) -> Entry:
+    def _await_offer(self, link: Link, request: LeaseRequest, deadline: float) -> DeviceEntry:
         while (offer := request.offer) is None:
             now, until = time.monotonic(), deadline
             if request.key not in (keys := self._pool.known_keys()):
@@ -117,7 +117,7 @@ class Tracker:
                 raise ProtocolError("a client spoke out of turn")
         return offer
 
-    def _timed_out(self, request: Request) -> RemoteError:
+    def _timed_out(self, request: LeaseRequest) -> RemoteError:
         states = [
             f"{device.address} is held by {device.holder or 'a session that is starting'}"
             for device in self._pool.devices(request.key)

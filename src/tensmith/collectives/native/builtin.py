@@ -4,7 +4,7 @@ Checking two arrays in Python, or passing them through ctypes, takes longer than
 """
 
 from tensmith.base.dtypes import int32, int64, pointer
-from tensmith.collectives.layout import DTYPE_WORD_SLOT, Call, Routine, State, Status
+from tensmith.collectives.layout import DTYPE_WORD_SLOT, CallRecord, Routine, State, Status
 from tensmith.collectives.native.view import View, follow, record
 from tensmith.ir.expr.scalar import Expr, cast, equal, expr, not_equal
 from tensmith.ir.loop.builder import Array, Builder
@@ -17,15 +17,15 @@ _DENSE_AND_ALIGNED, _WRITABLE = 0x101, 0x400
 
 
 def builtin_function() -> Function:
-    """A `METH_FASTCALL` function, whose `self` is the array that holds the `Call`."""
+    """A `METH_FASTCALL` function, whose `self` is the array that holds the `CallRecord`."""
     b = Builder("builtin", returns=pointer)
     owner, arguments, _ = record(b, "self"), record(b, "arguments"), b.parameter("count", int64)
     call = follow(owner, _DATA)
     view = View.of_call(call)
     routines = view.state.view(pointer)
-    send = _data(view, call, follow(arguments, 0), call[Call.SEND_BYTES], _DENSE_AND_ALIGNED)
+    send = _data(view, call, follow(arguments, 0), call[CallRecord.SEND_BYTES], _DENSE_AND_ALIGNED)
     receive = _data(
-        view, call, follow(arguments, 1), call[Call.RECEIVE_BYTES], _DENSE_AND_ALIGNED | _WRITABLE
+        view, call, follow(arguments, 1), call[CallRecord.RECEIVE_BYTES], _DENSE_AND_ALIGNED | _WRITABLE
     )
     view.state[State.CALLERS] += 1
     thread = b.call(routines[Routine.PyEval_SaveThread], (), pointer)
@@ -47,10 +47,10 @@ def _data(view: View, call: Array, array: Array, size: Expr, flags: int) -> Expr
     with b.if_(size >= 0):
         with b.if_(not_equal(array[_TYPE], view.state[State.ARRAY_TYPE])):
             _return(view, expr(Status.UNFIT))
-        total = b.cell(call[Call.ITEMSIZE], "total")
+        total = b.cell(call[CallRecord.ITEMSIZE], "total")
         with b.loop(b.index(cast(array.view(int32)[2 * _RANK], int64)), "axis") as axis:
             total.value *= follow(array, _SHAPE)[axis]
-        same_type = equal(follow(array, _DESCRIPTOR)[DTYPE_WORD_SLOT], call[Call.DTYPE_WORD])
+        same_type = equal(follow(array, _DESCRIPTOR)[DTYPE_WORD_SLOT], call[CallRecord.DTYPE_WORD])
         with b.if_(~(same_type & equal(total.value, size) & equal(array[_FLAGS] & flags, flags))):
             _return(view, expr(Status.UNFIT))
         data.value = array.view(pointer)[_DATA]

@@ -4,7 +4,16 @@ from collections import Counter
 
 from tensmith.base.dtypes import int64, pointer
 from tensmith.collectives.kinds import KINDS
-from tensmith.collectives.layout import CHUNK_ALIGNMENT, STAGED, Call, Member, Notice, Routine, State, Status
+from tensmith.collectives.layout import (
+    CHUNK_ALIGNMENT,
+    STAGED,
+    CallRecord,
+    Member,
+    RoundHeader,
+    Routine,
+    State,
+    Status,
+)
 from tensmith.collectives.native.view import View, record
 from tensmith.collectives.plan import Chunk, Move, Plan, Signal, Step, Wait
 from tensmith.collectives.staging import Staging
@@ -31,8 +40,8 @@ class _Round:
         unit = plan.chunks * CHUNK_ALIGNMENT
         self.chunk_bytes = b.let((self.length + (unit - 1)) / unit * CHUNK_ALIGNMENT, "chunk_bytes")
         self.half = b.let((state[State.ROUND] & 1) * state[State.SCRATCH_HALF], "half")
-        self.root = self.call[Call.ROOT] if KINDS[plan.collective].root_has else expr(0)
-        self.block_bytes = self.call[Call.BYTES]
+        self.root = self.call[CallRecord.ROOT] if KINDS[plan.collective].root_has else expr(0)
+        self.block_bytes = self.call[CallRecord.BYTES]
         self.sources = b.allocate(pointer, plan.workers, "sources")
         self.counts: Counter[Step] = Counter()
 
@@ -84,7 +93,7 @@ class _Round:
         for position, source in enumerate(sources):
             self.sources[position] = source
         divisor = self.plan.workers if event in self.proof.completing else 1
-        kernel = self.call.view(pointer)[Call.KERNEL]
+        kernel = self.call.view(pointer)[CallRecord.KERNEL]
         self.b.call(kernel, (target, self.sources.base, len(sources), size, divisor))
 
     def _address(self, chunk: Chunk) -> Expr:
@@ -92,8 +101,8 @@ class _Round:
             return self._slot(chunk)
         if chunk.rank == self.rank and (chunk.buffer == "input" or chunk not in self.staging.slots):
             return advance(self.own[chunk.buffer], self._distance(chunk))
-        notice = self.view.notice(self._actual(chunk.rank))
-        place = notice[Notice.INPUT if chunk.buffer == "input" else Notice.OUTPUT]
+        header = self.view.header(self._actual(chunk.rank))
+        place = header[RoundHeader.INPUT if chunk.buffer == "input" else RoundHeader.OUTPUT]
         shared = advance(self.view.host.base, place + self._distance(chunk))
         return select(equal(place, STAGED), self._slot(chunk), shared)
 

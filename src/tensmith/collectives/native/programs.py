@@ -5,7 +5,7 @@ enters it in a table. From then on it is found here.
 """
 
 from tensmith.base.dtypes import int64, pointer, uint64
-from tensmith.collectives.layout import TABLE_ENTRIES, Action, Call, Entry, Routine, State, Status
+from tensmith.collectives.layout import TABLE_ENTRIES, Action, CallRecord, Entry, Routine, State, Status
 from tensmith.collectives.native.view import View, follow, record
 from tensmith.ir.expr.scalar import Expr, cast, equal, expr, not_equal
 from tensmith.ir.loop.builder import Array, Builder
@@ -40,8 +40,11 @@ def host_function() -> Function:
             state[State.OWN_DESCRIPTION], state[State.OWN_BYTES] = description, size
             b.return_(view.status_of(routine, state.base, other, description, data.base, size))
     call = _look_up(state, (description, other, sent, received))
-    state[State.OWN_DESCRIPTION], state[State.OWN_BYTES] = call[Call.DESCRIPTION], call[Call.BYTES]
-    with b.if_(call[Call.RECEIVE_BYTES] < 0):
+    state[State.OWN_DESCRIPTION], state[State.OWN_BYTES] = (
+        call[CallRecord.DESCRIPTION],
+        call[CallRecord.BYTES],
+    )
+    with b.if_(call[CallRecord.RECEIVE_BYTES] < 0):
         view.call(Routine.memset, target.base, 0, received * itemsize)
     b.return_(view.status_of(Routine.RUN, call.base, source.base, target.base))
     return b.finish()

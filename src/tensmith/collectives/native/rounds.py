@@ -13,11 +13,11 @@ from tensmith.base.dtypes import int64, pointer, uint64
 from tensmith.collectives.layout import (
     SIGNAL_BITS,
     STAGED,
-    Call,
+    CallRecord,
     Host,
     Link,
-    Notice,
     Port,
+    RoundHeader,
     Routine,
     State,
     Status,
@@ -27,7 +27,11 @@ from tensmith.ir.expr.scalar import Expr, bitcast, cast, equal, expr, not_equal,
 from tensmith.ir.loop.builder import Array, Builder, Cell
 from tensmith.ir.loop.nodes import Function
 
-_COMPARED = ((Notice.DESCRIPTION, Call.DESCRIPTION), (Notice.BYTES, Call.BYTES), (Notice.DIGEST, Call.DIGEST))
+_COMPARED = (
+    (RoundHeader.DESCRIPTION, CallRecord.DESCRIPTION),
+    (RoundHeader.BYTES, CallRecord.BYTES),
+    (RoundHeader.DIGEST, CallRecord.DIGEST),
+)
 
 
 def round_functions() -> tuple[Function, ...]:
@@ -54,11 +58,11 @@ def _announce() -> Function:
     b = Builder("announce")
     call = record(b, "call")
     view = View.of_call(call)
-    state, notice = view.state, view.notice(view.rank)
+    state, header = view.state, view.header(view.rank)
     for slot, source in _COMPARED:
-        notice[slot] = call[source]
-    notice[Notice.INPUT], notice[Notice.OUTPUT] = state[State.INPUT], state[State.OUTPUT]
-    flag = notice.address(Notice.ROUND)
+        header[slot] = call[source]
+    header[RoundHeader.INPUT], header[RoundHeader.OUTPUT] = state[State.INPUT], state[State.OUTPUT]
+    flag = header.address(RoundHeader.ROUND)
     view.call(Routine.RAISE_FLAG, state.base, flag, state[State.ROUND], 0, state[State.WORKERS])
     return b.finish()
 
@@ -70,12 +74,14 @@ def _meet() -> Function:
     view = View.of_call(call)
     state, status = view.state, b.cell(expr(Status.DONE), "status")
     with b.loop(b.index(state[State.WORKERS]), "peer") as peer:
-        notice = view.notice(peer)
-        view.attempt(Routine.AWAIT_FLAG, state.base, notice.address(Notice.ROUND), state[State.ROUND], peer)
-        first, second, third = (not_equal(notice[slot], call[own]) for slot, own in _COMPARED)
+        header = view.header(peer)
+        view.attempt(
+            Routine.AWAIT_FLAG, state.base, header.address(RoundHeader.ROUND), state[State.ROUND], peer
+        )
+        first, second, third = (not_equal(header[slot], call[own]) for slot, own in _COMPARED)
         with b.if_(first | second | third):
-            state[State.OTHER_RANK], state[State.OTHER_BYTES] = peer, notice[Notice.BYTES]
-            state[State.OTHER_DESCRIPTION] = notice[Notice.DESCRIPTION]
+            state[State.OTHER_RANK], state[State.OTHER_BYTES] = peer, header[RoundHeader.BYTES]
+            state[State.OTHER_DESCRIPTION] = header[RoundHeader.DESCRIPTION]
             status.value = Status.MISMATCH
     b.return_(status.value)
     return b.finish()
@@ -113,19 +119,19 @@ def _run() -> Function:
     b = Builder("run", returns=int64)
     call, send, receive = record(b, "call"), b.parameter("send", pointer), b.parameter("receive", pointer)
     view = View.of_call(call)
-    state, size, window = view.state, call[Call.BYTES], call[Call.WINDOW]
+    state, size, window = view.state, call[CallRecord.BYTES], call[CallRecord.WINDOW]
     with b.if_(_overlap_harms(call, bitcast(send, int64), bitcast(receive, int64))):
         b.return_(Status.UNFIT)
     with exclusively(view) as status:
-        with b.if_(not_equal(call[Call.ALGORITHM], 0)):  # a barrier has none
-            state[State.ALGORITHM] = call[Call.ALGORITHM]
-        state[State.INPUT] = _place(view, send, call[Call.SHARES_INPUT])
-        state[State.OUTPUT] = _place(view, receive, call[Call.SHARES_OUTPUT])
+        with b.if_(not_equal(call[CallRecord.ALGORITHM], 0)):  # a barrier has none
+            state[State.ALGORITHM] = call[CallRecord.ALGORITHM]
+        state[State.INPUT] = _place(view, send, call[CallRecord.SHARES_INPUT])
+        state[State.OUTPUT] = _place(view, receive, call[CallRecord.SHARES_OUTPUT])
         done = b.cell(expr(0), "done")
         with b.forever():
             state[State.ROUND] += 1
             arguments = (call.base, send, receive, done.value, smaller(size - done.value, window))
-            status.value = b.call(call.view(pointer)[Call.PLAN], arguments, int64)
+            status.value = b.call(call.view(pointer)[CallRecord.PLAN], arguments, int64)
             done.value += window
             with b.if_(not_equal(status.value, 0) | (done.value >= size)):
                 b.break_()
@@ -135,9 +141,9 @@ def _run() -> Function:
 
 
 def _overlap_harms(call: Array, send: Expr, receive: Expr) -> Expr:
-    send_bytes, receive_bytes = call[Call.SEND_BYTES], call[Call.RECEIVE_BYTES]
+    send_bytes, receive_bytes = call[CallRecord.SEND_BYTES], call[CallRecord.RECEIVE_BYTES]
     overlap = (send < receive + receive_bytes) & (receive < send + send_bytes)
-    in_place = equal(send, receive) & not_equal(call[Call.IN_PLACE], 0)
+    in_place = equal(send, receive) & not_equal(call[CallRecord.IN_PLACE], 0)
     return overlap & (send_bytes > 0) & (receive_bytes > 0) & ~in_place
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tensmith.base.dtypes import int64, pointer
-from tensmith.collectives.layout import LINE, LINK_SLOTS, Call, Host, Link, Member, Port, Routine, State
+from tensmith.collectives.layout import LINE, LINK_SLOTS, CallRecord, Host, Link, Member, Port, Routine, State
 from tensmith.ir.expr.scalar import Expr, Operand, expr, not_equal
 from tensmith.ir.loop.builder import Array, Builder
 
@@ -24,7 +24,7 @@ class View:
 
     @staticmethod
     def of_call(call: Array) -> "View":
-        return View(follow(call, Call.STATE))
+        return View(follow(call, CallRecord.STATE))
 
     @property
     def host(self) -> Array:
@@ -40,14 +40,14 @@ class View:
     def port(self, rank: Operand) -> Array:
         return follow(self.member(rank), Member.PORT)
 
-    def notice(self, rank: Operand) -> Array:
-        return self.port(rank).shifted((self.state[State.ROUND] & 1) * LINE + Port.NOTICES)
+    def header(self, rank: Operand) -> Array:
+        return self.port(rank).shifted((self.state[State.ROUND] & 1) * LINE + Port.HEADERS)
 
     def link(self, writer: Operand, reader: Operand, field: Link) -> Expr:
         return self.port(writer).address(expr(reader) * LINK_SLOTS + (Port.LINKS + field))
 
-    def seat(self, worker: Operand) -> Array:
-        return self.host.shifted(expr(worker) * LINE + Host.SEATS)
+    def waiter(self, worker: Operand) -> Array:
+        return self.host.shifted(expr(worker) * LINE + Host.WAITERS)
 
     def call(self, routine: Routine, *arguments: Operand) -> None:
         self.state.builder.call(self.state.view(pointer)[routine], arguments)

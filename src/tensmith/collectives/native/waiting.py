@@ -1,11 +1,11 @@
 """Flags, which only grow and have one writer each, and waits for them: spin, then yield, then sleep.
 
-A sleeper describes its wait in its seat. Each time that its sleep runs out, it follows who waits for whom,
+A sleeper describes its wait in its `Waiter`. Each time its sleep runs out, it follows who waits for whom,
 and if that leads back to itself, it ends everyone's calls with DEADLOCK.
 """
 
 from tensmith.base.dtypes import int32, int64
-from tensmith.collectives.layout import Host, Member, Routine, Seat, State, Status
+from tensmith.collectives.layout import Host, Member, Routine, State, Status, Waiter
 from tensmith.collectives.memory import FUTEX_WAIT, FUTEX_WAKE
 from tensmith.collectives.native.view import View, record
 from tensmith.ir.expr.scalar import Expr, advance, bitcast, cast, equal, expr, not_equal, select
@@ -25,10 +25,10 @@ def raise_flag() -> Function:
     flag.store(0, value, ordering="seq_cst")
     me = view.member(view.rank)[Member.WORKER]
     with b.loop(b.index(end), "reader", begin=b.index(first)) as reader:
-        bell = view.seat(view.member(reader)[Member.WORKER]).shifted(Seat.BELL).view(int32)
-        with b.if_(equal(bell.load(0, ordering="seq_cst"), cast(me + 1, int32))):
-            bell.store(0, 0, ordering="seq_cst")
-            view.call(Routine.syscall, view.state[State.FUTEX], bell.base, FUTEX_WAKE, 1)
+        word = view.waiter(view.member(reader)[Member.WORKER]).shifted(Waiter.FUTEX_WORD).view(int32)
+        with b.if_(equal(word.load(0, ordering="seq_cst"), cast(me + 1, int32))):
+            word.store(0, 0, ordering="seq_cst")
+            view.call(Routine.syscall, view.state[State.FUTEX], word.base, FUTEX_WAKE, 1)
     return b.finish()
 
 
@@ -51,15 +51,15 @@ def await_flag() -> Function:
 
 def _sleep(view: View, flag: Array, goal: Expr, writer: Expr) -> Expr:
     b, host, me = view.state.builder, view.host, view.member(view.rank)[Member.WORKER]
-    seat, status = view.seat(me), b.cell(expr(Status.DONE), "status")
-    bell, timeout = seat.shifted(Seat.BELL).view(int32), b.allocate(int64, 2, "timeout")
+    waiter, status = view.waiter(me), b.cell(expr(Status.DONE), "status")
+    word, timeout = waiter.shifted(Waiter.FUTEX_WORD).view(int32), b.allocate(int64, 2, "timeout")
     timeout[0], timeout[1] = 0, _SLEEP_NANOSECONDS
     offset = bitcast(flag.base, int64) - bitcast(host.base, int64)
-    for slot, value in ((Seat.FLAG, offset), (Seat.GOAL, goal), (Seat.WRITER, writer)):
-        seat.store(slot, value, ordering="seq_cst")
-    seat.atomic("add", Seat.SERIAL, 1, "seq_cst")
+    for slot, value in ((Waiter.FLAG, offset), (Waiter.GOAL, goal), (Waiter.WRITER, writer)):
+        waiter.store(slot, value, ordering="seq_cst")
+    waiter.atomic("add", Waiter.SERIAL, 1, "seq_cst")
     with b.forever():
-        bell.store(0, cast(writer + 1, int32), ordering="seq_cst")
+        word.store(0, cast(writer + 1, int32), ordering="seq_cst")
         with b.if_(flag.load(0, ordering="seq_cst") >= goal):
             b.break_()
         status.value = host.load(Host.FAULT, ordering="seq_cst")
@@ -67,14 +67,14 @@ def _sleep(view: View, flag: Array, goal: Expr, writer: Expr) -> Expr:
             b.break_()
         futex = view.state[State.FUTEX]
         with b.if_(
-            view.status_of(Routine.syscall, futex, bell.base, FUTEX_WAIT, writer + 1, timeout.base) < 0
+            view.status_of(Routine.syscall, futex, word.base, FUTEX_WAIT, writer + 1, timeout.base) < 0
         ):
             # Only if no wait changed between two walks were they all stuck at one moment.
             first, second = _cycle(view, me), _cycle(view, me)
             with b.if_((first > 0) & equal(first, second)):
                 host.atomic("compare_exchange", Host.FAULT, Status.DEADLOCK, "seq_cst", expected=0)
-    bell.store(0, 0, ordering="seq_cst")
-    seat.atomic("add", Seat.SERIAL, 1, "seq_cst")
+    word.store(0, 0, ordering="seq_cst")
+    waiter.atomic("add", Waiter.SERIAL, 1, "seq_cst")
     return status.value
 
 
@@ -83,12 +83,12 @@ def _cycle(view: View, me: Expr) -> Expr:
     b, host = view.state.builder, view.host
     worker, total, found = b.cell(me, "worker"), b.cell(expr(0), "total"), b.cell(expr(0), "found")
     with b.loop(b.index(host[Host.WORKERS]), "hop"):
-        seat = view.seat(worker.value)
-        slots = (Seat.SERIAL, Seat.FLAG, Seat.GOAL, Seat.WRITER)
-        serial, offset, goal, writer = (seat.load(slot, ordering="seq_cst") for slot in slots)
+        waiter = view.waiter(worker.value)
+        slots = (Waiter.SERIAL, Waiter.FLAG, Waiter.GOAL, Waiter.WRITER)
+        serial, offset, goal, writer = (waiter.load(slot, ordering="seq_cst") for slot in slots)
         met = b.array(advance(host.base, offset), int64).load(0, ordering="seq_cst") >= goal
         with b.if_(
-            met | equal(serial & 1, 0) | not_equal(seat.load(Seat.SERIAL, ordering="seq_cst"), serial)
+            met | equal(serial & 1, 0) | not_equal(waiter.load(Waiter.SERIAL, ordering="seq_cst"), serial)
         ):
             b.break_()
         total.value += serial

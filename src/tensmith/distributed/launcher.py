@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tensmith.collectives import AlgorithmCollection
 from tensmith.distributed.links import Links
 
-PYTHON_OPTIONS = ("-X", "faulthandler")
+PYTHON_OPTIONS = ("-X", "faulthandler")  # a worker that crashes prints where it was
 
 
 class Settings(NamedTuple):
@@ -16,7 +16,7 @@ class Settings(NamedTuple):
     threads: int | None
 
 
-class Crew(ABC):
+class Launcher(ABC):
     """A session's workers, as the operating system sees them. `close` also ends a start that failed."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Crew(ABC):
         """Start the workers and fill `links`, in order of rank."""
 
     @abstractmethod
-    def fate(self, rank: int) -> str:
+    def describe_exit(self, rank: int) -> str:
         """How a worker that has hung up ended, as in "was killed"."""
 
     @abstractmethod

@@ -29,20 +29,20 @@ from tensmith.base.os.processes import (
 )
 from tensmith.base.resources import Resource, close_all
 from tensmith.distributed.cores import worker_environment
-from tensmith.distributed.crew import PYTHON_OPTIONS, Crew
+from tensmith.distributed.launcher import PYTHON_OPTIONS, Launcher
 from tensmith.distributed.links import Links
 from tensmith.distributed.mpi_rank import GREETING, TOKEN_BYTES, tune_connection
 
 _LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 1.5  # for mpiexec to notice that its ranks are dead, and again after it is told to stop
-_LAST_WORDS_BYTES = 4000
+_LAST_OUTPUT_BYTES = 4000
 # What each rank takes of /dev/shm, with some to spare: the least, and with UCX's transport there too.
 _MPICH_SHM_BYTES, _UCX_SHM_BYTES = 1200 << 10, 8 << 20
 _ENLARGE = "enlarge it (in Docker, with --shm-size)"
 
 
-class MpiCrew(Crew):
+class MpiLauncher(Launcher):
     def __init__(
         self,
         hosts: Sequence[str] | None,
@@ -70,7 +70,7 @@ class MpiCrew(Crew):
         self._address, self._start_timeout, self._threads = address, start_timeout, threads
         self._process: Process | None = None
         self._relay: threading.Thread | None = None
-        self._last_words = b""
+        self._last_output = b""
         self._counted = ExitStack()
 
     def start(self, count: int) -> None:
@@ -90,7 +90,7 @@ class MpiCrew(Crew):
             )
             for _ in range(count):
                 self._counted.callback(Resource("workers", lambda: None).close)
-            self._relay = threading.Thread(target=self._pass_on, args=(process.stderr,), daemon=True)
+            self._relay = threading.Thread(target=self._relay_errors, args=(process.stderr,), daemon=True)
             self._relay.start()
             assert process.stdin is not None
             with suppress(BrokenPipeError), process.stdin as invitation:
@@ -98,8 +98,8 @@ class MpiCrew(Crew):
                 invitation.write(f"{text}\n".encode())
             self._admit(listener, token, count)
 
-    def fate(self, rank: int) -> str:
-        return f"was killed, crashed or lost its connection{self._evidence()}"
+    def describe_exit(self, rank: int) -> str:
+        return f"was killed, crashed or lost its connection{self._diagnostics()}"
 
     def join(self, deadline: float) -> None:
         assert self._process is not None
@@ -152,20 +152,20 @@ class MpiCrew(Crew):
                     tune_connection(end)
 
     def _failed_start(self, reason: str) -> WorkerError:
-        return WorkerError(f"cannot start the MPI workers: {reason}{self._evidence()}")
+        return WorkerError(f"cannot start the MPI workers: {reason}{self._diagnostics()}")
 
-    def _evidence(self) -> str:
+    def _diagnostics(self) -> str:
         if self._relay is not None:
             self._relay.join(_EXIT_SECONDS / 3)
-        text = self._last_words.decode(errors="replace").strip()
+        text = self._last_output.decode(errors="replace").strip()
         hint = f". A bus error often means that a host's /dev/shm is full: {_ENLARGE}" * ("Bus error" in text)
         return f"{hint}\nThe job's last error output:\n{text}" if text else ""
 
-    def _pass_on(self, errors: IO[bytes]) -> None:
+    def _relay_errors(self, errors: IO[bytes]) -> None:
         """Copy the job's standard error to ours, and keep the end of it for messages."""
         with errors:
             while data := os.read(errors.fileno(), 1 << 16):
-                self._last_words = (self._last_words + data)[-_LAST_WORDS_BYTES:]
+                self._last_output = (self._last_output + data)[-_LAST_OUTPUT_BYTES:]
                 with suppress(OSError):
                     os.write(2, data)
 

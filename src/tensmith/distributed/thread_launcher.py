@@ -10,14 +10,14 @@ from tensmith.collectives import AlgorithmCollection
 from tensmith.collectives.communicator import Communicator
 from tensmith.collectives.memory import SharedMemory
 from tensmith.distributed.cores import thread_share
-from tensmith.distributed.crew import Crew, Settings
+from tensmith.distributed.launcher import Launcher, Settings
 from tensmith.distributed.links import Links, linked_pair
-from tensmith.distributed.server import Seat, serve
+from tensmith.distributed.server import WorkerSetup, serve
 
 _GRACE_SECONDS = 0.5
 
 
-class ThreadCrew(Crew):
+class ThreadLauncher(Launcher):
     def __init__(self, algorithms: AlgorithmCollection) -> None:
         super().__init__()
         self._algorithms = algorithms
@@ -29,7 +29,7 @@ class ThreadCrew(Crew):
         for rank in range(count):
             ours, theirs = linked_pair()
             self.links.append(ours)
-            arguments = theirs, partial(self._seat, self._memory.descriptor, rank, count)
+            arguments = theirs, partial(self._set_up, self._memory.descriptor, rank, count)
             thread = threading.Thread(
                 target=_work, args=arguments, name=f"tensmith-worker-{rank}", daemon=True
             )
@@ -40,7 +40,7 @@ class ThreadCrew(Crew):
                 raise OSError(str(error)) from error
             self._threads.append(thread)
 
-    def fate(self, rank: int) -> str:
+    def describe_exit(self, rank: int) -> str:
         return "ended"
 
     def join(self, deadline: float) -> None:
@@ -58,19 +58,19 @@ class ThreadCrew(Crew):
         self.join(time.monotonic() + _GRACE_SECONDS)
         close_all(owned.close for owned in (*self.links, self._memory) if owned)
 
-    def _seat(self, descriptor: int, rank: int, count: int, settings: Settings) -> Seat:
+    def _set_up(self, descriptor: int, rank: int, count: int, settings: Settings) -> WorkerSetup:
         memory = SharedMemory.attach(descriptor)  # its own mapping, which must outlive a stuck thread
         try:
             communicator = Communicator(memory, rank, self._algorithms)
         except BaseException:
             memory.close()
             raise
-        return Seat(communicator, memory, thread_share(count, settings.threads))
+        return WorkerSetup(communicator, memory, thread_share(count, settings.threads))
 
 
-def _work(links: Links, take_seat: partial[Seat]) -> None:
+def _work(links: Links, set_up: partial[WorkerSetup]) -> None:
     counted = Resource("workers", links.close)
     try:
-        serve(links, take_seat)
+        serve(links, set_up)
     finally:
         counted.close()

@@ -18,12 +18,12 @@ from tensmith.base.resources import Resource
 from tensmith.collectives.communicator import Communicator
 from tensmith.collectives.memory import SharedMemory
 from tensmith.distributed.cores import claim_cores, thread_share, worker_environment
-from tensmith.distributed.crew import PYTHON_OPTIONS, Crew, Settings
+from tensmith.distributed.launcher import PYTHON_OPTIONS, Launcher, Settings
 from tensmith.distributed.links import Links, linked_pair
-from tensmith.distributed.server import Seat, serve
+from tensmith.distributed.server import WorkerSetup, serve
 
 
-class ProcessCrew(Crew):
+class ProcessLauncher(Launcher):
     def __init__(self, threads: int | None) -> None:
         super().__init__()
         self._threads = threads
@@ -43,7 +43,7 @@ class ProcessCrew(Crew):
             self._processes.append(process)
             self._owned.callback(Resource("workers", partial(kill_group, process)).close)
 
-    def fate(self, rank: int) -> str:
+    def describe_exit(self, rank: int) -> str:
         return describe_exit(await_exit(self._processes[rank], time.monotonic() + 1))
 
     def join(self, deadline: float) -> None:
@@ -59,12 +59,12 @@ def main(rank: int, count: int, memory_descriptor: int, *descriptors: int) -> No
     links = Links(*(socket.socket(fileno=descriptor) for descriptor in descriptors))
     links.die_with_controller()
 
-    def take_seat(settings: Settings) -> Seat:
+    def set_up(settings: Settings) -> WorkerSetup:
         threads = thread_share(count, settings.threads)
         claim_cores(rank, count, threads)
         memory = SharedMemory.attach(memory_descriptor)
         os.close(memory_descriptor)
-        return Seat(Communicator(memory, rank, settings.algorithms), memory, threads)
+        return WorkerSetup(Communicator(memory, rank, settings.algorithms), memory, threads)
 
-    serve(links, take_seat)
+    serve(links, set_up)
     links.close()

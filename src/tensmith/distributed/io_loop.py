@@ -42,7 +42,7 @@ class Ticket:
         return len(self.answers) == self.expected
 
 
-class _Line:
+class _Peer:
     def __init__(self, rank: int, links: Links) -> None:
         self.rank, self.links = rank, links
         self.outbox: deque[memoryview] = deque()
@@ -51,7 +51,7 @@ class _Line:
         self.blocked = False
 
 
-class Switchboard:
+class IoLoop:
     """Its public attributes are guarded by `lock`."""
 
     def __init__(self, links: Sequence[Links]) -> None:
@@ -66,131 +66,131 @@ class Switchboard:
         self.last_heard = time.monotonic()
         self.backlog = 0  # bytes that workers have yet to take
         self._finishing: set[int] = set()
-        self._lines = [_Line(rank, ends) for rank, ends in enumerate(links)]
+        self._peers = [_Peer(rank, ends) for rank, ends in enumerate(links)]
         self._posted: deque[Mapping[int, Message]] = deque()
         self._stopping = False
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self._poll = select.epoll()
-        self.thread = threading.Thread(target=self._run, name="tensmith-switchboard", daemon=True)
+        self.thread = threading.Thread(target=self._run, name="tensmith-io-loop", daemon=True)
         self.thread.start()
 
     def post(self, messages: Mapping[int, Message]) -> None:
         """Queue a message for each of some ranks: all or none, even if interrupted."""
         self._posted.append(messages)
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
 
     def wait_for(
         self, condition: Callable[[], object], deadline: Callable[[], float] = lambda: math.inf
     ) -> None:
         """Wait until `condition` holds or `deadline` has passed. The caller must not hold the lock."""
-        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
         while True:
             with self.lock:
                 if condition() or (left := deadline() - time.monotonic()) <= 0:
                     return
-                self._waiters.append(bell)
+                self._waiters.append(wakeup)
             with suppress(queue.Empty):
-                bell.get(timeout=left if left < threading.TIMEOUT_MAX else None)
+                wakeup.get(timeout=left if left < threading.TIMEOUT_MAX else None)
 
     def stragglers(self) -> list[int]:
         """The workers that others are waiting to meet."""
         with self.lock:
             return sorted(self.connected - self.arrived)
 
-    def sound(self, alarm: Alarm) -> None:
-        for line in self._lines:
+    def send_alarm(self, alarm: Alarm) -> None:
+        for peer in self._peers:
             with suppress(OSError):  # its death is noticed by reading
-                line.links.alarms.send(bytes([alarm]), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                peer.links.alarms.send(bytes([alarm]), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
         self._stopping = True
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
         self.thread.join()
         self._poll.close()
-        os.close(self._bell)
+        os.close(self._wakeup)
         self._posted.clear()
-        self._lines = []
+        self._peers = []
 
     def _wake(self) -> None:
         while self._waiters:
             self._waiters.pop().put(None)
 
     def _run(self) -> None:
-        lines = {line.links.commands.fileno(): line for line in self._lines}
+        peers = {peer.links.commands.fileno(): peer for peer in self._peers}
         try:
-            for descriptor in (self._bell, *lines):
+            for descriptor in (self._wakeup, *peers):
                 self._poll.register(descriptor, select.EPOLLIN)
             while not self._stopping and self.dead is None:
                 for descriptor, events in self._poll.poll():
-                    if descriptor == self._bell:
+                    if descriptor == self._wakeup:
                         self._take_posted()
                     elif events == select.EPOLLOUT:
-                        self._write(lines[descriptor])
+                        self._write(peers[descriptor])
                     else:
-                        self._read(lines[descriptor])
+                        self._read(peers[descriptor])
         finally:
-            for line in self._lines:
-                line.links.hang_up()  # a session cannot go on without one of its workers
+            for peer in self._peers:
+                peer.links.hang_up()  # a session cannot go on without one of its workers
             with self.lock:
                 self.connected.clear()
                 self._wake()
 
     def _take_posted(self) -> None:
-        os.eventfd_read(self._bell)
+        os.eventfd_read(self._wakeup)
         while self._posted:
             for rank, message in self._posted.popleft().items():
-                self._lines[rank].outbox.extend(map(memoryview, (message.header(), message.body)))
+                self._peers[rank].outbox.extend(map(memoryview, (message.header(), message.body)))
                 self.backlog += HEADER.size + len(message.body)
-        for line in self._lines:
-            if line.outbox and not line.blocked and line.rank in self.connected:
-                self._write(line)
+        for peer in self._peers:
+            if peer.outbox and not peer.blocked and peer.rank in self.connected:
+                self._write(peer)
 
-    def _write(self, line: _Line) -> None:
-        outbox, flags = line.outbox, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+    def _write(self, peer: _Peer) -> None:
+        outbox, flags = peer.outbox, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
         with suppress(OSError):  # it is full, or dead, which reading notices
             while outbox:
-                sent = line.links.commands.sendmsg(islice(outbox, _BUFFERS_PER_SEND), (), flags)
+                sent = peer.links.commands.sendmsg(islice(outbox, _BUFFERS_PER_SEND), (), flags)
                 self.backlog -= sent
                 while outbox and len(outbox[0]) <= sent:
                     sent -= len(outbox.popleft())
                 if sent:
                     outbox[0] = outbox[0][sent:]
-        if line.blocked != bool(outbox):
-            line.blocked = bool(outbox)
-            self._poll.modify(line.links.commands, select.EPOLLIN | (select.EPOLLOUT if outbox else 0))
+        if peer.blocked != bool(outbox):
+            peer.blocked = bool(outbox)
+            self._poll.modify(peer.links.commands, select.EPOLLIN | (select.EPOLLOUT if outbox else 0))
 
-    def _read(self, line: _Line) -> None:
+    def _read(self, peer: _Peer) -> None:
         """Take whatever has come, straight into the header or the body that it belongs to."""
         while True:
-            if line.unfilled:
+            if peer.unfilled:
                 try:
-                    count = line.links.commands.recv_into(line.unfilled, 0, socket.MSG_DONTWAIT)
+                    count = peer.links.commands.recv_into(peer.unfilled, 0, socket.MSG_DONTWAIT)
                 except BlockingIOError:
                     return
                 except OSError:
                     count = 0
                 if not count:
-                    self._disconnect(line)
+                    self._disconnect(peer)
                     return
-                line.unfilled = line.unfilled[count:]
+                peer.unfilled = peer.unfilled[count:]
                 continue
-            kind, _, number, length = HEADER.unpack(line.header)
-            if line.body is None:
-                line.body = line.unfilled = blank(length)
+            kind, _, number, length = HEADER.unpack(peer.header)
+            if peer.body is None:
+                peer.body = peer.unfilled = blank(length)
                 continue
-            body, line.body, line.unfilled = line.body, None, line.header
+            body, peer.body, peer.unfilled = peer.body, None, peer.header
             with self.lock:
                 self.last_heard = time.monotonic()
-                if self._deliver(line.rank, kind, number, body):
+                if self._deliver(peer.rank, kind, number, body):
                     self._wake()
             return
 
-    def _disconnect(self, line: _Line) -> None:
-        self._poll.unregister(line.links.commands)
+    def _disconnect(self, peer: _Peer) -> None:
+        self._poll.unregister(peer.links.commands)
         with self.lock:
-            self.connected.discard(line.rank)
-            if self.dead is None and line.rank not in self._finishing:
-                self.dead = line.rank
+            self.connected.discard(peer.rank)
+            if self.dead is None and peer.rank not in self._finishing:
+                self.dead = peer.rank
             self._wake()
 
     def _deliver(self, rank: int, kind: int, number: int, body: Body) -> bool:
@@ -201,15 +201,15 @@ class Switchboard:
         if kind == Kind.FAILED and number == self.epoch.number:
             known, failure = self.epoch.failure, unpack(body)
             if known is None:
-                self.sound(Alarm.ABORT)
+                self.send_alarm(Alarm.ABORT)
             if known is None or (known[1].is_victim and not failure.is_victim):
                 self.epoch.failure = rank, failure
         elif kind == Kind.ARRIVED:
             self.arrived.add(rank)
-            if len(self.arrived) == len(self._lines):
+            if len(self.arrived) == len(self._peers):
                 if number == Kind.FINISH:
                     self._finishing.update(self.arrived)
                 else:
                     self.arrived.clear()
-                self.sound(Alarm.GO)
+                self.send_alarm(Alarm.GO)
         return True

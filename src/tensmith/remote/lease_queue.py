@@ -12,17 +12,17 @@ from tensmith.remote.lease import Lease
 _CLOSING = "the server is shutting down"
 
 
-class Gate:
+class LeaseQueue:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._line: list[Lease] = []  # the first holds the device
-        self._visitors: set[Lease] = set()
+        self._queue: list[Lease] = []  # the first holds the device
+        self._served: set[Lease] = set()
         self._closed = False
 
     @property
     def holder(self) -> Lease | None:
         with self._changed:
-            return self._line[0] if self._line else None
+            return self._queue[0] if self._queue else None
 
     def holding(self) -> tuple[str | None, float]:
         """Who holds the device, and for how many seconds."""
@@ -30,15 +30,15 @@ class Gate:
         return (lease.client, time.monotonic() - lease.since) if lease else (None, 0.0)
 
     @contextmanager
-    def visit(self, lease: Lease) -> Iterator[None]:
+    def serving(self, lease: Lease) -> Iterator[None]:
         """`close` waits for this block, which lasts until the client has been told why its session ended."""
         with self._changed:
-            self._visitors.add(lease)
+            self._served.add(lease)
         try:
             yield
         finally:
             with self._changed:
-                self._visitors.remove(lease)
+                self._served.remove(lease)
                 self._changed.notify_all()
 
     def enter(self, lease: Lease, timeout: float) -> None:
@@ -47,7 +47,7 @@ class Gate:
         with self._changed:
             if self._closed:
                 raise RemoteError(_CLOSING)
-            self._line.append(lease)
+            self._queue.append(lease)
         while (holder := self.holder) is not lease:
             assert holder is not None
             lease.check()
@@ -62,15 +62,15 @@ class Gate:
 
     def leave(self, lease: Lease) -> None:
         with self._changed:
-            if lease in self._line:
-                self._line.remove(lease)
-            if self._line:
-                self._line[0].link.wake()
+            if lease in self._queue:
+                self._queue.remove(lease)
+            if self._queue:
+                self._queue[0].link.wake()
 
     def close(self, seconds: float) -> None:
         """End every lease, and wait for their resources to be released."""
         with self._changed:
             self._closed = True
-            for lease in self._line:
+            for lease in self._queue:
                 lease.revoke(_CLOSING)
-            self._changed.wait_for(lambda: not self._visitors, seconds)
+            self._changed.wait_for(lambda: not self._served, seconds)
