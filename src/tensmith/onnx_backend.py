@@ -1,7 +1,7 @@
 """ONNX's backend interface. The module itself is a backend, as `onnx.backend.test` expects."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,13 +11,14 @@ from onnx.backend import base
 from tensmith.api.any_rank import AnyRankModel
 from tensmith.api.sources import SourceLike
 from tensmith.base.errors import InputError, UnsupportedError
+from tensmith.base.resources import Closeable
 
 __all__ = ["Backend", "BackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 _COMPILE_OPTIONS = ("target", "precision", "threads", "tuning")
 
 
-class BackendRep(base.BackendRep):
+class BackendRep(base.BackendRep, Closeable):
     """A prepared model."""
 
     def __init__(self, model: AnyRankModel) -> None:
@@ -36,12 +37,6 @@ class BackendRep(base.BackendRep):
 
     def close(self) -> None:
         self._model.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class Backend(base.Backend):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy.typing import NDArray
 
@@ -12,6 +12,7 @@ from tensmith.api.foreign import ForeignExecutable
 from tensmith.api.timing import Timing, measure
 from tensmith.base.errors import ClosedError, UnsupportedError
 from tensmith.base.files import atomic_write, checked_path
+from tensmith.base.resources import Closeable
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.signature import TensorInfo, shape_text
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from tensmith.profiling import MetricCollector, Report
 
 
-class Model:
+class Model(Closeable):
     """What `compile` and `load` return. Any number of threads may run it at once."""
 
     def __init__(self, executable: Executable | ForeignExecutable) -> None:
@@ -100,12 +101,6 @@ class Model:
     def close(self) -> None:
         """Free the code, the weights and the arenas now. Arrays that `run` returned stay valid."""
         self._executable.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a model cannot be pickled or copied: save it, and load the file")

@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from typing import Self
 
 # Single dictionary operations need no lock, which a finaliser or a fork could find held.
 _live: dict[object, str] = {}
@@ -43,6 +44,19 @@ class Resource:
         """Stop counting it and never release it: for a thread or a process that a forked child lacks."""
         if self._finaliser.detach():
             del _live[self._token]
+
+
+class Closeable:
+    """A base for what a `with` block closes."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 def close_all(steps: Iterable[Callable[[], object]]) -> None:

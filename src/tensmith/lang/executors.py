@@ -3,14 +3,14 @@
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from tensmith.api.compiling import scratch_file
 from tensmith.api.targets import resolve_target
 from tensmith.backends import backend_for
 from tensmith.base.errors import ClosedError, InputError, ModelError
 from tensmith.base.host import require_supported_host
-from tensmith.base.resources import Resource, close_all
+from tensmith.base.resources import Closeable, Resource, close_all
 from tensmith.base.target import Target
 from tensmith.compiler.interpreter.machine import Interpreter, Program, require_runnable
 from tensmith.compiler.pipeline import compile_module
@@ -28,7 +28,7 @@ KINDS = ("debug", "vm")
 _MOST_IDLE_PROGRAMS = 32
 
 
-class Executor:
+class Executor(Closeable):
     """Owns all that it prepares, and prepares each expression once."""
 
     def __init__(self, kind: str, module: Module, target: Target) -> None:
@@ -74,12 +74,6 @@ class Executor:
         for program in list(self._programs.values()):
             program.close()
         self._resource.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _prepare(self, key: Expr, parameters: Sequence[Var], body: Expr, label: str) -> PreparedFunction:
         with self._lock:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tensmith.api.timing import Timing, measure
 from tensmith.base.errors import ClosedError, InputError, UnsupportedError
+from tensmith.base.resources import Closeable
 from tensmith.compiler.interpreter.machine import Program
 from tensmith.ir.graph.control import result_of
 from tensmith.ir.graph.types import FunctionType, TensorType, TupleType, Type, alike
@@ -46,7 +47,7 @@ class Prepared:
             user._detach()
 
 
-class PreparedFunction:
+class PreparedFunction(Closeable):
     """A function of a prepared program. Calling it prepares nothing more; any number of threads may."""
 
     def __init__(self, owner: object, program: Prepared, closure: Closure) -> None:
@@ -114,12 +115,6 @@ class PreparedFunction:
         if set(program.users) == {self}:
             program.close()
         self._detach()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a prepared function cannot be pickled or copied")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
+from tensmith.base.resources import Closeable
 from tensmith.llm.checkpoint import locate
 from tensmith.llm.detokenizing import Detokenizer
 from tensmith.llm.engine import Engine, open_engine
@@ -49,7 +50,7 @@ def load(
     return LanguageModel(engine, text, ends)
 
 
-class LanguageModel:
+class LanguageModel(Closeable):
     """What `load` returns. Its streams may be interleaved, or read in different threads.
 
     `generate`, `chat` and `generate_ids` take these options:
@@ -115,9 +116,6 @@ class LanguageModel:
     def __enter__(self) -> Self:
         self._engine.require_open()
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _text(self) -> TextFormat:
         if isinstance(error := self._text_or_error, TensmithError):

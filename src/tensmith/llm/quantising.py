@@ -1,12 +1,13 @@
 """Quantises matrices in blocks, with a compiled search for each block's scale."""
 
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensmith import lang
 from tensmith.api.compiling import compile
+from tensmith.base.resources import Closeable
 from tensmith.lang.expressions import Expr
 
 Vector: TypeAlias = NDArray[np.float32]
@@ -28,7 +29,7 @@ def column_sizes(matrix: NDArray[Any]) -> Vector:
     return np.asarray(np.clip(relative, 1 / MOST_LEVELLING, MOST_LEVELLING), np.float32)
 
 
-class Quantiser:
+class Quantiser(Closeable):
     def __init__(self, bits: int) -> None:
         self.bits = bits
         self._model = compile(_search(bits))
@@ -59,12 +60,6 @@ class Quantiser:
 
     def close(self) -> None:
         self._model.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def _search(bits: int) -> Expr:

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal, Protocol, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypeVar
 
+from tensmith.base.resources import Closeable
 from tensmith.llm.detokenizing import Detokenizer
 from tensmith.llm.stopping import StopStrings
 
@@ -26,7 +27,7 @@ class Reader(Protocol[Item]):
     def finish(self) -> Item | None: ...
 
 
-class Stream(Iterator[Item]):
+class Stream(Iterator[Item], Closeable):
     """Yields text or token ids, and computes them only as they are asked for.
 
     Attributes:
@@ -79,12 +80,6 @@ class Stream(Iterator[Item]):
         """Stop early, and give the cache back to the model. Closing twice is harmless."""
         self._last = None
         self._end("cancelled")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _step(self) -> Item | None:
         id = self._next_id()

@@ -6,7 +6,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from onnx import helper
 
@@ -14,6 +14,7 @@ from tensmith.api.any_rank import AnyRankModel
 from tensmith.api.sources import SourceLike
 from tensmith.base.errors import InputError, TensmithError
 from tensmith.base.files import atomic_write
+from tensmith.base.resources import Closeable
 from tensmith.ort.descriptions import ModelMetadata, NodeArg, tensor_type_text
 from tensmith.ort.options import CPU_PROVIDER, RunOptions, SessionOptions
 from tensmith.ort.values import IOBinding, OrtValue
@@ -23,7 +24,7 @@ Names = Sequence[str] | None
 Feeds = Mapping[str, object]
 
 
-class InferenceSession:
+class InferenceSession(Closeable):
     def __init__(
         self,
         path_or_bytes: SourceLike,
@@ -152,9 +153,3 @@ class InferenceSession:
     def close(self) -> None:
         """Free the model now. ONNX Runtime has no such method."""
         self._model.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

@@ -2,13 +2,14 @@
 
 import weakref
 from contextlib import suppress
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tensmith.base.dtypes import TENSOR_DTYPES, float64
 from tensmith.base.errors import ClosedError, InputError, TensmithError, UnsupportedError
+from tensmith.base.resources import Closeable
 from tensmith.remote.connection import Connection
 from tensmith.runtime.conversion import as_array, convert
 from tensmith.runtime.signature import shape_text
@@ -24,7 +25,7 @@ def sendable(name: str, value: object) -> NDArray[Any]:
     return convert(name, array, TENSOR_DTYPES.get(array.dtype.name, float64))
 
 
-class Handle:
+class Handle(Closeable):
     """`owner` is the session, which must stay open for as long as a handle is in use."""
 
     _noun = "handle"
@@ -44,12 +45,6 @@ class Handle:
         if self._finaliser.detach() and not self._connection.closed:
             with suppress(TensmithError):
                 self._connection.ask("free", handles=[self._number])
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(f"a remote {self._noun} cannot be pickled or copied")

@@ -8,8 +8,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
 
+from tensmith.base.resources import Closeable
 from tensmith.remote.errors import Disconnected, ProtocolError
 from tensmith.remote.wire import CONTROL_LIMITS, Channel, Fields, Frame, encode, text_of
 
@@ -18,7 +18,7 @@ _MAX_UNREAD = 256
 _FLUSH_SECONDS = 1.0
 
 
-class Link:
+class Link(Closeable):
     """Takes over `channel`. Any thread may `send` and `wake`; one at a time may `receive`."""
 
     def __init__(self, channel: Channel, timeout: float) -> None:
@@ -72,12 +72,6 @@ class Link:
         """In a forked child: close this copy of the socket, or it would keep a killed parent's link open."""
         self.lost = "the process forked"
         self._channel.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _ring(self) -> None:
         with self._bell_lock:

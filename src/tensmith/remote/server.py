@@ -10,13 +10,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Self
 
 from tensmith.api.targets import resolve_target
 from tensmith.base.errors import InputError, RemoteError
 from tensmith.base.files import checked_path
 from tensmith.base.numbers import checked_count
-from tensmith.base.resources import Resource
+from tensmith.base.resources import Closeable, Resource
 from tensmith.base.target import Target
 from tensmith.remote import arguments
 from tensmith.remote.device import Acquire, DeviceSettings
@@ -43,7 +42,7 @@ _MAX_BYTES = 2**62
 _RELEASE_SECONDS = 30.0  # how long `close` waits for a user's resource that is slow to let go
 
 
-class Server:
+class Server(Closeable):
     """Serves on threads of its own from the moment that it is made, until `close()`."""
 
     def __init__(
@@ -123,12 +122,6 @@ class Server:
     def close(self) -> None:
         """Leave the tracker, end the session, release its resources, and remove every file."""
         self._resource.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _handle(self, channel: Channel, first: Fields) -> None:
         if first["op"] == "attach":

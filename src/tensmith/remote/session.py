@@ -14,7 +14,7 @@ from tensmith.api.model import Model
 from tensmith.api.sources import SourceLike
 from tensmith.base.errors import InputError, ModelError, TensmithError, UnsupportedError
 from tensmith.base.files import atomic_write, checked_path
-from tensmith.base.resources import Resource
+from tensmith.base.resources import Closeable, Resource
 from tensmith.remote import transfer
 from tensmith.remote.connection import Connection
 from tensmith.remote.handles import RemoteTensor, sendable
@@ -24,7 +24,7 @@ from tensmith.remote.transfer import Progress
 from tensmith.runtime.cpu.pool import checked_thread_count
 
 
-class Session:
+class Session(Closeable):
     """Holds a device and its resources until `close()`. Threads may share it: their calls take turns."""
 
     def __init__(self, connection: Connection) -> None:
@@ -113,9 +113,6 @@ class Session:
     def __enter__(self) -> Self:
         self._connection.require_open()
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a session cannot be pickled or copied")

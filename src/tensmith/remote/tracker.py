@@ -1,10 +1,10 @@
 """The tracker: servers register with it, and clients queue at it for a device."""
 
 import time
-from typing import Any, Self
+from typing import Any
 
 from tensmith.base.errors import RemoteError
-from tensmith.base.resources import Resource
+from tensmith.base.resources import Closeable, Resource
 from tensmith.remote.arguments import MAX_SECONDS, checked_label, checked_seconds
 from tensmith.remote.errors import Disconnected, ProtocolError, error_fields
 from tensmith.remote.handshake import expect
@@ -21,7 +21,7 @@ OFFER_SECONDS = 30.0  # for a client to reach the server that it was offered
 _WARM_UP_SECONDS = 3 * RETRY_SECONDS  # after a restart, no key is unknown until servers have had this long
 
 
-class Tracker:
+class Tracker(Closeable):
     """Serves on threads of its own from the moment that it is made, until `close()`."""
 
     def __init__(
@@ -49,12 +49,6 @@ class Tracker:
     def close(self) -> None:
         """Stop listening. Sessions go on, since they do not pass through the tracker."""
         self._resource.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _handle(self, channel: Channel, first: Fields) -> None:
         if first["op"] == "status":

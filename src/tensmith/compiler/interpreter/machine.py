@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.errors import ClosedError, InputError, TensmithError, UnsupportedError
 from tensmith.base.host import host_features, host_level
+from tensmith.base.resources import Closeable
 from tensmith.base.target import Target
 from tensmith.compiler.backend import Backend
 from tensmith.compiler.interpreter.kernels import KernelCache, Launch, place_of
@@ -38,7 +39,7 @@ def require_runnable(target: Target) -> None:
         raise UnsupportedError(f"this CPU cannot run code for the target '{target.name}'")
 
 
-class Interpreter:
+class Interpreter(Closeable):
     """Owns the kernels, each built when it is first met. They run on the calling thread.
 
     It takes no lock, which a fork could find held. So close its `Program`s first: they wait for runs.
@@ -65,12 +66,6 @@ class Interpreter:
 
     def close(self) -> None:
         self.kernels.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 @dataclass(slots=True)
