@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import tensmith
 from tensmith import lang
-from tensmith.runtime.cpu import workspace
+from tensmith.runtime.cpu import vm
 
 SHAPE = (2, 3, 7, 20)
 
@@ -137,8 +137,8 @@ def test_wrong_names_are_refused(cut, donate, message):
 def test_a_growing_size_seldom_needs_a_new_arena(cut, monkeypatch):
     x = lang.var("x", ("n",))
     y = lang.cumsum(lang.softmax(lang.cumsum(x)))  # which takes both temporaries and scratch
-    mapped, mapping = [], workspace.Mapping
-    monkeypatch.setattr(workspace, "Mapping", lambda *given: mapped.append(given) or mapping(*given))
+    mapped, mapping = [], vm.Mapping
+    monkeypatch.setattr(vm, "Mapping", lambda *given: mapped.append(given) or mapping(*given))
     with tensmith.compile(lang.function([x], lang.if_(x[0] < 1, y, x) if cut else y)) as model:
         for size in range(1000, 2000):
             [sums] = model.run({"x": np.zeros(size, "float32")})

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tensmith
-from tensmith import InputError, RemoteError, UnsupportedError, remote
+from tensmith import InputError, RemoteError, UnsupportedError, lang, remote
 from tensmith.backends import backend_for
 from tensmith.backends.cpu.isa import isa_of
 from tensmith.compiler.pipeline import compile_module
@@ -20,7 +20,7 @@ from tensmith.ops.elementwise import add, mul
 from tests.cross import models
 from tests.cross.devices import EMULATED, served
 from tests.remote.lab import TOKEN
-from tests.runtime.modules import COUNTING, INTEGER, function
+from tests.runtime.modules import COUNTING, INTEGER, function, library_artifact
 from tests.small_models import X, lookup, parse, scaler
 
 
@@ -81,6 +81,30 @@ def test_functions_take_and_give_tuples_and_closures(session, tmp_path):
         assert (total.numpy(), product.numpy()) == (7, 12)
         add_five = model.get_function("adder")(5)
         assert (add_five(1), model.get_function("apply")(add_five, total)) == (6, 12)
+
+
+def test_straight_functions_and_procedures_take_turns(session, tmp_path):
+    (tmp_path / "library.tsm").write_bytes(library_artifact(session.target))
+    with session.load(tmp_path / "library.tsm") as model:
+        square, double_down = map(model.get_function, ("square", "double_down"))
+        for n in (3, 3, 100_000, 0, 5):
+            x = np.arange(n, dtype=np.float32)
+            assert_array_equal(square(x), x * x, strict=True)
+            assert_array_equal(double_down(3, session.tensor(x)), 8 * x, strict=True)
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_donated_input_is_updated_in_a_copy(session, branches):
+    x, row = lang.var("x", ("n", 3)), lang.var("row", (1, 3))
+    y = lang.overwrite(x, row, 1, axis=0)
+    program = lang.function([x, row], lang.if_(row[0, 0] > 0, y, x) if branches else y)
+    with (
+        tensmith.compile(program, target=session.target, donate=["x"]) as compiled,
+        session.load(compiled) as model,
+    ):
+        for given in (np.zeros((2, 3), np.float32), session.tensor(np.zeros((2, 3), np.float32))):
+            assert_array_equal(model.run({"x": given, "row": [[1, 2, 3]]})[0], [[0, 0, 0], [1, 2, 3]])
+        assert not given.numpy().any()
 
 
 def test_a_model_is_timed_and_profiled_on_the_device(session):

@@ -11,8 +11,8 @@ import tensmith
 from benchmarks.engines import onnxruntime_session, relative_error
 from benchmarks.verify import ragged_feeds
 from tensmith import RemoteError, UnsupportedError
-from tensmith.remote.device import DeviceSettings
 from tensmith.remote.devices import make_device
+from tensmith.remote.served import DeviceSettings
 from tests.compiler.harness import assert_close
 from tests.cross import models
 from tests.cross.devices import EMULATORS, require_emulator, served

@@ -73,7 +73,7 @@ def test_a_profile_is_taken_on_the_device(session, model, artifact):
     report = model.profile({"x": session.tensor(X)}, runs=3, warmup=0)
     with tensmith.load(artifact) as local:
         assert [call.name for call in report.calls] == [
-            call["name"] for call in local._executable.manifest["calls"]
+            call.name for call in local._executable.manifest.calls
         ]
     assert report.total_us > 0 and report.calls[0].name in report.table()
 

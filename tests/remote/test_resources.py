@@ -15,9 +15,9 @@ from tensmith import InputError, RemoteError, remote
 from tensmith.base.host import host_target
 from tensmith.remote import session_process
 from tensmith.remote.buffers import MAX_IDLE_BYTES, BufferPool
-from tensmith.remote.device import DeviceSettings
-from tensmith.remote.local_device import LocalDevice
 from tensmith.remote.scratchpad import ALIGNMENT, Scratchpad
+from tensmith.remote.served import DeviceSettings
+from tensmith.remote.served_cpu import ServedCpu
 from tests.remote.lab import TOKEN, recorded
 
 
@@ -90,7 +90,7 @@ def test_the_devices_own_resources_follow_the_same_rules(tmp_path, monkeypatch):
     events = []
     failures = {"a": None, "b": "release", "c": "acquire"}
     steps = [(name, recorded(events, name, fail)) for name, fail in failures.items()]
-    monkeypatch.setattr(LocalDevice, "resources", lambda self: steps)
+    monkeypatch.setattr(ServedCpu, "resources", lambda self: steps)
     monkeypatch.setattr(session_process.signal, "signal", lambda *_: None)
     monkeypatch.setattr(session_process.faulthandler, "enable", lambda: None)
     monkeypatch.chdir(tmp_path)

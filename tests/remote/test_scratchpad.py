@@ -8,8 +8,8 @@ from numpy.testing import assert_array_equal
 
 from tensmith import InputError, te, threads
 from tensmith.base.host import host_target
-from tensmith.remote.device import DeviceSettings
-from tensmith.remote.local_device import LocalDevice
+from tensmith.remote.served import DeviceSettings
+from tensmith.remote.served_cpu import ServedCpu
 
 ROWS = np.arange(4000 * 96, dtype=np.float32).reshape(-1, 96) + 1
 
@@ -31,7 +31,7 @@ def test_a_tile_lies_in_the_scratchpad_of_a_device_and_in_ordinary_memory_elsewh
     with mirrored(96) as kernel:
         assert_array_equal(kernel(ROWS), ROWS + ROWS[:, ::-1])
         kernel.save(tmp_path / "kernel.tsm")
-    device = LocalDevice(DeviceSettings(host_target(), None, 2, 1024))
+    device = ServedCpu(DeviceSettings(host_target(), None, 2, 1024))
     with ExitStack() as stack:
         stack.callback(threads.configure, None)
         for _, acquire in device.resources():

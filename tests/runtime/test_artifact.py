@@ -76,13 +76,20 @@ def test_artifacts_are_written_and_copied_in_whole_huge_pages():
     writer = ArtifactWriter(file := Recorder())
     with writer.section("weights"):
         offsets = [writer.append([item]) for item in items]
-    writer.finish({})
+    with closing(Artifact(io.BytesIO(lookup_artifact()))) as other:
+        writer.finish(other.manifest)
     with closing(Artifact(file)) as loaded:
         for offset, item in zip(offsets, items):
             assert bytes(loaded.section("weights")[offset : offset + len(item)]) == item
         loaded.write_to(copy := Recorder())
     assert copy.getvalue() == file.getvalue()
     assert file.ends[:3] == copy.ends[:3] == [HUGE_PAGE, 2 * HUGE_PAGE, 3 * HUGE_PAGE]
+
+
+def test_a_manifest_that_lacks_a_field_is_refused_by_name():
+    ArtifactWriter(file := io.BytesIO()).finish({})
+    with pytest.raises(ModelError, match=r"malformed manifest.*`target`"):
+        Artifact(file)
 
 
 def test_a_model_outlives_the_replacement_of_its_file(path):
@@ -107,9 +114,7 @@ def test_a_model_outlives_the_file_object_that_it_came_from(tmp_path, opener):
 def test_the_objects_are_kept_and_link_again(path):
     with closing(Artifact(path)) as loaded:
         section = bytes(loaded.section("objects"))
-        image = isa_of(host_level()).link(
-            [section[at : at + size] for at, size in loaded.manifest["objects"]]
-        )
+        image = isa_of(host_level()).link([section[at : at + size] for at, size in loaded.manifest.objects])
     assert {"gather", "add", "tensmith_vm", "tensmith_launch"} <= image.symbols.keys()
 
 

@@ -14,8 +14,8 @@ from tensmith.base.dtypes import float32
 from tensmith.base.errors import ClosedError, InputError, TensmithError
 from tensmith.base.resources import live_resources
 from tensmith.compiler.vm.program import Buffer, Program
-from tensmith.runtime.driver import RunState
-from tensmith.runtime.executable import _MAX_IDLE_STATES
+from tensmith.runtime.driver import Driver
+from tensmith.runtime.executable import _MAX_IDLE_DRIVERS
 from tensmith.runtime.memory import address_of
 from tensmith.runtime.trace import Recorder
 from tests.runtime.programs import ADD, N, call, check_lookup, load, load_lookup, lookup_artifact, lookup_case
@@ -43,9 +43,9 @@ def test_one_model_serves_every_size_and_its_results_outlive_it():
 
 def test_the_manifest_describes_each_call():
     with load_lookup() as model:
-        gather = model.manifest["calls"][0]
-    assert (gather["name"], gather["nodes"]) == ("gather", ["gather_node"])
-    assert (gather["shapes"], gather["flops"], gather["bytes"]) == ([[10], ["n"], ["n"]], "n", "12*n")
+        gather = model.manifest.calls[0]
+    assert (gather.name, gather.nodes) == ("gather", ["gather_node"])
+    assert (gather.shapes, gather.flops, gather.bytes) == ([[10], ["n"], ["n"]], "n", "12*n")
 
 
 def test_a_failed_check_is_reported_each_time_and_the_model_lives_on():
@@ -75,8 +75,8 @@ def test_threads_run_one_model_at_once():
 
 
 def test_a_burst_of_runs_leaves_a_bounded_number_of_arenas(monkeypatch):
-    burst = 3 * _MAX_IDLE_STATES
-    barrier, run = threading.Barrier(burst), RunState.run
+    burst = 3 * _MAX_IDLE_DRIVERS
+    barrier, run = threading.Barrier(burst), Driver.run
 
     def run_together(*arguments):
         barrier.wait(120)
@@ -85,30 +85,30 @@ def test_a_burst_of_runs_leaves_a_bounded_number_of_arenas(monkeypatch):
     with load_lookup() as model:
         before = live_resources().get("arenas", 0)
         with monkeypatch.context() as patch, ThreadPoolExecutor(burst) as executor:
-            patch.setattr(RunState, "run", run_together)
+            patch.setattr(Driver, "run", run_together)
             list(executor.map(lambda seed: check_lookup(model, 100, seed), range(burst)))
         check_lookup(model, 100)
-        assert live_resources()["arenas"] - before <= _MAX_IDLE_STATES
+        assert live_resources()["arenas"] - before <= _MAX_IDLE_DRIVERS
 
 
 def test_the_arena_shrinks_after_a_huge_request():
     huge = 10_000_000
     with load_lookup() as model:
         model.run({"ids": np.zeros(huge, np.int64), "x": np.zeros(huge, np.float32)})
-        (state,) = model._states.idle
-        assert state.arena_bytes >= 4 * huge
+        (driver,) = model._drivers.idle
+        assert driver.vm.arena_bytes >= 4 * huge
         check_lookup(model, 100)
-        assert state.arena_bytes < huge // 100
+        assert driver.vm.arena_bytes < huge // 100
 
 
 def test_a_huge_request_keeps_its_arena_only_if_it_comes_again():
     feeds = {"ids": np.zeros(10_000_000, np.int64), "x": np.zeros(10_000_000, np.float32)}
     with load_lookup() as model:
         check_lookup(model, 100)
-        (state,), kept = model._states.idle, []
+        (driver,), kept = model._drivers.idle, []
         for _ in range(2):
             model.run(feeds)
-            kept.append(state.arena_bytes > 0)
+            kept.append(driver.vm.arena_bytes > 0)
     assert kept == [False, True]
 
 

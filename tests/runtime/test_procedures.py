@@ -8,8 +8,8 @@ import pytest
 
 from tensmith.base.errors import ClosedError, InputError
 from tensmith.base.host import host_level
-from tensmith.runtime import driver as run_state
 from tensmith.runtime.abi import Register
+from tensmith.runtime.cpu import vm
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.marshalling import Marshaller
 from tensmith.runtime.values import MAX_CALL_DEPTH, Closure
@@ -22,7 +22,7 @@ X = np.array([1, 2, 3], np.float32)
 def program():
     with load_library() as executable:
         yield executable
-        assert not any(state._registers[Register.HEAP] for state in executable._states.all)
+        assert not any(driver._registers[Register.HEAP] for driver in executable._drivers.all)
 
 
 @pytest.fixture
@@ -36,8 +36,8 @@ def heap_at_the_end(program, monkeypatch):
     sizes, unpack = [], Marshaller.unpack
 
     def measure(*arguments):
-        (state,) = program._states.all
-        sizes.append(state._registers[Register.HEAP_BYTES])
+        (driver,) = program._drivers.all
+        sizes.append(driver._registers[Register.HEAP_BYTES])
         return unpack(*arguments)
 
     monkeypatch.setattr(Marshaller, "unpack", measure)
@@ -83,15 +83,15 @@ def test_only_the_result_is_left_when_a_procedure_returns(call, heap_at_the_end)
 
 def test_the_heap_grows_while_memory_is_spare(call, monkeypatch):
     asked = []
-    monkeypatch.setattr(run_state, "_FIRST_HEAP_BYTES", 0)
-    monkeypatch.setattr(run_state, "spare_memory", lambda: asked.append(1) or 100)
+    monkeypatch.setattr(vm, "_FIRST_HEAP_BYTES", 0)
+    monkeypatch.setattr(vm, "spare_memory", lambda: asked.append(1) or 100)
     assert call("triangle", 1000) == 500500 and len(asked) > 1000
     assert call("twice", call("chain", 20, Closure("successor")), 0) == 42
 
 
 def test_tail_calls_and_loops_run_in_constant_memory(call, monkeypatch):
-    monkeypatch.setattr(run_state, "_FIRST_HEAP_BYTES", 4096)
-    monkeypatch.setattr(run_state, "spare_memory", lambda: 0)
+    monkeypatch.setattr(vm, "_FIRST_HEAP_BYTES", 4096)
+    monkeypatch.setattr(vm, "spare_memory", lambda: 0)
     assert call("double_down", 50_000, 0 * X).tolist() == [0, 0, 0]
     assert call("main", 200_000, X[:0]).size == 0
     with pytest.raises(InputError, match=r"only 0.0 MiB more is spare, at a recursion depth of \d+"):

@@ -11,7 +11,7 @@ from tensmith.ir.graph.node import origin
 from tensmith.ir.graph.types import TensorType, TupleType
 from tensmith.ops.elementwise import add, equal, sub
 from tensmith.runtime.abi import CALL_AGAIN, Register
-from tensmith.runtime.marshalling import view_tensor
+from tensmith.runtime.heap import view_tensor
 from tensmith.runtime.requests import NativeFunction
 from tensmith.runtime.values import Closure
 from tests.runtime.modules import COUNTING, INTEGER, ONE, VECTOR, ZERO, N, branch, compiled, function
@@ -71,7 +71,7 @@ def test_a_stack_cannot_be_read_once_the_program_has_moved_on(program):
 def test_an_exception_in_a_callback_reaches_the_caller(program):
     with pytest.raises(ZeroDivisionError):
         descend(program, 50, lambda value, _: 1 / int(value))
-    assert not any(state._registers[Register.HEAP] for state in program._states.all)
+    assert not any(driver._registers[Register.HEAP] for driver in program._drivers.all)
 
 
 def test_a_callback_may_call_the_program_but_not_close_it(program):
@@ -107,7 +107,7 @@ def test_a_host_function_is_python_or_native(program):
     @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
     def native(state, site, values):
         x, first, second = map(view_tensor, values[:3])
-        first[:], second[:] = state * x, program.manifest["sites"][site]["settings"]["fill"]
+        first[:], second[:] = state * x, program.manifest.sites[site].settings["fill"]
         return codes.pop(0)
 
     address = ctypes.cast(native, ctypes.c_void_p).value

@@ -6,7 +6,8 @@ import pytest
 from tensmith.base.dtypes import float32
 from tensmith.base.errors import InputError
 from tensmith.compiler.vm.program import Buffer, Program
-from tensmith.runtime.executable import Executable, TensorInfo
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.signature import TensorInfo
 from tests.runtime.programs import ADD, N, call, identity_program, load, load_lookup
 
 

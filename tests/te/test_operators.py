@@ -43,7 +43,7 @@ def test_it_fuses_into_a_product_and_past_a_transpose(register):
     body = "p = MatMul(x, w) t = Transpose(p) l = my.Leaky<slope = 0.25>(t) u = Transpose(l) y = Neg(u)"
     with tensmith.compile(model(body, "float[n, 8] x, float[8, 5] w")) as compiled:
         (y,) = compiled.run({"x": X, "w": X.T})
-        assert [call["name"] for call in compiled._executable.manifest["calls"]] == ["matmul_te_leaky_neg"]
+        assert [call.name for call in compiled._executable.manifest.calls] == ["matmul_te_leaky_neg"]
     np.testing.assert_allclose(y, -np.maximum(X @ X.T, X @ X.T / 4), rtol=1e-5, atol=1e-5)
 
 

@@ -60,11 +60,11 @@ def _describe_artifact(path: Path) -> dict[str, Any]:
         )
         manifest = executable.manifest
     return {
-        "target": manifest["target"]["name"],
+        "target": manifest.target.name,
         "bytes": os.path.getsize(path),
         "inputs": inputs,
         "outputs": outputs,
-        "kernels": dict(Counter(call["name"] for call in manifest["calls"]).most_common()),
+        "kernels": dict(Counter(call.name for call in manifest.calls).most_common()),
     }
 
 

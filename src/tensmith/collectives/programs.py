@@ -9,7 +9,7 @@ from tensmith.collectives.calls import Description
 from tensmith.collectives.communicator import Array, Communicator
 from tensmith.collectives.kinds import KINDS
 from tensmith.collectives.layout import Action
-from tensmith.runtime.requests import COLLECTIVE_FUNCTION, HostCallable, NativeFunction, Request, provide
+from tensmith.runtime.requests import COLLECTIVE_FUNCTION, HostCallable, HostRequest, NativeFunction, provide
 
 
 def connect(communicator: Any) -> None:
@@ -25,7 +25,7 @@ def _host_function(communicator: Any) -> HostCallable:
     return NativeFunction(endpoint.core()["host_function"], endpoint.address, endpoint.program_error, serve)
 
 
-def _serve(communicator: Any, request: Request) -> None:
+def _serve(communicator: Any, request: HostRequest) -> None:
     order, rank, x = map(np.asarray, request.operands)
     action, what, (result,) = order[0], Description.unpacked(int(order[1])), request.results
     if action in (Action.RANK, Action.COUNT):

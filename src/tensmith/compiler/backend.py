@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # naming a target imports this, and must not cost the time to
     from tensmith.ir.graph.graph import Graph
     from tensmith.ir.graph.node import Node
     from tensmith.ir.loop.nodes import Function
+    from tensmith.runtime.manifest import PoolEntries
 
 Pass: TypeAlias = Callable[["Graph"], "Graph"]
 
@@ -37,7 +38,7 @@ class Code:
     kernels: Mapping[Function, int]
     vm_entry: int
     timer_entry: int
-    pool_entries: dict[str, int]
+    pool_entries: PoolEntries
 
 
 class Backend(ABC):

@@ -22,7 +22,7 @@ class MetricCollector(ABC):
     raised. All four run on the thread that called `profile`, in runs that are not timed.
     """
 
-    def setup(self, devices: Sequence[Device]) -> None:  # noqa: B027
+    def setup(self, devices: Sequence[Device]) -> None:
         """Acquire what is needed to measure `devices`."""
 
     @abstractmethod
@@ -33,7 +33,7 @@ class MetricCollector(ABC):
     def stop(self) -> Mapping[str, float]:
         """The amount of each metric since `start`."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release what `setup` acquired, even if it failed halfway."""
 
 

@@ -2,8 +2,8 @@
 
 from tensmith.base.errors import UnsupportedError
 from tensmith.base.host import host_features, host_level
-from tensmith.remote.device import Device, DeviceSettings
-from tensmith.remote.local_device import LocalDevice
+from tensmith.remote.served import DeviceSettings, ServedDevice
+from tensmith.remote.served_cpu import ServedCpu
 
 
 def check_settings(settings: DeviceSettings) -> None:
@@ -22,9 +22,9 @@ def check_settings(settings: DeviceSettings) -> None:
         )
 
 
-def make_device(settings: DeviceSettings) -> Device:
+def make_device(settings: DeviceSettings) -> ServedDevice:
     if settings.runner is not None:
-        from tensmith.remote.runner.device import RunnerDevice
+        from tensmith.remote.runner.served import ServedRunner
 
-        return RunnerDevice(settings, settings.runner)
-    return LocalDevice(settings)
+        return ServedRunner(settings, settings.runner)
+    return ServedCpu(settings)

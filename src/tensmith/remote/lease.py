@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 
 from tensmith.base.errors import RemoteError
-from tensmith.remote.device import Acquire
 from tensmith.remote.errors import Disconnected, explain
 from tensmith.remote.exit_stack import NamedExitStack
 from tensmith.remote.handshake import HANDSHAKE_SECONDS, expect
 from tensmith.remote.launcher import Child, Launcher
 from tensmith.remote.link import Link
 from tensmith.remote.listener import log
+from tensmith.remote.served import Acquire
 from tensmith.remote.wire import Fields, hang_up
 
 START_SECONDS = 300

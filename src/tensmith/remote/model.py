@@ -14,9 +14,9 @@ from tensmith.profiling import MetricCollector, PapiCollector, PerfCollector, Re
 from tensmith.profiling.collector import checked_events
 from tensmith.remote import values
 from tensmith.remote.connection import Connection
-from tensmith.remote.device import BenchmarkPlan, ProfilePlan
 from tensmith.remote.handles import WIRE_DTYPES, Handle, RemoteTensor, sendable
 from tensmith.remote.records import infos_from
+from tensmith.remote.served import BenchmarkPlan, ProfilePlan
 from tensmith.remote.wire import Fields, encode, text_of
 
 

@@ -18,7 +18,6 @@ from tensmith.base.numbers import checked_count
 from tensmith.base.resources import Closeable, Resource
 from tensmith.base.target import Target
 from tensmith.remote import arguments
-from tensmith.remote.device import Acquire, DeviceSettings
 from tensmith.remote.devices import check_settings
 from tensmith.remote.errors import error_fields
 from tensmith.remote.handshake import expect
@@ -30,6 +29,7 @@ from tensmith.remote.listener import Listener, log
 from tensmith.remote.registration import Registration
 from tensmith.remote.relay import relay
 from tensmith.remote.security import Credentials, Tls, TokenLike
+from tensmith.remote.served import Acquire, DeviceSettings
 from tensmith.remote.tracker import HEARTBEAT_TIMEOUT
 from tensmith.remote.wire import Channel, Fields, field, seconds_field
 from tensmith.runtime.cpu.pool import checked_thread_count

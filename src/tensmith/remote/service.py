@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from tensmith.base.errors import ClosedError, TensmithError
 from tensmith.base.resources import close_all
 from tensmith.remote import values
-from tensmith.remote.device import BenchmarkPlan, Device, DeviceTensor, Feeds, ProfilePlan, Program
 from tensmith.remote.errors import DeviceLost, ProtocolError, error_fields
 from tensmith.remote.folder import Folder, Upload
 from tensmith.remote.records import info_records
+from tensmith.remote.served import BenchmarkPlan, Feeds, KeptTensor, ProfilePlan, ServedDevice, ServedModel
 from tensmith.remote.wire import Channel, Fields, Frame, encode, field, text_of
 
 Arrays = list[NDArray[Any]]
@@ -27,7 +27,7 @@ def _done(**fields: object) -> Frame:
 
 
 class Service:
-    def __init__(self, device: Device, folder: Folder) -> None:
+    def __init__(self, device: ServedDevice, folder: Folder) -> None:
         self._device, self._folder = device, folder
         self._objects: dict[int, Any] = {}  # what the client has handles to
         self._numbers = itertools.count(1)
@@ -94,7 +94,7 @@ class Service:
     def _result_leaf(self, value: object) -> tuple[str, object]:
         if isinstance(value, np.ndarray):
             return "array", value
-        if isinstance(value, DeviceTensor):
+        if isinstance(value, KeptTensor):
             return "tensor", self._tensor_record(value)
         return "function", self._keep(value)
 
@@ -180,22 +180,22 @@ class Service:
         self._objects[handle := next(self._numbers)] = thing
         return handle
 
-    def _tensor_record(self, tensor: DeviceTensor) -> tuple[int, str, tuple[int, ...]]:
+    def _tensor_record(self, tensor: KeptTensor) -> tuple[int, str, tuple[int, ...]]:
         return self._keep(tensor), tensor.dtype.name, tensor.shape
 
-    def _program(self, fields: Fields) -> Program:
-        if not isinstance(program := self._objects.get(fields.get("model", 0)), Program):
+    def _program(self, fields: Fields) -> ServedModel:
+        if not isinstance(program := self._objects.get(fields.get("model", 0)), ServedModel):
             raise ClosedError("the model is closed")
         return program
 
-    def _tensor(self, handle: Any) -> DeviceTensor:
-        if not isinstance(tensor := self._objects.get(handle), DeviceTensor):
+    def _tensor(self, handle: Any) -> KeptTensor:
+        if not isinstance(tensor := self._objects.get(handle), KeptTensor):
             raise ClosedError("the tensor is closed")
         return tensor
 
     def _close_objects(self, handles: list[int]) -> None:
         things = [self._objects.pop(handle, None) for handle in handles]
-        close_all(thing.close for thing in things if isinstance(thing, Program | DeviceTensor))
+        close_all(thing.close for thing in things if isinstance(thing, ServedModel | KeptTensor))
 
 
 def _unknown(fields: Fields, arrays: Arrays) -> Frame:

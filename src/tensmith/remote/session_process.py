@@ -10,13 +10,13 @@ from pathlib import Path
 
 from tensmith.base.errors import TensmithError
 from tensmith.remote.content import ContentCache
-from tensmith.remote.device import DeviceSettings
 from tensmith.remote.devices import make_device
 from tensmith.remote.errors import explain
 from tensmith.remote.exit_stack import NamedExitStack
 from tensmith.remote.folder import Folder
 from tensmith.remote.launcher import READY
 from tensmith.remote.records import target_from
+from tensmith.remote.served import DeviceSettings
 from tensmith.remote.service import Service
 from tensmith.remote.wire import DATA_LIMITS, Channel, Fields
 

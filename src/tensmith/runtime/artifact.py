@@ -8,13 +8,15 @@ import os
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
+import msgspec
 import xxhash
 
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.base.os import HUGE_PAGE, Mapping, cache_in_huge_pages
 from tensmith.runtime.abi import ALIGNMENT
+from tensmith.runtime.manifest import Manifest
 
 FORMAT = 1
 
@@ -72,8 +74,9 @@ class ArtifactWriter:
             self.write(piece)
         return offset
 
-    def finish(self, manifest: dict[str, Any]) -> None:
-        text = json.dumps({"format": FORMAT, "sections": self._sections, **manifest}, separators=(",", ":"))
+    def finish(self, manifest: Manifest) -> None:
+        fields = {"format": FORMAT, **msgspec.to_builtins(manifest), "sections": self._sections}
+        text = json.dumps(fields, separators=(",", ":"))
         self.write(text.encode() + _MANIFEST_EXTENT.pack(self._position, len(text)))
         self._file.write(self._block[: self._position % HUGE_PAGE])
         self._file.write(self._checksum.digest())
@@ -99,10 +102,10 @@ class Artifact:
             raise ModelError(f"cannot read {self.name}: {error.strerror or error}") from error
 
     def address(self, section: str) -> int:
-        return self._mapping.address + int(self.manifest["sections"][section][0])
+        return self._mapping.address + self.manifest.sections[section][0]
 
     def section(self, name: str) -> memoryview:
-        start, size = self.manifest["sections"][name]
+        start, size = self.manifest.sections[name]
         return self._mapping.view()[start : start + size]
 
     def write_to(self, file: BinaryIO) -> None:
@@ -126,7 +129,7 @@ class Artifact:
             self._mapping.view()[position : position + len(piece)] = piece
             position += len(piece)
 
-    def _verified_manifest(self, file: BinaryIO, size: int) -> dict[str, Any]:
+    def _verified_manifest(self, file: BinaryIO, size: int) -> Manifest:
         file.seek(0)
         header = file.read(_HEADER.size)
         if not header.startswith(_MAGIC):
@@ -150,8 +153,10 @@ class Artifact:
         file.seek(size - _CHECKSUM_BYTES - _MANIFEST_EXTENT.size)
         start, length = _MANIFEST_EXTENT.unpack(file.read(_MANIFEST_EXTENT.size))
         file.seek(start)
-        manifest: dict[str, Any] = json.loads(file.read(length))
-        return manifest
+        try:  # msgspec's own parser would refuse a name with a lone surrogate
+            return msgspec.convert(json.loads(file.read(length)), Manifest, strict=False)
+        except msgspec.ValidationError as error:
+            raise ModelError(f"{self.name} has a malformed manifest: {error}") from None
 
 
 def _read(file: BinaryIO, size: int) -> Iterator[bytes]:

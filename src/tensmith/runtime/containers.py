@@ -5,7 +5,7 @@ row for each item: where its elements start, its rank, and its sizes. An optiona
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError
 from tensmith.runtime.conversion import Converter
+from tensmith.runtime.manifest import Port
 
 MOST_AXES = 16
 START, RANK, SIZES = range(3)  # the columns of the table
@@ -23,11 +24,11 @@ ROW = SIZES + MOST_AXES
 class Container:
     """An input or an output that is not a plain tensor."""
 
-    def __init__(self, entry: Mapping[str, Any]) -> None:
-        self.name: str = entry["name"]
-        self.is_optional, self._is_sequence = "optional" in entry["kind"], "sequence" in entry["kind"]
-        self._sizes: Sequence[int | None] | None = entry["item_sizes"]
-        self._dtype = TENSOR_DTYPES[entry["dtype"]]
+    def __init__(self, entry: Port) -> None:
+        self.name = entry.name
+        self.is_optional, self._is_sequence = "optional" in entry.kind, "sequence" in entry.kind
+        self._sizes = entry.item_sizes if isinstance(entry.item_sizes, Sequence) else None
+        self._dtype = TENSOR_DTYPES[entry.dtype]
 
     def dense(self, value: object) -> tuple[NDArray[Any], ...]:
         if value is None and self.is_optional:
@@ -54,7 +55,7 @@ class Container:
         items = [elements[start : start + math.prod(shape)].reshape(shape).copy() for start, shape in places]
         return items if self._is_sequence else items[0]
 
-    def _checked(self, name: str, value: object) -> NDArray[Any]:
+    def _checked(self, name: str, value: object) -> Any:
         array, sizes = Converter(name, self._dtype).dense(value), self._sizes
         if sizes is None and array.ndim > MOST_AXES:
             raise InputError(f"input '{name}' has {array.ndim} axes, and the limit is {MOST_AXES}")

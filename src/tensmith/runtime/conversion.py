@@ -11,6 +11,14 @@ from tensmith.base.errors import InputError
 _EXACT_INTEGERS, _FINITE_FLOATS = 1 << 24, 3e38  # in float32
 
 
+class DeviceTensor:
+    """Dense elements in a device's memory. If they must be converted, `__array__` fetches them."""
+
+    address: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
 class Converter:
     """For one input, with a quick way through for an array that is right as it is."""
 
@@ -18,15 +26,13 @@ class Converter:
         self.name, self._dtype = name, dtype
         self.ready, self._is_boolean = dtype.numpy, dtype is boolean
 
-    def passes(self, dtype: np.dtype[Any]) -> bool:
-        """Whether a dense array of `dtype` goes through with its values unread."""
-        return bool(dtype == self.ready) and not self._is_boolean
-
-    def dense(self, value: object) -> NDArray[Any]:
+    def dense(self, value: object) -> Any:
         if type(value) is np.ndarray and value.dtype is self.ready:
             flags = value.flags
             if flags.c_contiguous and flags.aligned and (not self._is_boolean or _is_one_truth(value)):
                 return value
+        elif isinstance(value, DeviceTensor) and value.dtype == self.ready and not self._is_boolean:
+            return value
         return convert(self.name, value, self._dtype)
 
 

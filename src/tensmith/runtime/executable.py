@@ -7,34 +7,33 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, BinaryIO, Self, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from numpy.typing import NDArray
 
 from tensmith.base.errors import ClosedError, InputError, TensmithError, UnsupportedError
 from tensmith.base.host import require_supported_host
-from tensmith.base.resources import Resource, close_all
+from tensmith.base.resources import Closeable, Resource, close_all
 from tensmith.runtime.artifact import Artifact
-from tensmith.runtime.cpu.device import LoadedCode
-from tensmith.runtime.cpu.pool import POOL, checked_thread_count
-from tensmith.runtime.driver import RunState
+from tensmith.runtime.cpu.device import CPU
+from tensmith.runtime.cpu.pool import checked_thread_count
+from tensmith.runtime.device import Device
+from tensmith.runtime.driver import Driver
 from tensmith.runtime.functions import ProcedureFunction, StraightFunction, load_functions
 from tensmith.runtime.marshalling import Marshaller
 from tensmith.runtime.requests import HostCallable, HostFunctions, require_no_callbacks
-from tensmith.runtime.signature import Signature, TensorInfo
+from tensmith.runtime.signature import Signature
 from tensmith.runtime.trace import CallHook, Recorder, Trace
 from tensmith.runtime.values import Closure, Value
 
-__all__ = ["Executable", "TensorInfo"]
-
 T = TypeVar("T")
 
-_MAX_IDLE_STATES = 8
-_MAX_SPARE_ARENA_BYTES = 64 << 20  # of an idle state that is not the next to be lent
+_MAX_IDLE_DRIVERS = 8
+_MAX_SPARE_ARENA_BYTES = 64 << 20  # of an idle driver that is not the next to be lent
 _CLOSE_POLL_SECONDS = 0.0005
 
 
-class Executable:
+class Executable(Closeable):
     """Counts as one of the "models" in `live_resources()`. A file object may be closed once this exists.
 
     Runs take no lock: each step that they share is one operation on a list, which is atomic. That is faster,
@@ -46,17 +45,19 @@ class Executable:
         source: str | os.PathLike[str] | BinaryIO,
         threads: int | None = None,
         host_functions: Mapping[str, HostCallable] | None = None,
+        device: Device = CPU,
     ) -> None:
         require_supported_host()
+        self._device, self._share = device, device.share
         self._threads = None if threads is None else checked_thread_count(threads)
         self._users: list[int] = []  # the threads that are inside a method now
         self._closing = False
-        self._states = _States()
+        self._drivers = _Drivers()
         with ExitStack() as stack:
             self._artifact = Artifact(source)
             stack.callback(self._artifact.close)
-            self._code = LoadedCode(self._artifact, stack)
-            stack.callback(self._states.close)
+            self._code = device.load(self._artifact, self._threads, stack)
+            stack.callback(self._drivers.close)
             self.manifest = self._artifact.manifest
             self._marshaller = Marshaller(self.manifest)
             self._host = HostFunctions(self.manifest, self._marshaller)
@@ -74,7 +75,7 @@ class Executable:
     @property
     def threads(self) -> int:
         """The most threads that a run uses now."""
-        return POOL.share(self._threads)
+        return self._share(self._threads)
 
     @property
     def closed(self) -> bool:
@@ -110,7 +111,7 @@ class Executable:
 
     def use_scratchpad(self, address: int) -> None:
         """Lend the manifest's `scratchpad_bytes` for each thread, before any run. Runs must not overlap."""
-        self._code.scratchpad = address, self.manifest["scratchpad_bytes"]
+        self._code.scratchpad = address, self.manifest.scratchpad_bytes
 
     def trace(
         self, feeds: Mapping[str, object], *, before: CallHook | None = None, after: CallHook | None = None
@@ -131,7 +132,7 @@ class Executable:
     def thread_ids(self) -> list[int]:
         """The kernel's ids of the threads that a run from this thread uses: itself, then the workers."""
         with self._in_use():
-            return [threading.get_native_id(), *POOL.worker_ids(self.threads)]
+            return [threading.get_native_id(), *self._device.worker_ids(self.threads)]
 
     def write_to(self, file: BinaryIO) -> None:
         """Copy the artifact, as it was loaded."""
@@ -158,12 +159,6 @@ class Executable:
         self._host.clear()
         self._resource.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def _function(self, closure: Closure) -> StraightFunction | ProcedureFunction:
         name, plain = closure.function, not (closure.captures or closure.sizes)
         if plain and name in self._functions:
@@ -173,31 +168,31 @@ class Executable:
         return ProcedureFunction(self._marshaller.procedures[name], closure, self._marshaller, self._host)
 
     def _perform(
-        self, action: Callable[[RunState, Any, int], T], inputs: object, recorder: Recorder | None
+        self, action: Callable[[Driver, Any, int], T], inputs: object, recorder: Recorder | None
     ) -> T:
-        """Lend `action` a state. This is `_in_use` written out, since every run pays for it."""
+        """Lend `action` a driver. This is `_in_use` written out, since every run pays for it."""
         if self._closing:  # or a stream of refused runs could keep `close` waiting
             raise ClosedError("the model is closed")
-        user, states = threading.get_ident(), self._states
+        user, drivers = threading.get_ident(), self._drivers
         try:
             self._users.append(user)
             if self._closing:
                 raise ClosedError("the model is closed")
             try:
-                state = states.idle.pop()
+                driver = drivers.idle.pop()
             except IndexError:
-                state = RunState(self._artifact, self._code)
-                states.all.add(state)
+                driver = Driver(self.manifest, self._device, self._code.open_vm())
+                drivers.all.add(driver)
             try:
                 if recorder is not None:
-                    state.start_trace(recorder)
-                return action(state, inputs, POOL.share(self._threads))
+                    driver.start_trace(recorder)
+                return action(driver, inputs, self._share(self._threads))
             finally:
                 if recorder is not None:
-                    state.end_trace()
-                if states.idle:
-                    states.trim()
-                states.idle.append(state)
+                    driver.end_trace()
+                if drivers.idle:
+                    drivers.trim()
+                drivers.idle.append(driver)
         finally:
             self._users.remove(user)
 
@@ -223,29 +218,29 @@ class Executable:
 
     def _after_fork(self) -> None:
         self._users[:] = [user for user in self._users if user == threading.get_ident()]
-        for state in self._states.all.difference(self._states.idle):
-            state.owns_heap = False
+        for driver in self._drivers.all.difference(self._drivers.idle):
+            driver.vm.after_fork()
 
 
-class _States:
-    """The run states of one executable. The last to be returned, whose arena is warmest, is lent first."""
+class _Drivers:
+    """The drivers of one executable. The last to be returned, whose arena is warmest, is lent first."""
 
     def __init__(self) -> None:
-        self.idle: list[RunState] = []
-        self.all: set[RunState] = set()
+        self.idle: list[Driver] = []
+        self.all: set[Driver] = set()
 
     def trim(self) -> None:
         """Free what a burst of concurrent runs has left behind."""
-        for age, state in enumerate(self.idle[::-1], 1):
-            if age >= _MAX_IDLE_STATES or state.arena_bytes > _MAX_SPARE_ARENA_BYTES:
+        for age, driver in enumerate(self.idle[::-1], 1):
+            if age >= _MAX_IDLE_DRIVERS or driver.vm.arena_bytes > _MAX_SPARE_ARENA_BYTES:
                 with suppress(ValueError):  # another thread has just taken it
-                    self.idle.remove(state)
-                    self.all.remove(state)
-                    state.close()
+                    self.idle.remove(driver)
+                    self.all.remove(driver)
+                    driver.vm.close()
 
     def close(self) -> None:
-        states, self.all, self.idle = self.all, set(), []
-        close_all(state.close for state in states)
+        drivers, self.all, self.idle = self.all, set(), []
+        close_all(driver.vm.close for driver in drivers)
 
 
 _EXECUTABLES: weakref.WeakSet[Executable] = weakref.WeakSet()

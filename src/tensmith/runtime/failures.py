@@ -1,71 +1,71 @@
 """Words for what went wrong in a run, from the manifest and the VM's registers."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from tensmith.base.errors import InputError
 from tensmith.runtime.abi import Register, Status
+from tensmith.runtime.manifest import Allocation, Manifest, RegionEntry
 from tensmith.runtime.signature import Shape, shape_text
 from tensmith.runtime.values import too_deep
 
-Entry = Mapping[str, Any]
 
-
-def explain(status: int, manifest: Entry, registers: Sequence[int], failure: Sequence[int]) -> InputError:
+def explain(status: int, manifest: Manifest, registers: Sequence[int], failure: Sequence[int]) -> InputError:
     detail = registers[Register.DETAIL]
     if status == Status.CHECK_FAILED:
-        check = manifest["checks"][detail]
-        return InputError(check["message"].format(*(registers[value] for value in check["values"])))
+        check = manifest.checks[detail]
+        return InputError(check.message.format(*(registers[value] for value in check.values)))
     if status == Status.KERNEL_FAILED:
         code, value, limit = failure[:3]
-        return InputError(manifest["calls"][detail]["failures"][code - 1].format(value=value, limit=limit))
+        return InputError(manifest.calls[detail].failures[code - 1].format(value=value, limit=limit))
     if status == Status.OVERFLOW:
         return _overflow(detail, manifest, registers)
     if status == Status.TOO_DEEP:
-        functions = manifest["functions"].items()
-        return too_deep(next(name for name, entry in functions if entry["procedure"]["position"] == detail))
+        functions = ((name, entry.procedure) for name, entry in manifest.functions.items())
+        return too_deep(next(name for name, entry in functions if entry and entry.position == detail))
     assert status == Status.OUT_OF_MEMORY, f"the VM returned the unknown status {status}"
     return out_of_memory(manifest, registers, "the system refused more")
 
 
-def out_of_memory(manifest: Entry, registers: Sequence[int], cause: str) -> InputError:
+def out_of_memory(manifest: Manifest, registers: Sequence[int], cause: str) -> InputError:
     detail, held = registers[Register.DETAIL], amount(registers[Register.HEAP_BYTES])
     reason = f"the run holds {held}, and {cause}"
     if (depth := registers[Register.DEPTH]) > 1:
         reason += f", at a recursion depth of {depth:,}"
-    outputs = (entry for region in manifest["regions"] for entry in region["outputs"])
-    if tensors := [entry for entry in outputs if entry["bytes_register"] == detail]:
-        return too_large(tensors, registers, reason)
-    return InputError(f"the program is out of memory: {reason}")
+    outputs = (entry for region in manifest.regions for entry in region.outputs)
+    return too_large([entry for entry in outputs if entry.bytes_register == detail], registers, reason)
 
 
-def tensors_of(region: Entry) -> list[Entry]:
-    return [*region["outputs"], *region["temporaries"]]
+def tensors_of(region: RegionEntry) -> list[Allocation]:
+    return [*region.outputs, *region.temporaries]
 
 
-def shape_of(tensor: Entry, registers: Sequence[int]) -> Shape:
-    return tuple(registers[register] for register in tensor["shape_registers"])
+def shape_of(tensor: Allocation, registers: Sequence[int]) -> Shape:
+    return tuple(registers[register] for register in tensor.shape_registers)
 
 
-def too_large(tensors: Sequence[Entry], registers: Sequence[int], reason: str) -> InputError:
-    largest = max(tensors, key=lambda entry: registers[entry["bytes_register"]])
-    shape, size = shape_of(largest, registers), amount(registers[largest["bytes_register"]])
-    return InputError(
-        f"tensor '{largest['name']}' of shape {shape} ({size}) is too large to allocate: {reason}"
-    )
+def largest(tensors: Sequence[Allocation], registers: Sequence[int]) -> Allocation:
+    return max(tensors, key=lambda tensor: registers[tensor.bytes_register])
+
+
+def too_large(tensors: Sequence[Allocation], registers: Sequence[int], reason: str) -> InputError:
+    if not tensors:
+        return InputError(f"the program is out of memory: {reason}")
+    tensor = largest(tensors, registers)
+    shape, size = shape_of(tensor, registers), amount(registers[tensor.bytes_register])
+    return InputError(f"tensor '{tensor.name}' of shape {shape} ({size}) is too large to allocate: {reason}")
 
 
 def amount(size: int) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
-def _overflow(register: int, manifest: Entry, registers: Sequence[int]) -> InputError:
-    region = next((each for each in manifest["regions"] if register in range(*each["registers"])), None)
+def _overflow(register: int, manifest: Manifest, registers: Sequence[int]) -> InputError:
+    region = next((each for each in manifest.regions if register in range(*each.registers)), None)
     if region is None:
         return InputError("a tensor is too large to allocate: its size overflows 64 bits")
     # Registers are numbered in the order that they are computed, so the next size is the one at fault.
-    later = (entry for entry in tensors_of(region) if entry["bytes_register"] >= register)
-    entry = min(later, key=lambda entry: entry["bytes_register"], default=None)
-    what = f"tensor '{entry['name']}' of shape {shape_text(entry['shape'])}" if entry else "a tensor"
-    values = ", ".join(f"{name} = {registers[held]}" for name, held in region["symbols"].items())
+    later = (entry for entry in tensors_of(region) if entry.bytes_register >= register)
+    entry = min(later, key=lambda entry: entry.bytes_register, default=None)
+    what = f"tensor '{entry.name}' of shape {shape_text(entry.shape)}" if entry else "a tensor"
+    values = ", ".join(f"{name} = {registers[held]}" for name, held in region.symbols.items())
     return InputError(f"{what} is too large to allocate: with {values}, its size overflows 64 bits")

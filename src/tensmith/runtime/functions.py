@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from tensmith.base.errors import InputError
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.conversion import Converter
-from tensmith.runtime.driver import RunState
+from tensmith.runtime.driver import Binding, Driver
+from tensmith.runtime.manifest import StraightEntry
 from tensmith.runtime.marshalling import Marshaller, Procedure
 from tensmith.runtime.requests import HostFunctions
 from tensmith.runtime.signature import Signature
-from tensmith.runtime.straight import Straight
 from tensmith.runtime.values import Closure, Value
 
 _NO_SIGNATURE = Signature()
@@ -21,19 +21,19 @@ _NO_SIGNATURE = Signature()
 class StraightFunction:
     """A function with no control flow, which writes straight into the arrays that it returns."""
 
-    def __init__(self, artifact: Artifact, name: str) -> None:
+    def __init__(self, artifact: Artifact, name: str, entry: StraightEntry) -> None:
         self._name, self.signature = name, Signature(artifact, name)
-        self._straight = Straight(artifact.manifest, name, self.signature)
+        self._binding = Binding(entry, artifact.manifest.regions[entry.region], self.signature)
 
-    def run(self, state: RunState, feeds: Mapping[str, object], threads: int) -> list[NDArray[Any]]:
-        return state.run(self._straight, self.signature.arrays(feeds), threads)
+    def run(self, driver: Driver, feeds: Mapping[str, object], threads: int) -> list[NDArray[Any]]:
+        return driver.run(self._binding, self.signature.arrays(feeds), threads)
 
-    def call(self, state: RunState, arguments: Sequence[object], threads: int) -> Value:
+    def call(self, driver: Driver, arguments: Sequence[object], threads: int) -> Value:
         converters = self.signature.converters
         if len(arguments) != len(converters):
-            raise wrong_count(self._name, [converter.name for converter in converters], arguments)
+            raise _wrong_count(self._name, [converter.name for converter in converters], arguments)
         arrays = [*map(Converter.dense, converters, arguments)]
-        results = state.run(self._straight, arrays, threads)
+        results = driver.run(self._binding, arrays, threads)
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -46,11 +46,11 @@ class ProcedureFunction:
         self._procedure, self._closure, self._marshaller, self._host = procedure, closure, marshaller, host
         self.signature = _NO_SIGNATURE
 
-    def run(self, state: RunState, feeds: Mapping[str, object], threads: int) -> list[Any]:
+    def run(self, driver: Driver, feeds: Mapping[str, object], threads: int) -> list[Any]:
         signature = self.signature
         arguments = signature.arrays(feeds)
         try:
-            result: Any = self._call(state, arguments, threads)
+            result: Any = self._call(driver, arguments, threads)
         except InputError:  # the procedure checks its inputs' shapes, but this has clearer words
             try:
                 signature.bind([getattr(argument, "shape", None) for argument in arguments])
@@ -62,17 +62,17 @@ class ProcedureFunction:
             results[place] = container.unpack(results[place])
         return results
 
-    def call(self, state: RunState, arguments: Sequence[object], threads: int) -> Value:
+    def call(self, driver: Driver, arguments: Sequence[object], threads: int) -> Value:
         procedure = self._procedure
         if len(arguments) + 1 != len(procedure.slots):
-            raise wrong_count(procedure.name, [slot.name for slot in procedure.slots[1:]], arguments)
+            raise _wrong_count(procedure.name, [slot.name for slot in procedure.slots[1:]], arguments)
         if procedure.converters is not None:
             arguments = [*map(Converter.dense, procedure.converters, arguments)]
-        return self._call(state, arguments, threads)
+        return self._call(driver, arguments, threads)
 
-    def _call(self, state: RunState, arguments: Sequence[Any], threads: int) -> Value:
+    def _call(self, driver: Driver, arguments: Sequence[Any], threads: int) -> Value:
         host = self._host.on_this_thread()
-        return state.call(self._procedure, self._closure, arguments, self._marshaller, host, threads)
+        return driver.call(self._procedure, self._closure, arguments, self._marshaller, host, threads)
 
 
 def load_functions(
@@ -80,16 +80,16 @@ def load_functions(
 ) -> dict[str, StraightFunction | ProcedureFunction]:
     """Each function, as a closure that has captured nothing."""
     functions: dict[str, StraightFunction | ProcedureFunction] = {}
-    for name, entry in artifact.manifest["functions"].items():
-        if "straight" in entry:
-            functions[name] = StraightFunction(artifact, name)
+    for name, entry in artifact.manifest.functions.items():
+        if entry.straight:
+            functions[name] = StraightFunction(artifact, name, entry.straight)
         else:
             functions[name] = ProcedureFunction(marshaller.procedures[name], Closure(name), marshaller, host)
             functions[name].signature = Signature(artifact, name)
     return functions
 
 
-def wrong_count(function: str, names: Sequence[str], arguments: Sequence[object]) -> InputError:
+def _wrong_count(function: str, names: Sequence[str], arguments: Sequence[object]) -> InputError:
     listed = f" ({', '.join(names)})" if names else ""
     return InputError(
         f"'{function}' takes {len(names)} argument{'s' * (len(names) != 1)}{listed}, "

@@ -1,61 +1,53 @@
 """Turns Python's values into the VM's, and back. Chains of closures can be deeper than Python's stack."""
 
-import weakref
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError
-from tensmith.base.os import free
 from tensmith.runtime import abi
-from tensmith.runtime.abi import DONATED, DTYPE_NAMES, IMMORTAL, SLOT_BYTES, Block, Kind
+from tensmith.runtime.abi import DONATED, DTYPE_NAMES, IMMORTAL, SLOT_BYTES, Kind
 from tensmith.runtime.conversion import Converter
-from tensmith.runtime.donation import unwritable
-from tensmith.runtime.memory import BYTES_FROM_ONE, WORDS, address_of
+from tensmith.runtime.device import Device
+from tensmith.runtime.heap import COPIES, Heap
+from tensmith.runtime.manifest import FunctionEntry, Manifest, ValueType
 from tensmith.runtime.signature import Shape, shape_text
 from tensmith.runtime.values import Closure, Value
 
-_ADOPTED_BYTES = 256 * 1024  # a result this large keeps its block, and is not copied
 # Plain integers, which are several times faster to look up than members of an enum.
 _KIND, _COUNT, _TAG, _DATA, _REFERENCES, _ITEMS = map(int, abi.Value)
 _TENSOR, _TUPLE, _CLOSURE = int(Kind.TENSOR), int(Kind.TUPLE), int(Kind.CLOSURE)
 _DATA_TO_REFERENCES, _DATA_TO_ITEMS = _REFERENCES - _DATA, _ITEMS - _DATA
-_BLOCK_BYTES = Block.BYTES - Block.VALUE  # counted from the value
 
 
 class Slot:
     """A place for a value of some type, with the name that errors call it by."""
 
-    def __init__(self, entry: Mapping[str, Any], name: str) -> None:
-        self.name = name
-        self.function: str | None = entry.get("function")
-        self.fields = [Slot(field, f"{name}[{i}]") for i, field in enumerate(entry.get("fields", ()))]
-        self.converter = Converter(name, TENSOR_DTYPES[entry["dtype"]]) if "dtype" in entry else None
-        self.shape: list[int | str] = entry.get("shape", [])
-        self.tag = DTYPE_NAMES.index(entry["dtype"]) if self.converter else 0
+    def __init__(self, entry: ValueType, name: str | None = None) -> None:
+        self.name, self.function, self.shape = name or entry.name or "", entry.function, entry.shape
+        self.fields = [Slot(field, f"{self.name}[{i}]") for i, field in enumerate(entry.fields)]
+        self.converter = Converter(self.name, TENSOR_DTYPES[entry.dtype]) if entry.dtype else None
+        self.tag = DTYPE_NAMES.index(entry.dtype) if entry.dtype else 0
 
 
 class Procedure:
-    def __init__(self, name: str, function: Mapping[str, Any]) -> None:
-        self.name, entry = name, function["procedure"]
-        self.entry: int = entry["entry"]
-        self.position: int = entry["position"]
-        self.type: str = entry["type"]
-        self.sizes: int = entry["sizes"]
-        self.captures = [Slot(each, each["name"]) for each in entry["captures"]]
+    def __init__(self, name: str, function: FunctionEntry) -> None:
+        entry = function.procedure
+        assert entry is not None
+        self.name, self.type, self.sizes = name, entry.type, entry.sizes
+        self.entry, self.position = entry.entry, entry.position
+        self.captures = [*map(Slot, entry.captures)]
         # What the host passes: the closure, and then the arguments.
-        self.slots = [Slot({"function": self.type}, name), *(Slot(x, x["name"]) for x in entry["parameters"])]
+        self.slots = [*map(Slot, (ValueType(name, function=self.type), *entry.parameters))]
         converters = [slot.converter for slot in self.slots if slot.converter]
         flat = len(converters) == len(self.slots) - 1 and not self.captures
         self.converters = converters if flat else None  # if it takes only tensors, and captures none
-        tensors = (each for each in function.get("inputs", ()) if "kind" not in each)
-        self.donated = [place for place, each in enumerate(tensors) if each.get("donated")]  # in `arrays`
+        tensors = (each for each in function.inputs or () if each.kind == "tensor")
+        self.donated = [place for place, each in enumerate(tensors) if each.donated]  # in `arrays`
 
 
 @dataclass(slots=True)
@@ -63,13 +55,14 @@ class Packed:
     """A tuple in the host's memory, which the VM takes as the frame that makes the first call."""
 
     words: "array[int]"
+    address: int
     arrays: Sequence[NDArray[Any]]  # must stay alive until the call ends
     places: list[int]  # the word that holds each one's address
     shapes: list[Shape]
     closure: object
     closure_address: int
 
-    def refill(self, arrays: Sequence[NDArray[Any]]) -> bool:
+    def refill(self, arrays: Sequence[NDArray[Any]], address_of: Callable[[Any], int]) -> bool:
         """Describe other dense arrays, unless their ranks differ."""
         words, self.arrays = self.words, arrays
         for position, (tensor, place, old) in enumerate(zip(arrays, self.places, self.shapes)):
@@ -83,11 +76,11 @@ class Packed:
         words[_ITEMS] = self.closure_address
         return True
 
-    def donate(self, donated: Sequence[int]) -> dict[int, NDArray[Any]]:
+    def donate(self, donated: Sequence[int], device: Device) -> dict[int, NDArray[Any]]:
         """Let the next call write those of these arrays that it safely can. Gives them by their values."""
         words, arrays, places = self.words, self.arrays, self.places
-        refused = unwritable(donated, arrays, [words[place] for place in places])
-        lent, base = {}, words.buffer_info()[0] - SLOT_BYTES * _DATA
+        refused = device.unwritable(donated, arrays, [words[place] for place in places])
+        lent, base = {}, self.address - SLOT_BYTES * _DATA
         for position in donated:
             place = places[position]
             if position in refused:
@@ -101,15 +94,15 @@ class Packed:
 class Marshaller:
     """For the values of one artifact."""
 
-    def __init__(self, manifest: Mapping[str, Any]) -> None:
+    def __init__(self, manifest: Manifest) -> None:
         self.procedures = {
-            name: Procedure(name, function)
-            for name, function in manifest["functions"].items()
-            if "procedure" in function
+            name: Procedure(name, each) for name, each in manifest.functions.items() if each.procedure
         }
-        self.by_position = {procedure.position: procedure for procedure in self.procedures.values()}
+        self._names = {procedure.position: name for name, procedure in self.procedures.items()}
 
-    def pack(self, procedure: Procedure, values: Sequence[object]) -> Packed:
+    def pack(
+        self, procedure: Procedure, values: Sequence[object], address_of: Callable[[Any], int]
+    ) -> Packed:
         """A call's closure and arguments."""
         slots = procedure.slots
         words = [_TUPLE, len(values), 0, 0, IMMORTAL, *[0] * len(values)]
@@ -119,10 +112,10 @@ class Marshaller:
             words[place] = start = len(words)
             if converter := slot.converter:
                 arrays.append(tensor := converter.dense(value))
-                if tensor.ndim != len(slot.shape):
+                if (rank := len(tensor.shape)) != len(slot.shape):
                     raise _wrong_rank(slot, tensor)
                 places.append(start + _DATA)
-                words += (_TENSOR, tensor.ndim, slot.tag, address_of(tensor), IMMORTAL, *tensor.shape)
+                words += (_TENSOR, rank, slot.tag, address_of(tensor), IMMORTAL, *tensor.shape)
                 continue
             if slot.function is None:
                 if not isinstance(value, tuple | list) or len(value) != len(slot.fields):
@@ -143,7 +136,8 @@ class Marshaller:
         base = packed.buffer_info()[0]
         for place, _, _ in pending:
             packed[place] = base + SLOT_BYTES * words[place]
-        return Packed(packed, arrays, places, [each.shape for each in arrays], values[0], packed[_ITEMS])
+        shapes = [each.shape for each in arrays]
+        return Packed(packed, base, arrays, places, shapes, values[0], packed[_ITEMS])
 
     def _procedure_of(self, slot: Slot, value: object) -> Procedure:
         if not isinstance(value, Closure):
@@ -158,81 +152,36 @@ class Marshaller:
             raise InputError(f"input '{slot.name}' must be {slot.function}, but is {procedure.type}")
         return procedure
 
-    def unpack(
-        self,
-        address: int,
-        adopted: list[NDArray[Any]] | None = None,
-        lent: dict[int, NDArray[Any]] | None = None,
-    ) -> Value:
-        """A copy of a value. Given `adopted`, large tensors keep their blocks and are added to that list,
-        which must outlive the sweep. Each of the arrays that were `lent` is given back once."""
+    def unpack(self, address: int, heap: Heap = COPIES, lent: dict[int, NDArray[Any]] | None = None) -> Value:
+        """A value, for Python. Each of the arrays that were `lent` is given back once."""
         if lent and address in lent:
             return lent.pop(address)
-        kind, count = WORDS[(start := address // SLOT_BYTES) + _KIND], WORDS[start + _COUNT]
-        if kind == _TENSOR:
-            return _copy_tensor(address, adopted)
+        words = heap.words
+        if (kind := words[(start := address // SLOT_BYTES) + _KIND]) == _TENSOR:
+            return heap.take(address)
         if kind == _TUPLE:  # it nests only as deep as its type
-            items = WORDS[start + _ITEMS : start + _ITEMS + count]
-            return tuple(
-                [lent.pop(x) if lent and x in lent else self.unpack(x, adopted, lent) for x in items]
-            )
-        return self._unpack_closure(address, adopted)
+            items = words[start + _ITEMS : start + _ITEMS + words[start + _COUNT]]
+            return tuple([lent.pop(x) if lent and x in lent else self.unpack(x, heap, lent) for x in items])
+        return self._unpack_closure(address, heap)
 
-    def _unpack_closure(self, address: int, adopted: list[NDArray[Any]] | None) -> Value:
-        groups: dict[int, Value] = {}
-        stack = [address]
+    def _unpack_closure(self, address: int, heap: Heap) -> Value:
+        words, groups, stack = heap.words, dict[int, Value](), [address]
         while stack:
             start = stack[-1] // SLOT_BYTES
-            items = WORDS[start + _ITEMS : start + _ITEMS + WORDS[start + _COUNT]].tolist()
+            kind, count, tag = words[start : start + _DATA]
+            items = words[start + _ITEMS : start + _ITEMS + count]
             inner = [item for item in items if not item & 1]
-            if waiting := [x for x in inner if x not in groups and WORDS[x // SLOT_BYTES + _KIND] != _TENSOR]:
+            if waiting := [x for x in inner if x not in groups and words[x // SLOT_BYTES + _KIND] != _TENSOR]:
                 stack += waiting
             elif (group := stack.pop()) not in groups:
-                values = tuple([groups[x] if x in groups else _copy_tensor(x, adopted) for x in inner])
-                if WORDS[start + _KIND] == _TUPLE:
-                    groups[group] = values
-                else:
-                    sizes = tuple(item >> 1 & 2**63 - 1 for item in items[len(inner) :])
-                    groups[group] = Closure(self.by_position[WORDS[start + _TAG]].name, values, sizes)
+                values = tuple([groups[x] if x in groups else heap.take(x, captured=True) for x in inner])
+                sizes = tuple(item >> 1 & 2**63 - 1 for item in items[len(inner) :])
+                groups[group] = values if kind == _TUPLE else Closure(self._names[tag], values, sizes)
         return groups[address]
-
-
-def view_tensor(address: int) -> NDArray[Any]:
-    """The elements of a tensor, which are valid only as long as it is."""
-    start = address // SLOT_BYTES
-    shape = WORDS[start + _ITEMS : start + _ITEMS + WORDS[start + _COUNT]].tolist()
-    return np.ndarray(shape, _dtype(WORDS[start + _TAG]), BYTES_FROM_ONE, WORDS[start + _DATA] - 1)
-
-
-class _Owner:
-    """The base of an array whose memory is a block that the VM allocated."""
-
-    def __init__(self, view: NDArray[Any]) -> None:
-        data = address_of(view), False
-        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (view.nbytes,), "data": data}
-
-
-def _copy_tensor(address: int, adopted: list[NDArray[Any]] | None) -> NDArray[Any]:
-    view = view_tensor(address)
-    if view.nbytes >= _ADOPTED_BYTES and adopted is not None:
-        start = address // SLOT_BYTES
-        # The block of a constant is too small to hold its elements, and the host's values have none.
-        if WORDS[start + _REFERENCES] < IMMORTAL // 2 and WORDS[start + _BLOCK_BYTES] > view.nbytes:
-            owner = _Owner(view)
-            adopted.append(np.asarray(owner).view(view.dtype).reshape(view.shape))
-            WORDS[start + _BLOCK_BYTES] = 0
-            weakref.finalize(owner, free, address - Block.VALUE * SLOT_BYTES).atexit = False
-            return adopted[-1]
-    return view.copy()
-
-
-@cache
-def _dtype(tag: int) -> np.dtype[Any]:
-    return TENSOR_DTYPES[DTYPE_NAMES[tag]].numpy
 
 
 def _wrong_rank(slot: Slot, tensor: NDArray[Any]) -> InputError:
     return InputError(
-        f"input '{slot.name}' has shape {tensor.shape}, but needs rank {len(slot.shape)}, not {tensor.ndim}: "
-        f"{shape_text(slot.shape)}"
+        f"input '{slot.name}' has shape {tensor.shape}, but needs rank {len(slot.shape)}, not "
+        f"{len(tensor.shape)}: {shape_text(slot.shape)}"
     )

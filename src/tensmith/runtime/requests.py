@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from tensmith.base.errors import ClosedError, TensmithError, UnsupportedError
 from tensmith.runtime import abi
-from tensmith.runtime.abi import SLOT_BYTES, Block, HostFunction, Kind
-from tensmith.runtime.marshalling import Marshaller, view_tensor
+from tensmith.runtime.abi import SLOT_BYTES, Block, HostFunction, Kind, Register
+from tensmith.runtime.heap import view_tensor
+from tensmith.runtime.manifest import Manifest, Site
+from tensmith.runtime.marshalling import Marshaller
 from tensmith.runtime.memory import WORDS, address_of
 from tensmith.runtime.values import StackFrame, Value
 
@@ -20,7 +22,7 @@ DEBUG_FUNCTION, COLLECTIVE_FUNCTION = "debug", "collective"
 
 
 @dataclass(frozen=True)
-class Request:
+class HostRequest:
     """One call of a Python host function. Its values are copies, so they can be kept."""
 
     site: int  # in the manifest's sites
@@ -37,10 +39,10 @@ class NativeFunction:
     address: int
     state: int = 0
     explain: Callable[[int], Exception] | None = None  # turns a code of failure into the error to raise
-    fallback: Callable[[Request], object] | None = None  # serves the calls that it answers with ASK_HOST
+    fallback: Callable[[HostRequest], object] | None = None  # serves the calls that it answers with ASK_HOST
 
 
-HostCallable: TypeAlias = Callable[[Request], object] | NativeFunction
+HostCallable: TypeAlias = Callable[[HostRequest], object] | NativeFunction
 # The frames that were waiting when last asked for, each with the serial number of the frame that it called.
 Callers: TypeAlias = dict[int, StackFrame]
 
@@ -64,7 +66,7 @@ def provided(name: str) -> HostCallable | None:
     return provider() if (provider := _THREAD.providers.get(name)) else None
 
 
-def python_side(function: HostCallable | None, name: str, place: str) -> Callable[[Request], object]:
+def python_side(function: HostCallable | None, name: str, place: str) -> Callable[[HostRequest], object]:
     serve = function.fallback if isinstance(function, NativeFunction) else function
     if serve is None:
         advice = "; run it on a session's workers" if name == COLLECTIVE_FUNCTION else ""
@@ -73,10 +75,10 @@ def python_side(function: HostCallable | None, name: str, place: str) -> Callabl
 
 
 class HostFunctions:
-    def __init__(self, manifest: Mapping[str, Any], marshaller: Marshaller) -> None:
-        self._names: list[str] = manifest["host_functions"]
-        self._sites, self._marshaller = manifest["sites"], marshaller
-        self._sites_by_position = {site["position"]: site for site in self._sites}
+    def __init__(self, manifest: Manifest, marshaller: Marshaller) -> None:
+        self._names = manifest.host_functions
+        self._sites, self._marshaller = manifest.sites, marshaller
+        self._sites_by_position = {site.position: site for site in self._sites}
         self._functions: dict[str, HostCallable] = {}
         self._table = np.zeros((len(self._names), len(HostFunction)), np.int64)
         self.address = address_of(self._table)
@@ -103,12 +105,13 @@ class HostFunctions:
     def clear(self) -> None:
         self._functions.clear()
 
-    def serve(self, index: int, values: Sequence[int], frame: int, callers: Callers) -> None:
-        site = self._sites[index]
-        name, count = site["host_function"], site["operands"]
+    def serve(self, index: int, registers: Sequence[int], callers: Callers) -> None:
+        site, frame = self._sites[index], registers[Register.FRAME]
+        values = WORDS[registers[Register.ARGUMENTS] // SLOT_BYTES :]
+        name, count = site.host_function, site.operands
         function = python_side(self._functions.get(name), name, _place(site))
         operands = tuple(map(self._marshaller.unpack, values[:count]))
-        tensors = [view_tensor(address) for address in values[count : count + site["results"]]]
+        tensors = [view_tensor(address) for address in values[count : count + site.results]]
         results = tuple(map(np.zeros_like, tensors))
         waiting = True
 
@@ -118,7 +121,7 @@ class HostFunctions:
             return self._frames(site, frame, callers)
 
         try:
-            function(Request(index, site["settings"], operands, results, stack))
+            function(HostRequest(index, site.settings, operands, results, stack))
         finally:
             waiting = False
         for tensor, result in zip(tensors, results):
@@ -126,12 +129,12 @@ class HostFunctions:
 
     def failure(self, index: int, code: int) -> Exception:
         site = self._sites[index]
-        function = self._functions[site["host_function"]]
+        function = self._functions[site.host_function]
         if isinstance(function, NativeFunction) and function.explain:
             return function.explain(code)
-        return TensmithError(f"'{site['host_function']}' failed with code {code} {_place(site)}")
+        return TensmithError(f"'{site.host_function}' failed with code {code} {_place(site)}")
 
-    def _frames(self, site: Mapping[str, Any], frame: int, callers: Callers) -> list[StackFrame]:
+    def _frames(self, site: Site, frame: int, callers: Callers) -> list[StackFrame]:
         """Copies only the frames that have changed, or a `debug` at each level of a recursion would crawl."""
         innermost, fresh = self._frame(site, frame), []
         while (serial := WORDS[frame // SLOT_BYTES - Block.VALUE + Block.SERIAL]) not in callers:
@@ -145,19 +148,19 @@ class HostFunctions:
         callers.update(reversed(fresh))
         return [*callers.values(), innermost]
 
-    def _frame(self, site: Mapping[str, Any], frame: int) -> StackFrame:
+    def _frame(self, site: Site, frame: int) -> StackFrame:
         slots, unpack = WORDS[frame // SLOT_BYTES + abi.Value.ITEMS :], self._marshaller.unpack
-        return site["function"], {name: unpack(slots[slot]) for name, slot in site["variables"].items()}
+        return site.function, {name: unpack(slots[slot]) for name, slot in site.variables.items()}
 
 
-def require_no_callbacks(manifest: Mapping[str, Any]) -> None:
+def require_no_callbacks(manifest: Manifest) -> None:
     """Refuse to save a program that needs Python functions of this process."""
-    if sites := [site for site in manifest["sites"] if site.get("host_function") == DEBUG_FUNCTION]:
+    if sites := [site for site in manifest.sites if site.host_function == DEBUG_FUNCTION]:
         more = f", and {len(sites) - 1} more" if len(sites) > 1 else ""
         raise UnsupportedError(
             f"a program that holds a debug callback cannot be saved: there is one {_place(sites[0])}{more}"
         )
 
 
-def _place(site: Mapping[str, Any]) -> str:
-    return f"in function '{site['function']}'" + (f" ({site['place']})" if site["place"] else "")
+def _place(site: Site) -> str:
+    return f"in function '{site.function}'" + (f" ({site.place})" if site.place else "")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.containers import Container
 from tensmith.runtime.conversion import Converter
+from tensmith.runtime.manifest import FunctionEntry, Port
 
 Shape = tuple[int, ...]
 
@@ -51,25 +52,28 @@ class Signature:
     """Of one of an artifact's functions. It is empty unless that takes and gives what a model can."""
 
     def __init__(self, artifact: Artifact | None = None, function: str = "main") -> None:
-        described = artifact.manifest["functions"].get(function, {}) if artifact else {}
-        self.exists = "inputs" in described
-        entries = described.get("inputs", ())
+        described = (artifact and artifact.manifest.functions.get(function)) or FunctionEntry()
+        self.exists = described.inputs is not None
+        entries, outputs = described.inputs or (), described.outputs or ()
         self._all_inputs = tuple(map(_info, entries))
         self._defaults = {
-            info.name: _Default(entry["shape"], info.dtype, artifact.section("weights"), entry["default"])
+            info.name: _Default(
+                cast(Shape, info.shape), info.dtype, artifact.section("weights"), entry.default
+            )
             for info, entry in zip(self._all_inputs, entries)
-            if artifact and entry["default"] is not None
+            if artifact and isinstance(entry.default, int)
         }
         for default in self._defaults.values():
             default.flags.writeable = False
-        self.donated = [place for place, entry in enumerate(entries) if entry.get("donated")]
+        self.donated = [place for place, entry in enumerate(entries) if entry.donated]
         self.inputs = tuple(info for info in self._all_inputs if info.name not in self._defaults)
-        self.outputs = tuple(map(_info, described.get("outputs", ())))
+        self.outputs = tuple(map(_info, outputs))
         self._output_positions = {info.name: index for index, info in enumerate(self.outputs)}
-        self.converters = [Converter(entry["name"], TENSOR_DTYPES[entry["dtype"]]) for entry in entries]
-        self._readers = [_container(entry) or own for entry, own in zip(entries, self.converters)]
-        outputs = enumerate(described.get("outputs", ()))
-        self.containers = [(place, Container(entry)) for place, entry in outputs if "kind" in entry]
+        self.converters = [Converter(entry.name, TENSOR_DTYPES[entry.dtype]) for entry in entries]
+        self._readers = [
+            own if x.kind == "tensor" else Container(x) for x, own in zip(entries, self.converters)
+        ]
+        self.containers = [(place, Container(x)) for place, x in enumerate(outputs) if x.kind != "tensor"]
         # For `bind`: each distinct shape with its first input, and which of those each input has.
         self._forms: dict[tuple[int | str, ...], int] = {}
         self._models = [self._forms.setdefault(x.shape, place) for place, x in enumerate(self._all_inputs)]
@@ -148,14 +152,8 @@ class Signature:
         return InputError(f"{' and '.join(problems)}; the model takes {expected or 'no inputs'}")
 
 
-def _info(entry: Mapping[str, Any]) -> TensorInfo:
-    return TensorInfo(
-        entry["name"], TENSOR_DTYPES[entry["dtype"]].numpy, tuple(entry["shape"]), entry.get("kind", "tensor")
-    )
-
-
-def _container(entry: Mapping[str, Any]) -> Container | None:
-    return Container(entry) if "kind" in entry else None
+def _info(port: Port) -> TensorInfo:
+    return TensorInfo(port.name, TENSOR_DTYPES[port.dtype].numpy, tuple(port.shape), port.kind)
 
 
 def _names(names: Iterable[object]) -> str:

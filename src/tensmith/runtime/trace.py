@@ -1,7 +1,7 @@
 """The record of a traced run. It is decoded only when asked for, so that decoding is never timed."""
 
 from bisect import bisect, bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tensmith.runtime.abi import SLOT_BYTES, Log, Snapshot, Span, Status
 from tensmith.runtime.failures import shape_of
+from tensmith.runtime.manifest import Manifest
 from tensmith.runtime.memory import address_of
 
 CallHook = Callable[[int], object]
@@ -52,24 +53,19 @@ class Recorder:
     """Owns the log that the VM writes, and serves the VM's requests about it."""
 
     def __init__(
-        self,
-        manifest: Mapping[str, Any],
-        image: int,
-        threads: int,
-        before: CallHook | None,
-        after: CallHook | None,
+        self, manifest: Manifest, image: int, threads: int, before: CallHook | None, after: CallHook | None
     ) -> None:
         self.manifest = manifest
         self._registers: Sequence[int] = ()
         self._hooks = {Status.CALL_STARTS: before, Status.CALL_ENDED: after}
         self._log = np.zeros(len(Log), np.int64)
-        self._log[Log.TIMER], self._log[Log.PAUSES] = image + manifest["timer_entry"], bool(before or after)
+        self._log[Log.TIMER], self._log[Log.PAUSES] = image + manifest.timer_entry, bool(before or after)
         self.address = address_of(self._log)
         self._pages: list[NDArray[np.int64]] = []
-        self._add_page(len(manifest["calls"]) * (Span.BUSY + 2 * threads))
+        self._add_page(len(manifest.calls) * (Span.BUSY + 2 * threads))
 
     @classmethod
-    def replay(cls, manifest: Mapping[str, Any], log: NDArray[np.int64], registers: Sequence[int]) -> Self:
+    def replay(cls, manifest: Manifest, log: NDArray[np.int64], registers: Sequence[int]) -> Self:
         """The finished record of a run on another machine."""
         recorder = cls(manifest, 0, 0, None, None)
         recorder._pages, recorder._registers = [log], registers
@@ -83,7 +79,7 @@ class Recorder:
         elif hook := self._hooks[Status(status)]:
             hook(detail)
 
-    def finish(self, registers: memoryview) -> None:
+    def finish(self, registers: Sequence[int]) -> None:
         self._end_page()
         self._registers = np.array(registers).data
 
@@ -98,7 +94,7 @@ class Recorder:
                     spans.append(words[start:end])
                 else:
                     yield registers, spans
-                    first, last = self.manifest["regions"][~words[start + Snapshot.REGION]]["registers"]
+                    first, last = self.manifest.regions[~words[start + Snapshot.REGION]].registers
                     end, spans = start + Snapshot.REGISTERS + last - first, []
                     registers[first:last] = words[start + Snapshot.REGISTERS : end]
                 start = end
@@ -135,12 +131,11 @@ class Trace:
         manifest, buffers, earlier = self._recorder.manifest, [], 0
         for registers, spans in self._recorder.visits():
             indices = [span[Span.CALL] for span in spans]
-            region = manifest["regions"][manifest["calls"][indices[0]]["region"]] if spans else {}
-            for entry in region.get("temporaries", ()):
-                first, end = bisect_left(indices, entry["lifetime"][0]), bisect(indices, entry["lifetime"][1])
+            for entry in manifest.regions[manifest.calls[indices[0]].region].temporaries if spans else ():
+                first, end = bisect_left(indices, entry.lifetime[0]), bisect(indices, entry.lifetime[1])
                 if first < end:
-                    tensor = entry["name"], entry["dtype"], shape_of(entry, registers)
-                    extent = registers[entry["offset_register"]], registers[entry["bytes_register"]]
+                    tensor = entry.name, entry.dtype, shape_of(entry, registers)
+                    extent = registers[entry.offset_register], registers[entry.bytes_register]
                     buffers.append(TracedBuffer(*tensor, *extent, earlier + first, earlier + end - 1))
             earlier += len(spans)
         return buffers
@@ -150,18 +145,18 @@ class Trace:
         return max((buffer.offset + buffer.bytes for buffer in self.buffers), default=0)
 
 
-def _call(span: list[int], manifest: Mapping[str, Any], registers: Sequence[int]) -> TracedCall:
-    entry = manifest["calls"][span[Span.CALL]]
+def _call(span: list[int], manifest: Manifest, registers: Sequence[int]) -> TracedCall:
+    entry = manifest.calls[span[Span.CALL]]
     intervals = enumerate(zip(span[Span.BUSY :: 2], span[Span.BUSY + 1 :: 2]))
     return TracedCall(
         index=span[Span.CALL],
-        name=entry["name"],
-        kernel=entry["kernel"],
-        nodes=tuple(entry["nodes"]),
-        shapes=tuple(tuple(registers[size] for size in shape) for shape in entry["shape_registers"]),
-        dtypes=tuple(entry["dtypes"]),
-        flops=registers[entry["flops_register"]],
-        bytes=registers[entry["bytes_register"]],
+        name=entry.name,
+        kernel=entry.kernel,
+        nodes=tuple(entry.nodes),
+        shapes=tuple(tuple(registers[size] for size in shape) for shape in entry.shape_registers),
+        dtypes=tuple(entry.dtypes),
+        flops=registers[entry.flops_register],
+        bytes=registers[entry.bytes_register],
         start_ns=span[Span.START],
         end_ns=span[Span.END],
         busy=tuple((thread, start, end) for thread, (start, end) in intervals if start),

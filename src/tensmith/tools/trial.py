@@ -69,7 +69,7 @@ class Trial:
     def _run_whole(self) -> tuple[dict[str, Array], list[Sequence[str]], str | None]:
         """The outputs, the nodes that each kernel computes, and the error if the run fails."""
         with self._compilation.model() as compiled:
-            kernels = [call["nodes"] for call in compiled._executable.manifest["calls"]]
+            kernels = [call.nodes for call in compiled._executable.manifest.calls]
             try:
                 return dict(zip(self._model.graph.outputs, compiled.run(self._model.feeds))), kernels, None
             except InputError as error:

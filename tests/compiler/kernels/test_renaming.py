@@ -18,7 +18,7 @@ def distinct_kernels(shapes, compute, sizes):
     with tensmith.compile(lang.function(inputs, tuple(map(compute, inputs)))) as model:
         for found, x in zip(model.run(feeds), feeds.values(), strict=True):
             np.testing.assert_allclose(found, compute(x), rtol=1e-5)
-        return len({call["kernel"] for call in model._executable.manifest["calls"]})
+        return len({call.kernel for call in model._executable.manifest.calls})
 
 
 def test_groups_that_differ_in_their_symbols_names_share_a_kernel():

@@ -31,8 +31,8 @@ def test_regions_and_functions_share_kernels_and_weights():
         x = table[:5]
         expected = np.tanh(np.tanh(x @ table.T) @ table.T)
         np.testing.assert_allclose(program.call(Closure("twice"), [True, x]), expected, atol=1e-5)
-        assert program.manifest["sections"]["weights"][1] < 1.5 * table.nbytes
-        assert len(program.manifest["objects"]) == 1 + 2 + 3  # the kernel, the VM and the pool
+        assert program.manifest.sections["weights"][1] < 1.5 * table.nbytes
+        assert len(program.manifest.objects) == 1 + 2 + 3  # the kernel, the VM and the pool
 
 
 def test_regions_take_turns_in_one_arena():

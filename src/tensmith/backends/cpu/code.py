@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from tensmith.backends.cpu.isa.base import InstructionSet
 from tensmith.backends.cpu.vm.loop import VM_NAME
-from tensmith.backends.cpu.vm.objects import pool_objects, vm_objects
-from tensmith.backends.cpu.vm.pool import POOL_NAMES
+from tensmith.backends.cpu.vm.objects import pool_image, pool_objects, vm_objects
 from tensmith.backends.cpu.vm.tracing import TIMER_NAME
 from tensmith.backends.llvm.text import llvm_text
 from tensmith.backends.llvm.workers import compile_functions
@@ -25,14 +24,14 @@ def artifact_code(contents: Contents, isa: InstructionSet, observer: Observer) -
         kernels, isa, lambda done: observer.progress("Compiling kernels", done, len(kernels))
     )
     objects += vm_objects(architecture, contents.procedures is not None)
-    image, pool = isa.link(objects), isa.link(pool_objects(architecture))
+    image, (pool, pool_entries) = isa.link(objects), pool_image(architecture)
     return Code(
-        sections={"image": image.code, "pool": pool.code},
+        sections={"image": image.code, "pool": pool},
         objects=(*objects, *pool_objects(architecture)),
         kernels={kernel: image.symbols[original.name] for kernel, original in originals.items()},
         vm_entry=image.symbols[VM_NAME],
         timer_entry=image.symbols[TIMER_NAME],
-        pool_entries={role: pool.symbols[name] for role, name in POOL_NAMES.items()},
+        pool_entries=pool_entries,
     )
 
 

@@ -26,7 +26,7 @@ from tensmith.ir.graph.control import Module
 from tensmith.ir.graph.graph import Graph
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.walking import Task, finish
-from tensmith.runtime.requests import Request, provided, python_side
+from tensmith.runtime.requests import HostRequest, provided, python_side
 from tensmith.runtime.values import MAX_CALL_DEPTH, Closure, StackFrame, Value, too_deep
 
 Array: TypeAlias = NDArray[Any]
@@ -219,7 +219,7 @@ def _call_host(node: Node, operands: Sequence[Value], sizes: Sizes) -> Value:
     )
     shapes = ([value_of(size, sizes) for size in field.shape] for field in fields)
     results = tuple(np.zeros(shape, field.dtype.numpy) for shape, field in zip(shapes, fields))
-    serve(Request(-1, node.attributes["settings"], tuple(map(_copied, operands)), results, list))
+    serve(HostRequest(-1, node.attributes["settings"], tuple(map(_copied, operands)), results, list))
     return results if node.structure else results[0]
 
 

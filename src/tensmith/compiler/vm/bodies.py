@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tensmith.compiler.vm.frames import Frame, shared, taken
 from tensmith.compiler.vm.instructions import Opcode
-from tensmith.compiler.vm.listing import Entry, Listing
+from tensmith.compiler.vm.listing import Listing
 from tensmith.compiler.vm.program import Procedures
 from tensmith.compiler.vm.regions import RegionWriter, measure
 from tensmith.ir.graph import control
@@ -22,6 +22,7 @@ from tensmith.ir.graph.node import Node, escape
 from tensmith.ir.graph.regions import Region
 from tensmith.ir.graph.types import TensorType, TupleType, extents, symbols_of
 from tensmith.runtime.abi import DTYPE_NAMES, Kind, Register, Value
+from tensmith.runtime.manifest import Site
 from tensmith.runtime.requests import DEBUG_FUNCTION
 
 # Writes instructions as it is iterated. It yields the work for each body inside it, which must be finished
@@ -167,16 +168,16 @@ class Body:
         writer = RegionWriter(self._listing, program)
         self._frame.load(region.symbols)
         entry = writer.write_prologue()
-        first, end = entry["registers"]
-        needs = entry["arena_register"], entry["scratch_register"]
+        first, end = entry.registers
+        needs = entry.arena_register, entry.scratch_register
         code.emit(Opcode.RESERVE, writer.index, *needs, first, end - first)
         results = [self._frame.new_slot() for _ in region.results]
         olds = {new: region.operands[old] for new, old in program.reusable.items()}
-        for place, (slot, output) in enumerate(zip(results, entry["outputs"], strict=True)):
+        for place, (slot, output) in enumerate(zip(results, entry.outputs, strict=True)):
             skip = None
             if place in olds and self._uses[olds[place]] == 1:
-                skip = code.emit(Opcode.REUSE, 0, slot, self._slots[olds[place]], output["bytes_register"])
-            self._tensor(slot, output["dtype"], output["bytes_register"], output["shape_registers"])
+                skip = code.emit(Opcode.REUSE, 0, slot, self._slots[olds[place]], output.bytes_register)
+            self._tensor(slot, output.dtype, output.bytes_register, output.shape_registers)
             if skip is not None:
                 code.words[skip + 1] = len(code.words)
         slots = [*(self._slots[node] for node in region.operands), *results]
@@ -277,8 +278,8 @@ class Body:
         name = node.attributes["function"]
         for result, field in zip(results, fields):
             assert isinstance(field, TensorType)
-            sizes = measure(self._listing, name, field.shape, field.dtype.itemsize)
-            self._tensor(result, field.dtype.name, sizes["bytes_register"], sizes["shape_registers"])
+            sizes = measure(self._listing, name, field.dtype, field.shape)
+            self._tensor(result, field.dtype.name, sizes.bytes_register, sizes.shape_registers)
         self._request(node, name, node.attributes["settings"], node.inputs, results)
         self._used(node.inputs)
         if node.structure is not None:
@@ -286,28 +287,26 @@ class Body:
             self._emptied += results
 
     def _request(
-        self, node: Node, function: str, settings: Entry, operands: Sequence[Node], results: Sequence[int]
+        self,
+        node: Node,
+        function: str,
+        settings: dict[str, Any],
+        operands: Sequence[Node],
+        results: Sequence[int],
     ) -> None:
         listing, slots = self._listing, [*(self._slots[operand] for operand in operands), *results]
         number = listing.host_functions.setdefault(function, len(listing.host_functions))
         listing.max_arguments = max(listing.max_arguments, len(slots))
-        site = self._add_site(node)
-        listing.sites[site] |= {"host_function": function, "settings": settings}
-        listing.sites[site] |= {"operands": len(operands), "results": len(results)}
+        site = self._add_site(node, function, settings, len(operands), len(results))
         self._code.emit(Opcode.HOST, site, number, len(slots), *slots)
 
-    def _add_site(self, node: Node) -> int:
+    def _add_site(self, node: Node, *request: Any) -> int:
         """Describe the next instruction, at which a frame can wait."""
         names = node.attributes.get("variables", ())
         shown = node.inputs[len(node.inputs) - len(names) :]
-        self._listing.sites.append(
-            {
-                "function": self._procedure.name,
-                "position": len(self._code.words),
-                "place": node.sources[0] if node.sources else None,
-                "variables": {name: self._slots[each] for name, each in zip(names, shown)},
-            }
-        )
+        slots = {name: self._slots[each] for name, each in zip(names, shown)}
+        place = node.sources[0] if node.sources else None
+        self._listing.sites.append(Site(self._procedure.name, len(self._code.words), place, slots, *request))
         return len(self._listing.sites) - 1
 
 

@@ -1,38 +1,32 @@
 """Lowers an artifact's contents to VM instructions, and describes them for the host."""
 
-from collections.abc import Mapping
-from typing import Any
+from msgspec.structs import replace
 
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.vm.assembler import Assembler
 from tensmith.compiler.vm.instructions import Opcode
-from tensmith.compiler.vm.listing import Listing, describe_tensor
+from tensmith.compiler.vm.listing import Listing, port
 from tensmith.compiler.vm.procedures import write_procedures
-from tensmith.compiler.vm.program import Buffer, Contents, Program
+from tensmith.compiler.vm.program import Contents, Program
 from tensmith.compiler.vm.regions import RegionWriter
 from tensmith.ir.expr.size import atom_of
-from tensmith.ir.loop.nodes import Function
 from tensmith.runtime.abi import Status
+from tensmith.runtime.manifest import FunctionEntry, StraightEntry
 
 
-def lower(
-    contents: Contents, kernels: Mapping[Function, int], weights: Mapping[Buffer, int]
-) -> tuple[Assembler, dict[str, Any]]:
-    """The instructions, and their part of the manifest, given the offsets of kernels and weights."""
-    listing = Listing(kernels, weights)
+def lower(contents: Contents, listing: Listing) -> dict[str, FunctionEntry]:
     try:
         functions = write_procedures(listing, contents.procedures) if contents.procedures else {}
         for name, program in contents.straight.items():
-            functions[name] = functions.get(name, {}) | _write_straight(listing, program)
+            _write_straight(listing, program, functions.setdefault(name, FunctionEntry()))
     except OverflowError as error:
         raise UnsupportedError(f"{listing.place} is too large: {error}") from None
     if contents.donated:
-        for entry in functions["main"]["inputs"]:
-            entry["donated"] = entry["name"] in contents.donated
-    return listing.code, {"functions": functions, **listing.manifest()}
+        for entry in functions["main"].inputs or ():
+            entry.donated = entry.name in contents.donated
+    return functions
 
 
-def _write_straight(listing: Listing, program: Program) -> dict[str, Any]:
+def _write_straight(listing: Listing, program: Program, function: FunctionEntry) -> None:
     """A function whose sizes and buffers the host supplies.
 
     The prologue settles everything that depends on sizes alone, and yields for memory. The body is only
@@ -47,14 +41,7 @@ def _write_straight(listing: Listing, program: Program) -> dict[str, Any]:
     code.emit(Opcode.YIELD, Status.NEEDS_MEMORY, writer.index)
     writer.write_calls()
     code.emit(Opcode.YIELD, Status.DONE, 0)
-    return {
-        "inputs": [describe_tensor(each) | {"default": listing.weights.get(each)} for each in program.inputs],
-        "outputs": [*map(describe_tensor, program.outputs)],
-        "straight": {
-            "entry": entry,
-            "region": writer.index,
-            "input_registers": [writer.address_register(buffer) for buffer in program.inputs],
-            "output_registers": [writer.address_register(buffer) for buffer in program.outputs],
-            "reusable": [*program.reusable.items()],
-        },
-    }
+    function.inputs = [replace(port(x.name, x), default=listing.weights.get(x)) for x in program.inputs]
+    function.outputs = [port(buffer.name, buffer) for buffer in program.outputs]
+    inputs, outputs = ([*map(writer.address_register, side)] for side in (program.inputs, program.outputs))
+    function.straight = StraightEntry(entry, writer.index, inputs, outputs, [*program.reusable.items()])

@@ -9,7 +9,7 @@ from tensmith.ir.graph.graph import Graph
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.regions import Region, split
 from tensmith.ir.graph.types import lone_symbol, lone_symbols
-from tensmith.runtime.requests import DEBUG_FUNCTION, HostCallable, Request
+from tensmith.runtime.requests import DEBUG_FUNCTION, HostCallable, HostRequest
 
 
 def compile_regions(
@@ -60,7 +60,7 @@ def debug_nodes(module: Module) -> list[Node]:
 def debug_functions(module: Module) -> dict[str, HostCallable]:
     callbacks = [node.attributes["callback"] for node in debug_nodes(module)]
 
-    def call_back(request: Request) -> None:
+    def call_back(request: HostRequest) -> None:
         callbacks[request.settings["callback"]](request.operands[0], request.stack)
 
     return {DEBUG_FUNCTION: call_back} if callbacks else {}

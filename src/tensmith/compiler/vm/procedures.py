@@ -2,36 +2,37 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from tensmith.compiler.vm.bodies import Body, Procedure
 from tensmith.compiler.vm.frames import Frame, shared
 from tensmith.compiler.vm.instructions import Opcode
-from tensmith.compiler.vm.listing import Entry, Listing, describe_tensor, plain
+from tensmith.compiler.vm.listing import Listing, plain, port
 from tensmith.compiler.vm.modules import debug_nodes
 from tensmith.compiler.vm.program import Procedures
 from tensmith.ir.graph import control
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.types import ContainerType, TensorType, TupleType, Type, lone_symbols
 from tensmith.runtime.abi import SWEEP_POSITION, Status
+from tensmith.runtime.manifest import FunctionEntry, Port, ProcedureEntry, ValueType
 
 
-def write_procedures(listing: Listing, procedures: Procedures) -> dict[str, Entry]:
-    """Gives each function's entry in the manifest."""
+def write_procedures(listing: Listing, procedures: Procedures) -> dict[str, FunctionEntry]:
     code = listing.code
     assert len(code.words) == SWEEP_POSITION
     code.emit(Opcode.SWEEP)
     code.emit(Opcode.YIELD, Status.DONE, 0)
     debugs = {node: number for number, node in enumerate(debug_nodes(procedures.module))}
     references: list[tuple[int, str]] = []
-    entries = {}
+    entries, positions = {}, {}
     for name, function in procedures.module.functions.items():
         frame = Frame(listing, 1 + len(_parameters(function)))
-        places = _write(Procedure(name, frame, listing, procedures, debugs, references), function)
-        entries[name] = {
-            "procedure": places | _describe(function),
-            **_signature(function, listing, procedures),
-        }
+        procedure = Procedure(name, frame, listing, procedures, debugs, references)
+        entry, positions[name] = _write(procedure, function)
+        entries[name] = _signature(function, listing, procedures)
+        entries[name].procedure = _describe(function, entry, positions[name])
     for position, name in references:
-        code.words[position] = entries[name]["procedure"]["position"]
+        code.words[position] = positions[name]
     return entries
 
 
@@ -39,7 +40,7 @@ def _parameters(function: control.Function) -> tuple[Node, ...]:
     return function.graph.inputs[: len(function.graph.inputs) - function.captures]
 
 
-def _write(procedure: Procedure, function: control.Function) -> Entry:
+def _write(procedure: Procedure, function: control.Function) -> tuple[int, int]:
     """Write the instructions by which the host calls the procedure, and then the procedure."""
     code, frame, inputs = procedure.listing.code, procedure.frame, function.graph.inputs
     entry = code.emit(Opcode.SWEEP)  # in case an interrupt cut the last one short
@@ -68,22 +69,19 @@ def _write(procedure: Procedure, function: control.Function) -> Entry:
         else:
             stack.append(inner)
     code.words[position] = frame.size
-    return {"entry": entry, "position": position}
+    return entry, position
 
 
-def _describe(function: control.Function) -> Entry:
-    inputs = [_describe_type(node.type) | {"name": node.name} for node in function.graph.inputs]
+def _describe(function: control.Function, entry: int, position: int) -> ProcedureEntry:
+    inputs = [_describe_type(node.type, node.name) for node in function.graph.inputs]
     parameters = [node.type for node in _parameters(function)]
     results = tuple(node.type for node in function.graph.outputs.values())
-    return {
-        "parameters": inputs[: len(parameters)],
-        "captures": inputs[len(parameters) :],
-        "sizes": len(function.sizes),
-        "type": _outline_function(parameters, results[0] if len(results) == 1 else TupleType(results)),
-    }
+    outline = _outline_function(parameters, results[0] if len(results) == 1 else TupleType(results))
+    count = len(parameters)
+    return ProcedureEntry(entry, position, inputs[:count], inputs[count:], len(function.sizes), outline)
 
 
-def _signature(function: control.Function, listing: Listing, procedures: Procedures) -> Entry:
+def _signature(function: control.Function, listing: Listing, procedures: Procedures) -> FunctionEntry:
     """Inputs and outputs like a model's, if the function takes and gives only what a model can."""
     inputs, outputs = function.graph.inputs, function.graph.outputs
     types = [node.type for node in (*inputs, *outputs.values())]
@@ -92,33 +90,29 @@ def _signature(function: control.Function, listing: Listing, procedures: Procedu
         or function.sizes
         or not all(isinstance(t, TensorType | ContainerType) for t in types)
     ):
-        return {}
+        return FunctionEntry()
     defaults = {node: listing.weights[procedures.constants[node]] for node in inputs if node.data is not None}
-    return {
-        "inputs": [_describe_value(node) | {"default": defaults.get(node)} for node in inputs],
-        "outputs": [_describe_value(node) | {"name": name} for name, node in outputs.items()],
-    }
+    return FunctionEntry(
+        [replace(_port(str(node.name), node), default=defaults.get(node)) for node in inputs],
+        [_port(name, node) for name, node in outputs.items()],
+    )
 
 
-def _describe_value(node: Node) -> Entry:
+def _port(name: str, node: Node) -> Port:
     if not isinstance(type_ := node.type, ContainerType):
-        return describe_tensor(node)
-    kind = ["optional"] * type_.is_optional + ["sequence"] * type_.is_sequence
-    return {
-        "name": node.name,
-        "dtype": _describe_type(type_.fields[1])["dtype"],
-        "shape": ["?" if size is None else size for size in type_.item_sizes or ()],
-        "kind": " ".join(kind),
-        "item_sizes": type_.item_sizes,
-    }
+        return port(name, node)
+    kind = " ".join(["optional"] * type_.is_optional + ["sequence"] * type_.is_sequence)
+    shape = ["?" if size is None else plain(size) for size in type_.item_sizes or ()]
+    dtype = str(_describe_type(type_.fields[1]).dtype)
+    return Port(name=name, dtype=dtype, shape=shape, kind=kind, item_sizes=type_.item_sizes)
 
 
-def _describe_type(type_: Type) -> Entry:
+def _describe_type(type_: Type, name: str | None = None) -> ValueType:
     if isinstance(type_, TensorType):
-        return {"dtype": type_.dtype.name, "shape": [*map(plain, type_.shape)]}
+        return ValueType(name, type_.dtype.name, [*map(plain, type_.shape)])
     if isinstance(type_, TupleType):
-        return {"fields": [*map(_describe_type, type_.fields)]}
-    return {"function": _outline(type_)}
+        return ValueType(name, fields=[*map(_describe_type, type_.fields)])
+    return ValueType(name, function=_outline(type_))
 
 
 def _outline(type_: Type) -> str:

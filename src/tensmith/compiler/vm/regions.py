@@ -3,12 +3,16 @@
 A region calls nothing but kernels, so no two are ever active in one run, and they all use the same arena.
 """
 
+from msgspec.structs import asdict
+
+from tensmith.base.dtypes import DType
 from tensmith.compiler.vm.arena import plan_arena
 from tensmith.compiler.vm.instructions import Opcode
-from tensmith.compiler.vm.listing import Entry, Listing, describe_tensor, plain
+from tensmith.compiler.vm.listing import Listing, plain
 from tensmith.compiler.vm.program import Buffer, Call, Program
 from tensmith.ir.expr.index import Shape
 from tensmith.runtime.abi import ALIGNMENT, Register
+from tensmith.runtime.manifest import Allocation, CallEntry, RegionEntry, Temporary
 
 # A thread is worth its dispatch for about two microseconds of work. That is the time to move this many
 # bytes, and a core does about `_FLOPS_PER_BYTE` operations while it moves one.
@@ -16,11 +20,11 @@ _BYTES_PER_THREAD = 32 * 1024
 _FLOPS_PER_BYTE = 4
 
 
-def measure(listing: Listing, name: str, shape: Shape, itemsize: int) -> Entry:
+def measure(listing: Listing, name: str, dtype: DType, shape: Shape) -> Allocation:
     code, listing.place = listing.code, f"tensor '{name}' of shape {shape}"
     sizes = [code.apply(Opcode.MAXIMUM, code.size(size), code.constant(0)) for size in shape]
-    total = code.combine(Opcode.MULTIPLY, (*sizes, code.constant(itemsize)))
-    return {"shape_registers": sizes, "bytes_register": total}
+    total = code.combine(Opcode.MULTIPLY, (*sizes, code.constant(dtype.itemsize)))
+    return Allocation(name, dtype.name, [*map(plain, shape)], sizes, total)
 
 
 class RegionWriter:
@@ -40,21 +44,20 @@ class RegionWriter:
     def address_register(self, buffer: Buffer) -> int:
         return self._addresses[buffer][0]
 
-    def write_prologue(self) -> Entry:
-        """Gives the region's entry in the manifest."""
+    def write_prologue(self) -> RegionEntry:
         listing, code, program = self._listing, self._code, self._program
         for check in program.checks:
             index = listing.add_check(check.message, [*map(code.size, check.values)])
             code.emit(Opcode.REQUIRE, code.size(check.margin), index)
-        entry: Entry = {"symbols": {str(atom): register for atom, register in code.symbols.items()}}
-        entry["outputs"] = [*map(self._measure, program.outputs)]
-        entry["temporaries"], entry["arena_register"] = self._arena()
+        symbols = {str(atom): register for atom, register in code.symbols.items()}
+        outputs = [measure(listing, each.name, each.dtype, each.shape) for each in program.outputs]
+        temporaries, arena = self._arena()
         for call in program.calls:
             self._prepare(call)
-        scratch = dict.fromkeys(code.size(call.scratch_bytes) for call in program.calls)
-        entry["scratch_register"] = code.combine(Opcode.MAXIMUM, scratch)
-        entry["registers"] = self._first_register, len(code.registers)
-        listing.regions.append(entry)
+        needs = dict.fromkeys(code.size(call.scratch_bytes) for call in program.calls)
+        scratch = code.combine(Opcode.MAXIMUM, needs)
+        own = self._first_register, len(code.registers)
+        listing.regions.append(entry := RegionEntry(symbols, outputs, temporaries, arena, scratch, own))
         return entry
 
     def write_calls(self) -> None:
@@ -66,25 +69,20 @@ class RegionWriter:
             if call.hands_over:
                 code.words[skip + 1] = len(code.words)
 
-    def _measure(self, buffer: Buffer) -> Entry:
-        return describe_tensor(buffer) | measure(
-            self._listing, buffer.name, buffer.shape, buffer.dtype.itemsize
-        )
-
-    def _arena(self) -> tuple[list[Entry], int]:
+    def _arena(self) -> tuple[list[Temporary], int]:
         code, first_call = self._code, len(self._listing.calls)
         ends: dict[Buffer, int] = {}
         covered: set[Buffer] = set()
         temporaries = []
         for placement in plan_arena(self._program.calls):
             buffer = placement.buffer
-            entry = self._measure(buffer)
+            entry = measure(self._listing, buffer.name, buffer.dtype, buffer.shape)
             offset = code.combine(Opcode.MAXIMUM, dict.fromkeys(ends[lower] for lower in placement.above))
-            ends[buffer] = code.apply(Opcode.ADD, offset, code.round_up(entry["bytes_register"], ALIGNMENT))
+            ends[buffer] = code.apply(Opcode.ADD, offset, code.round_up(entry.bytes_register, ALIGNMENT))
             covered.update(placement.above)
             self._addresses[buffer] = Register.ARENA, offset
             lifetime = first_call + placement.first_call, first_call + placement.last_call
-            temporaries.append(entry | {"offset_register": offset, "lifetime": lifetime})
+            temporaries.append(Temporary(**asdict(entry), offset_register=offset, lifetime=lifetime))
         tops = dict.fromkeys(end for buffer, end in ends.items() if buffer not in covered)
         return temporaries, code.combine(Opcode.MAXIMUM, tops)
 
@@ -108,19 +106,19 @@ class RegionWriter:
             return Register.WEIGHTS, self._code.constant(self._listing.weights[buffer])
         return self._addresses[buffer]
 
-    def _describe(self, call: Call) -> Entry:
+    def _describe(self, call: Call) -> CallEntry:
         size = self._code.size
-        return {
-            "name": call.name,
-            "kernel": call.kernel.name,
-            "nodes": call.nodes,
-            "region": self.index,
-            "dtypes": [buffer.dtype.name for buffer in call.buffers],
-            "shapes": [[*map(plain, buffer.shape)] for buffer in call.buffers],
-            "flops": plain(call.flops),
-            "bytes": plain(call.bytes),
-            "shape_registers": [[*map(size, buffer.shape)] for buffer in call.buffers],
-            "flops_register": size(call.flops),
-            "bytes_register": size(call.bytes),
-            "failures": call.failures,
-        }
+        return CallEntry(
+            name=call.name,
+            kernel=call.kernel.name,
+            nodes=call.nodes,
+            region=self.index,
+            dtypes=[buffer.dtype.name for buffer in call.buffers],
+            shapes=[[*map(plain, buffer.shape)] for buffer in call.buffers],
+            flops=plain(call.flops),
+            bytes=plain(call.bytes),
+            shape_registers=[[*map(size, buffer.shape)] for buffer in call.buffers],
+            flops_register=size(call.flops),
+            bytes_register=size(call.bytes),
+            failures=call.failures,
+        )

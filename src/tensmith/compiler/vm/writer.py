@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -10,11 +9,13 @@ from numpy.typing import NDArray
 
 from tensmith.compiler.backend import Backend
 from tensmith.compiler.observer import Observer
+from tensmith.compiler.vm.listing import Listing
 from tensmith.compiler.vm.lowering import lower
 from tensmith.compiler.vm.program import Buffer, Contents, Program
 from tensmith.ir.expr.size import forget_results
 from tensmith.ir.graph.node import forget_formulas
 from tensmith.runtime.artifact import ArtifactWriter
+from tensmith.runtime.manifest import Manifest
 
 _PIECE_BYTES = 4 << 20  # of a weight, made contiguous at a time
 
@@ -25,11 +26,11 @@ def write_artifact(source: Program | Contents, backend: Backend, file: BinaryIO,
     code = backend.code(contents, observer)
     writer = ArtifactWriter(file)
     with writer.section("weights"):
-        weights = _write_weights(contents, writer, observer)
-    assembly, manifest = lower(contents, code.kernels, weights)
+        listing = Listing(code.kernels, _write_weights(contents, writer, observer))
+    functions = lower(contents, listing)
     sections = {
-        "program": array("q", assembly.words).tobytes(),
-        "registers": array("q", assembly.registers).tobytes(),
+        "program": array("q", listing.code.words).tobytes(),
+        "registers": array("q", listing.code.registers).tobytes(),
         **code.sections,
     }
     for name, data in sections.items():
@@ -38,20 +39,24 @@ def write_artifact(source: Program | Contents, backend: Backend, file: BinaryIO,
     with writer.section("objects"):
         extents = [(writer.append([data]), len(data)) for data in code.objects]
     calls = (call for program in contents.programs for call in program.calls)
-    if scratchpad_bytes := max((call.scratchpad_bytes for call in calls), default=0):
-        manifest = {**manifest, "scratchpad_bytes": scratchpad_bytes}
     forget_results()
     forget_formulas()
-    writer.finish(
-        {
-            "target": asdict(backend.target),
-            "vm_entry": code.vm_entry,
-            "timer_entry": code.timer_entry,
-            "pool_entries": code.pool_entries,
-            "objects": extents,
-            **manifest,
-        }
+    manifest = Manifest(
+        target=backend.target,
+        vm_entry=code.vm_entry,
+        timer_entry=code.timer_entry,
+        pool_entries=code.pool_entries,
+        objects=extents,
+        functions=functions,
+        regions=listing.regions,
+        calls=listing.calls,
+        checks=listing.checks,
+        sites=listing.sites,
+        host_functions=list(listing.host_functions),
+        max_arguments=listing.max_arguments,
+        scratchpad_bytes=max((call.scratchpad_bytes for call in calls), default=0),
     )
+    writer.finish(manifest)
 
 
 def _write_weights(contents: Contents, writer: ArtifactWriter, observer: Observer) -> dict[Buffer, int]:

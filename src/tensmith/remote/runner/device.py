@@ -1,142 +1,177 @@
-"""A device that the server reaches through a runner."""
+"""A runner as one of the runtime's devices. Its host in C serves the VM's needs for memory and threads."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
-from tensmith.api.timing import Timing
-from tensmith.backends.cpu.host.runner import Request
-from tensmith.base.errors import UnsupportedError
-from tensmith.profiling import Report
-from tensmith.remote.device import (
-    Acquire,
-    BenchmarkPlan,
-    Description,
-    Device,
-    DeviceSettings,
-    DeviceTensor,
-    Feeds,
-    ProfilePlan,
-    Program,
-)
-from tensmith.remote.runner.measuring import Meter
+from tensmith.backends.cpu.host.runner import Command
+from tensmith.base.errors import InputError, UnsupportedError
+from tensmith.base.target import Target
+from tensmith.remote.runner.invocation import Invocation
 from tensmith.remote.runner.process import Runner
-from tensmith.remote.runner.program import LoadedArtifact
-from tensmith.remote.runner.values import BufferPool, RunnerTensor
-from tensmith.remote.scratchpad import Scratchpad
+from tensmith.remote.runner.tensors import BufferPool, RunnerTensor
+from tensmith.runtime.abi import SLOT_BYTES, Failure, Kind, Status, Value
 from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.device import Device, LoadedCode, Refusal, Vm, require_runnable
+from tensmith.runtime.heap import Heap, dtype_of
+from tensmith.runtime.marshalling import Packed
+from tensmith.runtime.trace import Recorder, Trace
+
+_WORD = np.dtype(np.int64)
+_WORDS_A_RUN = 3  # its start, its end, and the extent of the log
 
 
 class RunnerDevice(Device):
-    def __init__(self, settings: DeviceSettings, command: str) -> None:
-        self._settings, self._command, self._target = settings, command, settings.target
-        self._scratchpad = Scratchpad(settings.scratchpad_bytes)
+    """One thread uses it, and makes each call through `invocation`."""
 
-    def resources(self) -> Sequence[tuple[str, Acquire]]:
-        return [
-            ("the runner", self._start),
-            ("the worker threads", self._worker_threads),
-            ("the buffer pool", lambda: closing(self._buffers)),
-            ("the scratchpad", self._scratchpad_memory),
-        ]
+    current: Invocation
 
-    def describe(self) -> Description:
-        return Description(self._target, self._threads, self._scratchpad.size)
+    def __init__(self, runner: Runner, target: Target) -> None:
+        self.runner, self.target, self.buffers, self.threads = runner, target, BufferPool(runner), 1
 
-    def load(self, path: Path, threads: int | None) -> Program:
-        stack = ExitStack()
-        return RunnerProgram(stack.enter_context(self._loaded(path, threads)), self._meter, stack)
+    def invocation(self, call: Callable[[], Any], threads: int) -> Invocation:
+        def perform(invocation: Invocation) -> Any:
+            self.current = invocation
+            return call()
 
-    def store(self, array: NDArray[Any], scratchpad: bool) -> DeviceTensor:
-        if not scratchpad:
-            return self._buffers.store(array, "a tensor")
-        offset = self._scratchpad.reserve(array.nbytes, "a tensor")
-        address, free = self._scratchpad_address + offset, partial(self._scratchpad.free, offset)
-        self._runner.write(address, array)
-        return RunnerTensor(self._runner, address, array.dtype, array.shape, free)
+        return Invocation(perform, threads)
 
-    @contextmanager
-    def _start(self) -> Iterator[None]:
-        target = self._target
-        with closing(Runner(self._command, target.architecture)) as self._runner:
-            if problem := self._runner.cpu_problem(target.features, target.vector_bytes):
-                raise UnsupportedError(f"the server's target is {target.name}, but {problem}")
-            self._buffers = BufferPool(self._runner)
-            self._meter = Meter(self._runner, self._buffers, target, self._loaded)
-            yield
-
-    @contextmanager
-    def _worker_threads(self) -> Iterator[None]:
-        self._threads = self._runner.ask(Request.START_WORKERS, self._settings.threads or 0)[0]
-        yield
-        if self._runner.is_in_step:
-            self._runner.ask(Request.STOP_WORKERS)
-
-    @contextmanager
-    def _scratchpad_memory(self) -> Iterator[None]:
-        self._scratchpad_address = self._runner.allocate(self._scratchpad.size, "the scratchpad")
-        yield
-        self._runner.free(self._scratchpad_address)
-
-    @contextmanager
-    def _loaded(self, source: Path | BinaryIO, threads: int | None) -> Iterator[LoadedArtifact]:
-        threads, tiles = min(threads or self._threads, self._threads), 0
-        with ExitStack() as stack:
-            artifact = stack.enter_context(closing(Artifact(source)))
-            self._require_runnable(artifact)
-            if share := artifact.manifest.get("scratchpad_bytes"):
-                what = f"the model, with a tile for each of {threads} threads,"
-                offset = self._scratchpad.reserve(share * threads, what)
-                stack.callback(self._scratchpad.free, offset)
-                tiles = self._scratchpad_address + offset
-            yield LoadedArtifact(self._runner, self._buffers, artifact, threads, tiles, stack)
-
-    def _require_runnable(self, artifact: Artifact) -> None:
-        target, own = artifact.manifest["target"], self._target
-        if target["architecture"] != own.architecture:
-            problem = f"this CPU is {own.architecture}"
-        else:
-            problem = self._runner.cpu_problem(target["features"], target["vector_bytes"])
-        if problem:
-            raise UnsupportedError(
-                f"{artifact.name} was compiled for {target['name']}, but {problem}; "
-                f"to run it here, compile the model for the target '{own.name}'"
-            )
-        if names := artifact.manifest["host_functions"]:
+    def load(self, artifact: Artifact, threads: int | None, stack: ExitStack) -> LoadedCode:
+        target = artifact.manifest.target
+        require_runnable(artifact, self.target, self.runner.cpu_problem(target.features, target.vector_bytes))
+        if names := artifact.manifest.host_functions:
             raise UnsupportedError(f"{artifact.name} calls '{names[0]}', which needs Python on the device")
+        return _SentCode(self, artifact, self.share(threads), stack)
+
+    def share(self, threads: int | None) -> int:
+        return min(threads or self.threads, self.threads)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> RunnerTensor:
+        return self.current.tensor(partial(self.buffers.empty, dtype, shape, None))
+
+    def address_of(self, tensor: Any) -> int:
+        if isinstance(tensor, RunnerTensor):
+            return tensor.address
+        return self.current.tensor(partial(self.buffers.store, tensor, "an input")).address
 
 
-class RunnerProgram(Program):
-    def __init__(self, model: LoadedArtifact, meter: Meter, stack: ExitStack) -> None:
-        self._model, self._meter, self._stack = model, meter, stack
-        self.inputs, self.outputs, self.threads = model.main.inputs, model.main.outputs, model.threads
-        self.functions = list(model.manifest["functions"])
+class _SentCode(LoadedCode):
+    def __init__(self, device: RunnerDevice, artifact: Artifact, threads: int, stack: ExitStack) -> None:
+        self.device, self.manifest, self.threads, runner = device, artifact.manifest, threads, device.runner
 
-    def run(self, feeds: Feeds, outputs: Sequence[str] | None, keep: bool) -> Sequence[Any]:
-        everything = range(len(self.outputs))
-        picks = everything if outputs is None else self._model.main.output_positions(outputs)
-        with self._model.feeding(feeds) as call:
-            self._model.run(call)
-            value = call.result(lambda tensor: tensor)  # what was not picked never crosses the link
-            results = value if isinstance(value, tuple) else (value,)
-            return [self._model.taker(keep)(results[pick]) for pick in picks]
+        def send(data: Any, what: str) -> closing[RunnerTensor]:
+            return closing(device.buffers.store(np.asarray(data), what))
 
-    def benchmark(self, feeds: Feeds, plan: BenchmarkPlan) -> Timing:
-        with self._model.feeding(feeds) as call:
-            return self._meter.benchmark(self._model, call, plan)
+        with send(image := artifact.section("image"), "the code") as sent:
+            self.address = runner.obtain("the code", Command.MAP_CODE, sent.address, len(image))
+        stack.callback(runner.tell, Command.UNMAP_CODE, self.address, len(image))
+        self.register_count = len(artifact.section("registers")) // SLOT_BYTES
+        needs = [(region.arena_register, region.scratch_register) for region in self.manifest.regions]
+        parts = {name: artifact.section(name) for name in ("program", "weights", "registers")}
+        self._sections = [stack.enter_context(send(data, f"the {x}")).address for x, data in parts.items()]
+        self._needs = stack.enter_context(send(np.array(needs, _WORD), "the program")).address
 
-    def profile(self, feeds: Feeds, plan: ProfilePlan) -> Report:
-        with self._model.feeding(feeds) as call:
-            return self._meter.profile(self._model, call, plan)
+    def open_vm(self) -> Vm:
+        """The record is host.c's `Code`."""
+        device, counts = self.device, (self.register_count, self.manifest.max_arguments)
+        code = self.address, self.manifest.vm_entry, *self._sections, *counts, self._needs, *self.scratchpad
+        with closing(device.buffers.store(np.array(code, _WORD), "the program")) as sent:
+            model = device.runner.obtain("the model", Command.OPEN, sent.address, self.threads)
+        return _RunnerVm(self, model)
 
-    def call(self, function: object, arguments: Sequence[object], keep: bool) -> object:
-        with self._model.calling(function, arguments) as call:
-            self._model.run(call)
-            return call.result(self._model.taker(keep))
+
+class _RunnerVm(Vm):
+    def __init__(self, code: _SentCode, model: int) -> None:
+        self._code, self._device, self._runner, self._model = code, code.device, code.device.runner, model
+        self.registers = _Mirror(self._runner, self._ask(Command.REGISTERS), code.register_count)
+        self.failure = _Mirror(self._runner, self._ask(Command.FAILURE), len(Failure))
+        self.heap, self.prepare, self.launch = _RunnerHeap(self._runner), self._prepare, self._launch
+        self._frame, self._refusal = 0, ""
+
+    def supply(self, temporaries: int, scratch: int, threads: int, held: int) -> None:
+        if self._refusal:
+            raise Refusal(self._refusal)
+
+    def grow_heap(self, wanted: int) -> None:
+        raise Refusal("the device has no more to spare")
+
+    def open_frame(self, packed: Packed, threads: int) -> int:
+        """The result is read from the heap later, so that is swept only when the invocation ends."""
+        words, start, call = packed.words.tolist(), 0, self._device.current
+        make = partial(self._device.buffers.empty, _WORD, (len(words),), "the arguments")
+        self._frame = call.tensor(make).address
+        while start < len(words):
+            items = range(start + Value.ITEMS, start + Value.ITEMS + words[start + Value.COUNT])
+            for place in items if words[start + Value.KIND] != Kind.TENSOR else ():
+                if not words[place] & 1:
+                    words[place] += self._frame - packed.address
+            start = items.stop
+        self._runner.write_words(self._frame, words)
+        call.callback(self._runner.tell, Command.SWEEP, self._model)
+        return self._frame
 
     def close(self) -> None:
-        self._stack.close()
+        self._runner.tell(Command.CLOSE, self._model)
+
+    def _prepare(self, entry: int) -> int:
+        self._frame = 0
+        return self._ask(Command.PREPARE, entry) or Status.NEEDS_MEMORY
+
+    def _launch(self, position: int) -> int:
+        code, call = self._code, self._device.current
+        timer = code.address + code.manifest.timer_entry if call.traced else 0
+        with closing(self._device.buffers.empty(_WORD, (call.count, _WORDS_A_RUN), "the timings")) as times:
+            if status := self._ask(Command.RUN, position, self._frame, call.count, timer, times.address):
+                if self._refusal and status != Status.NEEDS_MEMORY:
+                    raise InputError(f"the device is out of memory: {self._refusal}")
+                return status
+            runs = times.read().tolist()
+        call.spans = [(start, end) for start, end, _ in runs]
+        if call.traced:
+            ends = [extent // SLOT_BYTES for *_, extent in runs]
+            logs = np.split(self._runner.read(self._ask(Command.LOG), (ends[-1],), _WORD), ends)
+            recorders = (Recorder.replay(code.manifest, log, self.registers[:]) for log in logs)
+            call.traces = [Trace(None, *span, code.threads, log) for span, log in zip(call.spans, recorders)]
+        return Status.DONE
+
+    def _ask(self, command: Command, *operands: int) -> int:
+        if operands:  # the VM runs
+            self.registers.words = self.failure.words = None
+        reply, self._refusal = self._runner.ask(command, self._model, *operands)
+        return reply
+
+
+class _Mirror:
+    """Words on the device. Writes go through, and the first read after a run fetches them all."""
+
+    def __init__(self, runner: Runner, address: int, count: int) -> None:
+        self._runner, self._address, self._count = runner, address, count
+        self.words: list[int] | None = None
+
+    def __getitem__(self, index: Any) -> Any:
+        self.words = self.words or self._runner.read_words(self._address, self._count)
+        return self.words[index]
+
+    def __setitem__(self, index: int, value: int) -> None:
+        self._runner.write_words(self._address + SLOT_BYTES * index, [value])
+        if self.words:
+            self.words[index] = value
+
+
+class _RunnerHeap(Heap):
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self.words = runner, self
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, int):
+            return self[index : index + 1][0]
+        return self._runner.read_words(SLOT_BYTES * index.start, index.stop - index.start)
+
+    def take(self, address: int, captured: bool = False) -> Any:
+        _, rank, tag, data, _ = self._runner.read_words(address, Value.ITEMS)
+        shape = self._runner.read_words(address + SLOT_BYTES * Value.ITEMS, rank)
+        view = RunnerTensor(self._runner, data, dtype_of(tag), tuple(shape), lambda: None)
+        return view.read() if captured else view

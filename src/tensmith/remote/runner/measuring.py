@@ -2,24 +2,20 @@
 
 import io
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from typing import BinaryIO
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 
 from tensmith.api.timing import MIN_REPEATS, WARM_UP_SHARE, Timing, timing_of
-from tensmith.backends.cpu.host.runner import Request
+from tensmith.backends.cpu.host.runner import Command
 from tensmith.base.errors import UnsupportedError
-from tensmith.base.target import Target
 from tensmith.profiling import Report, probes, profiler
 from tensmith.profiling.records import Machine
 from tensmith.profiling.summary import summarise
-from tensmith.remote.device import BenchmarkPlan, ProfilePlan
-from tensmith.remote.runner.process import Runner
-from tensmith.remote.runner.program import Invocation, LoadedArtifact
-from tensmith.remote.runner.values import BufferPool
-
-Load = Callable[[BinaryIO, int], AbstractContextManager[LoadedArtifact]]
+from tensmith.remote.runner.device import RunnerDevice
+from tensmith.remote.runner.invocation import Invocation
+from tensmith.remote.served import BenchmarkPlan, ProfilePlan
+from tensmith.runtime.executable import Executable
 
 _MAX_BATCH = 10_000
 _READ_BYTES = 64 << 20  # several times the caches of a board, and well within its memory
@@ -28,19 +24,15 @@ _PROBE_SECONDS = 0.2
 
 
 class Meter:
-    def __init__(self, runner: Runner, buffers: BufferPool, target: Target, load: Load) -> None:
-        self._runner, self._buffers, self._target, self._load = runner, buffers, target, load
+    def __init__(self, device: RunnerDevice) -> None:
+        self._device, self._target = device, device.target
         self._machines: dict[int, Machine] = {}
 
-    def benchmark(self, model: LoadedArtifact, call: Invocation, plan: BenchmarkPlan) -> Timing:
+    def benchmark(self, call: Invocation, plan: BenchmarkPlan) -> Timing:
         with ExitStack() as stack:
-            flush = stack.enter_context(self._read_probe(model.threads))[0] if plan.flush_cache else None
+            flush = stack.enter_context(self._read_probe(call.threads))[0] if plan.flush_cache else None
             warm_up_seconds = WARM_UP_SHARE * plan.seconds if plan.warmup is None else 0
-            _runs(
-                lambda count: model.run(call, count),
-                1 if plan.warmup is None else plan.warmup,
-                warm_up_seconds,
-            )
+            _runs(call.run, 1 if plan.warmup is None else plan.warmup, warm_up_seconds)
             times: list[float] = []
             runs = elapsed = last = 0
             least, wanted = (MIN_REPEATS, 1e9 * plan.seconds) if plan.repeats is None else (plan.repeats, 0)
@@ -53,24 +45,24 @@ class Meter:
                     if not waiting:
                         left = max(wanted - elapsed, 1e6 * plan.min_repeat_ms - (elapsed - began))
                         batch = max(least - len(times), int(left / last) if last else 1)
-                        waiting = model.run(call, 1 if flush else min(max(batch, 1), _MAX_BATCH))[::-1]
+                        waiting = call.run(1 if flush else min(max(batch, 1), _MAX_BATCH))[::-1]
                     last = max(waiting.pop(), 1)
                     count, spent, elapsed = count + 1, spent + last, elapsed + last
                 times.append(spent / count / 1e6)
                 runs += count
         return timing_of(runs, times)
 
-    def profile(self, model: LoadedArtifact, call: Invocation, plan: ProfilePlan) -> Report:
+    def profile(self, call: Invocation, plan: ProfilePlan) -> Report:
         if plan.collectors:
             raise UnsupportedError("a device behind a runner has no collectors; profile it without them")
-        first = model.trace(call, 1)[0]  # refuses bad inputs before anything slow
-        machine = self._machine(model.threads)
+        first = call.trace(1)[0]  # refuses bad inputs before anything slow
+        machine = self._machine(call.threads)
         warm_up = (1, profiler.WARM_UP_SECONDS) if plan.warmup is None else (plan.warmup, 0)
-        durations = _runs(lambda count: model.run(call, count), *warm_up) or [first.end_ns - first.start_ns]
+        durations = _runs(call.run, *warm_up) or [first.end_ns - first.start_ns]
         most = min(profiler.MAX_RUNS, profiler.MAX_LAUNCHES // max(len(first.calls), 1))
         fitting = int(1e9 * profiler.TIMED_SECONDS / max(min(durations), 1))
         return summarise(
-            "model", machine, model.trace(call, plan.runs or max(min(fitting, most), profiler.MIN_RUNS)), {}
+            "model", machine, call.trace(plan.runs or max(min(fitting, most), profiler.MIN_RUNS)), {}
         )
 
     def _machine(self, threads: int) -> Machine:
@@ -94,12 +86,12 @@ class Meter:
         self, artifact: bytes, shape: tuple[int, int], threads: int
     ) -> Iterator[Callable[[int], list[int]]]:
         with (
-            self._load(io.BytesIO(artifact), threads) as model,
-            closing(self._buffers.empty(np.dtype(np.float32), shape, "a probe of its speed")) as x,
+            Executable(io.BytesIO(artifact), threads, device=self._device) as model,
+            closing(self._device.buffers.empty(np.dtype(np.float32), shape, "a probe of its speed")) as x,
         ):
-            self._runner.tell(Request.FILL, x.address, 0x3F, x.nbytes)  # each float is about 0.75
-            with model.feeding({"x": x}) as call:
-                yield lambda count: model.run(call, count)
+            self._device.runner.tell(Command.FILL, x.address, 0x3F, x.nbytes)  # each float is about 0.75
+            with self._device.invocation(lambda: model.run({"x": x}), threads) as call:
+                yield call.run
 
 
 def _runs(run: Callable[[int], list[int]], least: int, seconds: float) -> list[int]:

@@ -1,4 +1,4 @@
-"""The running runner: its requests, and the device's memory."""
+"""The running runner: its commands, and the device's memory."""
 
 import struct
 import subprocess
@@ -10,20 +10,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.backends.cpu.host.runner import GREETING, REQUEST_WORDS, Request
+from tensmith.backends.cpu.host.runner import COMMAND_WORDS, GREETING, Command
 from tensmith.backends.cpu.host.sources import feature_list
 from tensmith.base.errors import InputError
 from tensmith.base.os.processes import describe_exit
 from tensmith.remote.errors import DeviceLost
 from tensmith.remote.runner.launch import command_and_input, runner_program
+from tensmith.runtime.device import Refusal
 
-_REQUEST, _REPLY = struct.Struct(f"<{REQUEST_WORDS}q"), struct.Struct("<qq")
+_COMMAND, _REPLY = struct.Struct(f"<{COMMAND_WORDS}q"), struct.Struct("<qq")
 _MAX_REFUSAL_BYTES = 1024
 _EXIT_SECONDS = 2
 
 
 class Runner:
-    """Requests that have no reply are sent along with the next that has one."""
+    """Commands that have no reply are sent along with the next that has one."""
 
     def __init__(self, runner: str, architecture: str) -> None:
         self.is_in_step = True  # not after an exchange was cut short
@@ -41,50 +42,51 @@ class Runner:
         finally:
             program.unlink(missing_ok=True)
 
-    def tell(self, request: Request, *operands: int, data: bytes | memoryview = b"") -> None:
+    def tell(self, command: Command, *operands: int, data: bytes | memoryview = b"") -> None:
         if self.is_in_step:  # otherwise this is part of a release, which the runner's exit takes care of
             with self._exchange():
                 self._input.write(
-                    _REQUEST.pack(request, *operands, *[0] * (REQUEST_WORDS - 1 - len(operands)))
+                    _COMMAND.pack(command, *operands, *[0] * (COMMAND_WORDS - 1 - len(operands)))
                 )
                 self._input.write(data)
 
-    def ask(self, request: Request, *operands: int, data: bytes = b"") -> tuple[int, str]:
+    def ask(self, command: Command, *operands: int, data: bytes = b"") -> tuple[int, str]:
         """The reply, and the runner's words if it refused something."""
-        self.tell(request, *operands, data=data)
+        self.tell(command, *operands, data=data)
         with self._exchange():
             value, length = _REPLY.unpack(self._receive(bytearray(_REPLY.size)))
             if not 0 <= length <= _MAX_REFUSAL_BYTES:
                 raise DeviceLost("something other than the runner wrote to its standard output")
             return value, self._receive(bytearray(length)).decode(errors="replace")
 
-    def obtain(self, what: str, request: Request, *operands: int) -> int:
-        address, refusal = self.ask(request, *operands)
+    def obtain(self, what: str | None, command: Command, *operands: int) -> int:
+        """With no `what`, the driver will say what the memory was for."""
+        address, refusal = self.ask(command, *operands)
         if not address:
-            raise InputError(f"the device has no room for {what}: {refusal}")
+            raise InputError(f"the device has no room for {what}: {refusal}") if what else Refusal(refusal)
         return address
 
     def cpu_problem(self, features: Sequence[str], vector_bytes: int) -> str:
         """Why the device cannot run such code, or nothing."""
         names = feature_list(features).encode()
-        return self.ask(Request.CHECK, len(names), vector_bytes, data=names)[1]
+        return self.ask(Command.CHECK, len(names), vector_bytes, data=names)[1]
 
-    def allocate(self, size: int, what: str) -> int:
-        return self.obtain(what, Request.ALLOCATE, min(size, 2**63 - 1))
+    def allocate(self, size: int, what: str | None) -> int:
+        return self.obtain(what, Command.ALLOCATE, min(size, 2**63 - 1))
 
     def free(self, address: int) -> None:
-        self.tell(Request.FREE, address)
+        self.tell(Command.FREE, address)
 
     def write(self, address: int, data: NDArray[Any] | memoryview) -> None:
         view = data if isinstance(data, memoryview) else _bytes_of(np.ascontiguousarray(data))
-        self.tell(Request.WRITE, address, len(view), data=view)
+        self.tell(Command.WRITE, address, len(view), data=view)
 
     def write_words(self, address: int, words: Sequence[int]) -> None:
         self.write(address, np.array(words, np.int64))
 
     def read(self, address: int, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
         array = np.empty(shape, dtype)
-        self.tell(Request.READ, address, array.nbytes)
+        self.tell(Command.READ, address, array.nbytes)
         with self._exchange():
             self._receive(_bytes_of(array))
         return array

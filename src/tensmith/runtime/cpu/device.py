@@ -1,45 +1,46 @@
-"""Puts an artifact's code in memory, if this CPU can run it."""
+"""This machine's CPU, whose kernels use the host's arrays where they lie."""
 
-import ctypes
-from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
-from tensmith.base.errors import UnsupportedError
+import numpy as np
+
 from tensmith.base.host import host_features, host_level
 from tensmith.base.os import map_code
 from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.cpu.donation import unwritable
 from tensmith.runtime.cpu.pool import POOL
+from tensmith.runtime.cpu.vm import CpuVm
+from tensmith.runtime.device import Device, LoadedCode, require_runnable
+from tensmith.runtime.memory import address_of
 
-_VM_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
-_BRIEF_VM_TYPE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)  # keeps it
+
+class CpuDevice(Device):
+    # Every run calls these, so they are not wrapped.
+    allocate: Any = staticmethod(np.empty)
+    address_of = staticmethod(address_of)
+    unwritable = staticmethod(unwritable)
+    share = staticmethod(POOL.share)
+    worker_ids = staticmethod(POOL.worker_ids)
+
+    def load(self, artifact: Artifact, threads: int | None, stack: ExitStack) -> LoadedCode:
+        features = host_features()
+        missing = ", ".join(each for each in artifact.manifest.target.features if each not in features)
+        require_runnable(artifact, host_level(), missing and f"this CPU lacks {missing}")
+        return _MappedCode(artifact, stack)
 
 
-class LoadedCode:
-    """The VM and the kernels, and a hold on the pool. `stack` owns them."""
-
+class _MappedCode(LoadedCode):
     def __init__(self, artifact: Artifact, stack: ExitStack) -> None:
-        _require_runnable(artifact)
-        manifest = artifact.manifest
-        self.pool = POOL.attach(artifact.section("pool"), manifest["pool_entries"])
+        self._artifact = artifact
+        self._pool = POOL.attach(artifact.section("pool"), artifact.manifest.pool_entries)
         stack.callback(POOL.detach)
         image = map_code(artifact.section("image"))
         stack.callback(image.close)
         self.address = image.address
-        self.scratchpad = 0, 0  # its address and each thread's share, on a device that lends one
-        self.vm: Callable[[int, int], int] = _VM_TYPE(image.address + manifest["vm_entry"])
-        self.brief_vm: Callable[[int, int], int] = _BRIEF_VM_TYPE(image.address + manifest["vm_entry"])
+
+    def open_vm(self) -> CpuVm:
+        return CpuVm(self._artifact, self.address, self._pool, self.scratchpad)
 
 
-def _require_runnable(artifact: Artifact) -> None:
-    target, host = artifact.manifest["target"], host_level()
-    features = host_features()
-    if target["architecture"] != host.architecture:
-        problem = f"this CPU is {host.architecture}"
-    elif missing := [feature for feature in target["features"] if feature not in features]:
-        problem = f"this CPU lacks {', '.join(missing)}"
-    else:
-        return
-    raise UnsupportedError(
-        f"{artifact.name} was compiled for {target['name']}, but {problem}; "
-        f"to run it here, compile the model for the target '{host.name}'"
-    )
+CPU = CpuDevice()

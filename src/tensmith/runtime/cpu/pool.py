@@ -4,7 +4,7 @@ import ctypes
 import operator
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tensmith.base import os as system
@@ -12,6 +12,7 @@ from tensmith.base.errors import InputError
 from tensmith.base.host import default_threads
 from tensmith.base.resources import close_all
 from tensmith.runtime.abi import MAX_THREADS, POOL_HEADER_SLOTS, SEAT_SLOTS, SLOT_BYTES, Pool, Seat
+from tensmith.runtime.manifest import PoolEntries
 
 _LIBC_SLOTS = (Pool.SEM_WAIT, Pool.SEM_POST, Pool.SCHED_YIELD, Pool.CLOCK_GETTIME)
 
@@ -25,15 +26,15 @@ def checked_thread_count(count: int, what: str = "threads") -> int:
 class NativePool:
     """The pool's code, memory and workers. It outlives the artifact that its code was copied from."""
 
-    def __init__(self, image: memoryview, entries: Mapping[str, int]) -> None:
+    def __init__(self, image: memoryview, entries: PoolEntries) -> None:
         self._code = system.map_code(image)
         self._memory = system.Mapping("pools", (POOL_HEADER_SLOTS + MAX_THREADS * SEAT_SLOTS) * SLOT_BYTES)
         self._slots = self._memory.view().cast("q")
         self._workers: list[system.NativeThread] = []
         self.address = self._memory.address
-        self.launch = self._code.address + entries["launch"]
-        self._work = self._code.address + entries["work"]
-        self._stop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._code.address + entries["stop"])
+        self.launch = self._code.address + entries.launch
+        self._work = self._code.address + entries.work
+        self._stop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._code.address + entries.stop)
         self._initialise()
 
     @property
@@ -123,7 +124,7 @@ class ProcessPool:
         self._default: int | None = None
         self._cpus: tuple[int, ...] = ()
 
-    def attach(self, image: memoryview, entries: Mapping[str, int]) -> NativePool:
+    def attach(self, image: memoryview, entries: PoolEntries) -> NativePool:
         """Hold the pool until `detach`. The first holder's code serves all."""
         with self._lock:
             self._users += 1

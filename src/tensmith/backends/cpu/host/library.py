@@ -3,9 +3,7 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tensmith.backends.cpu.host.sources import C_OPTIONS, fixed_sources, write_sources
 from tensmith.backends.cpu.host.tables import dtype_constant, model_tables
@@ -16,6 +14,7 @@ from tensmith.base.errors import InputError, TensmithError, UnsupportedError
 from tensmith.base.files import atomic_write
 from tensmith.runtime.abi import DTYPE_NAMES
 from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.manifest import Manifest
 from tensmith.runtime.signature import Signature, require_tensors, shape_text
 
 # The weights go last, so that all else is near the code.
@@ -38,10 +37,10 @@ def export_library(artifact: Artifact, path: Path) -> Path:
     if not (main := Signature(artifact)).exists:
         raise UnsupportedError("a library needs a function 'main' that takes and gives only tensors")
     require_tensors((*main.inputs, *main.outputs), "a library")
-    if manifest["host_functions"]:
-        raise UnsupportedError(f"the program calls '{manifest['host_functions'][0]}', which needs Python")
+    if manifest.host_functions:
+        raise UnsupportedError(f"the program calls '{manifest.host_functions[0]}', which needs Python")
     header, header_path = _header(manifest, name), path.with_name(f"{_stem(path)}.h")
-    compiler = [*baseline(manifest["target"]["architecture"]).toolchain.c_compiler(), *C_OPTIONS, "-fPIC"]
+    compiler = [*baseline(manifest.target.architecture).toolchain.c_compiler(), *C_OPTIONS, "-fPIC"]
     with atomic_write(path) as library, atomic_write(header_path) as header_file:
         with tempfile.TemporaryDirectory(prefix="tensmith-") as temporary:
             folder = Path(temporary)
@@ -62,9 +61,9 @@ def _write_sources(folder: Path, artifact: Artifact, name: str, header: str) -> 
     try:
         write_sources(
             folder,
-            baseline(manifest["target"]["architecture"]),
+            baseline(manifest.target.architecture),
             f"tensmith_{name}_",
-            manifest["pool_entries"],
+            manifest.pool_entries,
             embedded,
             public,
         )
@@ -89,17 +88,17 @@ def _build(folder: Path, compiler: list[str], path: Path) -> Path:
     return built
 
 
-def _header(manifest: Mapping[str, Any], name: str) -> str:
-    main = manifest["functions"]["main"]
-    inputs = [entry for entry in main["inputs"] if entry["default"] is None]
+def _header(manifest: Manifest, name: str) -> str:
+    main = manifest.functions["main"]
+    inputs = [entry for entry in main.inputs or () if entry.default is None]
     lines = [
-        f"{role} {index}: {entry['name']}, {entry['dtype']} {shape_text(entry['shape'])}"
-        for role, entries in (("Input", inputs), ("Output", main["outputs"]))
+        f"{role} {index}: {entry.name}, {entry.dtype} {shape_text(entry.shape)}"
+        for role, entries in (("Input", inputs), ("Output", main.outputs or ()))
         for index, entry in enumerate(entries)
     ]
     fields = {
         "NAME": name,
-        "TARGET": _comment(manifest["target"]["name"]),
+        "TARGET": _comment(manifest.target.name),
         "SIGNATURE": "\n".join(f" * {_comment(line)}" for line in lines),
         "DTYPE_BYTES": ", ".join(str(TENSOR_DTYPES[dtype].itemsize) for dtype in DTYPE_NAMES),
         "DTYPES": ",\n".join(f"    {dtype_constant(dtype)}" for dtype in DTYPE_NAMES),

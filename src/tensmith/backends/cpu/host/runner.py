@@ -18,13 +18,13 @@ from tensmith.backends.cpu.host.sources import (
 from tensmith.backends.cpu.isa import baseline
 from tensmith.backends.cpu.link.toolchain import run_tool
 from tensmith.backends.cpu.vm import pool
-from tensmith.backends.cpu.vm.objects import pool_objects
+from tensmith.backends.cpu.vm.objects import pool_image
 
 GREETING = "tensmith runner\r\n\n"  # a terminal on the way would change it
-REQUEST_WORDS = 7  # the request and its operands, each of 64 bits
+COMMAND_WORDS = 7  # the command and its operands, each of 64 bits
 
 
-class Request(IntEnum):
+class Command(IntEnum):
     """Each comment gives the operands, and after a colon the number that comes back, if one does."""
 
     CHECK = auto()  # length of the list of features that follows, bytes in a vector: 0
@@ -61,12 +61,12 @@ def runner_key(architecture: str) -> str:
 
 
 def build_runner(architecture: str) -> bytes:
-    isa = baseline(architecture)
-    command, image = _command(architecture), isa.link(pool_objects(architecture))
-    entries = {role: image.symbols[name] for role, name in pool.POOL_NAMES.items()}
+    command, (image, entries) = _command(architecture), pool_image(architecture)
     with tempfile.TemporaryDirectory(prefix="tensmith-") as name:
         folder = Path(name)
-        write_sources(folder, isa, "tensmith_", entries, {"pool_image": image.code}, _definitions())
+        write_sources(
+            folder, baseline(architecture), "tensmith_", entries, {"pool_image": image}, _definitions()
+        )
         run_tool(command, folder)
         return (folder / "runner").read_bytes()
 
@@ -77,4 +77,4 @@ def _command(architecture: str) -> list[str]:
 
 
 def _definitions() -> str:
-    return enum_macros(Request) + macros({"GREETING": c_string(GREETING), "REQUEST_WORDS": REQUEST_WORDS})
+    return enum_macros(Command) + macros({"GREETING": c_string(GREETING), "COMMAND_WORDS": COMMAND_WORDS})

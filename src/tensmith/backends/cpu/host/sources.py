@@ -6,8 +6,11 @@ from enum import IntEnum
 from importlib import resources
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from tensmith.backends.cpu.isa.base import InstructionSet
 from tensmith.runtime import abi
+from tensmith.runtime.manifest import PoolEntries
 
 C_OPTIONS = ("-O2", "-g0", "-std=gnu11", "-fvisibility=hidden", "-pthread")
 
@@ -62,14 +65,14 @@ def write_sources(
     folder: Path,
     isa: InstructionSet,
     prefix: str,
-    pool_entries: Mapping[str, int],
+    pool_entries: PoolEntries,
     embedded: Mapping[str, bytes | memoryview],
     definitions: str,
 ) -> None:
     """`embedded.s` gives each of `embedded` a symbol with `prefix`. Each "image" is code."""
     for name, text in (fixed_sources() | {"isa.h": isa.c_source}).items():
         (folder / name).write_text(text)
-    own = {f"POOL_{role.upper()}": offset for role, offset in pool_entries.items()}
+    own = {f"POOL_{role.upper()}": offset for role, offset in asdict(pool_entries).items()}
     (folder / "abi.h").write_text(
         abi_macros() + macros(own | {"SYMBOL_PREFIX": c_string(prefix)}) + definitions
     )

@@ -4,9 +4,10 @@ from functools import cache
 
 from tensmith.backends.cpu.isa import baseline
 from tensmith.backends.cpu.vm.loop import vm_function
-from tensmith.backends.cpu.vm.pool import pool_functions
+from tensmith.backends.cpu.vm.pool import POOL_NAMES, pool_functions
 from tensmith.backends.cpu.vm.tracing import timer_function
 from tensmith.backends.llvm.workers import compile_functions
+from tensmith.runtime.manifest import PoolEntries
 
 
 @cache
@@ -18,3 +19,8 @@ def vm_objects(architecture: str, procedures: bool) -> tuple[bytes, ...]:
 def pool_objects(architecture: str) -> tuple[bytes, ...]:
     """Built for the architecture's lowest level, since one artifact's pool serves all the others."""
     return tuple(compile_functions(pool_functions(), baseline(architecture)))
+
+
+def pool_image(architecture: str) -> tuple[bytes, PoolEntries]:
+    image = baseline(architecture).link(pool_objects(architecture))
+    return image.code, PoolEntries(**{role: image.symbols[name] for role, name in POOL_NAMES.items()})

@@ -1,6 +1,6 @@
 /* Lends a device's memory and threads to the server, which speaks to it over its standard streams.
  *
- * backends/cpu/host/runner.py lists the requests. The server builds the runner that it starts, so the two
+ * backends/cpu/host/runner.py lists the commands. The server builds the runner that it starts, so the two
  * always agree.
  */
 
@@ -119,35 +119,35 @@ static int64_t run(Model *model, int64_t position, int64_t frame, int64_t count,
     return status;
 }
 
-static void serve(int64_t request, const int64_t *x) {
+static void serve(int64_t command, const int64_t *x) {
     Model *model = POINTER(x[0]);
-    switch (request) {
-    case REQUEST_CHECK: reply(check(x[0], x[1])); break;
-    case REQUEST_START_WORKERS: reply(join_pool(x[0] ? (int)x[0] : default_threads())); break;
-    case REQUEST_STOP_WORKERS: leave_pool(), reply(0); break;
-    case REQUEST_ALLOCATE: reply(ADDRESS(allocate(x[0]))); break;
-    case REQUEST_MAP_CODE: reply(ADDRESS(map_code(POINTER(x[0]), x[1]))); break;
-    case REQUEST_OPEN: reply(ADDRESS(open_model(POINTER(x[0]), x[1]))); break;
-    case REQUEST_REGISTERS: reply(ADDRESS(model->state.registers)); break;
-    case REQUEST_FAILURE: reply(ADDRESS(model->state.failure)); break;
-    case REQUEST_LOG: reply(ADDRESS(model->pages)); break;
-    case REQUEST_PREPARE: reply(prepare(&model->state, x[1])); break;
-    case REQUEST_RUN: reply(run(model, x[1], x[2], x[3], x[4], POINTER(x[5]))); break;
-    case REQUEST_READ: send_bytes(POINTER(x[0]), x[1]); break;
-    case REQUEST_WRITE: receive(POINTER(x[0]), x[1]); break;
-    case REQUEST_COPY: memcpy(POINTER(x[0]), POINTER(x[1]), (size_t)x[2]); break;
-    case REQUEST_FILL: memset(POINTER(x[0]), (int)x[1], (size_t)x[2]); break;
-    case REQUEST_FREE: free(POINTER(x[0])); break;
-    case REQUEST_UNMAP_CODE: munmap(POINTER(x[0]), (size_t)x[1]); break;
-    case REQUEST_SWEEP: enter(&model->state, SWEEP_POSITION); break;
-    case REQUEST_CLOSE: close_model(model); break;
-    default: fprintf(stderr, "unknown request %lld: are the streams passed on unchanged?\n", (long long)request), _exit(2);
+    switch (command) {
+    case COMMAND_CHECK: reply(check(x[0], x[1])); break;
+    case COMMAND_START_WORKERS: reply(join_pool(x[0] ? (int)x[0] : default_threads())); break;
+    case COMMAND_STOP_WORKERS: leave_pool(), reply(0); break;
+    case COMMAND_ALLOCATE: reply(ADDRESS(allocate(x[0]))); break;
+    case COMMAND_MAP_CODE: reply(ADDRESS(map_code(POINTER(x[0]), x[1]))); break;
+    case COMMAND_OPEN: reply(ADDRESS(open_model(POINTER(x[0]), x[1]))); break;
+    case COMMAND_REGISTERS: reply(ADDRESS(model->state.registers)); break;
+    case COMMAND_FAILURE: reply(ADDRESS(model->state.failure)); break;
+    case COMMAND_LOG: reply(ADDRESS(model->pages)); break;
+    case COMMAND_PREPARE: reply(prepare(&model->state, x[1])); break;
+    case COMMAND_RUN: reply(run(model, x[1], x[2], x[3], x[4], POINTER(x[5]))); break;
+    case COMMAND_READ: send_bytes(POINTER(x[0]), x[1]); break;
+    case COMMAND_WRITE: receive(POINTER(x[0]), x[1]); break;
+    case COMMAND_COPY: memcpy(POINTER(x[0]), POINTER(x[1]), (size_t)x[2]); break;
+    case COMMAND_FILL: memset(POINTER(x[0]), (int)x[1], (size_t)x[2]); break;
+    case COMMAND_FREE: free(POINTER(x[0])); break;
+    case COMMAND_UNMAP_CODE: munmap(POINTER(x[0]), (size_t)x[1]); break;
+    case COMMAND_SWEEP: enter(&model->state, SWEEP_POSITION); break;
+    case COMMAND_CLOSE: close_model(model); break;
+    default: fprintf(stderr, "unknown command %lld: are the streams passed on unchanged?\n", (long long)command), _exit(2);
     }
 }
 
 int main(void) {
     send_bytes(GREETING, sizeof GREETING - 1);
-    for (int64_t words[REQUEST_WORDS];; last_error[0] = 0) {
+    for (int64_t words[COMMAND_WORDS];; last_error[0] = 0) {
         receive(words, sizeof words);
         serve(words[0], words + 1);
     }

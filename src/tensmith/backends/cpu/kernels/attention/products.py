@@ -56,10 +56,10 @@ class Products(ABC):
     def origin(self, span: Span) -> Size:
         """Where the first block that covers `span` starts."""
 
-    def prepare(self, group: Size, start: Size, span: Span) -> None:  # noqa: B027
+    def prepare(self, group: Size, start: Size, span: Span) -> None:
         """Get ready for the keys in `span`, which are in the block that begins at `start`."""
 
-    def fetch(self, group: Size, span: Span, turn: Size, turns: Size) -> None:  # noqa: B027
+    def fetch(self, group: Size, span: Span, turn: Size, turns: Size) -> None:
         """Do one of `turns` shares of prefetching the keys that will be prepared next."""
 
     @abstractmethod

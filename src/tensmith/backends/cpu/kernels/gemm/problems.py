@@ -60,7 +60,7 @@ class Product(ABC):
     def right_matrix(self, batch: Size) -> Matrix:
         return Matrix(self.segments * self.depth, self.columns, partial(self._right_element, batch))
 
-    def prepare(self, tile: Tile) -> None:  # noqa: B027
+    def prepare(self, tile: Tile) -> None:
         """Set up what every task needs."""
 
     def _row(self, index: Index) -> Array:

@@ -15,18 +15,19 @@ from tensmith.api.timing import Timing
 from tensmith.base.os import Mapping
 from tensmith.profiling import MetricCollector, PapiCollector, PerfCollector, Report
 from tensmith.remote.buffers import BufferPool
-from tensmith.remote.device import (
+from tensmith.remote.scratchpad import Scratchpad
+from tensmith.remote.served import (
     Acquire,
     BenchmarkPlan,
     Description,
-    Device,
     DeviceSettings,
-    DeviceTensor,
     Feeds,
+    KeptTensor,
     ProfilePlan,
-    Program,
+    ServedDevice,
+    ServedModel,
+    as_values,
 )
-from tensmith.remote.scratchpad import Scratchpad
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.values import Closure, Value
 
@@ -36,7 +37,7 @@ _COLLECTORS: dict[str, Callable[[Sequence[str]], MetricCollector]] = {
 }
 
 
-class LocalTensor(DeviceTensor):
+class LocalTensor(KeptTensor):
     def __init__(self, source: NDArray[Any], memory: NDArray[np.uint8], free: Callable[[], object]) -> None:
         self.dtype, self.shape, self._free = source.dtype, source.shape, free
         self._array: NDArray[Any] = np.ndarray(source.shape, source.dtype, memory.data)
@@ -49,7 +50,7 @@ class LocalTensor(DeviceTensor):
         self._free()
 
 
-class LocalDevice(Device):
+class ServedCpu(ServedDevice):
     def __init__(self, settings: DeviceSettings) -> None:
         self._settings = settings
         self._buffers = BufferPool()
@@ -65,18 +66,14 @@ class LocalDevice(Device):
     def describe(self) -> Description:
         return Description(self._settings.target, threads.count(), self._scratchpad.size)
 
-    def load(self, path: Path, threads: int | None) -> Program:
+    def load(self, path: Path, threads: int | None) -> ServedModel:
         with ExitStack() as stack:
             executable = stack.enter_context(Executable(path, threads))
-            if share := executable.manifest.get("scratchpad_bytes"):
-                what = f"the model, with a tile for each of {executable.threads} threads,"
-                offset = self._scratchpad.reserve(share * executable.threads, what)
-                stack.callback(self._scratchpad.free, offset)
-                executable.use_scratchpad(self._mapping.address + offset)
+            self._scratchpad.lend(executable, self._mapping.address, stack)
             executable.thread_ids()  # starts the workers, whose code comes with an artifact
-            return LocalProgram(self, executable, stack.pop_all().close)
+            return _CpuModel(executable, stack.pop_all(), self)
 
-    def store(self, array: NDArray[Any], scratchpad: bool) -> DeviceTensor:
+    def store(self, array: NDArray[Any], scratchpad: bool) -> KeptTensor:
         if scratchpad:
             offset = self._scratchpad.reserve(array.nbytes, "a tensor")
             memory = np.frombuffer(self._mapping.view(), np.uint8)[offset:]
@@ -97,25 +94,24 @@ class LocalDevice(Device):
         self._mapping.close()
 
 
-class LocalProgram(Program):
-    def __init__(self, device: LocalDevice, executable: Executable, close: Callable[[], None]) -> None:
-        self._device, self._executable, self._close = device, executable, close
-        self.inputs, self.outputs, self.threads = executable.inputs, executable.outputs, executable.threads
-        self.functions = list(executable.manifest["functions"])
+class _CpuModel(ServedModel):
+    def __init__(self, executable: Executable, stack: ExitStack, device: ServedCpu) -> None:
+        super().__init__(executable, stack)
+        self._device = device
 
     def run(self, feeds: Feeds, outputs: Sequence[str] | None, keep: bool) -> Sequence[Any]:
-        results = self._executable.run(_arrays(feeds), outputs)
+        results = self.executable.run(_arrays(feeds), outputs)
         return [self._device.store(result, False) for result in results] if keep else results
 
     def benchmark(self, feeds: Feeds, plan: BenchmarkPlan) -> Timing:
-        return Model(self._executable).benchmark(_arrays(feeds), **asdict(plan))
+        return Model(self.executable).benchmark(_arrays(feeds), **asdict(plan))
 
     def profile(self, feeds: Feeds, plan: ProfilePlan) -> Report:
         collectors = [_COLLECTORS[kind](events) for kind, events in plan.collectors]
-        return Model(self._executable).profile(_arrays(feeds), collectors, runs=plan.runs, warmup=plan.warmup)
+        return Model(self.executable).profile(_arrays(feeds), collectors, runs=plan.runs, warmup=plan.warmup)
 
     def call(self, function: object, arguments: Sequence[object], keep: bool) -> object:
-        result = self._executable.call(_native(function), _native(tuple(arguments)))
+        result = self.executable.call(as_values(function), as_values(tuple(arguments), _array))
         return self._kept(result) if keep else result
 
     def _kept(self, value: Value) -> object:
@@ -123,17 +119,10 @@ class LocalProgram(Program):
             return tuple(map(self._kept, value))
         return value if isinstance(value, Closure) else self._device.store(value, False)
 
-    def close(self) -> None:
-        self._close()
-
 
 def _arrays(feeds: Feeds) -> dict[str, object]:
-    return {name: value.read() if type(value) is LocalTensor else value for name, value in feeds.items()}
+    return {name: _array(value) for name, value in feeds.items()}
 
 
-def _native(value: object) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_native, value))
-    if isinstance(value, str):
-        return Closure(value)
-    return value.read() if isinstance(value, LocalTensor) else value
+def _array(value: object) -> object:
+    return value.read() if type(value) is LocalTensor else value

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.api.timing import Timing
-from tensmith.base.errors import UnsupportedError
 from tensmith.base.target import Target
-from tensmith.runtime.signature import TensorInfo
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.values import Closure
 
 if TYPE_CHECKING:
     from tensmith.profiling import Report
@@ -58,7 +58,7 @@ class ProfilePlan:
     warmup: int | None
 
 
-class DeviceTensor(ABC):
+class KeptTensor(ABC):
     """An array that stays on the device."""
 
     dtype: np.dtype[Any]
@@ -72,40 +72,44 @@ class DeviceTensor(ABC):
     def close(self) -> None: ...
 
 
-Feeds = Mapping[str, NDArray[Any] | DeviceTensor]
+Feeds = Mapping[str, NDArray[Any] | KeptTensor]
 
 
-class Program(ABC):
-    """A loaded artifact. It checks what it is fed, as `Model.run` does."""
+class ServedModel(ABC):
+    """A loaded artifact, which `stack` owns."""
 
-    inputs: Sequence[TensorInfo]
-    outputs: Sequence[TensorInfo]
-    functions: Sequence[str]
-    threads: int
+    def __init__(self, executable: Executable, stack: ExitStack) -> None:
+        self.executable, self.close = executable, stack.close
+        self.inputs, self.outputs, self.threads = executable.inputs, executable.outputs, executable.threads
+        self.functions = list(executable.manifest.functions)
 
     @abstractmethod
     def run(self, feeds: Feeds, outputs: Sequence[str] | None, keep: bool) -> Sequence[Any]:
-        """Arrays or, with `keep`, `DeviceTensor`s."""
+        """Arrays or, with `keep`, `KeptTensor`s."""
 
     @abstractmethod
     def benchmark(self, feeds: Feeds, plan: BenchmarkPlan) -> Timing:
         """Time runs by the device's own clock, leaving out all transfers."""
 
-    def profile(self, feeds: Feeds, plan: ProfilePlan) -> "Report":
-        raise UnsupportedError("this device cannot profile")
+    @abstractmethod
+    def profile(self, feeds: Feeds, plan: ProfilePlan) -> "Report": ...
 
+    @abstractmethod
     def call(self, function: object, arguments: Sequence[object], keep: bool) -> object:
-        """A value is an array, a `DeviceTensor` (as results are with `keep`), a tuple or a function.
+        """A value is an array, a `KeptTensor` (as results are with `keep`), a tuple or a function.
 
         A function is one of the names in `functions`, or any other object that an earlier call returned.
         """
-        raise UnsupportedError("this device cannot call functions by name")
-
-    @abstractmethod
-    def close(self) -> None: ...
 
 
-class Device(ABC):
+def as_values(value: object, tensor: Callable[[object], object] = lambda x: x) -> Any:
+    """What the runtime takes for one of the values that `ServedModel.call` describes."""
+    if isinstance(value, tuple):
+        return tuple(as_values(each, tensor) for each in value)
+    return Closure(value) if isinstance(value, str) else tensor(value)
+
+
+class ServedDevice(ABC):
     """Lives for one session, and is used by one thread. Making one acquires nothing."""
 
     @abstractmethod
@@ -117,9 +121,9 @@ class Device(ABC):
         """Called once the resources are held, as is all below."""
 
     @abstractmethod
-    def load(self, path: Path, threads: int | None) -> Program:
+    def load(self, path: Path, threads: int | None) -> ServedModel:
         """The file may be unlinked as soon as this returns."""
 
     @abstractmethod
-    def store(self, array: NDArray[Any], scratchpad: bool) -> DeviceTensor:
+    def store(self, array: NDArray[Any], scratchpad: bool) -> KeptTensor:
         """A copy of `array` in the buffer pool, or in the scratchpad."""

@@ -1,0 +1,120 @@
+"""A device that the server reaches through a runner, as a session holds it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tensmith.api.timing import Timing
+from tensmith.backends.cpu.host.runner import Command
+from tensmith.base.errors import UnsupportedError
+from tensmith.profiling import Report
+from tensmith.remote.runner.device import RunnerDevice
+from tensmith.remote.runner.invocation import Invocation
+from tensmith.remote.runner.measuring import Meter
+from tensmith.remote.runner.process import Runner
+from tensmith.remote.runner.tensors import RunnerTensor
+from tensmith.remote.scratchpad import Scratchpad
+from tensmith.remote.served import (
+    Acquire,
+    BenchmarkPlan,
+    Description,
+    DeviceSettings,
+    Feeds,
+    KeptTensor,
+    ProfilePlan,
+    ServedDevice,
+    ServedModel,
+    as_values,
+)
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.signature import require_tensors
+
+
+class ServedRunner(ServedDevice):
+    def __init__(self, settings: DeviceSettings, command: str) -> None:
+        self._settings, self._command, self._target = settings, command, settings.target
+        self._scratchpad = Scratchpad(settings.scratchpad_bytes)
+
+    def resources(self) -> Sequence[tuple[str, Acquire]]:
+        return [
+            ("the runner", self._start),
+            ("the worker threads", self._worker_threads),
+            ("the buffer pool", lambda: closing(self._device.buffers)),
+            ("the scratchpad", self._scratchpad_memory),
+        ]
+
+    def describe(self) -> Description:
+        return Description(self._target, self._device.threads, self._scratchpad.size)
+
+    def load(self, path: Path, threads: int | None) -> ServedModel:
+        with ExitStack() as stack:
+            executable = stack.enter_context(Executable(path, threads, device=self._device))
+            require_tensors((*executable.inputs, *executable.outputs), "a remote device")
+            self._scratchpad.lend(executable, self._scratchpad_address, stack)
+            return _RunnerModel(executable, stack.pop_all(), self._device, self._meter)
+
+    def store(self, array: NDArray[Any], scratchpad: bool) -> KeptTensor:
+        if not scratchpad:
+            return self._device.buffers.store(array, "a tensor")
+        offset = self._scratchpad.reserve(array.nbytes, "a tensor")
+        address, free = self._scratchpad_address + offset, partial(self._scratchpad.free, offset)
+        self._runner.write(address, array)
+        return RunnerTensor(self._runner, address, array.dtype, array.shape, free)
+
+    @contextmanager
+    def _start(self) -> Iterator[None]:
+        target = self._target
+        with closing(Runner(self._command, target.architecture)) as self._runner:
+            if problem := self._runner.cpu_problem(target.features, target.vector_bytes):
+                raise UnsupportedError(f"the server's target is {target.name}, but {problem}")
+            self._device = RunnerDevice(self._runner, target)
+            self._meter = Meter(self._device)
+            yield
+
+    @contextmanager
+    def _worker_threads(self) -> Iterator[None]:
+        self._device.threads = self._runner.ask(Command.START_WORKERS, self._settings.threads or 0)[0]
+        yield
+        if self._runner.is_in_step:
+            self._runner.ask(Command.STOP_WORKERS)
+
+    @contextmanager
+    def _scratchpad_memory(self) -> Iterator[None]:
+        self._scratchpad_address = self._runner.allocate(self._scratchpad.size, "the scratchpad")
+        yield
+        self._runner.free(self._scratchpad_address)
+
+
+class _RunnerModel(ServedModel):
+    def __init__(self, executable: Executable, stack: ExitStack, device: RunnerDevice, meter: Meter) -> None:
+        super().__init__(executable, stack)
+        self._device, self._meter = device, meter
+
+    def run(self, feeds: Feeds, outputs: Sequence[str] | None, keep: bool) -> Sequence[Any]:
+        with self._feeding(feeds, outputs) as call:  # what was not picked never crosses the link
+            return [self._taken(result, keep) for result in call.result()]
+
+    def benchmark(self, feeds: Feeds, plan: BenchmarkPlan) -> Timing:
+        with self._feeding(feeds) as call:
+            return self._meter.benchmark(call, plan)
+
+    def profile(self, feeds: Feeds, plan: ProfilePlan) -> Report:
+        with self._feeding(feeds) as call:
+            return self._meter.profile(call, plan)
+
+    def call(self, function: object, arguments: Sequence[object], keep: bool) -> object:
+        perform = partial(self.executable.call, as_values(function), as_values(tuple(arguments)))
+        with self._device.invocation(perform, self.threads) as call:
+            return self._taken(call.result(), keep)
+
+    def _feeding(self, feeds: Feeds, outputs: Sequence[str] | None = None) -> Invocation:
+        return self._device.invocation(partial(self.executable.run, feeds, outputs), self.threads)
+
+    def _taken(self, value: object, keep: bool) -> object:
+        if isinstance(value, RunnerTensor):
+            return self._device.buffers.duplicate(value) if keep else value.read()
+        return tuple(self._taken(each, keep) for each in value) if isinstance(value, tuple) else value

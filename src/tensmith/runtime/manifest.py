@@ -1,0 +1,143 @@
+"""What an artifact tells the host. It is stored as JSON under these names, so fields are only ever added.
+
+A size is an integer, or the text of an expression. Positions count the words of the VM's program.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType
+
+from tensmith.base.target import Target
+
+
+class Port(Struct, omit_defaults=True, kw_only=True):
+    """An input or an output of a function that can run as a model."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int | str]
+    kind: str = "tensor"  # as in `TensorInfo`
+    item_sizes: Sequence[int | None] | UnsetType | None = UNSET  # of any other kind; None for any rank
+    default: int | UnsetType | None = UNSET  # of an input: its offset in the weights
+    donated: bool = False
+
+
+class ValueType(Struct, omit_defaults=True):
+    """A tensor if it has a `dtype`, a closure if it has a `function` type, and otherwise a tuple."""
+
+    name: str | None = None
+    dtype: str | None = None
+    shape: Sequence[int | str] = ()
+    function: str | None = None
+    fields: "Sequence[ValueType]" = ()
+
+
+class StraightEntry(Struct):
+    """How to call a function that is one region, and needs no frame."""
+
+    entry: int
+    region: int
+    input_registers: Sequence[int]  # for their addresses
+    output_registers: Sequence[int]
+    reusable: Sequence[tuple[int, int]] = ()  # outputs, each with the input whose memory it may take
+
+
+class ProcedureEntry(Struct):
+    entry: int  # where the host calls it
+    position: int  # where other procedures do
+    parameters: Sequence[ValueType]
+    captures: Sequence[ValueType]
+    sizes: int  # how many it captures
+    type: str
+
+
+class FunctionEntry(Struct, omit_defaults=True):
+    inputs: Sequence[Port] | None = None  # None unless it can run as a model
+    outputs: Sequence[Port] | None = None
+    straight: StraightEntry | None = None
+    procedure: ProcedureEntry | None = None
+
+
+class Allocation(Struct):
+    """A tensor whose sizes a region's prologue leaves in registers."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int | str]
+    shape_registers: Sequence[int]
+    bytes_register: int
+
+
+class Temporary(Allocation):
+    offset_register: int  # in the arena
+    lifetime: tuple[int, int]  # its first and last calls
+
+
+class RegionEntry(Struct):
+    symbols: dict[str, int]  # the register of each
+    outputs: Sequence[Allocation]
+    temporaries: Sequence[Temporary]
+    arena_register: int
+    scratch_register: int
+    registers: tuple[int, int]  # the range of its own
+
+
+class CallEntry(Struct):
+    """One launch of a kernel. The tensors are its operands, and then its result."""
+
+    name: str
+    kernel: str
+    nodes: Sequence[str]
+    region: int
+    dtypes: Sequence[str]
+    shapes: Sequence[Sequence[int | str]]
+    flops: int | str
+    bytes: int | str
+    shape_registers: Sequence[Sequence[int]]
+    flops_register: int
+    bytes_register: int
+    failures: Sequence[str]  # the message for each error code from 1
+
+
+class CheckEntry(Struct):
+    message: str
+    values: Sequence[int]  # the registers that fill it in
+
+
+class Site(Struct):
+    """An instruction at which a frame waits: for a procedure, or for a host function."""
+
+    function: str
+    position: int
+    place: str | None
+    variables: dict[str, int]  # the slot of each
+    host_function: str = ""
+    settings: dict[str, Any] = {}
+    operands: int = 0
+    results: int = 0
+
+
+class PoolEntries(Struct):
+    """The offsets of the functions that `abi.Pool` describes."""
+
+    launch: int
+    work: int
+    stop: int
+
+
+class Manifest(Struct):
+    target: Target
+    vm_entry: int
+    timer_entry: int
+    pool_entries: PoolEntries
+    objects: Sequence[tuple[int, int]]  # within their section
+    functions: dict[str, FunctionEntry]
+    regions: Sequence[RegionEntry]
+    calls: Sequence[CallEntry]
+    checks: Sequence[CheckEntry]
+    sites: Sequence[Site]
+    host_functions: Sequence[str]
+    max_arguments: int
+    scratchpad_bytes: int = 0  # for each thread
+    sections: dict[str, tuple[int, int]] = {}  # the offset and the size of each, which the writer adds
