@@ -3,6 +3,10 @@
 Importing it calls nothing that a system may lack, so that an unsupported one can be told why it is refused.
 """
 
+# The imports are the interface.
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from tensmith.base.os.linux.cpu import (
     cache_sizes,
     cpu_features,
@@ -34,33 +38,3 @@ from tensmith.base.os.linux.threads import (
     initialise_semaphore,
     with_signals_blocked,
 )
-
-__all__ = [
-    "ADDRESS_SPACE",
-    "HUGE_PAGE",
-    "MONOTONIC_CLOCK",
-    "Mapping",
-    "NativeThread",
-    "acquire_lock",
-    "anonymous_file",
-    "cache_in_huge_pages",
-    "cache_sizes",
-    "cpu_features",
-    "cpu_name",
-    "cpu_quotas",
-    "drop_pages",
-    "free",
-    "function_address",
-    "initialise_semaphore",
-    "last_level_cache_bytes",
-    "map_code",
-    "process_cpus",
-    "release_lock",
-    "return_freed_memory",
-    "spare_memory",
-    "thread_cpus",
-    "tune_name",
-    "usable_memory",
-    "with_signals_blocked",
-    "zeroed_pages",
-]
