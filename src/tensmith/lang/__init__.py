@@ -1,5 +1,6 @@
 """A small functional language of tensors, on the same graph and compiler as ONNX models."""
 
+from tensmith.lang import models  # noqa: F401  (it implements compiling)
 from tensmith.lang.control import for_loop, function, if_, let, tuple_, while_loop
 from tensmith.lang.debugging import DebugState, Frame, debug
 from tensmith.lang.declarations import const, function_type, tensor_type, var

@@ -24,7 +24,19 @@ from tensmith.ir.graph.types import (
     with_extents,
 )
 from tensmith.lang.declarations import plain
-from tensmith.lang.expressions import Call, Const, Expr, Function, If, Let, Tuple, Var, While, free_in
+from tensmith.lang.expressions import (
+    Call,
+    Const,
+    Expr,
+    Function,
+    If,
+    Let,
+    Tuple,
+    Var,
+    While,
+    free_in,
+    implements,
+)
 from tensmith.lang.operation import as_expression
 from tensmith.lang.places import blame
 
@@ -129,6 +141,7 @@ def function(parameters: Sequence[Expr], body: Any, name: str | None = None) -> 
         )
 
 
+@implements
 def call(callee: Expr, arguments: Sequence[Any]) -> Expr:
     with blame(f"calling {getattr(callee, 'name', None) or callee.type}"):
         if not isinstance(callee.type, FunctionType):

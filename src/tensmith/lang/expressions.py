@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import ModuleType
-from typing import Any, BinaryIO, NoReturn, Self
+from typing import Any, BinaryIO, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -15,23 +14,40 @@ from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.types import TensorType, TupleType, Type
 from tensmith.lang.places import blame, caller
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LIBRARY: dict[str, Callable[..., Any]] = {}
 _serials = itertools.count()
 _NONE: frozenset[Var] = frozenset()
 
 
-def _lang() -> ModuleType:
-    """Python's operators are the library's, which is itself built on this module."""
-    import tensmith.lang
-
-    return tensmith.lang
+def implements(function: F) -> F:
+    """Offer `function`, under its name, to the methods of expressions. It is itself built on this module."""
+    _LIBRARY[function.__name__] = function
+    return function
 
 
 def _method(name: str) -> Callable[..., Expr]:
-    return lambda *arguments, **options: getattr(_lang(), name)(*arguments, **options)
+    return lambda *arguments, **options: _LIBRARY[name](*arguments, **options)
 
 
 def _both_ways(name: str) -> tuple[Callable[..., Expr], Callable[..., Expr]]:
-    return _method(name), lambda self, other: getattr(_lang(), name)(other, self)
+    return _method(name), lambda self, other: _LIBRARY[name](other, self)
+
+
+class Source:
+    """An expression or a module: what a notebook shows, and what `tensmith.compile` takes."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return _LIBRARY["abridged"](str(self))
+
+    def _repr_html_(self) -> str:
+        return _LIBRARY["as_html"](str(self))
+
+    def _write_model(self, options: Any, file: BinaryIO) -> Mapping[str, Any]:
+        return _LIBRARY["write_model"](self, options, file)
 
 
 class Arithmetic:
@@ -74,7 +90,7 @@ class Arithmetic:
         raise ModelError(f"{what} {reason}\n{caller().quoted()}")
 
 
-class Expr(Arithmetic):
+class Expr(Arithmetic, Source):
     """A value that a program computes. `print` shows the whole program that gives it."""
 
     __slots__ = ("free", "operands", "place", "serial", "type")
@@ -89,9 +105,7 @@ class Expr(Arithmetic):
     @property
     def shape(self) -> tuple[Any, ...]:
         """Integers, and a `Size` for each that is symbolic."""
-        from tensmith.lang.sizes import shape_of
-
-        return shape_of(self, self._tensor_type("shape").shape)
+        return _LIBRARY["shape_of"](self, self._tensor_type("shape").shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -125,15 +139,11 @@ class Expr(Arithmetic):
     __hash__ = object.__hash__
 
     def __call__(self, *arguments: object) -> Expr:
-        from tensmith.lang.control import call
-
-        return call(self, arguments)
+        return _method("call")(self, arguments)
 
     def __getitem__(self, key: Any) -> Expr:
-        from tensmith.lang.operators.indexing import index
-
         if not isinstance(self.type, TupleType):
-            return index(self, key)
+            return _method("index")(self, key)
         count = len(self.type.fields)
         with blame(f"{self.type}[{key if isinstance(key, int) else '...'}]"):
             if not isinstance(key, int) or not -count <= key < count:
@@ -154,24 +164,7 @@ class Expr(Arithmetic):
         raise UnsupportedError("an expression cannot be pickled or copied: compile it, and save the model")
 
     def __str__(self) -> str:
-        from tensmith.lang.printer import program_text
-
-        return program_text(self)
-
-    def __repr__(self) -> str:
-        from tensmith.lang.printer import abridged
-
-        return abridged(str(self))
-
-    def _repr_html_(self) -> str:
-        from tensmith.lang.printer import as_html
-
-        return as_html(str(self))
-
-    def _write_model(self, options: Any, file: BinaryIO) -> Mapping[str, Any]:
-        from tensmith.lang.models import write_model
-
-        return write_model(self, options, file)
+        return _LIBRARY["program_text"](self)
 
     def _tensor_type(self, attribute: str) -> TensorType:
         if not isinstance(self.type, TensorType):

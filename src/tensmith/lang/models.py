@@ -10,12 +10,13 @@ from tensmith.compiler.observer import Observer
 from tensmith.compiler.pipeline import compile_module
 from tensmith.ir.expr.size import Atom, Size, lift, substitute
 from tensmith.ir.graph.types import TensorType, lone_symbol, lone_symbols
-from tensmith.lang.expressions import Expr, Function, Global, Var, free_in
+from tensmith.lang.expressions import Expr, Function, Global, Var, free_in, implements
 from tensmith.lang.lowering import ENTRY, lower
 from tensmith.lang.module import Module
 from tensmith.runtime.requests import HostCallable
 
 
+@implements
 def write_model(
     source: Expr | Module, options: Options, file: BinaryIO, observer: Observer | None = None
 ) -> Mapping[str, HostCallable]:

@@ -1,7 +1,7 @@
 """Named functions, which may call each other and themselves."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any
 
 from tensmith.base.errors import ModelError
 from tensmith.ir.expr.size import Atom, Size
@@ -9,13 +9,13 @@ from tensmith.ir.graph.node import require
 from tensmith.ir.graph.types import FunctionType, infer, result_of_call
 from tensmith.lang.control import checked_parameters, function
 from tensmith.lang.declarations import function_type
-from tensmith.lang.expressions import Expr, Function, Global
+from tensmith.lang.expressions import Expr, Function, Global, Source
 from tensmith.lang.operation import as_expression
 from tensmith.lang.places import blame
-from tensmith.lang.printer import abridged, as_html, module_text
+from tensmith.lang.printer import module_text
 
 
-class Module:
+class Module(Source):
     """`module[name] = function(...)` defines a function, once, and `module[name]` refers to it."""
 
     def __init__(self, functions: Mapping[str, Expr] | None = None) -> None:
@@ -60,17 +60,6 @@ class Module:
 
     def __str__(self) -> str:
         return module_text(self._references, self._definitions)
-
-    def __repr__(self) -> str:
-        return abridged(str(self))
-
-    def _repr_html_(self) -> str:
-        return as_html(str(self))
-
-    def _write_model(self, options: Any, file: BinaryIO) -> Mapping[str, Any]:
-        from tensmith.lang.models import write_model
-
-        return write_model(self, options, file)
 
     def _definition(self, reference: Global) -> Function:
         with blame(f"the function {reference.name!r}", reference.place):

@@ -19,7 +19,7 @@ from tensmith.ir.graph import control
 from tensmith.ir.graph.node import Node, Op, require
 from tensmith.ir.graph.types import TensorType, TupleType
 from tensmith.lang.declarations import const, constant_node, default_dtype, is_number, plain
-from tensmith.lang.expressions import Arithmetic, Const, Expr, Tuple
+from tensmith.lang.expressions import Arithmetic, Const, Expr, Tuple, implements
 from tensmith.lang.places import blame
 from tensmith.lang.sizes import Size
 from tensmith.ops.creation import scalar
@@ -173,7 +173,7 @@ def operator(build: Build, name: str | None = None) -> Callable[..., Expr]:
     lifted.__name__ = lifted.__qualname__ = label
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     lifted.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
-    return lifted
+    return implements(lifted)
 
 
 def apply(op: Build, /, *operands: Any, **attributes: Any) -> Expr:

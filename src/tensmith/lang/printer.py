@@ -22,6 +22,7 @@ from tensmith.lang.expressions import (
     Var,
     While,
     free_in,
+    implements,
 )
 from tensmith.lang.operation import Operation
 from tensmith.lang.ordering import Block, Statement, order
@@ -37,6 +38,7 @@ _TOKENS = re.compile(
 _STYLES = {"keyword": "font-weight:bold;color:#a347ba", "type": "color:#2a8a8a"}  # legible on light and dark
 
 
+@implements
 def program_text(expression: Expr) -> str:
     printer = _Printer()
     free = sorted(free_in([expression]), key=lambda variable: variable.serial)
@@ -61,6 +63,7 @@ def module_text(references: Mapping[str, Global], definitions: Mapping[str, Func
     return "\n\n".join(parts)
 
 
+@implements
 def abridged(text: str) -> str:
     lines, half = text.splitlines(), _MOST_LINES // 2
     if len(lines) <= _MOST_LINES:
@@ -70,6 +73,7 @@ def abridged(text: str) -> str:
     )
 
 
+@implements
 def as_html(text: str) -> str:
     def styled(token: re.Match[str]) -> str:
         style, literal = _STYLES.get(token.lastgroup or ""), html.escape(token[0])

@@ -11,7 +11,7 @@ from tensmith.ir.expr import size as algebra
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Atom, Poly, at_most, atom_of, substitute, symbol
 from tensmith.ir.graph.types import FRESH_PREFIX
-from tensmith.lang.expressions import Arithmetic, Expr
+from tensmith.lang.expressions import Arithmetic, Expr, implements
 
 
 def _exact(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Size, Any], Any]:
@@ -76,6 +76,7 @@ class Size(Arithmetic):
         return str(self.value)
 
 
+@implements
 def shape_of(tensor: Expr, shape: Shape) -> tuple[int | Size, ...]:
     def size(axis: int, value: Poly) -> Size:
         form = symbol(f"{FRESH_PREFIX}{tensor.serial}.{axis}")

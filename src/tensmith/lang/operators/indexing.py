@@ -7,7 +7,7 @@ from tensmith.ir.expr.size import Poly, Size, at_most, ceil_div, maximum, minimu
 from tensmith.ir.graph import control
 from tensmith.ir.graph.node import Node, require
 from tensmith.ir.graph.types import TensorType, TupleType
-from tensmith.lang.expressions import Expr
+from tensmith.lang.expressions import Expr, implements
 from tensmith.lang.operation import Operation, operator, tensor
 from tensmith.lang.operators.arguments import along, axis_of, integer, size_of
 from tensmith.ops import data_sizes, movement, ordering, overwriting
@@ -21,6 +21,7 @@ from tensmith.ops.precision import convert
 _FARTHEST = 1 << 61  # a slice's bound is clamped to this, so that sums of bounds cannot overflow
 
 
+@implements
 def index(x: Expr, key: Any) -> Expr:
     several = isinstance(key, tuple) or (isinstance(key, Expr) and isinstance(key.type, TupleType))
     return Operation("index", _index, [x, *(key if several else [key])], {})
