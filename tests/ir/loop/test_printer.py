@@ -1,6 +1,7 @@
 from tensmith.base.dtypes import float32, int32, int64, pointer
 from tensmith.ir.expr.scalar import expr
 from tensmith.ir.loop.builder import Builder
+from tensmith.ir.loop.printer import function_text
 
 EXPECTED = """\
 def sample(data: pointer, count: int64) -> int32:
@@ -42,4 +43,4 @@ def test_a_function_prints_as_python_with_unique_names():
     with b.if_(expr(n) > 0):
         pass
     b.return_(b.call(data.base, [n], int32))
-    assert str(b.finish()) == EXPECTED
+    assert function_text(b.finish()) == EXPECTED

@@ -13,6 +13,7 @@ from tensmith.compiler.backend import Code
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.vm.program import Contents
 from tensmith.ir.loop.nodes import Function
+from tensmith.ir.loop.printer import function_text
 
 
 def artifact_code(contents: Contents, isa: InstructionSet, observer: Observer) -> Code:
@@ -48,7 +49,7 @@ def _originals(contents: Contents, isa: InstructionSet) -> dict[Function, Functi
 def _show(kernels: Sequence[Function], isa: InstructionSet, observer: Observer) -> None:
     for kernel in kernels:
         if observer.wants("loops"):
-            observer.show("loops", kernel.name, str(kernel))
+            observer.show("loops", kernel.name, function_text(kernel))
         if observer.wants("llvm"):
             observer.show("llvm", kernel.name, llvm_text(kernel, isa))
         if observer.wants("assembly"):

@@ -136,11 +136,6 @@ class Function:
     returns: DType | None = None
     flushes_subnormals: bool = False  # it may treat them as zero, where they would be slow
 
-    def __str__(self) -> str:
-        from tensmith.ir.loop.printer import function_text  # the printer needs these classes first
-
-        return function_text(self)
-
 
 def operands(statement: Statement) -> list[Expr]:
     """The expressions in `statement` itself. A loop's bounds are sizes, so they are left out."""
