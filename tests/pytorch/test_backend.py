@@ -20,13 +20,13 @@ def fresh_dynamo():
 @pytest.fixture
 def packed(monkeypatch):
     """How many tensors each compilation has compiled in."""
-    counts, original = [], function.compile_traced
+    counts, original = [], function.traced_writer
 
     def counting(traced, *options):
         counts.append(len(traced.weights))
         return original(traced, *options)
 
-    monkeypatch.setattr(function, "compile_traced", counting)
+    monkeypatch.setattr(function, "traced_writer", counting)
     return counts
 
 

@@ -60,9 +60,10 @@ def compile(
             file.flush()
             return Model(open_for_any_cpu(file, count, host_functions))
     if (export := sys.modules.get("torch.export")) and isinstance(source, export.ExportedProgram):
-        from tensmith.api.traced import compile_exported
+        from tensmith.api.traced import exported_writer
 
-        return compile_exported(source, options, threads)
+        content, write = exported_writer(source, options)
+        return cached_model(content, options, threads, write)
     return Compilation(source, options, threads).model()
 
 

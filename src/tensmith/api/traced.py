@@ -6,9 +6,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tensmith.api.compiling import cached_model
 from tensmith.api.digests import digest_bytes
-from tensmith.api.model import Model
 from tensmith.api.options import Options
 from tensmith.backends import backend_for
 from tensmith.compiler.pipeline import compile_graph
@@ -16,23 +14,23 @@ from tensmith.frontend.aten.exported import as_exported, decomposed, has_only_bu
 from tensmith.frontend.aten.traced import Traced, import_traced
 
 
-def compile_exported(program: Any, options: Options, threads: int | None) -> Model:
+def exported_writer(program: Any, options: Options) -> tuple[str, Callable[[BinaryIO], None]]:
     """Decomposing takes seconds, so a cache hit goes without it where it can."""
     if has_only_builtin_operators(program):
-        return compile_traced(as_exported(program), options, threads, lambda: decomposed(program))
-    return compile_traced(decomposed(program), options, threads)
+        return traced_writer(as_exported(program), options, lambda: decomposed(program))
+    return traced_writer(decomposed(program), options)
 
 
-def compile_traced(
-    traced: Traced, options: Options, threads: int | None, in_core: Callable[[], Traced] | None = None
-) -> Model:
-    """`in_core` gives `traced` in Core ATen, if it is not so already."""
+def traced_writer(
+    traced: Traced, options: Options, in_core: Callable[[], Traced] | None = None
+) -> tuple[str, Callable[[BinaryIO], None]]:
+    """Its hash, and what compiles it. `in_core` gives `traced` in Core ATen, if it is not so already."""
 
     def write(file: BinaryIO) -> None:
         graph = import_traced(in_core() if in_core else traced, options.shapes)
         compile_graph(graph, backend_for(options.target), file, None, options.tuning, options.donate)
 
-    return cached_model(_digest(traced), options, threads, write)
+    return _digest(traced), write
 
 
 def _digest(traced: Traced) -> str:

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
+from tensmith.api.compiling import cached_model
 from tensmith.api.model import Model
 from tensmith.api.options import Options
-from tensmith.api.traced import compile_traced
+from tensmith.api.traced import traced_writer
 from tensmith.dynamo.checksums import Snapshot, checksum_model
 from tensmith.frontend.aten.tensors import array_of, tensor_of
 from tensmith.frontend.aten.traced import Traced
@@ -104,7 +105,8 @@ class CompiledFunction:
         for weight in weights.values():
             array_of(weight)  # refuses what is not in this CPU's memory, before a snapshot reads it
         snapshots = {place: Snapshot(arguments[place], self._summer) for place in packed}
-        model = compile_traced(replace(self._traced, weights=weights), self._options, self._threads)
+        content, write = traced_writer(replace(self._traced, weights=weights), self._options)
+        model = cached_model(content, self._options, self._threads, write)
         fed = {info.name: self._names.index(info.name) for info in model.inputs}
         return _Variant(model, snapshots, fed, [weakref.ref(arguments[place]) for place in self._static])
 
