@@ -1,10 +1,26 @@
-"""The parts of activation functions that the front ends share."""
+"""Activation functions that are compositions, and the parts that the front ends build others from."""
 
 import math
 
 from tensmith.ir.graph.node import Node
 from tensmith.ops.creation import scalar
-from tensmith.ops.elementwise import add, less, mul, sigmoid, where
+from tensmith.ops.elementwise import add, less, maximum, minimum, mul, sigmoid, where
+from tensmith.ops.precision import rounds_once
+
+
+def clip(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
+    """`high` wins where the bounds cross."""
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def relu(x: Node) -> Node:
+    return maximum(x, scalar(0, x.dtype))
+
+
+@rounds_once
+def silu(x: Node, slope: float = 1) -> Node:
+    return mul(x, sigmoid(x if slope == 1 else mul(x, scalar(slope, x.dtype))))
 
 
 def below_zero(x: Node, instead: Node) -> Node:

@@ -2,15 +2,12 @@
 
 from tensmith.ir.expr.size import Size, maximum, minimum, product
 from tensmith.ir.graph.node import Node
+from tensmith.ops.arithmetic import reciprocal
 from tensmith.ops.creation import scalar
 from tensmith.ops.elementwise import add, cast, div, exp_of_nonpositive, mul, sqrt, sub, where
 from tensmith.ops.movement import along, channels_first, channels_last, expand, reshaped, sliced
 from tensmith.ops.precision import convert, rounds_once, widen
 from tensmith.ops.reduction import log_of_powers, mean, reduce, total
-
-
-def reciprocal(x: Node) -> Node:
-    return div(scalar(1, x.dtype), x)
 
 
 def _below_maximum(x: Node, axis: int) -> Node:

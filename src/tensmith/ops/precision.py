@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec
 
-from tensmith.base.dtypes import DType
+from tensmith.base.dtypes import DType, float64
 from tensmith.ir.graph.node import Node
 from tensmith.ops.creation import settle
 from tensmith.ops.elementwise import cast
@@ -19,6 +19,10 @@ def convert(x: Node, dtype: DType) -> Node:
 def widen(x: Node) -> Node:
     """`x` in the type in which it is computed."""
     return convert(x, x.dtype.arithmetic)
+
+
+def as_float(x: Node) -> Node:
+    return x if x.dtype.is_float else convert(x, float64)
 
 
 def rounds_once(compose: Callable[P, Node]) -> Callable[P, Node]:

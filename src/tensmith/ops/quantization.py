@@ -14,6 +14,7 @@ from tensmith.ir.expr.scalar import Expr
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.evaluate import Array
 from tensmith.ir.graph.node import Node, Op, constant, op
+from tensmith.ops.activation import clip
 from tensmith.ops.creation import scalar
 from tensmith.ops.elementwise import (
     FLOATS,
@@ -64,7 +65,7 @@ def saturate(steps: Node, zero: Node | None, dtype: DType, bits: int | None = No
         levels = add(levels, convert(zero, levels.dtype))
     span = 1 << (bits or dtype.bits)
     lowest = -span // 2 if dtype.kind == "int" else 0
-    levels = minimum(maximum(levels, scalar(lowest, levels.dtype)), scalar(lowest + span - 1, levels.dtype))
+    levels = clip(levels, scalar(lowest, levels.dtype), scalar(lowest + span - 1, levels.dtype))
     return cast(levels, dtype=dtype)
 
 

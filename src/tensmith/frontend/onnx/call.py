@@ -155,6 +155,11 @@ def length_of(operand: Node, what: str) -> int:
     return operand.size
 
 
+def single(operand: Node) -> Node:
+    """An operand of one element, as a scalar."""
+    return settle(reshaped(operand, ()))
+
+
 def element(operand: Node, place: int) -> Node:
     """Of an integer scalar or vector, as an int64 scalar."""
     return settle(convert(row(operand, place) if operand.rank else operand, int64))

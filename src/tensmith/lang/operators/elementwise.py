@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from tensmith.base.dtypes import boolean, float32, float64
+from tensmith.base.dtypes import boolean, float32
 from tensmith.ir.graph.node import Node, require
 from tensmith.lang.declarations import as_dtype
 from tensmith.lang.expressions import Expr
 from tensmith.lang.operation import operator, tensor, tensors
+from tensmith.ops import activation, arithmetic, transcendental
 from tensmith.ops import elementwise as ops
 from tensmith.ops import remainder as remainders
-from tensmith.ops import transcendental
 from tensmith.ops.bits import shift
 from tensmith.ops.creation import scalar
-from tensmith.ops.precision import convert, rounds_once
+from tensmith.ops.precision import as_float, convert, rounds_once
 
 
 def _unary(name: str, function: Callable[[Node], Node]) -> Callable[..., Expr]:
@@ -45,7 +45,7 @@ def _bits(logical: Callable[..., Node], bitwise: Callable[..., Node]) -> Callabl
 
 
 def _divide(a: Node, b: Node) -> Node:
-    return ops.div(a, b) if a.dtype.is_float else ops.div(convert(a, float64), convert(b, float64))
+    return ops.div(as_float(a), as_float(b))
 
 
 @rounds_once
@@ -88,20 +88,20 @@ invert = _unary("invert", _bits(ops.logical_not, ops.bitwise_not))
 negative, abs_, sign = _unary("negative", ops.neg), _unary("abs", ops.absolute), _unary("sign", _sign)
 floor, ceil, round_ = _unary("floor", ops.floor), _unary("ceil", ops.ceil), _unary("round", ops.round_)
 square, sqrt = _unary("square", lambda x: ops.mul(x, x)), _real("sqrt", ops.sqrt)
-rsqrt = _real("rsqrt", rounds_once(lambda x: ops.div(scalar(1, x.dtype), ops.sqrt(x))))
+rsqrt = _real("rsqrt", arithmetic.rsqrt)
 exp, expm1 = _real("exp", ops.exp), _real("expm1", transcendental.expm1)
 log, log1p = _real("log", ops.log), _real("log1p", transcendental.log1p)
 sin, cos = _real("sin", ops.sin), _real("cos", ops.cos)
-tan = _real("tan", rounds_once(lambda x: ops.div(ops.sin(x), ops.cos(x))))
+tan = _real("tan", arithmetic.tan)
 sinh, cosh = _real("sinh", transcendental.sinh), _real("cosh", transcendental.cosh)
 tanh, arctanh = _real("tanh", ops.tanh), _real("arctanh", transcendental.atanh)
 arcsinh, arccosh = _real("arcsinh", transcendental.asinh), _real("arccosh", transcendental.acosh)
 erf, isnan = _real("erf", ops.erf), _unary("isnan", ops.is_nan)
 isinf = _unary("isinf", lambda x: ops.equal(ops.absolute(x), tensor(float("inf"), x.dtype)))
 
-relu = _unary("relu", lambda x: ops.maximum(x, scalar(0, x.dtype)))
+relu = _unary("relu", activation.relu)
 sigmoid, gelu = _real("sigmoid", ops.sigmoid), _real("gelu", ops.gelu)
-silu = _real("silu", rounds_once(lambda x: ops.mul(x, ops.sigmoid(x))))
+silu = _real("silu", activation.silu)
 softplus = _real("softplus", transcendental.softplus)
 
 
@@ -117,5 +117,4 @@ def where(condition: Node, a: Any, b: Any) -> Node:
 
 @operator
 def clip(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
-    x = x if min is None else ops.maximum(x, min)
-    return x if max is None else ops.minimum(x, max)
+    return activation.clip(x, min, max)

@@ -13,9 +13,9 @@ from tensmith.ir.expr.scalar import Expr, bitcast, equal, select
 from tensmith.ir.graph.node import Node
 from tensmith.ops import bits, remainder, transcendental
 from tensmith.ops import elementwise as ops
-from tensmith.ops.activation import below_zero, tanh_gelu
+from tensmith.ops.activation import below_zero, clip, relu, silu, tanh_gelu
+from tensmith.ops.arithmetic import reciprocal, rsqrt, tan
 from tensmith.ops.creation import scalar
-from tensmith.ops.normalization import reciprocal
 from tensmith.ops.precision import convert, widen
 
 
@@ -89,12 +89,8 @@ def _power(base: Node, exponent: Node) -> Node:
     return ops.power(base, exponent)
 
 
-def _clamp(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
-    x = x if low is None else ops.maximum(x, low)
-    return x if high is None else ops.minimum(x, high)
-
-
 def _sign(x: Node) -> Node:
+    """Unlike NumPy's and ONNX's, it gives 0 for NaN."""
     zero = _number(0, x)
     return ops.sub(convert(ops.less(zero, x), x.dtype), convert(ops.less(x, zero), x.dtype))
 
@@ -142,7 +138,7 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "bitwise_left_shift __lshift__": lambda x, distance: bits.shift(x, distance, left=True),
     "bitwise_right_shift __rshift__": lambda x, distance: bits.shift(x, distance, left=False),
     "ceil": _whole(ops.ceil),
-    "clamp": _clamp,
+    "clamp": clip,
     "copysign": _copy_sign,
     "div": _divide,
     "elu": _elu,
@@ -150,7 +146,7 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "floor": _whole(ops.floor),
     "fmod": remainder.truncated,
     "gelu": lambda x, approximate="none": ops.gelu(x) if approximate == "none" else tanh_gelu(x),
-    "hardtanh": lambda x, low=-1, high=1: _clamp(x, tensor(low, x.dtype), tensor(high, x.dtype)),
+    "hardtanh": lambda x, low=-1, high=1: clip(x, tensor(low, x.dtype), tensor(high, x.dtype)),
     "leaky_relu": lambda x, slope=0.01: below_zero(x, scaled(x, slope)),
     "log10": lambda x: ops.div(ops.log(x), _number(math.log(10), x)),
     "log2": lambda x: ops.div(ops.log(x), _number(math.log(2), x)),
@@ -158,15 +154,15 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "minimum": ops.minimum,
     "pow": _power,
     "reciprocal": reciprocal,
-    "relu": lambda x: ops.maximum(x, _number(0, x)),
+    "relu": relu,
     "remainder": remainder.floored,
     "round": _round,
-    "rsqrt": lambda x: reciprocal(ops.sqrt(x)),
+    "rsqrt": rsqrt,
     "sign": _sign,
-    "silu": lambda x: ops.mul(x, ops.sigmoid(x)),
+    "silu": silu,
     "softplus": _softplus,
     "sub": lambda a, b, alpha=1: ops.sub(a, scaled(b, alpha)),
-    "tan": lambda x: ops.div(ops.sin(x), ops.cos(x)),
+    "tan": tan,
     "trunc": _whole(_truncated),
 }
 _COMPARISONS: dict[str, Callable[[Node, Node], Node]] = {

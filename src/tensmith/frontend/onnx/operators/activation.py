@@ -1,14 +1,12 @@
 """Activation functions."""
 
-from tensmith.base.dtypes import float64
-from tensmith.frontend.onnx.call import Call, require_fits
+from tensmith.frontend.onnx.call import Call, require_fits, single
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.graph.node import Node
 from tensmith.ops import elementwise as ops
-from tensmith.ops.activation import below_zero, tanh_gelu
-from tensmith.ops.creation import scalar, settle
-from tensmith.ops.movement import reshaped
-from tensmith.ops.precision import convert, rounds_once
+from tensmith.ops.activation import below_zero, clip, relu, silu, tanh_gelu
+from tensmith.ops.creation import scalar
+from tensmith.ops.precision import as_float, rounds_once
 from tensmith.ops.transcendental import expm1, softplus
 
 
@@ -21,12 +19,12 @@ def _plus(x: Node, term: float) -> Node:
 
 
 def _ramp(x: Node, slope: float, offset: float) -> Node:
-    return ops.minimum(ops.maximum(_plus(_times(x, slope), offset), scalar(0, x.dtype)), scalar(1, x.dtype))
+    return clip(_plus(_times(x, slope), offset), scalar(0, x.dtype), scalar(1, x.dtype))
 
 
 @converts("Relu")
-def relu(call: Call, x: Node) -> Node:
-    return ops.maximum(x, scalar(0, x.dtype))
+def relu_(call: Call, x: Node) -> Node:
+    return relu(x)
 
 
 @converts("Sigmoid")
@@ -35,13 +33,10 @@ def sigmoid(call: Call, x: Node) -> Node:
 
 
 @converts("Clip")
-def clip(call: Call, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
+def clip_(call: Call, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
     if call.version < 11:
         low, high = scalar(call["min"], x.dtype), scalar(call["max"], x.dtype)
-    for bound, limit in ((low, ops.maximum), (high, ops.minimum)):
-        if bound is not None:
-            x = limit(x, settle(reshaped(bound, ())))
-    return x
+    return clip(x, low and single(low), high and single(high))
 
 
 @converts("Gelu")
@@ -99,9 +94,8 @@ def hard_swish(call: Call, x: Node) -> Node:
 
 
 @converts("Swish")
-@rounds_once
 def swish(call: Call, x: Node) -> Node:
-    return ops.mul(x, ops.sigmoid(_times(x, call["alpha"])))
+    return silu(x, call["alpha"])
 
 
 @converts("SwiGLU")
@@ -130,7 +124,6 @@ def mish(call: Call, x: Node) -> Node:
 @converts("Shrink")
 @rounds_once
 def shrink(call: Call, x: Node) -> Node:
-    x = x if x.dtype.is_float else convert(x, float64)
-    limit, bias = call["lambd"], call["bias"]
+    x, limit, bias = as_float(x), call["lambd"], call["bias"]
     upper = ops.where(ops.less(scalar(limit, x.dtype), x), _plus(x, -bias), scalar(0, x.dtype))
     return ops.where(ops.less(x, scalar(-limit, x.dtype)), _plus(x, bias), upper)

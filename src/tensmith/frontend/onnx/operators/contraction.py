@@ -8,10 +8,11 @@ from tensmith.ir.expr.size import maximum, product
 from tensmith.ir.graph.node import Node, require
 from tensmith.ops import contraction as ops
 from tensmith.ops import convolution
+from tensmith.ops.activation import silu
 from tensmith.ops.creation import scalar
 from tensmith.ops.determinant import determinant
 from tensmith.ops.einsum import einsum
-from tensmith.ops.elementwise import add, mul, sigmoid
+from tensmith.ops.elementwise import add, mul
 from tensmith.ops.indexing import gather
 from tensmith.ops.movement import (
     along,
@@ -95,7 +96,7 @@ def causal_conv(
     y = ops.conv(channels_last(widen(whole)), weights, windows=windows, groups=channels)
     y = _biased(y, bias and widen(bias), 2)
     if call.choice("activation", "none", "silu", "swish") != "none":
-        y = mul(y, sigmoid(y))
+        y = silu(y)
     return [channels_first(convert(y, x.dtype)), sliced(whole, 2, length, kept[2])]
 
 

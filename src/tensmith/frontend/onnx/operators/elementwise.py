@@ -11,12 +11,11 @@ from tensmith.frontend.onnx.call import Call
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.graph.node import Node
-from tensmith.ops import bits, remainder, transcendental
+from tensmith.ops import arithmetic, bits, remainder, transcendental
 from tensmith.ops import elementwise as ops
 from tensmith.ops.creation import scalar
 from tensmith.ops.movement import expand
-from tensmith.ops.normalization import reciprocal
-from tensmith.ops.precision import convert, rounds_once, widen
+from tensmith.ops.precision import as_float, convert, rounds_once, widen
 from tensmith.ops.quantization import stored_bits
 
 _DIRECT: dict[str, Callable[..., Node]] = {
@@ -55,14 +54,15 @@ _DIRECT: dict[str, Callable[..., Node]] = {
     "Neg": ops.neg,
     "Not": ops.logical_not,
     "Or": ops.logical_or,
-    "Reciprocal": reciprocal,
+    "Reciprocal": arithmetic.reciprocal,
     "Round": ops.round_,
+    "Sign": arithmetic.sign,
     "Sin": ops.sin,
     "Sinh": transcendental.sinh,
     "Sqrt": ops.sqrt,
     "Sub": ops.sub,
     "Sum": rounds_once(lambda *operands: functools.reduce(ops.add, operands)),
-    "Tan": rounds_once(lambda x: ops.div(ops.sin(x), ops.cos(x))),
+    "Tan": arithmetic.tan,
     "Tanh": ops.tanh,
     "Where": ops.where,
     "Xor": ops.logical_xor,
@@ -101,7 +101,7 @@ def cast_like(call: Call, x: Node, like: Node) -> Node:
 
 @converts("Erf")
 def erf(call: Call, x: Node) -> Node:
-    return ops.erf(x) if x.dtype.is_float else convert(ops.erf(convert(x, float64)), x.dtype)
+    return convert(ops.erf(as_float(x)), x.dtype)
 
 
 @converts("IsInf")
@@ -140,10 +140,3 @@ def _holds(dtype: DType, x: Node) -> bool:
         with np.errstate(over="ignore"):
             return np.array_equal(x.data.astype(dtype.numpy), x.data)
     return x.dtype is dtype or x.dtype.bits < dtype.bits
-
-
-@converts("Sign")
-def sign(call: Call, x: Node) -> Node:
-    zero, one = scalar(0, x.dtype), scalar(1, x.dtype)
-    rest = x if x.dtype.kind == "uint" else ops.where(ops.less(x, zero), scalar(-1, x.dtype), x)
-    return ops.where(ops.less(zero, x), one, rest)

@@ -1,19 +1,18 @@
 """ONNX Runtime's fused activations, normalisations and products, which its optimisers write into files."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
 from tensmith.base.dtypes import float32, int8, int32, int64, uint8
 from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import Call, axis_of
-from tensmith.frontend.onnx.operators.activation import gelu, swish
 from tensmith.frontend.onnx.operators.contraction import matmul, scaled
 from tensmith.frontend.onnx.operators.quantization import matmul_integer
 from tensmith.frontend.onnx.registry import extension
 from tensmith.ir.graph.node import Node, constant, require
 from tensmith.ops import elementwise, normalization
+from tensmith.ops.activation import silu, tanh_gelu
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import add, cast, equal, less, less_equal, logical_and, mul, where
 from tensmith.ops.indexing import gather
@@ -44,12 +43,12 @@ def bias_gelu(call: Call, x: Node, bias: Node) -> Node:
 @extension("com.microsoft.FastGelu")
 @rounds_once
 def fast_gelu(call: Call, x: Node, bias: Node | None = None) -> Node:
-    return gelu(replace(call, attributes={"approximate": "tanh"}), plus(x, bias))
+    return tanh_gelu(plus(x, bias))
 
 
 @extension("com.microsoft.QuickGelu", alpha=1.702)
 def quick_gelu(call: Call, x: Node) -> Node:
-    return swish(call, x)
+    return silu(x, call["alpha"])
 
 
 @extension("SimplifiedLayerNormalization", outputs=2, axis=-1, epsilon=1e-5, stash_type=1)

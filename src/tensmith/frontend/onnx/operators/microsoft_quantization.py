@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensmith.base.dtypes import DType, float32
-from tensmith.frontend.onnx.call import Call
+from tensmith.frontend.onnx.call import Call, single
 from tensmith.frontend.onnx.operators.activation import leaky_relu
 from tensmith.frontend.onnx.operators.contraction import scaled
 from tensmith.frontend.onnx.operators.microsoft import plus
@@ -15,24 +15,20 @@ from tensmith.ir.graph.node import Node, Op, require
 from tensmith.ops import elementwise, quantization
 from tensmith.ops.creation import settle
 from tensmith.ops.elementwise import cast, div, mul
-from tensmith.ops.movement import reshaped, transpose
+from tensmith.ops.movement import transpose
 from tensmith.ops.reduction import mean
 
 extension("com.microsoft.QuantizeLinear", axis=1)(quantize_linear)
 extension("com.microsoft.DequantizeLinear", axis=1)(dequantize_linear)
 
 
-def _single(parameter: Node) -> Node:
-    return settle(reshaped(parameter, ()))
-
-
 def _real(q: Node, scale: Node, zero: Node | None) -> Node:
-    return quantization.dequantize(q, _single(scale), zero and _single(zero))
+    return quantization.dequantize(q, single(scale), zero and single(zero))
 
 
 def _codes(x: Node, scale: Node, zero: Node | None, dtype: DType) -> Node:
     require(dtype.is_integer and dtype.bits <= 16, f"it cannot quantise to {dtype}")
-    return quantization.saturate(div(x, _single(scale)), zero and _single(zero), dtype)
+    return quantization.saturate(div(x, single(scale)), zero and single(zero), dtype)
 
 
 def _binary(name: str, apply: Op) -> None:

@@ -8,14 +8,14 @@ from itertools import accumulate
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Axes, Call, axes_of, axis_of, by_axis, length_of
+from tensmith.frontend.onnx.call import Axes, Call, axes_of, axis_of, by_axis, length_of, single
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product
 from tensmith.ir.graph.control import size_from
 from tensmith.ir.graph.node import Node, require
 from tensmith.ops import movement as ops
-from tensmith.ops.creation import scalar, settle, size_vector
+from tensmith.ops.creation import scalar, size_vector
 from tensmith.ops.elementwise import div, equal, where
 from tensmith.ops.movement import replaced, reshaped, row
 from tensmith.ops.reduction import reduce
@@ -143,7 +143,7 @@ def pad(
         if fill is None or fill.size == 0:
             fill = scalar(call.get("value", 0), x.dtype)
         before, after = (tuple(ends.get(axis, (0, 0))[side] for axis in range(x.rank)) for side in (0, 1))
-        return ops.pad(x, settle(reshaped(fill, ())), before=before, after=after)
+        return ops.pad(x, single(fill), before=before, after=after)
     for axis, (first, last) in ends.items():
         # A negative amount crops, and the padding then comes from what is left.
         head, tail = maximum(-first, 0), maximum(-last, 0)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tensmith.base.dtypes import float32, float64, uint8
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Call, axis_of, require_fits
+from tensmith.frontend.onnx.call import Call, axis_of, require_fits, single
 from tensmith.frontend.onnx.operators.contraction import matmul
 from tensmith.frontend.onnx.operators.windows import read_windows
 from tensmith.frontend.onnx.registry import converts
@@ -30,10 +30,6 @@ from tensmith.ops.movement import (
 from tensmith.ops.precision import convert
 
 
-def _single(parameter: Node) -> Node:
-    return settle(reshaped(parameter, ()))
-
-
 def _by_granularity(
     call: Call, x: Node, scale: Node, zero: Node | None, apply: Callable[[Node, Node, Node | None], Node]
 ) -> Node:
@@ -41,7 +37,7 @@ def _by_granularity(
     block = call.get("block_size", 0)
     require(block >= 0, f"its block_size is {block}")
     if scale.size == 1:
-        return apply(x, _single(scale), zero and _single(zero))
+        return apply(x, single(scale), zero and single(zero))
     axis = axis_of(call.get("axis", 1), x.rank)
     extent = x.shape[axis]
     if block == 0:
@@ -105,12 +101,12 @@ def dequantize_packed(call: Call, x: Node) -> Node:
 def _per_row(parameter: Node) -> Node:
     """A vector has an element for each row of the left operand. It already suits the right's columns."""
     if parameter.size == 1:
-        return _single(parameter)
+        return single(parameter)
     return along(parameter, 0, 2) if parameter.rank == 1 else parameter
 
 
 def _per_column(parameter: Node) -> Node:
-    return _single(parameter) if parameter.size == 1 else parameter
+    return single(parameter) if parameter.size == 1 else parameter
 
 
 def _centred(q: Node, zero: Node | None) -> Node:
@@ -153,7 +149,7 @@ def _convolved(call: Call, x: Node, w: Node, x_zero: Node | None, w_zero: Node |
     """The integer sums, channels-last. Padding follows centring, so it stands for real zeros."""
     require(x.rank == w.rank, f"its input {x} and its weights {w} differ in rank")
     windows, _ = read_windows(call, x, call.get("kernel_shape") or w.shape[2:])
-    image = _centred(channels_last(x), x_zero and _single(x_zero))
+    image = _centred(channels_last(x), x_zero and single(x_zero))
     weights = _centred(transpose(w, order=(*range(2, w.rank), 1, 0)), w_zero and _per_column(w_zero))
     return contraction.conv(image, weights, windows=windows, groups=call["group"])
 
@@ -182,5 +178,5 @@ def qlinear_conv(
     if bias is not None:
         sums = add(sums, reshaped(bias, sums.shape[-1:]))
     return channels_first(
-        _requantized(sums, _single(x_scale), _per_column(w_scale), _single(scale), _single(zero))
+        _requantized(sums, single(x_scale), _per_column(w_scale), single(scale), single(zero))
     )

@@ -11,9 +11,10 @@ from tensmith.frontend.onnx.registry import NEWEST_OPSET, OPERATORS, converts
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import Node, require
 from tensmith.ops import flow
+from tensmith.ops.activation import clip
 from tensmith.ops.contraction import matmul
 from tensmith.ops.creation import scalar
-from tensmith.ops.elementwise import add, less, maximum, minimum, mul, sub, where
+from tensmith.ops.elementwise import add, less, mul, sub, where
 from tensmith.ops.indexing import checked
 from tensmith.ops.movement import concat, expand, flip, moved, reshaped, row, same_shape, sliced
 from tensmith.ops.precision import convert, widen
@@ -76,7 +77,7 @@ class _Cell:
 
     def activate(self, which: int, x: Node) -> Node:
         if (limit := self.call.get("clip")) is not None:
-            x = minimum(maximum(x, scalar(-limit, x.dtype)), scalar(limit, x.dtype))
+            x = clip(x, scalar(-limit, x.dtype), scalar(limit, x.dtype))
         return self.activations[which](x)
 
 

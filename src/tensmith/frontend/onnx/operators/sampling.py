@@ -18,6 +18,7 @@ from tensmith.ir.graph.evaluate import evaluate, is_foldable
 from tensmith.ir.graph.graph import ancestors
 from tensmith.ir.graph.node import Node, constant, require
 from tensmith.ops import boxes, elementwise, interpolation
+from tensmith.ops.activation import clip
 from tensmith.ops.creation import scalar, settle, size_vector
 from tensmith.ops.elementwise import div, mul, round_
 from tensmith.ops.indexing import checked
@@ -83,7 +84,7 @@ def _resized(x: Node, axes: Sequence[int], scalings: Sequence[Scaling], method: 
         x = resize(x, axis, scaling, method)
     if x.dtype.is_float and not dtype.is_float:
         low, high = (scalar(limit, x.dtype) for limit in dtype.limits)
-        x = elementwise.minimum(elementwise.maximum(round_(x), low), high)
+        x = clip(round_(x), low, high)
     return convert(x, dtype)
 
 
