@@ -15,6 +15,11 @@ def replaced(items: Sequence[Size], axis: int, item: Size) -> Index:
     return (*items[:axis], item, *items[axis + 1 :])
 
 
+def from_start(position: Size, extent: Size) -> Size:
+    """A position that counts from the end when negative, as one that does not. It is not clamped."""
+    return position + extent * minimum(maximum(-position, 0), 1)
+
+
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(order.index(axis) for axis in range(len(order)))
 

@@ -2,25 +2,15 @@
 
 import math
 
-from tensmith.base.dtypes import int64
+from tensmith.base.dtypes import boolean, int64, uint8
 from tensmith.ir.expr.formula import Combiner, Formula, Tensor, compute, reduce_over
 from tensmith.ir.expr.scalar import Expr, expr, select
 from tensmith.ir.expr.size import Size, minimum, product
 from tensmith.ir.graph.node import Node, op, require, require_at_most
 from tensmith.ops.creation import scalar
-from tensmith.ops.elementwise import (
-    absolute,
-    add,
-    div,
-    equal,
-    exp,
-    is_nan,
-    logical_or,
-    sub,
-    where,
-)
+from tensmith.ops.elementwise import absolute, add, div, equal, exp, is_nan, logical_or, mul, sub, where
 from tensmith.ops.movement import replaced
-from tensmith.ops.precision import convert, rounds_once
+from tensmith.ops.precision import convert, rounds_once, widen
 from tensmith.ops.transcendental import log1p
 
 
@@ -46,6 +36,19 @@ def total(x: Node, axes: tuple[int, ...]) -> Node:
 @rounds_once
 def mean(x: Node, axes: tuple[int, ...]) -> Node:
     return div(total(x, axes), scalar(product(x.shape[axis] for axis in axes), x.dtype))
+
+
+def mean_and_variance(x: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
+    """In the arithmetic type."""
+    wide = widen(x)
+    centred = sub(wide, centre := mean(wide, axes))
+    return centre, mean(mul(centred, centred), axes)
+
+
+def extreme(x: Node, combiner: Combiner, axes: tuple[int, ...]) -> Node:
+    """The maximum or the minimum, of bools too."""
+    ordered = convert(x, uint8) if x.dtype is boolean else x
+    return convert(reduce(ordered, combiner=combiner, axes=axes), x.dtype)
 
 
 def log_of_powers(shifted: Node, axes: tuple[int, ...]) -> Node:

@@ -15,7 +15,7 @@ from tensmith.ops import elementwise as ops
 from tensmith.ops.broadcasting import broadcast_shapes
 from tensmith.ops.creation import scalar
 from tensmith.ops.indexing import gather, gather_elements, gather_nd
-from tensmith.ops.movement import moved, reshaped
+from tensmith.ops.movement import from_start, moved, reshaped
 from tensmith.ops.precision import convert
 
 _FARTHEST = 1 << 61  # a slice's bound is clamped to this, so that sums of bounds cannot overflow
@@ -82,12 +82,8 @@ def _pick(x: Node, axis: int, item: Any) -> Node:
     position = item if isinstance(item, Poly) else integer(item, "an index")
     outside = at_most(extent, position) or at_most(position + 1, -extent)
     require(not outside, f"index {position} is out of range for an axis of size {extent}")
-    row = movement.slice_(x, axis=axis, start=_from_start(position, extent), count=1)
+    row = movement.slice_(x, axis=axis, start=from_start(position, extent), count=1)
     return reshaped(row, (*x.shape[:axis], *x.shape[axis + 1 :]))
-
-
-def _from_start(position: Size, extent: Size) -> Size:
-    return position + extent * minimum(maximum(-position, 0), 1)
 
 
 def _bound(value: Any) -> Size:
@@ -109,8 +105,8 @@ def sliced(x: Node, axis: int, item: slice) -> Node:
     # Each end is clamped on its own side only, which gives x[1:] and x[:-1] the same size by algebra.
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
     lower, upper = (item.start, item.stop) if step > 0 else (item.stop, item.start)
-    first = low if lower is None else maximum(_from_start(_bound(lower), extent), low)
-    last = high if upper is None else minimum(_from_start(_bound(upper), extent), high)
+    first = low if lower is None else maximum(from_start(_bound(lower), extent), low)
+    last = high if upper is None else minimum(from_start(_bound(upper), extent), high)
     start, count = first if step > 0 else last, ceil_div(maximum(last - first, 0), abs(step))
     if (start, count, step) == (0, extent, 1):
         return x

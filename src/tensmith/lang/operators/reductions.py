@@ -3,17 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from tensmith.base.dtypes import boolean, float64, int64, uint8
+from tensmith.base.dtypes import boolean, int64
 from tensmith.ir.expr.formula import Combiner, Formula, Tensor, compute
 from tensmith.ir.expr.size import minimum, product
 from tensmith.ir.graph.node import Node, op, require_at_most
 from tensmith.lang.expressions import Expr
 from tensmith.lang.operation import operator
 from tensmith.lang.operators.arguments import along, axes_of
-from tensmith.ops import elementwise as ops
 from tensmith.ops import ordering, reduction
 from tensmith.ops.movement import reshaped
-from tensmith.ops.precision import convert, rounds_once
+from tensmith.ops.precision import as_float, convert
 
 Axes = tuple[int, ...]
 
@@ -31,10 +30,6 @@ def _counted(x: Node) -> Node:
     return convert(x, int64) if x.dtype is boolean else x
 
 
-def _real(x: Node) -> Node:
-    return x if x.dtype.is_float else convert(x, float64)
-
-
 @op
 def not_empty(x: Tensor, *, axes: Axes) -> Formula:
     count = product(x.shape[axis] for axis in axes)
@@ -43,30 +38,24 @@ def not_empty(x: Tensor, *, axes: Axes) -> Formula:
     return compute(x.dtype, x.shape, lambda *i: x[i])
 
 
-def _extreme(combiner: Combiner, x: Node, axes: Axes) -> Node:
-    ordered = convert(x, uint8) if x.dtype is boolean else x
-    return convert(reduction.reduce(ordered, combiner=combiner, axes=axes), x.dtype)
-
-
 def _checked_extreme(combiner: Combiner, x: Node, axes: Axes) -> Node:
     checked = not_empty(x, axes=axes)
-    return _extreme(combiner, checked if checked.checks else x, axes)
+    return reduction.extreme(checked if checked.checks else x, combiner, axes)
 
 
 def _truth(combiner: Combiner, x: Node, axes: Axes) -> Node:
-    return _extreme(combiner, convert(x, boolean), axes)
+    return reduction.extreme(convert(x, boolean), combiner, axes)
 
 
-@rounds_once
 def _variance(x: Node, axes: Axes) -> Node:
-    centred = ops.sub(x, reduction.mean(x, axes))
-    return reduction.mean(ops.mul(centred, centred), axes)
+    x = as_float(x)
+    return convert(reduction.mean_and_variance(x, axes)[1], x.dtype)
 
 
 sum_ = _reduction("sum", lambda x, axes: reduction.total(_counted(x), axes))
 prod = _reduction("prod", lambda x, axes: reduction.reduce(_counted(x), combiner="prod", axes=axes))
-mean = _reduction("mean", lambda x, axes: reduction.mean(_real(x), axes))
-variance = _reduction("variance", lambda x, axes: _variance(_real(x), axes))
+mean = _reduction("mean", lambda x, axes: reduction.mean(as_float(x), axes))
+variance = _reduction("variance", _variance)
 max_ = _reduction("max", lambda x, axes: _checked_extreme("max", x, axes))
 min_ = _reduction("min", lambda x, axes: _checked_extreme("min", x, axes))
 any_ = _reduction("any", lambda x, axes: _truth("max", x, axes))

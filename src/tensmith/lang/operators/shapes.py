@@ -173,9 +173,7 @@ def split(x: Node, sections: Any, axis: int = 0) -> list[Node]:
 
 @operator
 def flip(x: Node, axis: Any = None) -> Node:
-    for place in axes_of(axis, x.rank):
-        x = movement.slice_(x, axis=place, start=x.shape[place] - 1, count=x.shape[place], step=-1)
-    return x
+    return movement.flip(x, axes_of(axis, x.rank))
 
 
 @operator

@@ -14,10 +14,10 @@ from tensmith.ops import normalization
 from tensmith.ops.attention import all_masks, attend, band
 from tensmith.ops.contraction import any_matmul
 from tensmith.ops.creation import scalar
-from tensmith.ops.elementwise import add, mul, sub
+from tensmith.ops.elementwise import add, mul
 from tensmith.ops.movement import along, expand, moved, reshaped
 from tensmith.ops.precision import convert, rounds_once, widen
-from tensmith.ops.reduction import mean
+from tensmith.ops.reduction import mean_and_variance
 
 
 @converts("mm.default", "bmm.default", "matmul")
@@ -140,9 +140,7 @@ def batch_norm_of_batch(
     epsilon: float,
 ) -> list[Node]:
     """With the batch's own statistics, which is also how instance normalisation arrives."""
-    wide, axes = widen(x), (0, *range(2, x.rank))
-    centred = sub(wide, centre := mean(wide, axes))
-    statistics = [reshaped(each, x.shape[1:2]) for each in (centre, mean(mul(centred, centred), axes))]
+    statistics = [reshaped(each, x.shape[1:2]) for each in mean_and_variance(x, (0, *range(2, x.rank)))]
     return batch_norm(call, x, scale, bias, statistics[0], statistics[1], momentum, epsilon)
 
 

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.aten.call import Call, axes_of, axis_of, converts, tensor
-from tensmith.ir.expr.size import Size, at_most, maximum, minimum
+from tensmith.ir.expr.size import Size, at_most, maximum
 from tensmith.ir.graph.node import Node
 from tensmith.ops import movement as ops
 from tensmith.ops.bits import reinterpret
@@ -68,13 +68,9 @@ def cat(call: Call, tensors: Sequence[Node], dim: int = 0) -> Node:
     return parts[0] if len(parts) == 1 else ops.concat(*parts, axis=axis_of(dim, parts[0]))
 
 
-def _from_start(position: Size, extent: Size) -> Size:
-    return position + extent * minimum(maximum(-position, 0), 1)
-
-
 def _slice_start(start: Size | None, extent: Size) -> Size:
     """It needs no upper limit, since a slice that starts beyond the end takes nothing."""
-    return 0 if start is None or at_most(start, -_ENDLESS) else maximum(_from_start(start, extent), 0)
+    return 0 if start is None or at_most(start, -_ENDLESS) else maximum(ops.from_start(start, extent), 0)
 
 
 @converts("slice")
@@ -89,7 +85,7 @@ def slice_(call: Call, x: Node, dim: int = 0, start: Any = None, end: Any = None
 @converts("select")
 def select(call: Call, x: Node, dim: int, index: Size) -> Node:
     axis = axis_of(dim, x)
-    row = ops.sliced(x, axis, _from_start(index, x.shape[axis]), 1)
+    row = ops.sliced(x, axis, ops.from_start(index, x.shape[axis]), 1)
     return ops.reshaped(row, (*x.shape[:axis], *x.shape[axis + 1 :]))
 
 

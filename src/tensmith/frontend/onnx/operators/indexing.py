@@ -11,7 +11,7 @@ from tensmith.ops import indexing as ops
 from tensmith.ops.creation import iota, scalar, settle
 from tensmith.ops.data_sizes import slice_by_data
 from tensmith.ops.elementwise import less, less_equal, sub, where
-from tensmith.ops.movement import along, expand, reshaped, slice_
+from tensmith.ops.movement import along, expand, from_start, reshaped, slice_
 
 _ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
 
@@ -102,10 +102,9 @@ def _is_endless(bound: Size, extent: Size) -> bool:
 
 
 def _from_start(position: Size, extent: Size) -> Size:
-    """A position that counts from the end when negative, as one that does not. It is not clamped."""
     if _is_endless(position, extent):
         return extent if at_most(0, position) else -1
-    return position + extent * minimum(maximum(-position, 0), 1)
+    return from_start(position, extent)
 
 
 def _forward(first: Size, last: Size, extent: Size) -> tuple[Size, Size]:

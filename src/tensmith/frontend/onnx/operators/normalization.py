@@ -13,8 +13,8 @@ from tensmith.ops import normalization as ops
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import absolute, add, div, equal, mul, power, sqrt, sub, where
 from tensmith.ops.movement import along, expand, reshape, reshaped
-from tensmith.ops.precision import convert, rounds_once, widen
-from tensmith.ops.reduction import mean, position_of_extreme, total
+from tensmith.ops.precision import convert, rounds_once
+from tensmith.ops.reduction import mean, mean_and_variance, position_of_extreme, total
 from tensmith.ops.windows import Window, pool
 
 
@@ -75,9 +75,7 @@ def batch_normalization(call: Call, x: Node, *parameters: Node) -> list[Node]:
     scale, bias, centre, variance = _per_channel(image, *parameters)
     running = []
     if call.get("training_mode"):
-        wide, axes = widen(image), (0, *range(2, image.rank))
-        centred = sub(wide, own_centre := mean(wide, axes))
-        own = _per_channel(image, own_centre, mean(mul(centred, centred), axes))
+        own = _per_channel(image, *mean_and_variance(image, (0, *range(2, image.rank))))
         running = [_blended(old, new, call["momentum"]) for old, new in zip((centre, variance), own)]
         centre, variance = own
     return [

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from tensmith.base.dtypes import boolean, float64, uint8
 from tensmith.frontend.onnx.call import Axes, Call, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.formula import Combiner
@@ -10,27 +9,18 @@ from tensmith.ir.graph.node import Node
 from tensmith.ops.elementwise import absolute, log, mul, sqrt
 from tensmith.ops.movement import reshaped
 from tensmith.ops.ordering import cumulative
-from tensmith.ops.precision import convert, rounds_once
-from tensmith.ops.reduction import log_sum_exp, mean, position_of_extreme, reduce, total
-
-
-def _real(x: Node) -> Node:
-    return x if x.dtype.is_float else convert(x, float64)
-
-
-def _extreme(x: Node, combiner: Combiner, axes: Axes) -> Node:
-    return reduce(convert(x, uint8) if x.dtype is boolean else x, combiner=combiner, axes=axes)
-
+from tensmith.ops.precision import as_float, rounds_once
+from tensmith.ops.reduction import extreme, log_sum_exp, mean, position_of_extreme, reduce, total
 
 # Each result is converted back to its operand's type.
 _REDUCTIONS: dict[str, Callable[[Node, Axes], Node]] = {
     "ReduceL1": lambda x, axes: total(absolute(x), axes),
-    "ReduceL2": lambda x, axes: sqrt(total(mul(real := _real(x), real), axes)),
-    "ReduceLogSum": lambda x, axes: log(total(_real(x), axes)),
-    "ReduceLogSumExp": lambda x, axes: log_sum_exp(_real(x), axes),
-    "ReduceMax": lambda x, axes: _extreme(x, "max", axes),
+    "ReduceL2": lambda x, axes: sqrt(total(mul(real := as_float(x), real), axes)),
+    "ReduceLogSum": lambda x, axes: log(total(as_float(x), axes)),
+    "ReduceLogSumExp": lambda x, axes: log_sum_exp(as_float(x), axes),
+    "ReduceMax": lambda x, axes: extreme(x, "max", axes),
     "ReduceMean": mean,
-    "ReduceMin": lambda x, axes: _extreme(x, "min", axes),
+    "ReduceMin": lambda x, axes: extreme(x, "min", axes),
     "ReduceProd": lambda x, axes: reduce(x, combiner="prod", axes=axes),
     "ReduceSum": total,
     "ReduceSumSquare": lambda x, axes: total(mul(x, x), axes),
