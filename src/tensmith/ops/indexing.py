@@ -8,8 +8,10 @@ from tensmith.ir.expr.formula import Fail, Formula, Tensor, compute, lookup, whe
 from tensmith.ir.expr.index import Index
 from tensmith.ir.expr.scalar import Expr, cast, expr, in_range, select
 from tensmith.ir.expr.size import Size
-from tensmith.ir.graph.node import op, require, require_at_most, require_equal
-from tensmith.ops.movement import replaced
+from tensmith.ir.graph.node import Node, op, require, require_at_most, require_equal
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.elementwise import less_equal, sub, where
+from tensmith.ops.movement import replaced, reshaped
 
 
 def at_index(index: Expr, extent: Size, element: Callable[[Size], Expr], from_end: bool = True) -> Expr:
@@ -80,3 +82,11 @@ def checked(indices: Tensor, *, extent: Size, from_end: bool = True) -> Formula:
         return at_index(indices[i], extent, expr, from_end)
 
     return compute(int64, indices.shape, element)
+
+
+def triangle(x: Node, offset: Node, upper: bool) -> Node:
+    """`x` with zeros below a diagonal, if `upper`, or else above it."""
+    rows, columns = (iota(count=count, dtype=int64) for count in x.shape[-2:])
+    diagonals = sub(columns, reshaped(rows, (x.shape[-2], 1)))
+    kept = less_equal(offset, diagonals) if upper else less_equal(diagonals, offset)
+    return where(kept, x, scalar(0, x.dtype))

@@ -9,19 +9,9 @@ from tensmith.ir.expr.scalar import Expr, equal, not_equal, primitive, select
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.types import TensorType
 from tensmith.ir.schedule.lanes import SCALAR
+from tensmith.ops import elementwise as ops
 from tensmith.ops.creation import scalar
-from tensmith.ops.elementwise import (
-    FLOATS,
-    INTEGERS,
-    absolute,
-    div,
-    elementwise,
-    less,
-    mul,
-    neg,
-    sub,
-    where,
-)
+from tensmith.ops.elementwise import FLOATS, INTEGERS, elementwise
 from tensmith.ops.movement import expand
 from tensmith.ops.precision import convert, rounds_once
 from tensmith.ops.routine import Loops, routine
@@ -73,17 +63,31 @@ def binary_remainder(kernel: Loops, node: Node) -> None:
 def truncated(a: Node, b: Node) -> Node:
     """For floats this is long division, since one rounded quotient is wrong when `a` dwarfs `b`."""
     if a.dtype.is_integer:
-        return sub(a, mul(div(a, b), b))
+        return ops.sub(a, ops.mul(ops.div(a, b), b))
     if a.dtype is float64:
-        rest = binary_remainder(*(expand(absolute(x), shape=other.shape) for x, other in ((a, b), (b, a))))
+        rest = binary_remainder(
+            *(expand(ops.absolute(x), shape=other.shape) for x, other in ((a, b), (b, a)))
+        )
     else:
-        rest, divisor = (absolute(convert(x, float64)) for x in (a, b))
+        rest, divisor = (ops.absolute(convert(x, float64)) for x in (a, b))
         for digit in reversed(range(_DIGITS)):
-            rest = _take_multiple(rest, mul(divisor, scalar(2.0 ** (_DIGIT_BITS * digit), float64)))
+            rest = _take_multiple(rest, ops.mul(divisor, scalar(2.0 ** (_DIGIT_BITS * digit), float64)))
     rest = convert(rest, a.dtype)
-    return where(less(a, scalar(0, a.dtype)), neg(rest), rest)
+    return ops.where(ops.less(a, scalar(0, a.dtype)), ops.neg(rest), rest)
 
 
 @rounds_once
 def floored(a: Node, b: Node) -> Node:
     return modulo(a, b) if a.dtype.is_integer else _follow_divisor(truncated(a, b), b)
+
+
+@rounds_once
+def floor_divide(a: Node, b: Node) -> Node:
+    """From the exact remainder, since the floor of a rounded quotient makes 1 // 0.1 ten."""
+    rest, zero = truncated(a, b), scalar(0, a.dtype)
+    whole = ops.div(a, b)
+    if a.dtype.is_float:
+        whole = ops.where(ops.equal(b, zero), whole, ops.round_(ops.div(ops.sub(a, rest), b)))
+    above = ops.logical_and(ops.less(zero, rest), ops.less(b, zero))
+    below = ops.logical_and(ops.less(rest, zero), ops.less(zero, b))
+    return ops.sub(whole, convert(ops.logical_or(above, below), a.dtype))

@@ -12,8 +12,7 @@ from tensmith.ops import activation, arithmetic, transcendental
 from tensmith.ops import elementwise as ops
 from tensmith.ops import remainder as remainders
 from tensmith.ops.bits import shift
-from tensmith.ops.creation import scalar
-from tensmith.ops.precision import as_float, convert, rounds_once
+from tensmith.ops.precision import as_float
 
 
 def _unary(name: str, function: Callable[[Node], Node]) -> Callable[..., Expr]:
@@ -48,25 +47,8 @@ def _divide(a: Node, b: Node) -> Node:
     return ops.div(as_float(a), as_float(b))
 
 
-@rounds_once
-def _floor_divide(a: Node, b: Node) -> Node:
-    """From the exact remainder, since the floor of a rounded quotient makes 1 // 0.1 ten."""
-    rest, zero = remainders.truncated(a, b), scalar(0, a.dtype)
-    whole = ops.div(a, b)
-    if a.dtype.is_float:
-        whole = ops.where(ops.equal(b, zero), whole, ops.round_(ops.div(ops.sub(a, rest), b)))
-    above = ops.logical_and(ops.less(zero, rest), ops.less(b, zero))
-    below = ops.logical_and(ops.less(rest, zero), ops.less(zero, b))
-    return ops.sub(whole, convert(ops.logical_or(above, below), a.dtype))
-
-
-def _sign(x: Node) -> Node:
-    zero, one = scalar(0, x.dtype), scalar(1, x.dtype)
-    return ops.where(ops.less(zero, x), one, ops.where(ops.less(x, zero), ops.neg(one), x))
-
-
 add, subtract, multiply = _binary("add", ops.add), _binary("subtract", ops.sub), _binary("multiply", ops.mul)
-divide, floor_divide = _binary("divide", _divide), _binary("floor_divide", _floor_divide)
+divide, floor_divide = _binary("divide", _divide), _binary("floor_divide", remainders.floor_divide)
 remainder, fmod = _binary("remainder", remainders.floored), _binary("fmod", remainders.truncated)
 power = _binary("power", lambda a, b: (ops.power if a.dtype.is_float else ops.integer_power)(a, b))
 maximum, minimum = _binary("maximum", ops.maximum), _binary("minimum", ops.minimum)
@@ -85,7 +67,11 @@ left_shift = _binary("left_shift", lambda a, b: shift(a, b, left=True))
 right_shift = _binary("right_shift", lambda a, b: shift(a, b, left=False))
 invert = _unary("invert", _bits(ops.logical_not, ops.bitwise_not))
 
-negative, abs_, sign = _unary("negative", ops.neg), _unary("abs", ops.absolute), _unary("sign", _sign)
+negative, abs_, sign = (
+    _unary("negative", ops.neg),
+    _unary("abs", ops.absolute),
+    _unary("sign", arithmetic.sign),
+)
 floor, ceil, round_ = _unary("floor", ops.floor), _unary("ceil", ops.ceil), _unary("round", ops.round_)
 square, sqrt = _unary("square", lambda x: ops.mul(x, x)), _real("sqrt", ops.sqrt)
 rsqrt = _real("rsqrt", arithmetic.rsqrt)

@@ -23,7 +23,8 @@ from tensmith.lang.operators.arguments import (
 from tensmith.lang.operators.indexing import sliced
 from tensmith.ops import data_sizes, movement
 from tensmith.ops import elementwise as ops
-from tensmith.ops.creation import iota, scalar
+from tensmith.ops.creation import iota
+from tensmith.ops.indexing import triangle
 from tensmith.ops.movement import moved, replaced, reshaped
 from tensmith.ops.precision import convert
 
@@ -210,20 +211,16 @@ def pad(x: Node, widths: Any, mode: str = "constant", value: Any = False) -> Nod
     return x
 
 
-def _triangle(x: Node, k: Any, lower: bool) -> Node:
+def _triangle(x: Node, k: Any, upper: bool) -> Node:
     require(x.rank >= 2, "it needs two axes or more")
-    offset = tensor(size_of(k))
-    rows, columns = (iota(count=size, dtype=offset.dtype) for size in x.shape[-2:])
-    diagonal = ops.add(movement.along(rows, 0, 2), offset)
-    kept = ops.less_equal(columns, diagonal) if lower else ops.less_equal(diagonal, columns)
-    return ops.where(kept, x, scalar(0, x.dtype))
+    return triangle(x, tensor(size_of(k)), upper)
 
 
 @operator
 def tril(x: Node, k: Any = 0) -> Node:
-    return _triangle(x, k, lower=True)
+    return _triangle(x, k, upper=False)
 
 
 @operator
 def triu(x: Node, k: Any = 0) -> Node:
-    return _triangle(x, k, lower=False)
+    return _triangle(x, k, upper=True)

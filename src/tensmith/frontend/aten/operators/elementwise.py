@@ -59,17 +59,9 @@ def _round(x: Node, decimals: int = 0) -> Node:
 
 
 def _divide(a: Node, b: Node, rounding_mode: str | None = None) -> Node:
-    quotient = ops.div(a, b)
-    if rounding_mode != "floor":
-        return quotient if rounding_mode is None else _whole(_truncated)(quotient)
-    # From the exact remainder, since 1 / 0.1 rounds up to 10 and its floor is 9.
-    rest, zero = remainder.truncated(a, b), _number(0, a)
-    exact = _whole(ops.round_)(ops.div(ops.sub(a, rest), b))
-    opposed = ops.logical_xor(ops.less(rest, zero), ops.less(b, zero))
-    floored = ops.sub(
-        exact, convert(ops.logical_and(opposed, ops.logical_not(ops.equal(rest, zero))), a.dtype)
-    )
-    return ops.where(ops.equal(b, zero), quotient, floored)
+    if rounding_mode == "floor":
+        return remainder.floor_divide(a, b)
+    return ops.div(a, b) if rounding_mode is None else _whole(_truncated)(ops.div(a, b))
 
 
 def _power(base: Node, exponent: Node) -> Node:

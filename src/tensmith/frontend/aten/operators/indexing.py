@@ -10,12 +10,12 @@ from tensmith.ir.expr.size import product
 from tensmith.ir.graph.node import Node
 from tensmith.ops import data_sizes
 from tensmith.ops.creation import iota, scalar
-from tensmith.ops.elementwise import add, div, maximum, mul, sub, where
+from tensmith.ops.elementwise import add, div, maximum, mul, where
 from tensmith.ops.indexing import checked, gather, gather_elements
 from tensmith.ops.movement import concat, expand, inverse, reshaped, sliced, transpose
 from tensmith.ops.ordering import cumulative
 from tensmith.ops.precision import convert
-from tensmith.ops.remainder import floored
+from tensmith.ops.remainder import floor_divide
 from tensmith.ops.scatter import Reduction, scatter_elements, scatter_rows
 
 _REDUCTIONS: dict[str | None, Reduction] = {
@@ -144,7 +144,7 @@ def scatter_reduce(
         raise UnsupportedError("bool has no mean")
     counts = scatter(call, expand(scalar(include_self, int64), shape=x.shape), dim, index, 1, "sum")
     counts = convert(maximum(counts, scalar(1, int64)), x.dtype)
-    return div(result if x.dtype.is_float else sub(result, floored(result, counts)), counts)
+    return (div if x.dtype.is_float else floor_divide)(result, counts)
 
 
 @converts("masked_scatter")

@@ -1,16 +1,16 @@
 """Operators that pick elements by index."""
 
 from tensmith.base.dtypes import int64
-from tensmith.frontend.onnx.call import Call, axes_of, axis_of, by_axis, element, length_of
+from tensmith.frontend.onnx.call import Call, axes_of, axis_of, by_axis, element, length_of, single
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.piecewise import shortened
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum
 from tensmith.ir.graph.known import known_elements
 from tensmith.ir.graph.node import Node, constant, require
 from tensmith.ops import indexing as ops
-from tensmith.ops.creation import iota, scalar, settle
+from tensmith.ops.creation import iota, scalar
 from tensmith.ops.data_sizes import slice_by_data
-from tensmith.ops.elementwise import less, less_equal, sub, where
+from tensmith.ops.elementwise import less, sub, where
 from tensmith.ops.movement import along, expand, from_start, reshaped, slice_
 
 _ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
@@ -54,11 +54,7 @@ def reverse_sequence(call: Call, x: Node, lengths: Node) -> Node:
 @converts("Trilu")
 def trilu(call: Call, x: Node, k: Node | None = None) -> Node:
     require(x.rank >= 2, f"it needs a matrix, but has {x}")
-    rows, columns = (iota(count=count, dtype=int64) for count in x.shape[-2:])
-    diagonals = sub(columns, reshaped(rows, (x.shape[-2], 1)))
-    edge = scalar(0, int64) if k is None else settle(reshaped(k, ()))
-    kept = less_equal(edge, diagonals) if call["upper"] else less_equal(diagonals, edge)
-    return where(kept, x, scalar(0, x.dtype))
+    return ops.triangle(x, scalar(0, int64) if k is None else single(k), bool(call["upper"]))
 
 
 @converts("Slice", fixed=("starts", "ends", "axes", "steps"))
