@@ -3,10 +3,14 @@
 import itertools
 from contextlib import closing
 
+import mpmath
 import numpy as np
 import pytest
 
+import tensmith
+from tensmith import lang
 from tensmith.distributed import ThreadSession
+from tensmith.llm.architectures.decoder import _ACTIVATIONS
 from tensmith.llm.engine import CHUNK_TOKENS, open_engine
 from tests.llm.checkpoints import (
     BFLOAT16,
@@ -145,3 +149,15 @@ def test_tensors_are_found_as_transformers_finds_them(tmp_path, head):
     if head == "only":
         del tensors["wte.weight"]
     check(write_checkpoint(tmp_path, config, tensors))
+
+
+def test_the_tanh_gelu_does_not_cancel_below_zero():
+    def exact(x):
+        return x * (1 + mpmath.tanh(mpmath.sqrt(2 / mpmath.pi) * (x + 0.044715 * x**3))) / 2
+
+    points = np.linspace(-8, 8, 65, dtype=np.float32)
+    with mpmath.workdps(60):
+        expected = [float(exact(mpmath.mpf(float(point)))) for point in points]
+    x = lang.var("x", points.shape)
+    with tensmith.compile(lang.function([x], _ACTIVATIONS["gelu_tanh"](x))) as model:
+        np.testing.assert_allclose(model.run({"x": points})[0], expected, rtol=2e-5)

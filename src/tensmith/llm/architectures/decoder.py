@@ -7,7 +7,6 @@ Activations are float32 `[tokens, width]`, and heads are `[1, heads, tokens, hea
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,18 +24,15 @@ from tensmith.llm.quantising import BLOCK, Quantiser
 from tensmith.llm.sharding import shards
 from tensmith.llm.steps import cache_names
 from tensmith.llm.tensor_files import Tensors
+from tensmith.ops.activation import tanh_gelu
 
 _HEAD = "lm_head.weight"
 _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # that old checkpoints saved
 
 
-def _gelu_tanh(x: Expr) -> Expr:
-    return 0.5 * x * (1 + lang.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
-
-
 _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "gelu": lang.gelu,
-    "gelu_tanh": _gelu_tanh,
+    "gelu_tanh": lambda x: lang.apply(tanh_gelu, x),
     "relu": lang.relu,
     "silu": lang.silu,
 }
