@@ -19,7 +19,7 @@ class Chooser(Protocol):
 
 
 @dataclass(frozen=True)
-class Request:
+class DecodeRequest:
     sampler: Chooser
     stop_ids: frozenset[int]
     end: int  # the most tokens, with the prompt's
@@ -39,7 +39,9 @@ class Backend(Protocol):
     def run(self, cache: Any, ids: Sequence[int], past: int, rows: int) -> NDArray[np.float32]:
         """As `KeyValueCache.run`."""
 
-    def extend(self, cache: Any, history: list[int], past: int, request: Request, eager: bool) -> list[int]:
+    def extend(
+        self, cache: Any, history: list[int], past: int, request: DecodeRequest, eager: bool
+    ) -> list[int]:
         """Run `history[past:]`, and give the next id. Unless `eager`, it may run that too, and so on."""
 
     def free(self, cache: Any) -> None: ...
@@ -61,7 +63,7 @@ class InProcess:
         return cache.run(ids, past, rows)
 
     def extend(
-        self, cache: KeyValueCache, history: list[int], past: int, request: Request, eager: bool
+        self, cache: KeyValueCache, history: list[int], past: int, request: DecodeRequest, eager: bool
     ) -> list[int]:
         return [int(request.sampler.choose(cache.run(history[past:], past, 1)[0], history))]
 

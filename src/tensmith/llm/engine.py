@@ -20,7 +20,7 @@ from tensmith.base.errors import ClosedError, InputError, TensmithError, Unsuppo
 from tensmith.base.numbers import checked_count
 from tensmith.base.resources import close_all
 from tensmith.llm.architectures.settings import Settings
-from tensmith.llm.backends import Backend, Chooser, InProcess, Request
+from tensmith.llm.backends import Backend, Chooser, DecodeRequest, InProcess
 from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
 from tensmith.llm.sharding import require_enough_to_share
@@ -115,7 +115,7 @@ class Engine:
         self, prompt: Sequence[int], sampler: Chooser, limit: int, stop_ids: frozenset[int]
     ) -> "Generation":
         history = self.checked_ids(prompt)
-        request = Request(sampler, stop_ids, min(len(history) + limit, self.context_length))
+        request = DecodeRequest(sampler, stop_ids, min(len(history) + limit, self.context_length))
         sequence = self._borrow(history)
         del sequence.ids[min(sequence.shared_with(history), len(history) - 1) :]  # the last gives the logits
         return Generation(self, sequence, self._ids(sequence, history, request))
@@ -132,7 +132,7 @@ class Engine:
         if self._closed:
             raise ClosedError("the model is closed")
 
-    def _ids(self, sequence: _Sequence, history: list[int], request: Request) -> Iterator[int]:
+    def _ids(self, sequence: _Sequence, history: list[int], request: DecodeRequest) -> Iterator[int]:
         if len(history) >= request.end:
             return
         for chunk in _chunks(len(sequence.ids), len(history))[:-1]:

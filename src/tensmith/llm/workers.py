@@ -16,7 +16,7 @@ from tensmith.api.model import Model
 from tensmith.base.errors import ClosedError, ModelError, TensmithError, WorkerError
 from tensmith.distributed import DRef, Group, ProcessSession, current_worker
 from tensmith.distributed.tasks import keep_model
-from tensmith.llm.backends import Request
+from tensmith.llm.backends import DecodeRequest
 from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
 from tensmith.llm.steps import KeyValueCache, streamed_bytes
@@ -62,7 +62,9 @@ class OnWorkers:
     def run(self, cache: DRef, ids: Sequence[int], past: int, rows: int) -> NDArray[np.float32]:
         return self._group.call(KeyValueCache.run, cache, ids, past, rows).numpy()
 
-    def extend(self, cache: DRef, history: list[int], past: int, request: Request, eager: bool) -> list[int]:
+    def extend(
+        self, cache: DRef, history: list[int], past: int, request: DecodeRequest, eager: bool
+    ) -> list[int]:
         outcome = self._group.call(_burst, cache, history, past, request, 0 if eager else _BURST_SECONDS)
         ids: list[int] | TensmithError = outcome.value()
         if isinstance(ids, TensmithError):
@@ -141,7 +143,7 @@ class _Opener:
 
 
 def _burst(
-    cache: KeyValueCache, history: list[int], past: int, request: Request, seconds: float
+    cache: KeyValueCache, history: list[int], past: int, request: DecodeRequest, seconds: float
 ) -> list[int] | TensmithError:
     """Generate for about that long. The first worker chooses each id, and when to stop, for all."""
     worker, deadline, known = current_worker(), time.monotonic() + seconds, len(history)

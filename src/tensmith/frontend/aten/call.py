@@ -1,7 +1,7 @@
 """The table of converters, and what each knows of the node that it converts.
 
-A converter takes a `Call` and then the operator's own arguments. PyTorch has worked out every result's type
-and shape already, so converters ask the call for those.
+A converter takes an `AtenCall` and then the operator's own arguments. PyTorch has worked out every result's
+type and shape already, so converters ask the call for those.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,12 +33,12 @@ def converts(*names: str) -> Callable[[F], F]:
 
 
 @dataclass(frozen=True)
-class Call:
+class AtenCall:
     node: Any  # FX's
     sizes: Sizes
     number: int = 0  # of the result that it describes
 
-    def result(self, number: int) -> "Call":
+    def result(self, number: int) -> "AtenCall":
         return replace(self, number=number)
 
     @property

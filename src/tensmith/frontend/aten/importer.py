@@ -10,7 +10,7 @@ import torch
 from tensmith.base.dtypes import boolean
 from tensmith.base.errors import TensmithError, UnsupportedError
 from tensmith.frontend.aten import operators  # noqa: F401  (fills the table)
-from tensmith.frontend.aten.call import CONVERTERS, Call, tensor
+from tensmith.frontend.aten.call import CONVERTERS, AtenCall, tensor
 from tensmith.frontend.aten.sizes import SYMBOLIC, Sizes
 from tensmith.frontend.aten.tensors import array_of, dtype_of
 from tensmith.ir.expr.size import Check, Size, at_most
@@ -97,7 +97,7 @@ class Importer:
                 return None
         if converter := _converter(node.target):
             options = {name: value for name, value in keywords.items() if name not in _STORAGE}
-            return converter(Call(node, self.sizes), *arguments, **options)
+            return converter(AtenCall(node, self.sizes), *arguments, **options)
         number = node.meta["val"]
         if isinstance(number, torch.SymBool):  # as it was written: PyTorch has since assumed it true
             return self.sizes.integer(number.node._expr)

@@ -37,7 +37,7 @@ _LONGEST_VECTOR = 1 << 16
 
 
 @dataclass(frozen=True)
-class Call:
+class OnnxCall:
     version: int  # the opset in which this form of the operator first appeared
     attributes: Mapping[str, Any]
     outputs: Sequence[str]  # empty where the model does not want one

@@ -16,7 +16,7 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # every converter has been checked against its schemas up to this one
 STANDARD_DOMAINS = ("", "ai.onnx")
 
-# Takes the `Call`, then the node's inputs with None for an omitted one. Gives the outputs in order.
+# Takes the `OnnxCall`, then the node's inputs with None for an omitted one. Gives the outputs in order.
 Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
 C = TypeVar("C", bound=Converter)
 

@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 from onnx.defs import OpSchema
 
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
-from tensmith.frontend.onnx.call import Body, Call
+from tensmith.frontend.onnx.call import Body, OnnxCall
 from tensmith.frontend.onnx.functions import standard_body
 from tensmith.frontend.onnx.ordering import execution_order, node_name
 from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS
@@ -71,7 +71,9 @@ class Scope:
             return
         check_operands(schema, operands, len(node.output))
         if convert := OPERATORS[schema.name].convert:
-            self._define(node, start, convert(Call(schema.since_version, attributes, node.output), *operands))
+            self._define(
+                node, start, convert(OnnxCall(schema.since_version, attributes, node.output), *operands)
+            )
             return
         body = standard_body(node, schema, [x if isinstance(x, Node) else None for x in operands])
         inner = Scope(body, self.tensors, self.budget, self.values)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensmith.base.dtypes import boolean, float32, uint8
-from tensmith.frontend.aten.call import Call, converts, tensor
+from tensmith.frontend.aten.call import AtenCall, converts, tensor
 from tensmith.frontend.aten.tensors import dtype_of
 from tensmith.ir.expr.scalar import Expr, bitcast, equal, select
 from tensmith.ir.graph.node import Node
@@ -30,7 +30,7 @@ def scaled(x: Node, factor: Any) -> Node:
 def _arithmetic(names: str, apply: Callable[..., Node]) -> None:
     """Operands become the result's type, and 16-bit floats round once. Bools count as 0 and 1."""
 
-    def converter(call: Call, *operands: Any, **options: Any) -> Node:
+    def converter(call: AtenCall, *operands: Any, **options: Any) -> Node:
         wide = uint8 if call.dtype is boolean else call.dtype.arithmetic
 
         def operand(x: Any) -> Any:
@@ -168,7 +168,7 @@ _COMPARISONS: dict[str, Callable[[Node, Node], Node]] = {
 
 
 def _comparison(name: str, apply: Callable[[Node, Node], Node]) -> None:
-    def converter(call: Call, a: Node, b: Any) -> Node:
+    def converter(call: AtenCall, a: Node, b: Any) -> Node:
         plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
         dtype = dtype_of(
             torch.result_type(call.operand(0), plain.get(type(call.operand(1)), call.operand(1)))
@@ -191,7 +191,7 @@ for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
 
 
 @converts("bitwise_not")
-def bitwise_not(call: Call, x: Node) -> Node:
+def bitwise_not(call: AtenCall, x: Node) -> Node:
     return ops.logical_not(x) if x.dtype is boolean else ops.bitwise_not(x)
 
 
@@ -200,25 +200,25 @@ def _real(x: Node) -> Node:
 
 
 @converts("isnan")
-def is_nan(call: Call, x: Node) -> Node:
+def is_nan(call: AtenCall, x: Node) -> Node:
     return ops.is_nan(_real(x))
 
 
 @converts("isinf")
-def is_inf(call: Call, x: Node) -> Node:
+def is_inf(call: AtenCall, x: Node) -> Node:
     return ops.equal(ops.absolute(_real(x)), _number(math.inf, _real(x)))
 
 
 @converts("signbit")
-def sign_bit(call: Call, x: Node) -> Node:
+def sign_bit(call: AtenCall, x: Node) -> Node:
     return _sign_bit(_real(x))
 
 
 @converts("where")
-def where(call: Call, condition: Node, a: Any, b: Any) -> Node:
+def where(call: AtenCall, condition: Node, a: Any, b: Any) -> Node:
     return ops.where(convert(condition, boolean), tensor(a, call.dtype), tensor(b, call.dtype))
 
 
 @converts("_to_copy", "prims.convert_element_type.default")
-def to_type(call: Call, x: Node, dtype: object = None) -> Node:
+def to_type(call: AtenCall, x: Node, dtype: object = None) -> Node:
     return convert(x, call.dtype)

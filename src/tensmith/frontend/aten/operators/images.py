@@ -9,7 +9,7 @@ from typing import Any
 
 from tensmith.base.dtypes import float32, float64, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.aten.call import Call, converts
+from tensmith.frontend.aten.call import AtenCall, converts
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph.node import Node
@@ -42,12 +42,12 @@ def _windows(
     return tuple(Window(*row) for row in zip(*columns))
 
 
-def _rank(call: Call) -> int:
+def _rank(call: AtenCall) -> int:
     """The operator's name says how many axes of space it has."""
     return int(re.findall(r"(\d)d", str(call.node.target))[0])
 
 
-def _on_images(call: Call, x: Node, apply: Callable[[Node], Node]) -> Node:
+def _on_images(call: AtenCall, x: Node, apply: Callable[[Node], Node]) -> Node:
     """`apply` is given a channels-last batch, even for a lone image."""
     batch = reshaped(x, (1, *x.shape)) if x.rank == _rank(call) + 1 else x
     return reshaped(channels_first(apply(channels_last(batch))), call.shape)
@@ -55,7 +55,7 @@ def _on_images(call: Call, x: Node, apply: Callable[[Node], Node]) -> Node:
 
 @converts("convolution")
 @rounds_once
-def convolution(call: Call, x: Node, w: Node, bias: Node | None, *settings: Any) -> Node:
+def convolution(call: AtenCall, x: Node, w: Node, bias: Node | None, *settings: Any) -> Node:
     strides, pads, dilations, transposed, _, groups = settings
     space = call.shape[2:]
     windows = _windows(x.shape[2:] if transposed else space, w.shape[2:], strides, dilations, pads)
@@ -69,7 +69,7 @@ def convolution(call: Call, x: Node, w: Node, bias: Node | None, *settings: Any)
 
 @converts("max_pool2d_with_indices", "max_pool3d_with_indices")
 def max_pool(
-    call: Call,
+    call: AtenCall,
     x: Node,
     sizes: Sizes,
     strides: Sizes = (),
@@ -91,7 +91,7 @@ def max_pool(
 @converts("avg_pool1d", "avg_pool2d", "avg_pool3d")
 @rounds_once
 def avg_pool(
-    call: Call,
+    call: AtenCall,
     x: Node,
     sizes: Sizes,
     strides: Sizes = (),
@@ -110,7 +110,7 @@ def avg_pool(
 
 @converts("adaptive_avg_pool1d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 @rounds_once
-def adaptive_avg_pool(call: Call, x: Node, sizes: Sizes) -> Node:
+def adaptive_avg_pool(call: AtenCall, x: Node, sizes: Sizes) -> Node:
     axes = tuple(range(x.rank - _rank(call), x.rank))
     if all(call.shape[axis] == 1 for axis in axes):
         return mean(x, axes)
@@ -120,7 +120,7 @@ def adaptive_avg_pool(call: Call, x: Node, sizes: Sizes) -> Node:
 
 
 @converts("col2im")
-def columns_to_image(call: Call, x: Node, space: Sizes, sizes: Sizes, *settings: Sizes) -> Node:
+def columns_to_image(call: AtenCall, x: Node, space: Sizes, sizes: Sizes, *settings: Sizes) -> Node:
     dilations, pads, strides = settings
     *batch, channels, height, width = call.shape
     windows = tuple(
@@ -133,13 +133,13 @@ def columns_to_image(call: Call, x: Node, space: Sizes, sizes: Sizes, *settings:
 
 
 @converts("grid_sampler_2d", "grid_sampler_3d")
-def grid_sample(call: Call, x: Node, grid: Node, mode: int, padding: int, aligned: bool) -> Node:
+def grid_sample(call: AtenCall, x: Node, grid: Node, mode: int, padding: int, aligned: bool) -> Node:
     modes: Sequence[interpolation.Mode] = ("linear", "nearest", "cubic")
     paddings: Sequence[interpolation.Padding] = ("zeros", "border", "reflection")
     return interpolation.grid_sample(x, grid, modes[mode], paddings[padding], aligned)
 
 
-def _factors(call: Call, given: Sequence[Any]) -> list[float | None]:
+def _factors(call: AtenCall, given: Sequence[Any]) -> list[float | None]:
     """The overload `vec` has a list of them or None, and the other has one argument for each axis."""
     listed = given[0] if given and isinstance(given[0], list) else given
     return [*listed, *[None] * _rank(call)][: _rank(call)]
@@ -148,7 +148,7 @@ def _factors(call: Call, given: Sequence[Any]) -> list[float | None]:
 @converts(
     *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3))
 )
-def nearest(call: Call, x: Node, sizes: object, *factors: Any) -> Node:
+def nearest(call: AtenCall, x: Node, sizes: object, *factors: Any) -> Node:
     """PyTorch finds the pixels in float32, whose rounding decides those that lie on a border."""
     exact = "exact" in str(call.node.target)
     for axis, factor in reversed(list(enumerate(_factors(call, factors), 2))):
@@ -168,7 +168,7 @@ def nearest(call: Call, x: Node, sizes: object, *factors: Any) -> Node:
 
 @converts("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d")
 @converts("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
-def interpolate(call: Call, x: Node, sizes: object, aligned: bool, *factors: Any) -> Node:
+def interpolate(call: AtenCall, x: Node, sizes: object, aligned: bool, *factors: Any) -> Node:
     name = str(call.node.target)
     smooths = "_aa" in name
     if not x.dtype.is_float or (smooths and aligned):

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensmith.base.dtypes import boolean, int64, uint8
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.aten.call import Call, axis_of, converts, tensor
+from tensmith.frontend.aten.call import AtenCall, axis_of, converts, tensor
 from tensmith.ir.expr.size import product
 from tensmith.ir.graph.node import Node
 from tensmith.ops import data_sizes
@@ -37,24 +37,24 @@ def at_least_vector(x: Node) -> Node:
 
 
 @converts("embedding")
-def embedding(call: Call, table: Node, index: Node, *training: object) -> Node:
+def embedding(call: AtenCall, table: Node, index: Node, *training: object) -> Node:
     return gather(table, _positions(index, table, 0), axis=0)
 
 
 @converts("index_select")
-def index_select(call: Call, x: Node, dim: int, index: Node) -> Node:
+def index_select(call: AtenCall, x: Node, dim: int, index: Node) -> Node:
     x, axis = at_least_vector(x), axis_of(dim, x)
     return reshaped(gather(x, _positions(index, x, axis), axis=axis), call.shape)
 
 
 @converts("gather")
-def gather_(call: Call, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
+def gather_(call: AtenCall, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
     x, axis = at_least_vector(x), axis_of(dim, x)
     return reshaped(gather_elements(x, _positions(at_least_vector(index), x, axis), axis=axis), index.shape)
 
 
 @converts("nonzero")
-def nonzero(call: Call, x: Node) -> Node:
+def nonzero(call: AtenCall, x: Node) -> Node:
     if x.rank == 0:
         return expand(scalar(0, int64), shape=(data_sizes.flat_nonzero(x).size, 0))
     return concat(*(reshaped(each, (each.size, 1)) for each in data_sizes.nonzero(x)), axis=1)
@@ -80,7 +80,7 @@ class _Selection:
 
 
 @converts("index", "_unsafe_index")
-def index_(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
+def index_(call: AtenCall, x: Node, indices: Sequence[Node | None]) -> Node:
     chosen = _Selection(x, indices)
     before, after = chosen.others[: chosen.place], chosen.others[chosen.place :]
     head, joined, tail = ([x.shape[axis] for axis in axes] for axes in (before, chosen.axes, after))
@@ -89,7 +89,9 @@ def index_(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
 
 
 @converts("index_put", "_unsafe_index_put")
-def index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node, adds: bool = False) -> Node:
+def index_put(
+    call: AtenCall, x: Node, indices: Sequence[Node | None], values: Node, adds: bool = False
+) -> Node:
     values, mask = convert(values, x.dtype), indices[0]
     if len(indices) == 1 and mask and _is_mask(mask) and values.size == 1 and not adds:
         mask = reshaped(convert(mask, boolean), (*mask.shape, *(1,) * (x.rank - mask.rank)))
@@ -114,7 +116,7 @@ def index_put(call: Call, x: Node, indices: Sequence[Node | None], values: Node,
 
 
 @converts("scatter")
-def scatter(call: Call, x: Node, dim: int, index: Node, source: Any, reduce: str | None = None) -> Node:
+def scatter(call: AtenCall, x: Node, dim: int, index: Node, source: Any, reduce: str | None = None) -> Node:
     rows, index, axis = at_least_vector(x), at_least_vector(index), axis_of(dim, x)
     updates = tensor(source, x.dtype)
     if updates.rank == 0:
@@ -126,13 +128,13 @@ def scatter(call: Call, x: Node, dim: int, index: Node, source: Any, reduce: str
 
 
 @converts("scatter_add")
-def scatter_add(call: Call, x: Node, dim: int, index: Node, source: Node) -> Node:
+def scatter_add(call: AtenCall, x: Node, dim: int, index: Node, source: Node) -> Node:
     return scatter(call, x, dim, index, source, "sum")
 
 
 @converts("scatter_reduce")
 def scatter_reduce(
-    call: Call, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
+    call: AtenCall, x: Node, dim: int, index: Node, source: Node, reduce: str, include_self: bool = True
 ) -> Node:
     if not include_self:
         lowest, highest = x.dtype.limits
@@ -148,7 +150,7 @@ def scatter_reduce(
 
 
 @converts("masked_scatter")
-def masked_scatter(call: Call, x: Node, mask: Node, source: Node) -> Node:
+def masked_scatter(call: AtenCall, x: Node, mask: Node, source: Node) -> Node:
     mask, x = (expand(each, shape=call.shape) for each in (mask, x))
     flags = reshaped(convert(mask, int64), (x.size,))
     # Position 0 holds a filler, for the elements that take nothing.

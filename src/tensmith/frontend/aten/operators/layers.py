@@ -5,7 +5,7 @@ from typing import Any
 
 from tensmith.base.dtypes import boolean, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.aten.call import Call, axis_of, converts
+from tensmith.frontend.aten.call import AtenCall, axis_of, converts
 from tensmith.frontend.aten.operators.elementwise import scaled
 from tensmith.frontend.aten.operators.indexing import at_least_vector
 from tensmith.ir.expr.size import Size, product
@@ -21,33 +21,33 @@ from tensmith.ops.reduction import mean_and_variance
 
 
 @converts("mm.default", "bmm.default", "matmul")
-def matmul(call: Call, a: Node, b: Node) -> Node:
+def matmul(call: AtenCall, a: Node, b: Node) -> Node:
     return any_matmul(a, b)
 
 
 @converts("addmm.default")
 @rounds_once
-def addmm(call: Call, bias: Node, a: Node, b: Node, beta: Any = 1, alpha: Any = 1) -> Node:
+def addmm(call: AtenCall, bias: Node, a: Node, b: Node, beta: Any = 1, alpha: Any = 1) -> Node:
     result = scaled(any_matmul(a, b), alpha)
     return result if beta == 0 else add(result, scaled(bias, beta))
 
 
 @converts("linear")
 @rounds_once
-def linear(call: Call, x: Node, weight: Node, bias: Node | None = None) -> Node:
+def linear(call: AtenCall, x: Node, weight: Node, bias: Node | None = None) -> Node:
     result = any_matmul(x, moved(weight, 0, weight.rank - 1))
     return result if bias is None else add(result, bias)
 
 
 @converts("_softmax", "_log_softmax")
-def softmax(call: Call, x: Node, dim: int, half_to_float: bool) -> Node:
+def softmax(call: AtenCall, x: Node, dim: int, half_to_float: bool) -> Node:
     apply = normalization.log_softmax if "log" in str(call.node.target) else normalization.softmax
     return reshaped(apply(at_least_vector(convert(x, call.dtype)), axis_of(dim, x)), x.shape)
 
 
 @converts("scaled_dot_product_attention")
 def attention(
-    call: Call,
+    call: AtenCall,
     q: Node,
     k: Node,
     v: Node,
@@ -81,12 +81,12 @@ def attention(
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")
 def flash_attention(
-    call: Call, q: Node, k: Node, v: Node, dropout_p: float = 0, is_causal: bool = False, **options: Any
+    call: AtenCall, q: Node, k: Node, v: Node, dropout_p: float = 0, is_causal: bool = False, **options: Any
 ) -> list[Node]:
     return [attention(call, q, k, v, dropout_p=dropout_p, is_causal=is_causal, **options)]
 
 
-def _affine(call: Call, x: Node, scale: Node | None, bias: Node | None, axis: int | None = None) -> Node:
+def _affine(call: AtenCall, x: Node, scale: Node | None, bias: Node | None, axis: int | None = None) -> Node:
     """`scale` and `bias` lie along `axis`, or else along the last axes."""
     for vector, apply in ((scale, mul), (bias, add)):
         if vector is not None:
@@ -94,21 +94,21 @@ def _affine(call: Call, x: Node, scale: Node | None, bias: Node | None, axis: in
     return convert(x, call.dtype)
 
 
-def _with_statistics(call: Call, result: Node, *statistics: Node) -> list[Node]:
+def _with_statistics(call: AtenCall, result: Node, *statistics: Node) -> list[Node]:
     parts = (call.result(number) for number in (1, 2))
     return [result, *(reshaped(convert(x, part.dtype), part.shape) for x, part in zip(statistics, parts))]
 
 
 @converts("native_layer_norm")
 def layer_norm(
-    call: Call, x: Node, shape: Sequence[Size], scale: Node | None, bias: Node | None, epsilon: float
+    call: AtenCall, x: Node, shape: Sequence[Size], scale: Node | None, bias: Node | None, epsilon: float
 ) -> list[Node]:
     standard, *statistics = normalization.standardize(x, x.rank - len(shape), epsilon)
     return _with_statistics(call, _affine(call, standard, scale, bias), *statistics)
 
 
 @converts("native_group_norm")
-def group_norm(call: Call, x: Node, scale: Node | None, bias: Node | None, *sizes: Any) -> list[Node]:
+def group_norm(call: AtenCall, x: Node, scale: Node | None, bias: Node | None, *sizes: Any) -> list[Node]:
     *_, groups, epsilon = sizes
     standard, *statistics = normalization.standardize_groups(x, groups, epsilon)
     return _with_statistics(call, _affine(call, standard, scale, bias, 1), *statistics)
@@ -116,7 +116,7 @@ def group_norm(call: Call, x: Node, scale: Node | None, bias: Node | None, *size
 
 @converts("_native_batch_norm_legit_no_training")
 def batch_norm(
-    call: Call,
+    call: AtenCall,
     x: Node,
     scale: Node | None,
     bias: Node | None,
@@ -131,7 +131,7 @@ def batch_norm(
 
 @converts("_native_batch_norm_legit.no_stats")
 def batch_norm_of_batch(
-    call: Call,
+    call: AtenCall,
     x: Node,
     scale: Node | None,
     bias: Node | None,
@@ -145,5 +145,5 @@ def batch_norm_of_batch(
 
 
 @converts("_native_batch_norm_legit_functional")
-def batch_norm_in_training(call: Call, *arguments: object) -> list[Node]:
+def batch_norm_in_training(call: AtenCall, *arguments: object) -> list[Node]:
     raise UnsupportedError("batch normalisation in training mode is not supported: call eval() on the module")

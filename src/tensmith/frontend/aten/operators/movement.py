@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.aten.call import Call, axes_of, axis_of, converts, tensor
+from tensmith.frontend.aten.call import AtenCall, axes_of, axis_of, converts, tensor
 from tensmith.ir.expr.size import Size, at_most, maximum
 from tensmith.ir.graph.node import Node
 from tensmith.ops import movement as ops
@@ -25,44 +25,44 @@ _ENDLESS = 2**62
 
 
 @converts("alias", "clone", "detach", "lift_fresh_copy")
-def same(call: Call, x: Node) -> Node:
+def same(call: AtenCall, x: Node) -> Node:
     return x
 
 
 @converts("view.default", "_unsafe_view", "squeeze", "unsqueeze")
-def view(call: Call, x: Node, how: object = None) -> Node:
+def view(call: AtenCall, x: Node, how: object = None) -> Node:
     return ops.reshaped(x, call.shape)
 
 
 @converts("view.dtype")
-def view_as_type(call: Call, x: Node, dtype: object) -> Node:
+def view_as_type(call: AtenCall, x: Node, dtype: object) -> Node:
     if x.dtype.bits != call.dtype.bits:
         raise UnsupportedError(f"viewing {x.dtype} as {call.dtype}, of another width, is not supported")
     return reinterpret(x, call.dtype)
 
 
 @converts("permute")
-def permute(call: Call, x: Node, dims: Sequence[int]) -> Node:
+def permute(call: AtenCall, x: Node, dims: Sequence[int]) -> Node:
     return ops.transpose(x, order=tuple(axis_of(dim, x) for dim in dims))
 
 
 @converts("expand")
-def expand(call: Call, x: Node, sizes: object, implicit: bool = False) -> Node:
+def expand(call: AtenCall, x: Node, sizes: object, implicit: bool = False) -> Node:
     return x if x.shape == call.shape else ops.expand(x, shape=call.shape)
 
 
 @converts("repeat")
-def repeat(call: Call, x: Node, repeats: Sequence[Size]) -> Node:
+def repeat(call: AtenCall, x: Node, repeats: Sequence[Size]) -> Node:
     return ops.tile(ops.reshaped(x, (*(1,) * (len(repeats) - x.rank), *x.shape)), tuple(repeats))
 
 
 @converts("flip")
-def flip(call: Call, x: Node, dims: Sequence[int]) -> Node:
+def flip(call: AtenCall, x: Node, dims: Sequence[int]) -> Node:
     return ops.flip(x, axes_of(dims, x) if dims else ())
 
 
 @converts("cat")
-def cat(call: Call, tensors: Sequence[Node], dim: int = 0) -> Node:
+def cat(call: AtenCall, tensors: Sequence[Node], dim: int = 0) -> Node:
     """An empty vector may stand among tensors of any rank."""
     parts = [convert(x, call.dtype) for x in tensors if x.rank == call.example.ndim]
     return parts[0] if len(parts) == 1 else ops.concat(*parts, axis=axis_of(dim, parts[0]))
@@ -74,7 +74,7 @@ def _slice_start(start: Size | None, extent: Size) -> Size:
 
 
 @converts("slice")
-def slice_(call: Call, x: Node, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Node:
+def slice_(call: AtenCall, x: Node, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Node:
     axis = axis_of(dim, x)
     first, count = _slice_start(start, x.shape[axis]), call.shape[axis]
     if step == 1 or count == 0:
@@ -83,20 +83,20 @@ def slice_(call: Call, x: Node, dim: int = 0, start: Any = None, end: Any = None
 
 
 @converts("select")
-def select(call: Call, x: Node, dim: int, index: Size) -> Node:
+def select(call: AtenCall, x: Node, dim: int, index: Size) -> Node:
     axis = axis_of(dim, x)
     row = ops.sliced(x, axis, ops.from_start(index, x.shape[axis]), 1)
     return ops.reshaped(row, (*x.shape[:axis], *x.shape[axis + 1 :]))
 
 
 @converts("split_with_sizes")
-def split(call: Call, x: Node, sizes: Sequence[Size], dim: int = 0) -> list[Node]:
+def split(call: AtenCall, x: Node, sizes: Sequence[Size], dim: int = 0) -> list[Node]:
     return [ops.sliced(x, axis_of(dim, x), sum(sizes[:place]), size) for place, size in enumerate(sizes)]
 
 
 @converts("slice_scatter")
 def slice_scatter(
-    call: Call, x: Node, update: Node, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    call: AtenCall, x: Node, update: Node, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Node:
     axis, update = axis_of(dim, x), convert(update, x.dtype)
     extent, count = x.shape[axis], update.shape[axis]
@@ -118,13 +118,13 @@ def slice_scatter(
 
 
 @converts("select_scatter")
-def select_scatter(call: Call, x: Node, update: Node, dim: int, index: Size) -> Node:
+def select_scatter(call: AtenCall, x: Node, update: Node, dim: int, index: Size) -> Node:
     axis = axis_of(dim, x)
     return slice_scatter(call, x, ops.reshaped(update, ops.replaced(x.shape, axis, 1)), axis, index)
 
 
 @converts("diagonal")
-def diagonal_(call: Call, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+def diagonal_(call: AtenCall, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
     axes, count = (axis_of(dim1, x), axis_of(dim2, x)), call.shape[-1]
     for axis, start in zip(axes, (max(-offset, 0), max(offset, 0))):
         x = ops.sliced(x, axis, 0 if count == 0 else start, count)
@@ -133,7 +133,7 @@ def diagonal_(call: Call, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1
 
 
 @converts("unfold")
-def unfold(call: Call, x: Node, dim: int, size: Size, step: Size) -> Node:
+def unfold(call: AtenCall, x: Node, dim: int, size: Size, step: Size) -> Node:
     if x.rank == 0:
         return ops.expand(x, shape=call.shape)
     axis = axis_of(dim, x)
@@ -144,7 +144,7 @@ def unfold(call: Call, x: Node, dim: int, size: Size, step: Size) -> Node:
 
 @converts("as_strided")
 def as_strided(
-    call: Call, x: Node, shape: Sequence[Size], strides: Sequence[Size], offset: Any = None
+    call: AtenCall, x: Node, shape: Sequence[Size], strides: Sequence[Size], offset: Any = None
 ) -> Node:
     """It reads PyTorch's storage, which is known only for a tensor that fills a stretch of it."""
     example = call.operand(0)
@@ -163,14 +163,14 @@ def as_strided(
 
 
 @converts("constant_pad_nd")
-def constant_pad(call: Call, x: Node, amounts: Sequence[Size], value: Any = 0) -> Node:
+def constant_pad(call: AtenCall, x: Node, amounts: Sequence[Size], value: Any = 0) -> Node:
     """The amounts are pairs, from the last axis back."""
     before, after = ((*amounts[side::2], *(0,) * x.rank)[: x.rank][::-1] for side in (0, 1))
     return ops.pad(x, tensor(value, x.dtype), before=before, after=after)
 
 
 @converts(*(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)))
-def extend(call: Call, x: Node, amounts: Sequence[Size]) -> Node:
+def extend(call: AtenCall, x: Node, amounts: Sequence[Size]) -> Node:
     mode: Literal["reflect", "edge"] = "reflect" if "reflection" in str(call.node.target) else "edge"
     for back, (before, after) in enumerate(zip(amounts[::2], amounts[1::2]), 1):
         x = ops.extend(x, axis=x.rank - back, before=before, after=after, mode=mode)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensmith.base.dtypes import boolean, uint8
-from tensmith.frontend.aten.call import Call, axes_of, axis_of, converts, tensor
+from tensmith.frontend.aten.call import AtenCall, axes_of, axis_of, converts, tensor
 from tensmith.frontend.aten.operators.indexing import at_least_vector
 from tensmith.ir.expr.formula import Combiner
 from tensmith.ir.expr.size import Size, product
@@ -22,12 +22,12 @@ def _number(x: Node) -> Node:
     return convert(x, uint8) if x.dtype is boolean else widen(x)
 
 
-def _result(call: Call, x: Node) -> Node:
+def _result(call: AtenCall, x: Node) -> Node:
     return reshaped(convert(x, call.dtype), call.shape)
 
 
 def _combining(combiner: Combiner) -> Callable[..., Node]:
-    def converter(call: Call, x: Node, dims: Any = None, keepdim: bool = False) -> Node:
+    def converter(call: AtenCall, x: Node, dims: Any = None, keepdim: bool = False) -> Node:
         return _result(
             call, ops.reduce(_number(convert(x, call.dtype)), combiner=combiner, axes=axes_of(dims, x))
         )
@@ -42,18 +42,20 @@ converts("amin", "min.default")(_combining("min"))
 
 
 @converts("any")
-def any_(call: Call, x: Node, dims: Any = None, keepdim: bool = False) -> Node:
+def any_(call: AtenCall, x: Node, dims: Any = None, keepdim: bool = False) -> Node:
     axes = () if dims == [] else axes_of(dims, x)
     return _result(call, ops.reduce(_number(convert(x, boolean)), combiner="max", axes=axes))
 
 
 @converts("mean")
-def mean(call: Call, x: Node, dims: Any = None, keepdim: bool = False) -> Node:
+def mean(call: AtenCall, x: Node, dims: Any = None, keepdim: bool = False) -> Node:
     return _result(call, ops.mean(convert(x, call.dtype), axes_of(dims, x)))
 
 
 @converts("var.correction")
-def variance(call: Call, x: Node, dims: Any = None, correction: Any = None, keepdim: bool = False) -> Node:
+def variance(
+    call: AtenCall, x: Node, dims: Any = None, correction: Any = None, keepdim: bool = False
+) -> Node:
     x, axes = widen(x), axes_of(dims, x)
     centred, count = sub(x, ops.mean(x, axes)), scalar(product(x.shape[axis] for axis in axes), x.dtype)
     freedom = maximum(
@@ -63,7 +65,7 @@ def variance(call: Call, x: Node, dims: Any = None, correction: Any = None, keep
 
 
 @converts("var_mean.correction")
-def variance_and_mean(call: Call, x: Node, dims: Any = None, **options: Any) -> list[Node]:
+def variance_and_mean(call: AtenCall, x: Node, dims: Any = None, **options: Any) -> list[Node]:
     return [variance(call, x, dims, **options), mean(call, x, dims)]
 
 
@@ -78,23 +80,23 @@ def _norm(x: Node, order: float, axes: tuple[int, ...]) -> Node:
 
 
 @converts("linalg_vector_norm")
-def vector_norm(call: Call, x: Node, order: float = 2, dims: Any = None, keepdim: bool = False) -> Node:
+def vector_norm(call: AtenCall, x: Node, order: float = 2, dims: Any = None, keepdim: bool = False) -> Node:
     return _result(call, _norm(convert(x, call.dtype.arithmetic), order, axes_of(dims, x)))
 
 
 @converts("_cdist_forward")
-def distances(call: Call, a: Node, b: Node, order: float, mode: object = None) -> Node:
+def distances(call: AtenCall, a: Node, b: Node, order: float, mode: object = None) -> Node:
     a, b = reshaped(a, (*a.shape[:-1], 1, a.shape[-1])), reshaped(b, (*b.shape[:-2], 1, *b.shape[-2:]))
     gaps = sub(widen(a), widen(b))
     return _result(call, _norm(gaps, order, (gaps.rank - 1,)))
 
 
-def _extreme(call: Call) -> Combiner:
+def _extreme(call: AtenCall) -> Combiner:
     return "max" if "max" in str(call.node.target) else "min"
 
 
 @converts("argmax", "argmin")
-def position(call: Call, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
+def position(call: AtenCall, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
     rows = reshaped(x, (x.size,)) if dim is None else at_least_vector(x)
     return reshaped(
         ops.position_of_extreme(_number(rows), _extreme(call), axis_of(dim or 0, rows)), call.shape
@@ -102,12 +104,12 @@ def position(call: Call, x: Node, dim: int | None = None, keepdim: bool = False)
 
 
 @converts("max.dim", "min.dim")
-def extreme_and_position(call: Call, x: Node, dim: int, keepdim: bool = False) -> list[Node]:
+def extreme_and_position(call: AtenCall, x: Node, dim: int, keepdim: bool = False) -> list[Node]:
     return [_combining(_extreme(call))(call, x, dim), position(call, x, dim)]
 
 
 @converts("cumsum", "cumprod")
-def cumulative(call: Call, x: Node, dim: int) -> Node:
+def cumulative(call: AtenCall, x: Node, dim: int) -> Node:
     rows = at_least_vector(convert(x, call.dtype))
     combiner: Combiner = "sum" if "sum" in str(call.node.target) else "prod"
     return _result(call, ordering.cumulative(rows, axis_of(dim, x), combiner))
@@ -115,7 +117,7 @@ def cumulative(call: Call, x: Node, dim: int) -> Node:
 
 @converts("topk")
 def top(
-    call: Call, x: Node, count: Size, dim: int = -1, largest: bool = True, ordered: bool = True
+    call: AtenCall, x: Node, count: Size, dim: int = -1, largest: bool = True, ordered: bool = True
 ) -> list[Node]:
     return [
         reshaped(each, call.shape)
@@ -124,5 +126,7 @@ def top(
 
 
 @converts("sort")
-def sort(call: Call, x: Node, dim: int = -1, descending: bool = False, stable: object = None) -> list[Node]:
+def sort(
+    call: AtenCall, x: Node, dim: int = -1, descending: bool = False, stable: object = None
+) -> list[Node]:
     return top(call, x, at_least_vector(x).shape[dim], dim, descending)

@@ -3,7 +3,7 @@
 import math
 
 from tensmith.base.dtypes import boolean, float64, int64
-from tensmith.frontend.onnx.call import Call, axis_of, require_fits
+from tensmith.frontend.onnx.call import OnnxCall, axis_of, require_fits
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.graph.node import Node, require
@@ -18,7 +18,7 @@ from tensmith.ops.precision import convert
 
 @converts("Attention")
 def attention(
-    call: Call,
+    call: OnnxCall,
     q: Node,
     k: Node,
     v: Node,
@@ -66,14 +66,14 @@ def attention(
     ]
 
 
-def _reach(call: Call, name: str) -> int | None:
+def _reach(call: OnnxCall, name: str) -> int | None:
     reach: int = call.get(name, -1)
     require(reach >= -1, f"its {name} is {reach}")
     return None if reach == -1 else reach
 
 
 @converts("RotaryEmbedding")
-def rotary_embedding(call: Call, x: Node, cos: Node, sin: Node, positions: Node | None = None) -> Node:
+def rotary_embedding(call: OnnxCall, x: Node, cos: Node, sin: Node, positions: Node | None = None) -> Node:
     heads = ops.split_heads(x, call.get("num_heads", 0)) if x.rank == 3 else x
     if positions is not None:
         cos, sin = (gather(table, positions, axis=0) for table in (cos, sin))
@@ -84,7 +84,7 @@ def rotary_embedding(call: Call, x: Node, cos: Node, sin: Node, positions: Node 
 
 
 @converts("TensorScatter")
-def tensor_scatter(call: Call, cache: Node, update: Node, starts: Node | None = None) -> Node:
+def tensor_scatter(call: OnnxCall, cache: Node, update: Node, starts: Node | None = None) -> Node:
     axis = axis_of(call["axis"], cache.rank)
     require(axis > 0, "its axis cannot be the batch's")
     wraps = call.choice("mode", "linear", "circular") == "circular"

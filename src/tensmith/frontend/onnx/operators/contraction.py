@@ -1,7 +1,7 @@
 """Matrix products and convolution."""
 
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Call, require_fits
+from tensmith.frontend.onnx.call import OnnxCall, require_fits
 from tensmith.frontend.onnx.operators.windows import read_spread, read_windows
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.size import maximum, product
@@ -31,7 +31,7 @@ from tensmith.ops.windows import Window
 
 
 @converts("MatMul")
-def matmul(call: Call, a: Node, b: Node) -> Node:
+def matmul(call: OnnxCall, a: Node, b: Node) -> Node:
     if probabilities := unrounded(a):
         return convert(ops.any_matmul(probabilities, widen(b)), a.dtype)
     return ops.any_matmul(a, b)
@@ -39,7 +39,7 @@ def matmul(call: Call, a: Node, b: Node) -> Node:
 
 @converts("Gemm", refuses="integers with an `alpha` or `beta` that their type cannot hold")
 @rounds_once
-def gemm(call: Call, a: Node, b: Node, c: Node | None = None) -> Node:
+def gemm(call: OnnxCall, a: Node, b: Node, c: Node | None = None) -> Node:
     require(b.rank == 2 and (a.rank == 2 or call.version >= 29), f"it needs matrices, but has {a} and {b}")
     if call["transA"] and a.rank > 1:
         a = transpose(a, order=(*range(a.rank - 2), a.rank - 1, a.rank - 2))
@@ -61,7 +61,7 @@ def scaled(x: Node, factor: float) -> Node:
 
 @converts("Conv")
 @rounds_once
-def conv(call: Call, x: Node, w: Node, bias: Node | None = None) -> Node:
+def conv(call: OnnxCall, x: Node, w: Node, bias: Node | None = None) -> Node:
     require(x.rank == w.rank, f"its input {x} and its weights {w} differ in rank")
     windows, _ = read_windows(call, x, call.get("kernel_shape") or w.shape[2:])
     weights = transpose(w, order=(*range(2, w.rank), 1, 0))
@@ -75,7 +75,7 @@ def _biased(x: Node, bias: Node | None, axis: int) -> Node:
 
 @converts("ConvTranspose")
 @rounds_once
-def conv_transpose(call: Call, x: Node, w: Node, bias: Node | None = None) -> Node:
+def conv_transpose(call: OnnxCall, x: Node, w: Node, bias: Node | None = None) -> Node:
     windows, space = read_spread(call, x, w.shape[2:])
     result = convolution.conv_transpose(channels_last(x), w, windows, space, call["group"])
     return channels_first(_biased(result, bias, result.rank - 1))
@@ -83,7 +83,7 @@ def conv_transpose(call: Call, x: Node, w: Node, bias: Node | None = None) -> No
 
 @converts("CausalConvWithState", refuses="weights with a symbolic count of channels")
 def causal_conv(
-    call: Call, x: Node, w: Node, bias: Node | None = None, past: Node | None = None
+    call: OnnxCall, x: Node, w: Node, bias: Node | None = None, past: Node | None = None
 ) -> list[Node]:
     dilation = call.get("dilation", 1)
     require(x.rank == w.rank == 3 and dilation > 0, "it needs three axes and a positive dilation")
@@ -103,7 +103,7 @@ def causal_conv(
 @converts("DeformConv")
 @rounds_once
 def deform_conv(
-    call: Call, x: Node, w: Node, offsets: Node, bias: Node | None = None, mask: Node | None = None
+    call: OnnxCall, x: Node, w: Node, offsets: Node, bias: Node | None = None, mask: Node | None = None
 ) -> Node:
     windows, _ = read_windows(call, x, w.shape[2:])
     result = convolution.deform_conv(x, w, offsets, mask, windows, call["group"], call["offset_group"])
@@ -111,7 +111,7 @@ def deform_conv(
 
 
 @converts("Col2Im", fixed=("image_shape", "block_shape"))
-def columns_to_image(call: Call, x: Node, image: Node, block: Node) -> Node:
+def columns_to_image(call: OnnxCall, x: Node, image: Node, block: Node) -> Node:
     require(x.rank == 3, f"its input must have three axes, but is {x}")
     space, taps = call.sizes(image, "image_shape"), call.sizes(block, "block_shape")
     batch, channels = x.shape[0], x.shape[1] // maximum(product(taps), 1)
@@ -123,13 +123,13 @@ def columns_to_image(call: Call, x: Node, image: Node, block: Node) -> Node:
 
 
 @converts("Einsum")
-def einsum_(call: Call, *operands: Node) -> Node:
+def einsum_(call: OnnxCall, *operands: Node) -> Node:
     return einsum(call["equation"], *operands)
 
 
 @converts("GroupedMatMul")
 @rounds_once
-def grouped_matmul(call: Call, x: Node, w: Node, choices: Node, bias: Node | None = None) -> Node:
+def grouped_matmul(call: OnnxCall, x: Node, w: Node, choices: Node, bias: Node | None = None) -> Node:
     result = ops.chosen_matmul(x, transpose(w, order=(0, 2, 1)) if call["transB"] else w, choices)
     if bias is None:
         return result
@@ -137,5 +137,5 @@ def grouped_matmul(call: Call, x: Node, w: Node, choices: Node, bias: Node | Non
 
 
 @converts("Det")
-def det(call: Call, x: Node) -> Node:
+def det(call: OnnxCall, x: Node) -> Node:
     return determinant(x)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tensmith.base.dtypes import boolean, int64
-from tensmith.frontend.onnx.call import Body, Call, axis_of
+from tensmith.frontend.onnx.call import Body, OnnxCall, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.values import (
     Form,
@@ -36,7 +36,7 @@ def _condition(value: Value) -> Node:
 
 
 @converts("If", refuses=f"a result {_RANKS}")
-def if_(call: Call, condition: Node) -> list[Value]:
+def if_(call: OnnxCall, condition: Node) -> list[Value]:
     condition, then, otherwise = _condition(condition), call["then_branch"], call["else_branch"]
     counts = {len(body.graph.output) for body in (then, otherwise)}
     require(counts == {len(call.outputs)}, f"each branch must give its {len(call.outputs)} outputs")
@@ -58,7 +58,9 @@ class _WidenedError(Exception):
 
 
 @converts("Loop", refuses=f"a carried value {_RANKS}")
-def loop(call: Call, limit: Node | None = None, start: Node | None = None, *initial: Value) -> list[Value]:
+def loop(
+    call: OnnxCall, limit: Node | None = None, start: Node | None = None, *initial: Value
+) -> list[Value]:
     """As in ONNX Runtime, the body's condition counts even if the loop is given none to start with."""
     body: Body = call["body"]
     require(len(body.graph.output) > len(initial), "its body must give a condition and each carried value")
@@ -101,7 +103,7 @@ def _as_given(value: Value, form: Form) -> Value:
 
 
 @converts("Scan", refuses=f"a state {_RANKS}")
-def scan(call: Call, *operands: Node) -> list[Node]:
+def scan(call: OnnxCall, *operands: Node) -> list[Node]:
     lengths, operands = (operands[0], operands[1:]) if call.version < 9 else (None, operands)
     count = call["num_scan_inputs"]
     require(0 < count <= len(operands), f"it cannot scan {count} of its {len(operands)} inputs")
@@ -118,7 +120,7 @@ def scan(call: Call, *operands: Node) -> list[Node]:
     return last
 
 
-def _settings(call: Call, name: str, count: int) -> tuple[int, ...]:
+def _settings(call: OnnxCall, name: str, count: int) -> tuple[int, ...]:
     values: tuple[int, ...] = call.get(name, (0,) * count)
     require(len(values) == count, f"it needs {count} {name}, but has {len(values)}")
     return values
@@ -139,7 +141,7 @@ def _scan(
 
 
 def _scan_batch(
-    call: Call, lengths: Node | None, initial: Sequence[Node], scanned: Sequence[Node]
+    call: OnnxCall, lengths: Node | None, initial: Sequence[Node], scanned: Sequence[Node]
 ) -> list[Node]:
     """In opset 8 every operand starts with a batch axis, and each of its rows may have its own length."""
     batch, longest = scanned[0].shape[:2]

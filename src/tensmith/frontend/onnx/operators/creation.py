@@ -2,7 +2,7 @@
 
 from tensmith.base.dtypes import float32, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Call, axis_of
+from tensmith.frontend.onnx.call import OnnxCall, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.expr.size import ceil_div, maximum
@@ -15,7 +15,7 @@ from tensmith.ops.precision import convert, rounds_once
 
 
 @converts("Constant", refuses="strings")
-def constant_(call: Call) -> Node:
+def constant_(call: OnnxCall) -> Node:
     require(len(call.attributes) == 1, f"it needs one value, but has {len(call.attributes)}")
     ((name, value),) = call.attributes.items()
     if "string" in name:
@@ -24,7 +24,7 @@ def constant_(call: Call) -> Node:
 
 
 @converts("ConstantOfShape", fixed=("input",))
-def constant_of_shape(call: Call, shape: Node) -> Node:
+def constant_of_shape(call: OnnxCall, shape: Node) -> Node:
     value = call.get("value")
     require(value is None or value.size == 1, "its value must have one element")
     fill = scalar(0, float32) if value is None else constant(value.reshape(()))
@@ -32,18 +32,18 @@ def constant_of_shape(call: Call, shape: Node) -> Node:
 
 
 @converts("Shape")
-def shape_(call: Call, x: Node) -> Node:
+def shape_(call: OnnxCall, x: Node) -> Node:
     return size_vector(x.shape[call.get("start") : call.get("end")])
 
 
 @converts("Size")
-def size(call: Call, x: Node) -> Node:
+def size(call: OnnxCall, x: Node) -> Node:
     return scalar(x.size, int64)
 
 
 @converts("Range", fixed=("start", "limit", "delta"))
 @rounds_once
-def range_(call: Call, start: Node, limit: Node, delta: Node) -> Node:
+def range_(call: OnnxCall, start: Node, limit: Node, delta: Node) -> Node:
     start, limit, delta = (reshaped(operand, ()) for operand in (start, limit, delta))
     known = [None if x.dtype.is_float else call.known(x, "bounds")[0] for x in (start, limit, delta)]
     first, last, step = known
@@ -56,7 +56,7 @@ def range_(call: Call, start: Node, limit: Node, delta: Node) -> Node:
 
 
 @converts("EyeLike")
-def eye_like(call: Call, x: Node) -> Node:
+def eye_like(call: OnnxCall, x: Node) -> Node:
     require(x.rank == 2, f"it needs a matrix, but has {x}")
     rows, columns = (iota(count=count, dtype=int64) for count in x.shape)
     found = equal(sub(columns, along(rows, 0, 2)), scalar(call["k"], int64))
@@ -64,7 +64,7 @@ def eye_like(call: Call, x: Node) -> Node:
 
 
 @converts("OneHot", fixed=("depth",))
-def one_hot(call: Call, indices: Node, depth: Node, values: Node) -> Node:
+def one_hot(call: OnnxCall, indices: Node, depth: Node, values: Node) -> Node:
     rank, (count,) = indices.rank + 1, call.sizes(convert(reshaped(depth, ()), int64), "depth")
     axis = axis_of(call["axis"], rank)
     places = reshaped(convert(indices, int64), (*indices.shape[:axis], 1, *indices.shape[axis:]))

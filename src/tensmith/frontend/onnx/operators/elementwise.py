@@ -7,7 +7,7 @@ import numpy as np
 
 from tensmith.base.dtypes import DType, boolean, float64, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Call
+from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.graph.node import Node
@@ -78,34 +78,34 @@ for _name, _apply in _DIRECT.items():
 
 
 @converts("BitCast")
-def bit_cast(call: Call, x: Node) -> Node:
+def bit_cast(call: OnnxCall, x: Node) -> Node:
     return bits.reinterpret(x, dtype_of(call["to"]))
 
 
 @converts("BitShift")
-def bit_shift(call: Call, x: Node, distance: Node) -> Node:
+def bit_shift(call: OnnxCall, x: Node, distance: Node) -> Node:
     return bits.shift(x, distance, left=call.choice("direction", "LEFT", "RIGHT") == "LEFT")
 
 
 @converts("Cast")
-def cast(call: Call, x: Node) -> Node:
+def cast(call: OnnxCall, x: Node) -> Node:
     return convert(x, dtype_of(call["to"]))
 
 
 @converts("CastLike")
-def cast_like(call: Call, x: Node, like: Node) -> Node:
+def cast_like(call: OnnxCall, x: Node, like: Node) -> Node:
     if stored_bits(like) < like.dtype.bits:
         raise UnsupportedError("casting to a type of fewer than 8 bits is not supported")
     return convert(x, like.dtype)
 
 
 @converts("Erf")
-def erf(call: Call, x: Node) -> Node:
+def erf(call: OnnxCall, x: Node) -> Node:
     return convert(ops.erf(as_float(x)), x.dtype)
 
 
 @converts("IsInf")
-def is_inf(call: Call, x: Node) -> Node:
+def is_inf(call: OnnxCall, x: Node) -> Node:
     ends = [end for end, name in ((-np.inf, "detect_negative"), (np.inf, "detect_positive")) if call[name]]
     if not ends:
         return expand(scalar(False, boolean), shape=x.shape)
@@ -114,18 +114,18 @@ def is_inf(call: Call, x: Node) -> Node:
 
 @converts("Mean")
 @rounds_once
-def mean(call: Call, *operands: Node) -> Node:
+def mean(call: OnnxCall, *operands: Node) -> Node:
     total = functools.reduce(ops.add, operands)
     return ops.div(total, scalar(len(operands), total.dtype))
 
 
 @converts("Mod")
-def mod(call: Call, a: Node, b: Node) -> Node:
+def mod(call: OnnxCall, a: Node, b: Node) -> Node:
     return remainder.truncated(a, b) if call.flag("fmod") else remainder.floored(a, b)
 
 
 @converts("Pow")
-def power(call: Call, base: Node, exponent: Node) -> Node:
+def power(call: OnnxCall, base: Node, exponent: Node) -> Node:
     if base.dtype.is_integer and exponent.dtype.is_integer:
         return convert(ops.integer_power(convert(base, int64), convert(exponent, int64)), base.dtype)
     dtype = base.dtype.arithmetic

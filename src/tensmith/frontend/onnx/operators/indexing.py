@@ -1,7 +1,7 @@
 """Operators that pick elements by index."""
 
 from tensmith.base.dtypes import int64
-from tensmith.frontend.onnx.call import Call, axes_of, axis_of, by_axis, element, length_of, single
+from tensmith.frontend.onnx.call import OnnxCall, axes_of, axis_of, by_axis, element, length_of, single
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.piecewise import shortened
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum
@@ -17,7 +17,7 @@ _ENDLESS = 2**31 - 1  # exporters write this, or more, for "to the end"
 
 
 @converts("Gather")
-def gather(call: Call, x: Node, indices: Node) -> Node:
+def gather(call: OnnxCall, x: Node, indices: Node) -> Node:
     axis = axis_of(call["axis"], x.rank)
     extent = x.shape[axis]
     if indices.size == 1 and (known := known_elements(indices)) is not None:
@@ -29,17 +29,17 @@ def gather(call: Call, x: Node, indices: Node) -> Node:
 
 
 @converts("GatherElements")
-def gather_elements(call: Call, x: Node, indices: Node) -> Node:
+def gather_elements(call: OnnxCall, x: Node, indices: Node) -> Node:
     return ops.gather_elements(x, indices, axis=axis_of(call["axis"], x.rank))
 
 
 @converts("GatherND", refuses="indices whose last size is symbolic")
-def gather_nd(call: Call, x: Node, indices: Node) -> Node:
+def gather_nd(call: OnnxCall, x: Node, indices: Node) -> Node:
     return ops.gather_nd(x, indices, batch_axes=call.get("batch_dims", 0))
 
 
 @converts("ReverseSequence")
-def reverse_sequence(call: Call, x: Node, lengths: Node) -> Node:
+def reverse_sequence(call: OnnxCall, x: Node, lengths: Node) -> Node:
     time, batch = call.choice("time_axis", 0, 1), call.choice("batch_axis", 1, 0)
     require(time != batch and x.rank >= 2, f"{x} needs one axis for time and another for the batch")
     lengths = ops.checked(reshaped(lengths, (x.shape[batch],)), extent=x.shape[time] + 1, from_end=False)
@@ -52,14 +52,14 @@ def reverse_sequence(call: Call, x: Node, lengths: Node) -> Node:
 
 
 @converts("Trilu")
-def trilu(call: Call, x: Node, k: Node | None = None) -> Node:
+def trilu(call: OnnxCall, x: Node, k: Node | None = None) -> Node:
     require(x.rank >= 2, f"it needs a matrix, but has {x}")
     return ops.triangle(x, scalar(0, int64) if k is None else single(k), bool(call["upper"]))
 
 
 @converts("Slice", fixed=("starts", "ends", "axes", "steps"))
 def slice_axes(
-    call: Call,
+    call: OnnxCall,
     x: Node,
     starts: Node | None = None,
     ends: Node | None = None,

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensmith.base.dtypes import float32, int8, int32, int64, uint8
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Call, axis_of
+from tensmith.frontend.onnx.call import OnnxCall, axis_of
 from tensmith.frontend.onnx.operators.contraction import matmul, scaled
 from tensmith.frontend.onnx.operators.quantization import matmul_integer
 from tensmith.frontend.onnx.registry import extension
@@ -30,29 +30,29 @@ def plus(x: Node, term: Node | None) -> Node:
 
 
 @extension("com.microsoft.Gelu")
-def exact_gelu(call: Call, x: Node) -> Node:
+def exact_gelu(call: OnnxCall, x: Node) -> Node:
     return elementwise.gelu(x)
 
 
 @extension("com.microsoft.BiasGelu")
 @rounds_once
-def bias_gelu(call: Call, x: Node, bias: Node) -> Node:
+def bias_gelu(call: OnnxCall, x: Node, bias: Node) -> Node:
     return elementwise.gelu(plus(x, bias))
 
 
 @extension("com.microsoft.FastGelu")
 @rounds_once
-def fast_gelu(call: Call, x: Node, bias: Node | None = None) -> Node:
+def fast_gelu(call: OnnxCall, x: Node, bias: Node | None = None) -> Node:
     return tanh_gelu(plus(x, bias))
 
 
 @extension("com.microsoft.QuickGelu", alpha=1.702)
-def quick_gelu(call: Call, x: Node) -> Node:
+def quick_gelu(call: OnnxCall, x: Node) -> Node:
     return silu(x, call["alpha"])
 
 
 @extension("SimplifiedLayerNormalization", outputs=2, axis=-1, epsilon=1e-5, stash_type=1)
-def simplified_layer_normalization(call: Call, x: Node, scale: Node) -> list[Node]:
+def simplified_layer_normalization(call: OnnxCall, x: Node, scale: Node) -> list[Node]:
     axis = axis_of(call["axis"], x.rank)
     factor = normalization.rms_factor(x, axis, call["epsilon"])
     return [normalization.rms_norm(x, scale, axis, call["epsilon"]), convert(factor, float32)]
@@ -60,7 +60,7 @@ def simplified_layer_normalization(call: Call, x: Node, scale: Node) -> list[Nod
 
 @extension("com.microsoft.SkipLayerNormalization", outputs=4, epsilon=1e-12)
 def skip_layer_normalization(
-    call: Call, x: Node, skip: Node, scale: Node, shift: Node | None = None, bias: Node | None = None
+    call: OnnxCall, x: Node, skip: Node, scale: Node, shift: Node | None = None, bias: Node | None = None
 ) -> list[Node]:
     summed = plus(plus(widen(x), bias), skip)
     result, centre, factor = normalization.layer_norm(summed, scale, shift, x.rank - 1, call["epsilon"])
@@ -74,7 +74,7 @@ def skip_layer_normalization(
 
 @extension("com.microsoft.SkipSimplifiedLayerNormalization", outputs=4, epsilon=1e-12)
 def skip_simplified_layer_normalization(
-    call: Call, x: Node, skip: Node, scale: Node, bias: Node | None = None
+    call: OnnxCall, x: Node, skip: Node, scale: Node, bias: Node | None = None
 ) -> list[Node]:
     summed = plus(plus(widen(x), bias), skip)
     result = normalization.rms_norm(summed, scale, x.rank - 1, call["epsilon"])
@@ -84,7 +84,7 @@ def skip_simplified_layer_normalization(
 
 @extension("com.microsoft.EmbedLayerNormalization", outputs=3, epsilon=1e-12, mask_index_type=int)
 def embed_layer_normalization(
-    call: Call,
+    call: OnnxCall,
     ids: Node,
     segments: Node | None,
     word_table: Node,
@@ -108,7 +108,7 @@ def embed_layer_normalization(
 
 @extension("com.microsoft.FusedMatMul", alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0)
 @rounds_once
-def fused_matmul(call: Call, a: Node, b: Node) -> Node:
+def fused_matmul(call: OnnxCall, a: Node, b: Node) -> Node:
     def arranged(x: Node, side: str) -> Node:
         if call[f"transBatch{side}"] and x.rank > 2:
             x = moved(x, 0, x.rank - 2)
@@ -119,7 +119,7 @@ def fused_matmul(call: Call, a: Node, b: Node) -> Node:
 
 @extension("com.microsoft.MatMulIntegerToFloat")
 def matmul_integer_to_float(
-    call: Call,
+    call: OnnxCall,
     a: Node,
     b: Node,
     a_scale: Node,
@@ -135,7 +135,7 @@ def matmul_integer_to_float(
 
 @extension("com.microsoft.DynamicQuantizeMatMul")
 def dynamic_quantize_matmul(
-    call: Call, a: Node, b: Node, b_scale: Node, b_zero: Node | None = None, bias: Node | None = None
+    call: OnnxCall, a: Node, b: Node, b_scale: Node, b_zero: Node | None = None, bias: Node | None = None
 ) -> Node:
     codes, scale, zero = quantize_dynamically(a)
     return matmul_integer_to_float(call, codes, b, scale, b_scale, zero, b_zero, bias)
@@ -153,7 +153,7 @@ def dynamic_quantize_matmul(
     weight_prepacked=0,
 )
 def matmul_n_bits(
-    call: Call,
+    call: OnnxCall,
     a: Node,
     weights: Node,
     scales: Node,
@@ -178,7 +178,7 @@ def matmul_n_bits(
     return convert(plus(product, bias), a.dtype)
 
 
-def _zero_points(call: Call, zeros: Node, bits: int, shape: tuple[int, ...]) -> Node:
+def _zero_points(call: OnnxCall, zeros: Node, bits: int, shape: tuple[int, ...]) -> Node:
     """From bytes, of which each row starts a new one."""
     *rows, count = shape
     size = -(-count * bits // 8)
@@ -197,7 +197,7 @@ def _zero_points(call: Call, zeros: Node, bits: int, shape: tuple[int, ...]) -> 
     quantize_axis=1,
 )
 def gather_block_quantized(
-    call: Call, table: Node, indices: Node, scales: Node, zeros: Node | None = None
+    call: OnnxCall, table: Node, indices: Node, scales: Node, zeros: Node | None = None
 ) -> Node:
     """An index that is out of range gives zeros."""
     axis, blocked = (axis_of(call[name], table.rank) for name in ("gather_axis", "quantize_axis"))

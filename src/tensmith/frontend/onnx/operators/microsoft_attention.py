@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import ModelError, UnsupportedError
-from tensmith.frontend.onnx.call import Call
+from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.inputs import is_donated
 from tensmith.frontend.onnx.operators.microsoft import plus
 from tensmith.frontend.onnx.registry import extension
@@ -58,7 +58,9 @@ def _visible(mask: Node, batch: Size, queries: Size, keys: Size) -> Node:
     return logical_and(less_equal(starts, places), less(places, ends))
 
 
-def _attend(call: Call, q: Node, k: Node, v: Node, past: Size, mask: Node | None, bias: Node | None) -> Node:
+def _attend(
+    call: OnnxCall, q: Node, k: Node, v: Node, past: Size, mask: Node | None, bias: Node | None
+) -> Node:
     """A hidden key's score is lowered by `mask_filter_value`, so a row with no others is still a softmax."""
     queries, keys, dtype = q.shape[2], k.shape[2], q.dtype.arithmetic
     if mask is not None:
@@ -86,7 +88,7 @@ def _attend(call: Call, q: Node, k: Node, v: Node, past: Size, mask: Node | None
     past_present_share_buffer=0,
 )
 def attention(
-    call: Call,
+    call: OnnxCall,
     x: Node,
     weights: Node,
     bias: Node | None = None,
@@ -120,7 +122,7 @@ def attention(
     mask_filter_value=-10000.0,
 )
 def multi_head_attention(
-    call: Call,
+    call: OnnxCall,
     q: Node,
     k: Node | None = None,
     v: Node | None = None,
@@ -162,7 +164,7 @@ def _rotated(x: Node, cos: Node, sin: Node, positions: Node, interleaved: int) -
     scale=1.0,
     is_packed_batching=0,
 )
-def rotary_embedding(call: Call, x: Node, positions: Node, cos: Node, sin: Node) -> Node:
+def rotary_embedding(call: OnnxCall, x: Node, positions: Node, cos: Node, sin: Node) -> Node:
     _refuse(is_packed_batching=call["is_packed_batching"])
     if call["rotary_embedding_dim"]:
         cos, sin = (sliced(table, 1, 0, call["rotary_embedding_dim"] // 2) for table in (cos, sin))
@@ -208,7 +210,7 @@ def _shares_buffer(past: Node | None, total: Size) -> bool:
     v_quant_type="NONE",
 )
 def group_query_attention(
-    call: Call,
+    call: OnnxCall,
     q: Node,
     k: Node | None,
     v: Node | None,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensmith.base.dtypes import DType, float32
-from tensmith.frontend.onnx.call import Call, single
+from tensmith.frontend.onnx.call import OnnxCall, single
 from tensmith.frontend.onnx.operators.activation import leaky_relu
 from tensmith.frontend.onnx.operators.contraction import scaled
 from tensmith.frontend.onnx.operators.microsoft import plus
@@ -34,7 +34,7 @@ def _codes(x: Node, scale: Node, zero: Node | None, dtype: DType) -> Node:
 def _binary(name: str, apply: Op) -> None:
     @extension(f"com.microsoft.QLinear{name}")
     def convert(
-        call: Call,
+        call: OnnxCall,
         a: Node,
         a_scale: Node,
         a_zero: Node | None,
@@ -47,15 +47,15 @@ def _binary(name: str, apply: Op) -> None:
         return _codes(apply(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero)), scale, zero, a.dtype)
 
 
-def _unary(name: str, apply: Callable[[Call, Node], Node], **attributes: Any) -> None:
+def _unary(name: str, apply: Callable[[OnnxCall, Node], Node], **attributes: Any) -> None:
     @extension(f"com.microsoft.QLinear{name}", **attributes)
     def convert(
-        call: Call, x: Node, x_scale: Node, x_zero: Node | None, scale: Node, zero: Node | None = None
+        call: OnnxCall, x: Node, x_scale: Node, x_zero: Node | None, scale: Node, zero: Node | None = None
     ) -> Node:
         return _codes(apply(call, _real(x, x_scale, x_zero)), scale, zero, x.dtype)
 
 
-def _global_average(call: Call, x: Node) -> Node:
+def _global_average(call: OnnxCall, x: Node) -> Node:
     return mean(x, tuple(range(1, x.rank - 1) if call["channels_last"] else range(2, x.rank)))
 
 
@@ -67,7 +67,7 @@ _unary("GlobalAveragePool", _global_average, channels_last=0)
 
 
 @extension("com.microsoft.QLinearConcat", axis=int)
-def qlinear_concat(call: Call, scale: Node, zero: Node, *triples: Node) -> Node:
+def qlinear_concat(call: OnnxCall, scale: Node, zero: Node, *triples: Node) -> Node:
     require(len(triples) % 3 == 0 and all(triples), "each part needs a scale and a zero point")
     parts = map(_real, triples[::3], triples[1::3], triples[2::3])
     return _codes(concat(call, *parts), scale, zero, zero.dtype)
@@ -75,7 +75,7 @@ def qlinear_concat(call: Call, scale: Node, zero: Node, *triples: Node) -> Node:
 
 @extension("com.microsoft.QGemm", alpha=1.0, transA=0, transB=0)
 def quantized_gemm(
-    call: Call,
+    call: OnnxCall,
     a: Node,
     a_scale: Node,
     a_zero: Node,

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Axes, Call, axes_of, axis_of, by_axis, length_of, single
+from tensmith.frontend.onnx.call import Axes, OnnxCall, axes_of, axis_of, by_axis, length_of, single
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product
@@ -22,7 +22,7 @@ from tensmith.ops.reduction import reduce
 
 
 @converts("Reshape", fixed=("shape",))
-def reshape(call: Call, x: Node, shape: Node) -> Node:
+def reshape(call: OnnxCall, x: Node, shape: Node) -> Node:
     known = call.known(shape, "shape")
     if None in known:
         return reshaped(x, _shape_from_data(call, x, shape, known))
@@ -41,7 +41,7 @@ def reshape(call: Call, x: Node, shape: Node) -> Node:
     return reshaped(x, wanted)
 
 
-def _shape_from_data(call: Call, x: Node, shape: Node, known: Sequence[Size | None]) -> Shape:
+def _shape_from_data(call: OnnxCall, x: Node, shape: Node, known: Sequence[Size | None]) -> Shape:
     """Kernels work out what a 0 or a -1 stands for. The sizes that are known stay so."""
     zero, one = scalar(0, int64), scalar(1, int64)
     copies, own = not call.flag("allowzero"), (*x.shape, *(-2,) * len(known))[: len(known)]
@@ -57,13 +57,13 @@ def _shape_from_data(call: Call, x: Node, shape: Node, known: Sequence[Size | No
 
 
 @converts("Flatten")
-def flatten(call: Call, x: Node) -> Node:
+def flatten(call: OnnxCall, x: Node) -> Node:
     axis = x.rank if call["axis"] == x.rank else axis_of(call["axis"], x.rank)
     return reshaped(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
 @converts("Squeeze", fixed=("axes",), refuses="no `axes`, when a symbolic size might be 1")
-def squeeze(call: Call, x: Node, axes: Node | None = None) -> Node:
+def squeeze(call: OnnxCall, x: Node, axes: Node | None = None) -> Node:
     return call.with_axes(axes, x.rank, partial(_squeezed, x))
 
 
@@ -77,7 +77,7 @@ def _squeezed(x: Node, chosen: Axes | None) -> Node:
 
 
 @converts("Unsqueeze", fixed=("axes",))
-def unsqueeze(call: Call, x: Node, axes: Node | None = None) -> Node:
+def unsqueeze(call: OnnxCall, x: Node, axes: Node | None = None) -> Node:
     def widened(chosen: Axes | None) -> Node:
         shape = list(x.shape)
         for axis in chosen or ():
@@ -89,23 +89,23 @@ def unsqueeze(call: Call, x: Node, axes: Node | None = None) -> Node:
 
 
 @converts("Transpose")
-def transpose(call: Call, x: Node) -> Node:
+def transpose(call: OnnxCall, x: Node) -> Node:
     return ops.transpose(x, order=call.get("perm") or tuple(reversed(range(x.rank))))
 
 
 @converts("Expand", fixed=("shape",))
-def expand(call: Call, x: Node, shape: Node) -> Node:
+def expand(call: OnnxCall, x: Node, shape: Node) -> Node:
     return ops.expand(x, shape=call.sizes(shape, "shape"))
 
 
 @converts("Concat")
-def concat(call: Call, *parts: Node) -> Node:
+def concat(call: OnnxCall, *parts: Node) -> Node:
     axis = axis_of(call["axis"], parts[0].rank)
     return parts[0] if len(parts) == 1 else ops.concat(*parts, axis=axis)
 
 
 @converts("Split", fixed=("split",))
-def split(call: Call, x: Node, lengths: Node | None = None) -> list[Node]:
+def split(call: OnnxCall, x: Node, lengths: Node | None = None) -> list[Node]:
     axis, parts = axis_of(call["axis"], x.rank), len(call.outputs)
     extent = x.shape[axis]
     counts: Shape = call.get("split", ()) if lengths is None else call.sizes(lengths, "split")
@@ -122,13 +122,13 @@ def split(call: Call, x: Node, lengths: Node | None = None) -> list[Node]:
 
 
 @converts("Tile", fixed=("repeats",))
-def tile(call: Call, x: Node, repeats: Node) -> Node:
+def tile(call: OnnxCall, x: Node, repeats: Node) -> Node:
     return ops.tile(x, call.sizes(repeats, "repeats"))
 
 
 @converts("Pad", fixed=("pads", "axes"))
 def pad(
-    call: Call, x: Node, pads: Node | None = None, fill: Node | None = None, axes: Node | None = None
+    call: OnnxCall, x: Node, pads: Node | None = None, fill: Node | None = None, axes: Node | None = None
 ) -> Node:
     listed = call.integers(axes, "axes")
     if pads and axes and listed is None:
@@ -154,14 +154,14 @@ def pad(
     return x
 
 
-def _block_size(call: Call, x: Node) -> int:
+def _block_size(call: OnnxCall, x: Node) -> int:
     size: int = call["blocksize"]
     require(x.rank == 4 and size > 0, f"{x} cannot be cut into blocks of {size}")
     return size
 
 
 @converts("DepthToSpace")
-def depth_to_space(call: Call, x: Node) -> Node:
+def depth_to_space(call: OnnxCall, x: Node) -> Node:
     size = _block_size(call, x)
     batch, channels, height, width = x.shape
     depth = channels // size**2
@@ -173,7 +173,7 @@ def depth_to_space(call: Call, x: Node) -> Node:
 
 
 @converts("SpaceToDepth")
-def space_to_depth(call: Call, x: Node) -> Node:
+def space_to_depth(call: OnnxCall, x: Node) -> Node:
     size = _block_size(call, x)
     batch, channels, height, width = x.shape
     blocks = reshaped(x, (batch, channels, height // size, size, width // size, size))

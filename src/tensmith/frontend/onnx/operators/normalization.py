@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Call, axes_of, axis_of, require_fits
+from tensmith.frontend.onnx.call import OnnxCall, axes_of, axis_of, require_fits
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.expr.size import Size, product
@@ -18,7 +18,7 @@ from tensmith.ops.reduction import mean, mean_and_variance, position_of_extreme,
 from tensmith.ops.windows import Window, pool
 
 
-def _along_axis(call: Call, x: Node, apply: Callable[[Node, int], Node]) -> Node:
+def _along_axis(call: OnnxCall, x: Node, apply: Callable[[Node, int], Node]) -> Node:
     """Before opset 13, the axes from `axis` on counted as one."""
     axis = axis_of(call["axis"], x.rank)
     if call.version >= 13:
@@ -27,17 +27,17 @@ def _along_axis(call: Call, x: Node, apply: Callable[[Node, int], Node]) -> Node
 
 
 @converts("Softmax")
-def softmax(call: Call, x: Node) -> Node:
+def softmax(call: OnnxCall, x: Node) -> Node:
     return _along_axis(call, x, ops.softmax)
 
 
 @converts("LogSoftmax")
-def log_softmax(call: Call, x: Node) -> Node:
+def log_softmax(call: OnnxCall, x: Node) -> Node:
     return _along_axis(call, x, ops.log_softmax)
 
 
 @converts("Hardmax")
-def hardmax(call: Call, x: Node) -> Node:
+def hardmax(call: OnnxCall, x: Node) -> Node:
     def mark_maximum(x: Node, axis: int) -> Node:
         positions = along(iota(count=x.shape[axis], dtype=int64), axis, x.rank)
         return convert(equal(positions, position_of_extreme(x, "max", axis)), x.dtype)
@@ -46,7 +46,7 @@ def hardmax(call: Call, x: Node) -> Node:
 
 
 @converts("LayerNormalization")
-def layer_normalization(call: Call, x: Node, scale: Node, bias: Node | None = None) -> list[Node]:
+def layer_normalization(call: OnnxCall, x: Node, scale: Node, bias: Node | None = None) -> list[Node]:
     require_fits(scale, x.shape, "scale")
     if bias is not None:
         require_fits(bias, x.shape, "bias")
@@ -55,7 +55,7 @@ def layer_normalization(call: Call, x: Node, scale: Node, bias: Node | None = No
 
 
 @converts("RMSNormalization")
-def rms_normalization(call: Call, x: Node, scale: Node) -> Node:
+def rms_normalization(call: OnnxCall, x: Node, scale: Node) -> Node:
     require_fits(scale, x.shape, "scale")
     return ops.rms_norm(x, scale, axis_of(call["axis"], x.rank), call["epsilon"])
 
@@ -66,7 +66,7 @@ def _per_channel(x: Node, *vectors: Node) -> list[Node]:
 
 
 @converts("BatchNormalization", refuses="training mode before opset 14")
-def batch_normalization(call: Call, x: Node, *parameters: Node) -> list[Node]:
+def batch_normalization(call: OnnxCall, x: Node, *parameters: Node) -> list[Node]:
     if call.version < 14 and any(call.outputs[1:]):
         raise UnsupportedError("training mode is not supported before opset 14")
     image = x
@@ -90,7 +90,7 @@ def _blended(old: Node, new: Node, share: float) -> Node:
 
 
 @converts("InstanceNormalization")
-def instance_normalization(call: Call, x: Node, scale: Node, bias: Node) -> Node:
+def instance_normalization(call: OnnxCall, x: Node, scale: Node, bias: Node) -> Node:
     scale, bias = _per_channel(x, scale, bias)
     image, groups = x.inputs[0] if x.op is reshape else x, x.shape[1]
     # Exporters write a group norm as this, on a reshaped image. Going back to the image keeps its layout.
@@ -107,7 +107,7 @@ def _for_each_channel(vector: Node, x: Node, groups: Size) -> Node:
 
 
 @converts("GroupNormalization")
-def group_normalization(call: Call, x: Node, scale: Node, bias: Node) -> Node:
+def group_normalization(call: OnnxCall, x: Node, scale: Node, bias: Node) -> Node:
     groups = call["num_groups"]
     require(groups > 0 and x.rank >= 2, f"{x} cannot have {groups} groups of channels")
     if call.version < 21:  # it had a scale and a bias for each group
@@ -118,7 +118,7 @@ def group_normalization(call: Call, x: Node, scale: Node, bias: Node) -> Node:
 
 @converts("MeanVarianceNormalization")
 @rounds_once
-def mean_variance_normalization(call: Call, x: Node) -> Node:
+def mean_variance_normalization(call: OnnxCall, x: Node) -> Node:
     axes = tuple(sorted(axes_of(call["axes"] or range(x.rank), x.rank)))
     centred = sub(x, mean(x, axes))
     deviation = sqrt(mean(mul(centred, centred), axes))
@@ -127,7 +127,7 @@ def mean_variance_normalization(call: Call, x: Node) -> Node:
 
 @converts("LpNormalization")
 @rounds_once
-def lp_normalization(call: Call, x: Node) -> Node:
+def lp_normalization(call: OnnxCall, x: Node) -> Node:
     axes, zero = (axis_of(call["axis"], x.rank),), scalar(0, x.dtype)
     norm = sqrt(total(mul(x, x), axes)) if call.choice("p", 2, 1) == 2 else total(absolute(x), axes)
     return where(equal(norm, zero), zero, div(x, norm))
@@ -135,7 +135,7 @@ def lp_normalization(call: Call, x: Node) -> Node:
 
 @converts("LRN")
 @rounds_once
-def local_response_normalization(call: Call, x: Node) -> Node:
+def local_response_normalization(call: OnnxCall, x: Node) -> Node:
     size = call["size"]
     require(size > 0 and x.rank >= 2, f"{x} cannot have a window of {size} channels")
     squares = reshaped(mul(x, x), (*x.shape[:2], product(x.shape[2:])))

@@ -2,7 +2,7 @@
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Call
+from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.operators.windows import read_windows
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.size import at_most, product
@@ -18,7 +18,7 @@ from tensmith.ops.windows import pool
 
 
 @converts("MaxPool")
-def max_pool(call: Call, x: Node) -> list[Node]:
+def max_pool(call: OnnxCall, x: Node) -> list[Node]:
     windows, _ = read_windows(call, x, call["kernel_shape"])
     image = channels_last(x)
     maxima = pool(image, combiner="max", windows=windows)
@@ -41,7 +41,7 @@ def _offsets(x: Node, places: Node, column_major: bool) -> Node:
 
 
 @converts("AveragePool", refuses="`count_include_pad` with a dilated window that overhangs the padding")
-def average_pool_(call: Call, x: Node) -> Node:
+def average_pool_(call: OnnxCall, x: Node) -> Node:
     windows, after = read_windows(call, x, call["kernel_shape"])
     for window, extent, padding in zip(windows, x.shape[2:], after):
         inside = at_most(window.position(window.count - 1, window.size - 1) + 1, extent + padding)
@@ -57,31 +57,31 @@ def average_pool_(call: Call, x: Node) -> Node:
 
 @converts("LpPool")
 @rounds_once
-def lp_pool(call: Call, x: Node) -> Node:
+def lp_pool(call: OnnxCall, x: Node) -> Node:
     windows, _ = read_windows(call, x, call["kernel_shape"])
     return channels_first(_root(call, pool(_powers(call, channels_last(x)), combiner="sum", windows=windows)))
 
 
 @converts("GlobalAveragePool")
-def global_average_pool(call: Call, x: Node) -> Node:
+def global_average_pool(call: OnnxCall, x: Node) -> Node:
     return mean(x, tuple(range(2, x.rank)))
 
 
 @converts("GlobalMaxPool")
-def global_max_pool(call: Call, x: Node) -> Node:
+def global_max_pool(call: OnnxCall, x: Node) -> Node:
     return reduce(x, combiner="max", axes=tuple(range(2, x.rank)))
 
 
 @converts("GlobalLpPool")
 @rounds_once
-def global_lp_pool(call: Call, x: Node) -> Node:
+def global_lp_pool(call: OnnxCall, x: Node) -> Node:
     return _root(call, total(_powers(call, x), tuple(range(2, x.rank))))
 
 
-def _powers(call: Call, x: Node) -> Node:
+def _powers(call: OnnxCall, x: Node) -> Node:
     require(call["p"] > 0, f"p must be positive, but is {call['p']}")
     return power(absolute(x), scalar(call["p"], x.dtype))
 
 
-def _root(call: Call, x: Node) -> Node:
+def _root(call: OnnxCall, x: Node) -> Node:
     return power(x, scalar(1 / call["p"], x.dtype))

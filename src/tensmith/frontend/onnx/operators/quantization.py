@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tensmith.base.dtypes import float32, float64, uint8
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Call, axis_of, require_fits, single
+from tensmith.frontend.onnx.call import OnnxCall, axis_of, require_fits, single
 from tensmith.frontend.onnx.operators.contraction import matmul
 from tensmith.frontend.onnx.operators.windows import read_windows
 from tensmith.frontend.onnx.registry import converts
@@ -31,7 +31,7 @@ from tensmith.ops.precision import convert
 
 
 def _by_granularity(
-    call: Call, x: Node, scale: Node, zero: Node | None, apply: Callable[[Node, Node, Node | None], Node]
+    call: OnnxCall, x: Node, scale: Node, zero: Node | None, apply: Callable[[Node, Node, Node | None], Node]
 ) -> Node:
     """`apply`, with the parameters shaped to broadcast over the tensor, an axis, or blocks of an axis."""
     block = call.get("block_size", 0)
@@ -55,7 +55,7 @@ def _by_granularity(
 
 
 @converts("QuantizeLinear", refuses="floats of 8 bits or fewer")
-def quantize_linear(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node:
+def quantize_linear(call: OnnxCall, x: Node, scale: Node, zero: Node | None = None) -> Node:
     code = call.get("output_dtype")
     if zero is not None:
         dtype, bits = zero.dtype, ops.stored_bits(zero)
@@ -75,18 +75,18 @@ def quantize_linear(call: Call, x: Node, scale: Node, zero: Node | None = None) 
 
 
 @converts("DequantizeLinear", refuses="floats of 8 bits or fewer")
-def dequantize_linear(call: Call, x: Node, scale: Node, zero: Node | None = None) -> Node:
+def dequantize_linear(call: OnnxCall, x: Node, scale: Node, zero: Node | None = None) -> Node:
     dtype = dtype_of(call["output_dtype"]) if call.get("output_dtype") else scale.dtype
     return convert(_by_granularity(call, x, scale, zero, ops.dequantize), dtype)
 
 
 @converts("DynamicQuantizeLinear")
-def dynamic_quantize_linear(call: Call, x: Node) -> tuple[Node, Node, Node]:
+def dynamic_quantize_linear(call: OnnxCall, x: Node) -> tuple[Node, Node, Node]:
     return ops.quantize_dynamically(x)
 
 
 @converts("DequantizePacked", refuses=f"formats other than {', '.join(FORMATS)}")
-def dequantize_packed(call: Call, x: Node) -> Node:
+def dequantize_packed(call: OnnxCall, x: Node) -> Node:
     form, shape = FORMATS.get(call["format"].removeprefix("gguf:")), call["shape"]
     if form is None:
         raise UnsupportedError(f"the format {call['format']!r} is not supported")
@@ -117,7 +117,7 @@ def _centred(q: Node, zero: Node | None) -> Node:
 
 @converts("MatMulInteger")
 def matmul_integer(
-    call: Call, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None
+    call: OnnxCall, a: Node, b: Node, a_zero: Node | None = None, b_zero: Node | None = None
 ) -> Node:
     return matmul(call, _centred(a, a_zero and _per_row(a_zero)), _centred(b, b_zero and _per_column(b_zero)))
 
@@ -131,7 +131,7 @@ def _requantized(sums: Node, left: Node, right: Node, scale: Node, zero: Node) -
 
 @converts("QLinearMatMul", refuses="floats of 8 bits")
 def qlinear_matmul(
-    call: Call,
+    call: OnnxCall,
     a: Node,
     a_scale: Node,
     a_zero: Node,
@@ -145,7 +145,7 @@ def qlinear_matmul(
     return _requantized(sums, _per_row(a_scale), _per_column(b_scale), _per_row(scale), _per_row(zero))
 
 
-def _convolved(call: Call, x: Node, w: Node, x_zero: Node | None, w_zero: Node | None) -> Node:
+def _convolved(call: OnnxCall, x: Node, w: Node, x_zero: Node | None, w_zero: Node | None) -> Node:
     """The integer sums, channels-last. Padding follows centring, so it stands for real zeros."""
     require(x.rank == w.rank, f"its input {x} and its weights {w} differ in rank")
     windows, _ = read_windows(call, x, call.get("kernel_shape") or w.shape[2:])
@@ -156,14 +156,14 @@ def _convolved(call: Call, x: Node, w: Node, x_zero: Node | None, w_zero: Node |
 
 @converts("ConvInteger")
 def conv_integer(
-    call: Call, x: Node, w: Node, x_zero: Node | None = None, w_zero: Node | None = None
+    call: OnnxCall, x: Node, w: Node, x_zero: Node | None = None, w_zero: Node | None = None
 ) -> Node:
     return channels_first(_convolved(call, x, w, x_zero, w_zero))
 
 
 @converts("QLinearConv")
 def qlinear_conv(
-    call: Call,
+    call: OnnxCall,
     x: Node,
     x_scale: Node,
     x_zero: Node,

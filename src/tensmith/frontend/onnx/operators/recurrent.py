@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tensmith.base.dtypes import int64
-from tensmith.frontend.onnx.call import Call
+from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.registry import NEWEST_OPSET, OPERATORS, converts
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import Node, require
@@ -44,12 +44,12 @@ def _activate(name: str, settings: Sequence[float], x: Node) -> Node:
         return mul(_activate("tanh", (), mul(x, scalar(settings[1], x.dtype))), scalar(settings[0], x.dtype))
     converter = OPERATORS[_ACTIVATIONS[name][0]].convert
     assert converter is not None
-    result = converter(Call(NEWEST_OPSET, dict(zip(("alpha", "beta"), settings)), ("y",)), x)
+    result = converter(OnnxCall(NEWEST_OPSET, dict(zip(("alpha", "beta"), settings)), ("y",)), x)
     assert isinstance(result, Node)
     return result
 
 
-def _activations(call: Call, defaults: Sequence[str], directions: int) -> Iterator[Activation]:
+def _activations(call: OnnxCall, defaults: Sequence[str], directions: int) -> Iterator[Activation]:
     names = [name.lower() for name in call.get("activations") or tuple(defaults) * directions]
     require(len(names) >= len(defaults) * directions, f"it needs {len(defaults) * directions} activations")
     given = iter(call.get("activation_alpha", ())), iter(call.get("activation_beta", ()))
@@ -62,7 +62,7 @@ def _activations(call: Call, defaults: Sequence[str], directions: int) -> Iterat
 class _Cell:
     """One direction's weights. The gates lie side by side along the last axis of each."""
 
-    call: Call
+    call: OnnxCall
     weights: Node  # for the state
     bias: Node  # that goes with them
     peepholes: Node | None
@@ -134,7 +134,7 @@ def _run(
 
 
 def _layer(
-    call: Call,
+    call: OnnxCall,
     step: Callable[..., list[Node]],
     gates: int,
     defaults: Sequence[str],
@@ -179,7 +179,7 @@ def _layer(
 
 @converts("RNN")
 def rnn(
-    call: Call,
+    call: OnnxCall,
     x: Node,
     w: Node,
     r: Node,
@@ -192,7 +192,7 @@ def rnn(
 
 @converts("GRU")
 def gru(
-    call: Call,
+    call: OnnxCall,
     x: Node,
     w: Node,
     r: Node,
@@ -205,7 +205,7 @@ def gru(
 
 @converts("LSTM")
 def lstm(
-    call: Call,
+    call: OnnxCall,
     x: Node,
     w: Node,
     r: Node,

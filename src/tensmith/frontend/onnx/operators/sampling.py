@@ -10,7 +10,7 @@ import numpy as np
 
 from tensmith.base.dtypes import float32, float64
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Call, axes_of
+from tensmith.frontend.onnx.call import OnnxCall, axes_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import maximum, minimum
@@ -50,7 +50,7 @@ def _intended(scale: float) -> Fraction:
     return simple if np.float32(float(simple)) == scale else Fraction(scale)
 
 
-def _by_scales(call: Call, extents: Shape, scales: Node) -> list[Scaling]:
+def _by_scales(call: OnnxCall, extents: Shape, scales: Node) -> list[Scaling]:
     factors = _elements(scales, len(extents), "scales")
     if all(map(is_foldable, ancestors([scales]))):
         ratios = [_intended(scale).as_integer_ratio() for scale in evaluate(scales).tolist()]
@@ -60,7 +60,7 @@ def _by_scales(call: Call, extents: Shape, scales: Node) -> list[Scaling]:
     return [Scaling(count, factor, 1) for count, factor in zip(counts, factors)]
 
 
-def _by_sizes(call: Call, extents: Shape, wanted: Shape) -> list[Scaling]:
+def _by_sizes(call: OnnxCall, extents: Shape, wanted: Shape) -> list[Scaling]:
     require(len(wanted) == len(extents), f"it needs {len(extents)} sizes, but has {len(wanted)}")
     policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     pairs = list(zip(wanted, extents))
@@ -89,7 +89,7 @@ def _resized(x: Node, axes: Sequence[int], scalings: Sequence[Scaling], method: 
 
 
 @converts("Upsample", fixed=("scales",))
-def upsample(call: Call, x: Node, scales: Node | None = None) -> Node:
+def upsample(call: OnnxCall, x: Node, scales: Node | None = None) -> Node:
     method = Method(call.choice("mode", "nearest", "linear"), "asymmetric", "by_scale")
     scalings = _by_scales(call, x.shape, scales or constant(call["scales"], float32))
     return _resized(x, range(x.rank), scalings, method)
@@ -97,7 +97,7 @@ def upsample(call: Call, x: Node, scales: Node | None = None) -> Node:
 
 @converts("Resize", fixed=("scales", "sizes"))
 def resize_(
-    call: Call, x: Node, roi: Node | None = None, scales: Node | None = None, sizes: Node | None = None
+    call: OnnxCall, x: Node, roi: Node | None = None, scales: Node | None = None, sizes: Node | None = None
 ) -> Node:
     if call.version < 11:
         return upsample(call, x, roi)
@@ -125,7 +125,7 @@ def resize_(
 
 
 @converts("GridSample", refuses="integers")
-def grid_sample(call: Call, x: Node, grid: Node) -> Node:
+def grid_sample(call: OnnxCall, x: Node, grid: Node) -> Node:
     if not x.dtype.is_float:
         raise UnsupportedError(f"sampling {x.dtype} is not supported")
     prefix = "bi" if call.version < 20 else ""
@@ -135,13 +135,13 @@ def grid_sample(call: Call, x: Node, grid: Node) -> Node:
 
 
 @converts("AffineGrid", fixed=("size",))
-def affine_grid(call: Call, theta: Node, size: Node) -> Node:
+def affine_grid(call: OnnxCall, theta: Node, size: Node) -> Node:
     return interpolation.affine_grid(theta, call.sizes(size, "size")[2:], call.flag("align_corners"))
 
 
 @converts("RoiAlign", refuses=f"a `sampling_ratio` above {_MOST_SAMPLES}")
 @rounds_once
-def roi_align(call: Call, x: Node, rois: Node, images: Node) -> Node:
+def roi_align(call: OnnxCall, x: Node, rois: Node, images: Node) -> Node:
     require(x.rank == 4 and call["sampling_ratio"] >= 0, "it needs 2-D images and a sampling_ratio from 0 up")
     if call["sampling_ratio"] > _MOST_SAMPLES:
         raise UnsupportedError(f"a sampling_ratio above {_MOST_SAMPLES} is not supported")
@@ -161,7 +161,7 @@ def roi_align(call: Call, x: Node, rois: Node, images: Node) -> Node:
 
 @converts("MaxRoiPool")
 @rounds_once
-def max_roi_pool(call: Call, x: Node, rois: Node) -> Node:
+def max_roi_pool(call: OnnxCall, x: Node, rois: Node) -> Node:
     require(x.rank == 4 and rois.rank == 2, f"it needs 2-D images and a matrix, but has {x} and {rois}")
     images = interpolation.as_index(reshaped(sliced(rois, 1, 0, 1), rois.shape[:1]))
     corners, images = (

@@ -1,6 +1,6 @@
 """Operators that write at indices."""
 
-from tensmith.frontend.onnx.call import Call, axis_of
+from tensmith.frontend.onnx.call import OnnxCall, axis_of
 from tensmith.frontend.onnx.operators.windows import read_spread
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.graph.node import Node, require
@@ -19,23 +19,23 @@ _REDUCTIONS: dict[str, ops.Reduction] = {
 }
 
 
-def _reduction(call: Call) -> ops.Reduction:
+def _reduction(call: OnnxCall) -> ops.Reduction:
     return _REDUCTIONS[call.choice("reduction", *_REDUCTIONS)]
 
 
 @converts("Scatter")
 @converts("ScatterElements")
-def scatter_elements(call: Call, x: Node, indices: Node, updates: Node) -> Node:
+def scatter_elements(call: OnnxCall, x: Node, indices: Node, updates: Node) -> Node:
     return ops.scatter_elements(x, indices, updates, axis_of(call["axis"], x.rank), _reduction(call))
 
 
 @converts("ScatterND", refuses="indices whose last size is symbolic")
-def scatter_nd(call: Call, x: Node, indices: Node, updates: Node) -> Node:
+def scatter_nd(call: OnnxCall, x: Node, indices: Node, updates: Node) -> Node:
     return ops.scatter_nd(x, indices, updates, _reduction(call))
 
 
 @converts("MaxUnpool", fixed=("output_shape",))
-def max_unpool(call: Call, x: Node, offsets: Node, shape: Node | None = None) -> Node:
+def max_unpool(call: OnnxCall, x: Node, offsets: Node, shape: Node | None = None) -> Node:
     _, space = read_spread(call, x, call["kernel_shape"])
     zeros = expand(
         scalar(0, x.dtype), shape=call.sizes(shape, "output_shape") if shape else (*x.shape[:2], *space)

@@ -1,7 +1,7 @@
 """Operators that choose elements by their values."""
 
 from tensmith.base.dtypes import float32, int64
-from tensmith.frontend.onnx.call import Call, axis_of
+from tensmith.frontend.onnx.call import OnnxCall, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.size import product
 from tensmith.ir.graph.node import Node, require
@@ -12,34 +12,34 @@ from tensmith.ops.movement import concat, expand, moved, reshaped
 from tensmith.ops.suppression import suppress
 
 
-def _with_axis(call: Call, x: Node) -> tuple[Node, int]:
+def _with_axis(call: OnnxCall, x: Node) -> tuple[Node, int]:
     """Without an axis, all the elements count as one vector."""
     axis = call.get("axis")
     return (reshaped(x, (x.size,)), 0) if axis is None else (x, axis_of(axis, x.rank))
 
 
 @converts("TopK", fixed=("K",))
-def top_k(call: Call, x: Node, k: Node | None = None) -> tuple[Node, Node]:
+def top_k(call: OnnxCall, x: Node, k: Node | None = None) -> tuple[Node, Node]:
     (count,) = call.sizes(reshaped(k, ()), "K") if k else (call["k"],)
     return ordering.top(x, count, axis_of(call["axis"], x.rank), bool(call.get("largest", 1)))
 
 
 @converts("NonZero")
-def nonzero(call: Call, x: Node) -> Node:
+def nonzero(call: OnnxCall, x: Node) -> Node:
     if x.rank == 0:
         return expand(scalar(0, int64), shape=(0, data_sizes.flat_nonzero(x).size))
     return concat(*(reshaped(each, (1, each.size)) for each in data_sizes.nonzero(x)), axis=0)
 
 
 @converts("Compress")
-def compress(call: Call, x: Node, condition: Node) -> Node:
+def compress(call: OnnxCall, x: Node, condition: Node) -> Node:
     require(condition.rank == 1, f"its condition must be a vector, but is {condition}")
     x, axis = _with_axis(call, x)
     return gather(x, data_sizes.flat_nonzero(condition), axis=axis)
 
 
 @converts("Unique")
-def unique(call: Call, x: Node) -> list[Node]:
+def unique(call: OnnxCall, x: Node) -> list[Node]:
     x, axis = _with_axis(call, x)
     rows = moved(x, axis, 0)
     firsts, groups, counts = data_sizes.distinct_rows(
@@ -54,7 +54,7 @@ def unique(call: Call, x: Node) -> list[Node]:
 
 @converts("NonMaxSuppression")
 def non_max_suppression(
-    call: Call,
+    call: OnnxCall,
     boxes: Node,
     scores: Node,
     most: Node | None = None,

@@ -3,7 +3,7 @@
 from itertools import accumulate
 
 from tensmith.base.dtypes import boolean, float32, int64
-from tensmith.frontend.onnx.call import Call, axis_of
+from tensmith.frontend.onnx.call import OnnxCall, axis_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.frontend.onnx.values import Maybe, Value, contents, declared_form, only_tensors
@@ -20,7 +20,7 @@ from tensmith.ops.sequences import Items, Listed
 _UNKNOWN_RANK = "tensors that differ in rank, or that come from an input with no declared rank"
 
 
-def _position(call: Call, position: Node | None, length: Size, limit: Size) -> Size:
+def _position(call: OnnxCall, position: Node | None, length: Size, limit: Size) -> Size:
     """The last that there is, unless it is given."""
     (found,) = (limit - 1,) if position is None else call.offsets(reshaped(position, ()), "position")
     if position is None:
@@ -30,43 +30,43 @@ def _position(call: Call, position: Node | None, length: Size, limit: Size) -> S
 
 
 @converts("SequenceEmpty")
-def sequence_empty(call: Call) -> Items:
+def sequence_empty(call: OnnxCall) -> Items:
     return Listed(dtype_of(call["dtype"]) if call.get("dtype") else float32)
 
 
 @converts("SequenceConstruct")
-def sequence_construct(call: Call, *items: Node) -> Items:
+def sequence_construct(call: OnnxCall, *items: Node) -> Items:
     return Listed(items[0].dtype, items)
 
 
 @converts("SequenceLength")
-def sequence_length(call: Call, items: Items) -> Node:
+def sequence_length(call: OnnxCall, items: Items) -> Node:
     return scalar(items.length, int64)
 
 
 @converts("SequenceAt", refuses=_UNKNOWN_RANK)
-def sequence_at(call: Call, items: Items, position: Node) -> Node:
+def sequence_at(call: OnnxCall, items: Items, position: Node) -> Node:
     return ops.item(items, _position(call, position, items.length, items.length))
 
 
 @converts("SequenceInsert")
-def sequence_insert(call: Call, items: Items, x: Node, position: Node | None = None) -> Items:
+def sequence_insert(call: OnnxCall, items: Items, x: Node, position: Node | None = None) -> Items:
     return ops.inserted(items, x, _position(call, position, items.length, items.length + 1))
 
 
 @converts("SequenceErase")
-def sequence_erase(call: Call, items: Items, position: Node | None = None) -> Items:
+def sequence_erase(call: OnnxCall, items: Items, position: Node | None = None) -> Items:
     return ops.erased(items, _position(call, position, items.length, items.length))
 
 
 @converts("ConcatFromSequence", refuses=_UNKNOWN_RANK)
-def concat_from_sequence(call: Call, items: Items) -> Node:
+def concat_from_sequence(call: OnnxCall, items: Items) -> Node:
     stacks = call.flag("new_axis")
     return ops.joined(items, axis_of(call["axis"], ops.rank_of(items) + stacks), stacks)
 
 
 @converts("SplitToSequence", fixed=("split",))
-def split_to_sequence(call: Call, x: Node, split: Node | None = None) -> Items:
+def split_to_sequence(call: OnnxCall, x: Node, split: Node | None = None) -> Items:
     axis = axis_of(call["axis"], x.rank)
     extent = x.shape[axis]
     if split is None and not call.flag("keepdims"):
@@ -95,7 +95,7 @@ def split_to_sequence(call: Call, x: Node, split: Node | None = None) -> Items:
 
 
 @converts("SequenceMap", refuses=_UNKNOWN_RANK)
-def sequence_map(call: Call, first: Items, *others: Items | Node) -> list[Items]:
+def sequence_map(call: OnnxCall, first: Items, *others: Items | Node) -> list[Items]:
     for length in (each.length for each in others if not isinstance(each, Node)):
         difference = maximum(length - first.length, first.length - length)
         insist(difference, 0, "its sequences have the lengths {} and {}", first.length, length)
@@ -111,7 +111,7 @@ def sequence_map(call: Call, first: Items, *others: Items | Node) -> list[Items]
 
 
 @converts("Optional")
-def optional(call: Call, value: Items | Node | None = None) -> Maybe:
+def optional(call: OnnxCall, value: Items | Node | None = None) -> Maybe:
     if isinstance(value, Node):
         return Maybe(scalar(1, boolean), Listed(value.dtype, (value,)), False)
     if value is not None:
@@ -122,10 +122,10 @@ def optional(call: Call, value: Items | Node | None = None) -> Maybe:
 
 
 @converts("OptionalHasElement")
-def optional_has_element(call: Call, value: Value | None = None) -> Node:
+def optional_has_element(call: OnnxCall, value: Value | None = None) -> Node:
     return value.present if isinstance(value, Maybe) else scalar(value is not None, boolean)
 
 
 @converts("OptionalGetElement", refuses="an input with no declared rank")
-def optional_get_element(call: Call, value: Value) -> Value:
+def optional_get_element(call: OnnxCall, value: Value) -> Value:
     return contents(value) if isinstance(value, Maybe) else value

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tensmith.base.dtypes import float64, int64
-from tensmith.frontend.onnx.call import Call
+from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.expr.scalar import Expr, equal, larger, primitive, select
@@ -19,7 +19,7 @@ from tensmith.ops.movement import concat, expand, inverse, reshaped, transpose
 from tensmith.ops.precision import convert
 
 
-def _size(call: Call, operand: Node, what: str) -> Size:
+def _size(call: OnnxCall, operand: Node, what: str) -> Size:
     (size,) = call.sizes(reshaped(operand, ()), what)
     insist(1, size, f"its {what} must be positive, but is {{}}", size)
     return size
@@ -36,12 +36,12 @@ def _signal(x: Node) -> Node:
 
 
 @converts("DFT", fixed=("dft_length", "axis"))
-def dft(call: Call, x: Node, length: Node | None = None, axis: Node | None = None) -> Node:
+def dft(call: OnnxCall, x: Node, length: Node | None = None, axis: Node | None = None) -> Node:
     x = _signal(x)
     return call.with_axis(axis or scalar(call.get("axis", -2), int64), x.rank, partial(_dft, call, x, length))
 
 
-def _dft(call: Call, x: Node, length: Node | None, chosen: int) -> Node:
+def _dft(call: OnnxCall, x: Node, length: Node | None, chosen: int) -> Node:
     backward, onesided = call.flag("inverse"), call.flag("onesided")
     require(chosen < x.rank - 1, "it cannot transform the axis of real and imaginary parts")
     extent = x.shape[chosen]
@@ -54,7 +54,7 @@ def _dft(call: Call, x: Node, length: Node | None, chosen: int) -> Node:
 
 
 @converts("STFT", fixed=("frame_step", "frame_length"))
-def stft(call: Call, x: Node, step: Node, window: Node | None = None, length: Node | None = None) -> Node:
+def stft(call: OnnxCall, x: Node, step: Node, window: Node | None = None, length: Node | None = None) -> Node:
     x = _signal(reshaped(x, (*x.shape, 1)) if x.rank == 2 else x)  # PyTorch exports it with two axes
     require(x.rank == 3, f"its signal must have three axes, but is {x}")
     count = _size(call, length, "frame_length") if length else window.size if window else x.shape[1]
@@ -64,7 +64,7 @@ def stft(call: Call, x: Node, step: Node, window: Node | None = None, length: No
     return convert(fourier.dft(frames, count, inverse=False, onesided=call.flag("onesided")), x.dtype)
 
 
-def _cosine_window(call: Call, size: Node, coefficients: Sequence[float]) -> Node:
+def _cosine_window(call: OnnxCall, size: Node, coefficients: Sequence[float]) -> Node:
     count = _size(call, size, "size")
     turns = div(iota(count=count, dtype=float64), scalar(count - (not call["periodic"]), float64))
     result = scalar(coefficients[0], float64)
@@ -75,17 +75,17 @@ def _cosine_window(call: Call, size: Node, coefficients: Sequence[float]) -> Nod
 
 
 @converts("HannWindow", fixed=("size",))
-def hann_window(call: Call, size: Node) -> Node:
+def hann_window(call: OnnxCall, size: Node) -> Node:
     return _cosine_window(call, size, (0.5, -0.5))
 
 
 @converts("HammingWindow", fixed=("size",))
-def hamming_window(call: Call, size: Node) -> Node:
+def hamming_window(call: OnnxCall, size: Node) -> Node:
     return _cosine_window(call, size, (call.get("alpha", 25 / 46), -call.get("beta", 21 / 46)))
 
 
 @converts("BlackmanWindow", fixed=("size",))
-def blackman_window(call: Call, size: Node) -> Node:
+def blackman_window(call: OnnxCall, size: Node) -> Node:
     return _cosine_window(call, size, (0.42, -0.5, 0.08))
 
 
@@ -110,7 +110,7 @@ _mel_weights = elementwise("mel_weights", FLOATS, _mel_weight)
 
 
 @converts("MelWeightMatrix", fixed=("num_mel_bins", "dft_length"))
-def mel_weight_matrix(call: Call, bands: Node, length: Node, rate: Node, low: Node, high: Node) -> Node:
+def mel_weight_matrix(call: OnnxCall, bands: Node, length: Node, rate: Node, low: Node, high: Node) -> Node:
     count = _size(call, length, "dft_length") // 2 + 1
     rows = reshaped(iota(count=count, dtype=float64), (count, 1))
     columns = iota(count=_size(call, bands, "num_mel_bins"), dtype=float64)

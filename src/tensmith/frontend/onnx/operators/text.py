@@ -4,7 +4,7 @@ import numpy as np
 
 from tensmith.base.dtypes import float32, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Call
+from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr import size
 from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, sum_over, when
@@ -35,7 +35,7 @@ def count_grams(tokens: Tensor, grams: Tensor, *, length: int, gaps: int) -> For
 
 
 @converts("TfIdfVectorizer", refuses="strings")
-def tf_idf_vectorizer(call: Call, x: Node) -> Node:
+def tf_idf_vectorizer(call: OnnxCall, x: Node) -> Node:
     if call.get("pool_strings"):
         raise UnsupportedError("strings are not supported")
     pool, columns, starts = (

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.call import Call
+from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum
 from tensmith.ir.graph.node import Node, require
@@ -13,7 +13,7 @@ _MODES = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 _LARGEST = 1 << 31  # keeps the products in an address within 64 bits
 
 
-def read_windows(call: Call, x: Node, kernel: Shape) -> tuple[tuple[Window, ...], Shape]:
+def read_windows(call: OnnxCall, x: Node, kernel: Shape) -> tuple[tuple[Window, ...], Shape]:
     """The window along each spatial axis of the channels-first `x`, and the padding after each."""
     rank = x.rank - 2
     require(rank >= 1, f"its input {x} has no spatial axes")
@@ -45,7 +45,7 @@ def read_windows(call: Call, x: Node, kernel: Shape) -> tuple[tuple[Window, ...]
     return tuple(windows), tuple(trailing)
 
 
-def read_spread(call: Call, x: Node, kernel: Shape) -> tuple[tuple[Window, ...], Shape]:
+def read_spread(call: OnnxCall, x: Node, kernel: Shape) -> tuple[tuple[Window, ...], Shape]:
     """The reverse of `read_windows`: those that take a step for each pixel of `x`, and the image's sizes."""
     windows, trailing = read_windows(replace(call, attributes={**call.attributes, "auto_pad": ""}), x, kernel)
     rank, mode = len(windows), call.choice("auto_pad", *_MODES)
@@ -65,7 +65,7 @@ def read_spread(call: Call, x: Node, kernel: Shape) -> tuple[tuple[Window, ...],
     return tuple(spread), tuple(space)
 
 
-def _per_axis(call: Call, name: str, count: int, least: int) -> tuple[int, ...]:
+def _per_axis(call: OnnxCall, name: str, count: int, least: int) -> tuple[int, ...]:
     values: tuple[int, ...] = call.get(name) or (least,) * count
     require(len(values) == count, f"it needs {count} {name}, but has {list(values)}")
     require(min(values) >= least, f"its {name} {list(values)} cannot be below {least}")
