@@ -30,8 +30,8 @@ def test_the_search_beats_the_usual_rule_and_favours_important_inputs(bits, monk
         uneven = matrix * np.float32([1, 0.05, 0] * 32)
         sizes = column_sizes(uneven)
         drowned = decoded(*quantise(uneven), bits) - uneven
-        levelled = decoded(*quantise(uneven, None, sizes), bits) * sizes - uneven
-    assert np.mean(levelled[:, 1::3] ** 2) < 0.05 * np.mean(drowned[:, 1::3] ** 2)
+        equalised = decoded(*quantise(uneven, None, sizes), bits) * sizes - uneven
+    assert np.mean(equalised[:, 1::3] ** 2) < 0.05 * np.mean(drowned[:, 1::3] ** 2)
     assert np.mean(plain**2) < 0.96 * np.mean((by_largest_weight(matrix, bits) - matrix) ** 2)
     assert np.mean(weighted[:, ::4] ** 2) < 0.8 * np.mean(plain[:, ::4] ** 2)
     np.testing.assert_allclose(padded, np.pad(awkward.astype(float), ((0, 0), (0, 19))), atol=2e-3)

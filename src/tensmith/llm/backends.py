@@ -36,7 +36,7 @@ class Backend(Protocol):
 
     def new_cache(self) -> Any: ...
 
-    def run(self, cache: Any, ids: Sequence[int], past: int, rows: int) -> NDArray[np.float32]:
+    def run(self, cache: Any, ids: Sequence[int], past: int, positions: int) -> NDArray[np.float32]:
         """As `KeyValueCache.run`."""
 
     def extend(
@@ -59,8 +59,8 @@ class InProcess:
     def new_cache(self) -> KeyValueCache:
         return KeyValueCache(self._model, self._context_length)
 
-    def run(self, cache: KeyValueCache, ids: Sequence[int], past: int, rows: int) -> NDArray[np.float32]:
-        return cache.run(ids, past, rows)
+    def run(self, cache: KeyValueCache, ids: Sequence[int], past: int, positions: int) -> NDArray[np.float32]:
+        return cache.run(ids, past, positions)
 
     def extend(
         self, cache: KeyValueCache, history: list[int], past: int, request: DecodeRequest, eager: bool

@@ -105,8 +105,8 @@ class Engine:
         try:
             result = np.empty((len(tokens), self.vocabulary_size), np.float32)
             for chunk in _chunks(0, len(tokens)):
-                rows = chunk.stop - chunk.start
-                result[chunk] = self._backend.run(sequence.cache, tokens[chunk], chunk.start, rows)
+                positions = chunk.stop - chunk.start
+                result[chunk] = self._backend.run(sequence.cache, tokens[chunk], chunk.start, positions)
             return result
         finally:
             self._backend.free(sequence.cache)

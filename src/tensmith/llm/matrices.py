@@ -18,7 +18,7 @@ def open_quantiser(weights: str) -> AbstractContextManager[Quantiser | None]:
 class Matrix:
     """`stored` is `[outputs, inputs]`. `gain` is the scale of the norm that feeds it, if any.
 
-    If it is `levelled`, its columns are quantised at one size, and its inputs make up for that. A small
+    If it is `equalised`, its columns are quantised at one size, and its inputs make up for that. A small
     column often meets large inputs, and would otherwise drown in the rounding of its neighbours.
     """
 
@@ -27,10 +27,10 @@ class Matrix:
         stored: NDArray[Any],
         quantiser: Quantiser | None,
         gain: NDArray[np.float32] | None = None,
-        levelled: bool = False,
+        equalised: bool = False,
     ) -> None:
         self._inputs, self._bits = stored.shape[1], quantiser.bits if quantiser else None
-        self._sizes = column_sizes(stored) if quantiser and levelled else None
+        self._sizes = column_sizes(stored) if quantiser and equalised else None
         parts = quantiser(stored, gain, self._sizes) if quantiser else [stored]
         self._parts = [*map(lang.const, parts)]
 

@@ -14,7 +14,7 @@ Vector: TypeAlias = NDArray[np.float32]
 
 BLOCK = 32
 SAMPLED_ROWS = 1024
-MOST_LEVELLING = 64
+MOST_EQUALISING = 64
 CHUNK_ELEMENTS = 1 << 18  # of a matrix, widened at a time
 # The codes that a block's largest weight is tried at, as distances from either end of their range. The
 # negative end is one further from zero, so it is usually the better.
@@ -26,7 +26,7 @@ def column_sizes(matrix: NDArray[Any]) -> Vector:
     """Each column's root mean square, relative to the whole matrix's."""
     squares = np.square(matrix[:: max(len(matrix) // SAMPLED_ROWS, 1)].astype(np.float32)).mean(0)
     relative = np.sqrt(squares / max(squares.mean(), np.finfo(np.float32).tiny))
-    return np.asarray(np.clip(relative, 1 / MOST_LEVELLING, MOST_LEVELLING), np.float32)
+    return np.asarray(np.clip(relative, 1 / MOST_EQUALISING, MOST_EQUALISING), np.float32)
 
 
 class Quantiser(Closeable):

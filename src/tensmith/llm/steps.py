@@ -45,11 +45,11 @@ class KeyValueCache:
         self._layers: list[NDArray[Any]] = []
         self._resource = Resource("caches", self._layers.clear)
 
-    def run(self, ids: Sequence[int], past: int, rows: int) -> NDArray[np.float32]:
-        """Put `ids` after the first `past` tokens, which stay as they are. Gives the last `rows` logits."""
+    def run(self, ids: Sequence[int], past: int, positions: int) -> NDArray[np.float32]:
+        """Put `ids` after the first `past` tokens, which stay. Gives the logits at the last `positions`."""
         feeds: dict[str, object] = dict(zip(self._names, self._with_room(past, past + len(ids))))
         feeds["ids"] = np.array(ids, np.int64)
-        feeds["past"], feeds["rows"] = np.empty((past, 0), np.float32), np.empty((rows, 0), np.float32)
+        feeds["past"], feeds["rows"] = np.empty((past, 0), np.float32), np.empty((positions, 0), np.float32)
         logits, *layers = self._model.run(feeds)
         self._keep(layers)
         return logits

@@ -59,8 +59,8 @@ class OnWorkers:
     def new_cache(self) -> DRef:
         return self._group.call(KeyValueCache, self._model, self._context_length)
 
-    def run(self, cache: DRef, ids: Sequence[int], past: int, rows: int) -> NDArray[np.float32]:
-        return self._group.call(KeyValueCache.run, cache, ids, past, rows).numpy()
+    def run(self, cache: DRef, ids: Sequence[int], past: int, positions: int) -> NDArray[np.float32]:
+        return self._group.call(KeyValueCache.run, cache, ids, past, positions).numpy()
 
     def extend(
         self, cache: DRef, history: list[int], past: int, request: DecodeRequest, eager: bool

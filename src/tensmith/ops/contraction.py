@@ -13,7 +13,7 @@ from tensmith.ops.windows import Window, over_window
 
 
 def _result_type(a: Tensor, b: Tensor, dot: Dot | None) -> DType:
-    """With a `dot`, the operands are its narrow types, and their depth is a whole number of its lanes."""
+    """With a `dot`, the operands have its low-precision types, and a depth that fills whole lanes."""
     if dot is not None:
         assert (a.dtype, b.dtype, b.shape[-2] % dot.length) == (dot.left, dot.right, 0)
         return dot.total

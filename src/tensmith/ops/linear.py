@@ -1,4 +1,4 @@
-"""Products with a weight that stays as it is stored: as narrow floats, or quantised in blocks.
+"""Products with a weight that stays as it is stored: as low-precision floats, or quantised in blocks.
 
 A weight is `[outputs, inputs]`. Quantised, each of its rows is bytes that hold the codes end to end, low bits
 first. Each block of codes has a scale and perhaps a zero point, and stands for `(code - zero) * scale`.

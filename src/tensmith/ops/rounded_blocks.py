@@ -1,4 +1,4 @@
-"""Rounds rows to narrow integers, block by block, in the order in which a quantised weight's codes unpack.
+"""Quantises rows to integers, block by block, in the order in which a quantised weight's codes unpack.
 
 A 32-bit word of codes unpacks, by one shift and one mask each, into *planes*: words that a dot product takes.
 Plane `p` holds the word's codes `p`, `p + planes` and so on.

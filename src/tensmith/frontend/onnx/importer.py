@@ -42,18 +42,18 @@ def import_values(
     graph, size = model.outline.graph, count_nodes(model.outline)
     schemas = find_schemas(model.outline, graph)
     tensors = TensorReader(model)
-    arrays, narrow = tensors.initializers(), tensors.narrow_initializers()
-    order = execution_order(graph.node, {*arrays, *narrow, *(value.name for value in graph.input)})
+    arrays, sub_byte = tensors.initializers(), tensors.sub_byte_initializers()
+    order = execution_order(graph.node, {*arrays, *sub_byte, *(value.name for value in graph.input)})
     require(len(graph.output) > 0, "the model has no outputs")
 
     fixed = set(arrays)
     if model.outline.ir_version >= _FIRST_IR_WITH_DEFAULTS:  # a default gives way, unless it decides a shape
         fixed &= _needed_at_compile_time([(graph.node[position], schemas[position]) for position in order])
-    declared = [value for value in graph.input if value.name not in fixed and value.name not in narrow]
+    declared = [value for value in graph.input if value.name not in fixed and value.name not in sub_byte]
     inputs = import_inputs(declared, arrays, {} if shapes is None else shapes)
     inputs = [as_donated(node) if node.name in donated else node for node in inputs]
 
-    values: dict[str, Value] = {**{name: constant(array) for name, array in arrays.items()}, **narrow}
+    values: dict[str, Value] = {**{name: constant(array) for name, array in arrays.items()}, **sub_byte}
     scope = Scope(model.outline, tensors, Budget(_REIMPORTS * (size + 10)), ChainMap(values))
     with Block().open() as block:
         values |= {value.name: from_interface(node) for value, node in zip(declared, inputs)}

@@ -32,7 +32,7 @@ _DTYPES: dict[int, DType] = {
     TensorProto.DOUBLE: dtypes.float64,
 }
 # Initializers may have these types too. Each is held in a wider one, and has this many bits.
-NARROW_TYPES: dict[int, tuple[DType, int]] = {
+SUB_BYTE_TYPES: dict[int, tuple[DType, int]] = {
     TensorProto.INT4: (dtypes.int8, 4),
     TensorProto.UINT4: (dtypes.uint8, 4),
     TensorProto.INT2: (dtypes.int8, 2),
@@ -65,25 +65,27 @@ class TensorReader:
         graph = self._model.outline.graph
         stored = zip_longest(graph.initializer, self._model.weights)
         arrays = {
-            each.name: self.dense(each, raw) for each, raw in stored if each.data_type not in NARROW_TYPES
+            each.name: self.dense(each, raw) for each, raw in stored if each.data_type not in SUB_BYTE_TYPES
         }
         return arrays | {tensor.values.name: self.sparse(tensor) for tensor in graph.sparse_initializer}
 
-    def narrow_initializers(self) -> dict[str, Node]:
+    def sub_byte_initializers(self) -> dict[str, Node]:
         """Those of fewer than 8 bits, as recipes that unpack them."""
         stored = zip_longest(self._model.outline.graph.initializer, self._model.weights)
-        return {each.name: self.narrow(each, raw) for each, raw in stored if each.data_type in NARROW_TYPES}
+        return {
+            each.name: self.sub_byte(each, raw) for each, raw in stored if each.data_type in SUB_BYTE_TYPES
+        }
 
     def inner_initializers(self, graph: GraphProto) -> dict[str, Node]:
         """All those of a graph inside a node."""
         nodes = {tensor.values.name: constant(self.sparse(tensor)) for tensor in graph.sparse_initializer}
         return nodes | {
-            each.name: self.narrow(each) if each.data_type in NARROW_TYPES else constant(self.dense(each))
+            each.name: self.sub_byte(each) if each.data_type in SUB_BYTE_TYPES else constant(self.dense(each))
             for each in graph.initializer
         }
 
-    def narrow(self, tensor: TensorProto, raw: memoryview | None = None) -> Node:
-        dtype, bits = NARROW_TYPES[tensor.data_type]
+    def sub_byte(self, tensor: TensorProto, raw: memoryview | None = None) -> Node:
+        dtype, bits = SUB_BYTE_TYPES[tensor.data_type]
         require(min(tensor.dims, default=0) >= 0, f"tensor {tensor.name!r} has a negative size")
         packed = TensorProto()
         packed.CopyFrom(tensor)

@@ -1,4 +1,4 @@
-"""Dot products of narrow numbers that are packed into 32-bit lanes."""
+"""Dot products of low-precision numbers that are packed into 32-bit lanes."""
 
 from dataclasses import dataclass
 

@@ -34,7 +34,7 @@ def linear(
     bits: int = 8,
     round_inputs: bool = False,
 ) -> Node:
-    """`x @ weight.T` in float32, where a constant weight stays as narrow in memory as it is given.
+    """`x @ weight.T` in float32, where a constant weight keeps its low precision in memory.
 
     The weight is floats, or with `scales`, codes as `dequantize_blocks` takes them. `round_inputs` lets `x`
     be rounded too, to 8 bits or more in blocks of 32 or fewer, so that the sums can use integer instructions.

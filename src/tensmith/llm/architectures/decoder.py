@@ -1,6 +1,6 @@
 """What the programs of all architectures are made of. It hides the cache, the workers and the weights' form.
 
-A program takes the next `tokens` ids after `past` earlier ones, and gives logits for the last `rows` of them.
+A program takes `tokens` ids after `past` earlier ones, and gives logits at the last `rows` positions.
 Activations are float32 `[tokens, width]`, and heads are `[1, heads, tokens, head width]`.
 """
 
@@ -68,7 +68,7 @@ class Decoder:
         self._ids = lang.var("ids", ("tokens",), "int64")
         # Empty inputs, whose shapes say it all. Sizes, unlike values, keep the program in one region.
         self._sizes = [lang.var(name, (name, 0)) for name in ("past", "rows")]
-        self._tokens, self._past, self._rows = (each.shape[0] for each in (self._ids, *self._sizes))
+        self._tokens, self._past, self._wanted = (each.shape[0] for each in (self._ids, *self._sizes))
         shape = (2, len(self._shard.groups), "capacity", settings.head_width)
         self._caches = [lang.var(name, shape, cache_dtype) for name in cache_names(settings.layers)]
         self._updated: list[Expr] = []
@@ -119,18 +119,18 @@ class Decoder:
             k.outputs(shard.groups, width),
             v.outputs(shard.groups, width),
         )
-        # The values' columns differ most in size. At 4 bits, levelling them apart is worth another kernel.
+        # The values' columns vary most in size. At 4 bits, equalising them apart is worth another kernel.
         apart = self._quantiser is not None and self._quantiser.bits == 4
         return [*project(q, k), *project(v)] if apart else project(q, k, v)
 
     def attend(self, x: Expr, q: Expr, k: Expr, v: Expr, output: Dense) -> Expr:
-        """Add the next layer's attention to `x`. After the last layer's, only the wanted rows are left."""
+        """Add the next layer's attention to `x`. After the last layer's, only the wanted positions are left."""
         layer, width, heads = len(self._updated), self.settings.head_width, self._shard.heads
         cache = self._caches[layer]
         cache = lang.overwrite(cache, lang.concatenate([k, v]).astype(cache.dtype), self._past, axis=2)
         self._updated.append(cache)
         if layer == self.settings.layers - 1:
-            wanted = lang.arange(self._tokens - self._rows, self._tokens)
+            wanted = lang.arange(self._tokens - self._wanted, self._tokens)
             x, q = x[wanted], lang.take(q, wanted, axis=2)
         # Where a worker has only some of a group's query heads, idle ones make its groups equal.
         sharers = self._shard.sharers
@@ -146,8 +146,8 @@ class Decoder:
 
     def expand(self, x: Expr, layer: Dense, scale: NDArray[np.float32]) -> Expr:
         """This worker's units of an MLP's first layer. `scale` is that of `x`'s norm."""
-        # Levelling gains little here, and would keep the gate from sharing the rounding of `x`.
-        return self._apply(layer.outputs(self._shard.mlp), x, scale, levelled=False)
+        # Equalising gains little here, and would keep the gate from sharing the rounding of `x`.
+        return self._apply(layer.outputs(self._shard.mlp), x, scale, equalised=False)
 
     def contract(self, x: Expr, hidden: Expr, layer: Dense) -> Expr:
         """Add an MLP's second layer to `x`."""
@@ -161,15 +161,15 @@ class Decoder:
         if missing := max(map(len, parts)) - own.shape[1]:
             own = lang.pad(own, ((0, 0), (0, missing)))
         gathered = lang.allgather(own, len(parts))
-        whole: Expr = lang.zeros((self._rows, self.settings.vocabulary))
+        whole: Expr = lang.zeros((self._wanted, self.settings.vocabulary))
         for rank, part in enumerate(parts):  # plain copies, where a concatenation would test each element
             whole = lang.overwrite(whole, gathered[rank, :, : len(part)], part.start, axis=1)
         return whole
 
     def _apply(
-        self, layer: Dense, x: Expr, scale: NDArray[np.float32] | None = None, levelled: bool = True
+        self, layer: Dense, x: Expr, scale: NDArray[np.float32] | None = None, equalised: bool = True
     ) -> Expr:
-        y = Matrix(layer.weight, self._quantiser, scale, levelled).times(x)
+        y = Matrix(layer.weight, self._quantiser, scale, equalised).times(x)
         return y if layer.bias is None else y + layer.bias.astype(np.float32)
 
     def _add(self, x: Expr, y: Expr, layer: Dense, inputs: range) -> Expr:

@@ -9,7 +9,7 @@ from tensmith.frontend.onnx.call import OnnxCall, axis_of, require_fits, single
 from tensmith.frontend.onnx.operators.contraction import matmul
 from tensmith.frontend.onnx.operators.windows import read_windows
 from tensmith.frontend.onnx.registry import converts
-from tensmith.frontend.onnx.tensors import NARROW_TYPES, dtype_of
+from tensmith.frontend.onnx.tensors import SUB_BYTE_TYPES, dtype_of
 from tensmith.ir.expr.size import ceil_div
 from tensmith.ir.graph.node import Node, require
 from tensmith.ops import contraction
@@ -59,8 +59,8 @@ def quantize_linear(call: OnnxCall, x: Node, scale: Node, zero: Node | None = No
     code = call.get("output_dtype")
     if zero is not None:
         dtype, bits = zero.dtype, ops.stored_bits(zero)
-    elif code in NARROW_TYPES:
-        dtype, bits = NARROW_TYPES[code]
+    elif code in SUB_BYTE_TYPES:
+        dtype, bits = SUB_BYTE_TYPES[code]
     else:
         dtype = dtype_of(code) if code else uint8
         bits = dtype.bits
