@@ -172,7 +172,7 @@ def test_a_tokenizer_that_cannot_be_read_is_refused_by_name(files, error, messag
 
 def test_without_the_extra_the_error_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "jinja2", None)
-    with pytest.raises(UnsupportedError, match=r"needs jinja2: run pip install 'tensmith\[llm\]'"):
+    with pytest.raises(UnsupportedError, match=r'needs jinja2: in a clone .* pip install "\.\[llm\]"'):
         TextFormat(tmp_path)
 
 

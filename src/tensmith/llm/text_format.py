@@ -17,8 +17,8 @@ _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endofte
 def require_extra() -> None:
     if missing := [name for name in ("tokenizers", "jinja2") if importlib.util.find_spec(name) is None]:
         raise UnsupportedError(
-            f"working with text needs {' and '.join(missing)}: run pip install 'tensmith[llm]', "
-            "or in a clone of Tensmith, pip install '.[llm]'"
+            f"working with text needs {' and '.join(missing)}: in a clone of Tensmith, "
+            'run pip install ".[llm]"'
         )
 
 
