@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tensmith.base.dtypes import DType, int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.ir.expr.size import Size, maximum, minimum, product
+from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph import control
 from tensmith.ir.graph.node import Node, require
 from tensmith.ir.graph.types import fresh_size
@@ -17,7 +17,7 @@ from tensmith.ops import flow
 from tensmith.ops.blocks import Block, insist
 from tensmith.ops.creation import scalar, size_vector
 from tensmith.ops.data_sizes import as_size
-from tensmith.ops.movement import concat, expand, moved, reshaped, same_shape, sliced
+from tensmith.ops.movement import concat, expand, from_start, moved, reshaped, same_shape, sliced
 from tensmith.runtime.containers import MOST_AXES, ROW, SIZES, START
 
 _MOST_UNROLLED = 512  # items; more are made by a loop
@@ -178,9 +178,9 @@ def joined(items: Items, axis: int, stacks: bool) -> Node:
     return moved(reshaped(elements, (count.shape[1], *others)), 0, axis)
 
 
-def from_start(position: Size, length: Size, limit: Size) -> Size:
+def checked_position(position: Size, length: Size, limit: Size) -> Size:
     """A position that counts from the end when it is negative, and must come to less than `limit`."""
     message = "position {} is out of range for a sequence of length {}"
     insist(-length, position, message, position, length)
     insist(position + 1, limit, message, position, length)
-    return position + length * minimum(maximum(-position, 0), 1)
+    return from_start(position, length)

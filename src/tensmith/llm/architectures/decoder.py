@@ -119,7 +119,7 @@ class Decoder:
             k.outputs(shard.groups, width),
             v.outputs(shard.groups, width),
         )
-        # The values' columns vary most in size. At 4 bits, equalising them apart is worth another kernel.
+        # Values' columns differ most in size. At 4 bits, equalising them apart is worth another kernel.
         apart = self._quantiser is not None and self._quantiser.bits == 4
         return [*project(q, k), *project(v)] if apart else project(q, k, v)
 

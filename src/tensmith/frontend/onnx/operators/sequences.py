@@ -26,7 +26,7 @@ def _position(call: OnnxCall, position: Node | None, length: Size, limit: Size) 
     if position is None:
         insist(1, limit, "the sequence is empty")
         return found
-    return ops.from_start(found, length, limit)
+    return ops.checked_position(found, length, limit)
 
 
 @converts("SequenceEmpty")
