@@ -1,11 +1,17 @@
 import pytest
 
 from tensmith.base.dtypes import float32, int32
-from tensmith.ir.expr.printer import ExpressionPrinter, expression_text
+from tensmith.ir.expr.printer import ExpressionPrinter
 from tensmith.ir.expr.scalar import Expr, Temp, bitcast, cast, equal, expr, iota, primitive, shuffle
 from tensmith.ir.expr.size import symbol, variable
 
 x, y, v = Temp("x", float32), Temp("y", float32), Temp("v", float32, 4)
+
+
+def expression_text(node):
+    """`node` on one line, after the definitions of the parts that it uses twice."""
+    definitions, texts = ExpressionPrinter().write([node])
+    return "; ".join(definitions + texts)
 
 
 @pytest.mark.parametrize(

@@ -32,12 +32,6 @@ def type_name(node: Expr) -> str:
     return node.dtype.name if node.lanes == 1 else f"{node.dtype}x{node.lanes}"
 
 
-def expression_text(node: Expr) -> str:
-    """`node` on one line, after the definitions of the parts that it uses twice."""
-    definitions, texts = ExpressionPrinter().write([node])
-    return "; ".join(definitions + texts)
-
-
 class ExpressionPrinter:
     """Gives each temporary and atom a name of its own. Override `other` to print more kinds of expression."""
 

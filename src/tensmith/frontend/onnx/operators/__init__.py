@@ -1,6 +1,6 @@
 """The converters, a file for each family. Importing this package registers them all."""
 
-from tensmith.frontend.onnx.operators import (
+from tensmith.frontend.onnx.operators import (  # noqa: F401
     activation,
     attention,
     bodies,
@@ -26,30 +26,3 @@ from tensmith.frontend.onnx.operators import (
     signal,
     text,
 )
-
-__all__ = [
-    "activation",
-    "attention",
-    "bodies",
-    "contraction",
-    "control_flow",
-    "creation",
-    "elementwise",
-    "indexing",
-    "microsoft",
-    "microsoft_attention",
-    "microsoft_quantization",
-    "movement",
-    "normalization",
-    "pooling",
-    "quantization",
-    "random",
-    "recurrent",
-    "reduction",
-    "sampling",
-    "scatter",
-    "selection",
-    "sequences",
-    "signal",
-    "text",
-]

@@ -177,30 +177,22 @@ def _layer(
     return [convert(y, dtype) for y in laid_out]
 
 
-@converts("RNN")
-def rnn(
-    call: OnnxCall,
-    x: Node,
-    w: Node,
-    r: Node,
-    bias: Node | None = None,
-    lengths: Node | None = None,
-    h: Node | None = None,
-) -> list[Node]:
-    return _layer(call, _rnn_step, 1, ("tanh",), (x, w, r, bias, lengths), [h])
+def _with_one_state(name: str, step: Callable[..., list[Node]], gates: int, defaults: Sequence[str]) -> None:
+    @converts(name)
+    def convert_layer(
+        call: OnnxCall,
+        x: Node,
+        w: Node,
+        r: Node,
+        bias: Node | None = None,
+        lengths: Node | None = None,
+        h: Node | None = None,
+    ) -> list[Node]:
+        return _layer(call, step, gates, defaults, (x, w, r, bias, lengths), [h])
 
 
-@converts("GRU")
-def gru(
-    call: OnnxCall,
-    x: Node,
-    w: Node,
-    r: Node,
-    bias: Node | None = None,
-    lengths: Node | None = None,
-    h: Node | None = None,
-) -> list[Node]:
-    return _layer(call, _gru_step, 3, ("sigmoid", "tanh"), (x, w, r, bias, lengths), [h])
+_with_one_state("RNN", _rnn_step, 1, ("tanh",))
+_with_one_state("GRU", _gru_step, 3, ("sigmoid", "tanh"))
 
 
 @converts("LSTM")
