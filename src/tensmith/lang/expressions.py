@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, NoReturn, Self, TypeVar
+from typing import Any, BinaryIO, NoReturn, Self, TypeVar, cast
 
 import numpy as np
 
@@ -41,13 +41,13 @@ class Source:
     __slots__ = ()
 
     def __repr__(self) -> str:
-        return _LIBRARY["abridged"](str(self))
+        return cast(str, _LIBRARY["abridged"](str(self)))
 
     def _repr_html_(self) -> str:
-        return _LIBRARY["as_html"](str(self))
+        return cast(str, _LIBRARY["as_html"](str(self)))
 
     def _write_model(self, options: Any, file: BinaryIO) -> Mapping[str, Any]:
-        return _LIBRARY["write_model"](self, options, file)
+        return cast(Mapping[str, Any], _LIBRARY["write_model"](self, options, file))
 
 
 class Arithmetic:
@@ -105,7 +105,7 @@ class Expr(Arithmetic, Source):
     @property
     def shape(self) -> tuple[Any, ...]:
         """Integers, and a `Size` for each that is symbolic."""
-        return _LIBRARY["shape_of"](self, self._tensor_type("shape").shape)
+        return cast(tuple[Any, ...], _LIBRARY["shape_of"](self, self._tensor_type("shape").shape))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -164,7 +164,7 @@ class Expr(Arithmetic, Source):
         raise UnsupportedError("an expression cannot be pickled or copied: compile it, and save the model")
 
     def __str__(self) -> str:
-        return _LIBRARY["program_text"](self)
+        return cast(str, _LIBRARY["program_text"](self))
 
     def _tensor_type(self, attribute: str) -> TensorType:
         if not isinstance(self.type, TensorType):

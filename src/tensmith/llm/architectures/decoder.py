@@ -119,12 +119,12 @@ class Decoder:
             k.outputs(shard.groups, width),
             v.outputs(shard.groups, width),
         )
-        # Values' columns differ most in size. At 4 bits, equalising them apart is worth another kernel.
+        # The values' columns differ most in size. At 4 bits, equalising them apart is worth another kernel.
         apart = self._quantiser is not None and self._quantiser.bits == 4
         return [*project(q, k), *project(v)] if apart else project(q, k, v)
 
     def attend(self, x: Expr, q: Expr, k: Expr, v: Expr, output: Dense) -> Expr:
-        """Add the next layer's attention to `x`. After the last layer's, only the wanted positions are left."""
+        """Add the next layer's attention to `x`. After the last layer's, only the wanted positions stay."""
         layer, width, heads = len(self._updated), self.settings.head_width, self._shard.heads
         cache = self._caches[layer]
         cache = lang.overwrite(cache, lang.concatenate([k, v]).astype(cache.dtype), self._past, axis=2)
