@@ -5,20 +5,22 @@ import io
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from tensmith.api.cache import Cache
 from tensmith.api.digests import digest_compiler
-from tensmith.api.foreign import open_for_any_cpu
 from tensmith.api.model import Model
 from tensmith.api.options import Options, Shapes, checked_options
 from tensmith.api.programs import Program
 from tensmith.api.sources import Source, SourceLike
 from tensmith.base.errors import ModelError, TensmithError
 from tensmith.base.target import Target
-from tensmith.runtime.cpu.pool import checked_thread_count
+from tensmith.runtime.cpu.pool import checked_threads
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.requests import HostCallable
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -53,12 +55,9 @@ def compile(
         donate: The inputs whose arrays a run may overwrite, to give them back as outputs with no copy.
     """
     options = checked_options(shapes, target, precision, tuning, donate)
+    threads = checked_threads(threads)
     if isinstance(source, Program):
-        count = None if threads is None else checked_thread_count(threads)
-        with scratch_file() as file:
-            host_functions = source._write_model(options, file)
-            file.flush()
-            return Model(open_for_any_cpu(file, count, host_functions))
+        return _uncached(threads, partial(source._write_model, options))
     if (export := sys.modules.get("torch.export")) and isinstance(source, export.ExportedProgram):
         from tensmith.api.traced import exported_writer
 
@@ -69,17 +68,14 @@ def compile(
 
 def cached_model(content: str, options: Options, threads: int | None, write: Write) -> Model:
     """For a model that is in memory, and whose hash is `content`."""
-    count = None if threads is None else checked_thread_count(threads)
+    threads = checked_threads(threads)
     cache, key = Cache(), _request(content, options)
     with cache.lock(key) as writable:
         with suppress(OSError, ModelError):  # absent or damaged
-            return _open_entry(cache, key, key, count)
+            return _open_entry(cache, key, key, threads)
         if writable:
-            return _add_entry(cache, key, count, write)
-    with scratch_file() as file:
-        write(file)
-        file.flush()
-        return Model(open_for_any_cpu(file, count))
+            return _add_entry(cache, key, threads, write)
+    return _uncached(threads, write)
 
 
 def is_cached(content: str, options: Options) -> bool:
@@ -94,7 +90,7 @@ def _request(content: str, options: Options) -> str:
 def _open_entry(cache: Cache, request: str, key: str, threads: int | None) -> Model:
     with _reader(os.open(cache.entry(key), os.O_RDONLY)) as file:
         cache.mark_used(request, key)
-        return Model(open_for_any_cpu(file, threads))
+        return Model(Executable(file, threads, foreign=True))
 
 
 def _add_entry(cache: Cache, key: str, threads: int | None, write: Write) -> Model:
@@ -104,7 +100,12 @@ def _add_entry(cache: Cache, key: str, threads: int | None, write: Write) -> Mod
             # Once it has its name, any process may evict it.
             entry = stack.enter_context(_reader(os.dup(file.fileno())))
         cache.trim()
-        return Model(open_for_any_cpu(entry, threads))
+        return Model(Executable(entry, threads, foreign=True))
+
+
+def _uncached(threads: int | None, write: Callable[[BinaryIO], Mapping[str, HostCallable] | None]) -> Model:
+    with scratch_file() as file:
+        return Model(Executable(file, threads, write(file), foreign=True))
 
 
 def _hash(*parts: object) -> str:
@@ -120,7 +121,7 @@ class Compilation:
     def __init__(
         self, source: SourceLike, options: Options, threads: int | None, watch: Watch = nullcontext
     ) -> None:
-        self._threads = None if threads is None else checked_thread_count(threads)
+        self._threads = checked_threads(threads)
         self._options, self._watch = options, watch
         self._cache = Cache()
         self._source = Source(source)
@@ -128,7 +129,7 @@ class Compilation:
     def model(self) -> Model:
         content = self._source.digest()
         if content is None:
-            return self._build_uncached(self._source.read())
+            return _uncached(self._threads, partial(self._build, self._source.read()))
         request = _request(content, self._options)
         if model := self._look_up(request):
             return model
@@ -142,7 +143,7 @@ class Compilation:
                     return model
             if writable and (key := self._key(request, parsed.external_files)):
                 return self._build_cached(parsed, request, key)
-        return self._build_uncached(parsed)
+        return _uncached(self._threads, partial(self._build, parsed))
 
     def _digest_definitions(self, parsed: "ModelFile") -> str | None:
         from tensmith.api.building import digest_definitions
@@ -168,20 +169,11 @@ class Compilation:
 
         return _add_entry(self._cache, key, self._threads, write)
 
-    def _build_uncached(self, parsed: "ModelFile") -> Model:
-        with scratch_file() as file:
-            self._build(parsed, file)
-            return self._open(file)
-
     def _build(self, parsed: "ModelFile", file: BinaryIO) -> None:
         from tensmith.api.building import build
 
         with self._watch() as observer:
             build(parsed, self._options, file, observer)
-        file.flush()
-
-    def _open(self, file: BinaryIO) -> Model:
-        return Model(open_for_any_cpu(file, self._threads))
 
 
 @contextmanager

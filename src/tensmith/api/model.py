@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy.typing import NDArray
 
-from tensmith.api.foreign import ForeignExecutable
 from tensmith.api.timing import Timing, measure
 from tensmith.base.errors import ClosedError, UnsupportedError
 from tensmith.base.files import atomic_write, checked_path
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 class Model(Closeable):
     """What `compile` and `load` return. Any number of threads may run it at once."""
 
-    def __init__(self, executable: Executable | ForeignExecutable) -> None:
+    def __init__(self, executable: Executable) -> None:
         self._executable = executable
 
     @property

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
-from tensmith.api.foreign import open_for_any_cpu
 from tensmith.api.model import Model
 from tensmith.base.errors import InputError
 from tensmith.base.text import printable
 from tensmith.cli import options
 from tensmith.cli.display import print_json
+from tensmith.runtime.executable import Executable
 
 
 @click.command("compile")
@@ -65,4 +65,4 @@ def _open(source: str, recipe: options.Recipe) -> Model:
     if not options.is_compiled(source):
         return options.compile_model(source, recipe)
     options.refuse_compile_options(source, recipe)
-    return Model(open_for_any_cpu(Path(source), None))
+    return Model(Executable(source, foreign=True))

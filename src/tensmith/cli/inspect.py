@@ -2,17 +2,16 @@
 
 import os
 from collections import Counter
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tensmith.api.foreign import open_for_any_cpu
 from tensmith.api.sources import Source
 from tensmith.base.errors import InputError
 from tensmith.cli import options
 from tensmith.cli.display import print_json, print_table, shape_text
+from tensmith.runtime.executable import Executable
 
 KINDS = ("graph", "loops", "llvm", "assembly")
 
@@ -53,7 +52,7 @@ def inspect(source: str, kinds: tuple[str, ...], recipe: options.Recipe, as_json
 
 
 def _describe_artifact(path: Path) -> dict[str, Any]:
-    with closing(open_for_any_cpu(path, None)) as executable:
+    with Executable(path, foreign=True) as executable:
         inputs, outputs = (
             [{"name": info.name, "dtype": info.dtype.name, "shape": info.shape} for info in infos]
             for infos in (executable.inputs, executable.outputs)

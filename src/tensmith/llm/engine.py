@@ -24,7 +24,7 @@ from tensmith.llm.backends import Backend, Chooser, DecodeRequest, InProcess
 from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
 from tensmith.llm.sharding import require_enough_to_share
-from tensmith.runtime.cpu.pool import checked_thread_count
+from tensmith.runtime.cpu.pool import checked_threads
 
 if TYPE_CHECKING:
     from tensmith.distributed import Group
@@ -47,7 +47,7 @@ def open_engine(
     if not isinstance(weights, str) or weights not in WEIGHTS:
         raise UnsupportedError(f"weights {weights!r} are not supported; choose 'native', 'int8' or 'int4'")
     checked_options(None, "host", precision)
-    threads = None if threads is None else checked_thread_count(threads)
+    threads = checked_threads(threads)
     if not hasattr(workers, "num_workers"):
         workers = checked_count(workers, "workers, unless it is a session,", 1)
     checkpoint, variant = Checkpoint(folder), Variant(weights, precision)

@@ -26,5 +26,5 @@ def make_device(settings: DeviceSettings) -> ServedDevice:
     if settings.runner is not None:
         from tensmith.remote.runner.served import ServedRunner
 
-        return ServedRunner(settings, settings.runner)
+        return ServedRunner(settings)
     return ServedCpu(settings)

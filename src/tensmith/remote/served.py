@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tensmith.api.timing import Timing
 from tensmith.base.target import Target
+from tensmith.remote.scratchpad import Scratchpad
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.values import Closure
 
@@ -28,13 +29,6 @@ class DeviceSettings:
     target: Target
     runner: str | None
     threads: int | None
-    scratchpad_bytes: int
-
-
-@dataclass(frozen=True)
-class Description:
-    target: Target
-    threads: int
     scratchpad_bytes: int
 
 
@@ -112,13 +106,14 @@ def as_values(value: object, tensor: Callable[[object], object] = lambda x: x) -
 class ServedDevice(ABC):
     """Lives for one session, and is used by one thread. Making one acquires nothing."""
 
+    threads: int  # once the resources are held, as they are for all but `resources`
+
+    def __init__(self, settings: DeviceSettings) -> None:
+        self.settings, self.scratchpad = settings, Scratchpad(settings.scratchpad_bytes)
+
     @abstractmethod
     def resources(self) -> Sequence[tuple[str, Acquire]]:
         """What a session holds, by name. They are entered in this order, and left in reverse."""
-
-    @abstractmethod
-    def describe(self) -> Description:
-        """Called once the resources are held, as is all below."""
 
     @abstractmethod
     def load(self, path: Path, threads: int | None) -> ServedModel:

@@ -15,11 +15,9 @@ from tensmith.api.timing import Timing
 from tensmith.base.os import Mapping
 from tensmith.profiling import MetricCollector, PapiCollector, PerfCollector, Report
 from tensmith.remote.buffers import BufferPool
-from tensmith.remote.scratchpad import Scratchpad
 from tensmith.remote.served import (
     Acquire,
     BenchmarkPlan,
-    Description,
     DeviceSettings,
     Feeds,
     KeptTensor,
@@ -52,9 +50,8 @@ class LocalTensor(KeptTensor):
 
 class ServedCpu(ServedDevice):
     def __init__(self, settings: DeviceSettings) -> None:
-        self._settings = settings
+        super().__init__(settings)
         self._buffers = BufferPool()
-        self._scratchpad = Scratchpad(settings.scratchpad_bytes)
 
     def resources(self) -> Sequence[tuple[str, Acquire]]:
         return [
@@ -63,33 +60,31 @@ class ServedCpu(ServedDevice):
             ("the scratchpad", self._scratchpad_memory),
         ]
 
-    def describe(self) -> Description:
-        return Description(self._settings.target, threads.count(), self._scratchpad.size)
-
     def load(self, path: Path, threads: int | None) -> ServedModel:
         with ExitStack() as stack:
             executable = stack.enter_context(Executable(path, threads))
-            self._scratchpad.lend(executable, self._mapping.address, stack)
+            self.scratchpad.lend(executable, self._mapping.address, stack)
             executable.thread_ids()  # starts the workers, whose code comes with an artifact
             return _CpuModel(executable, stack.pop_all(), self)
 
     def store(self, array: NDArray[Any], scratchpad: bool) -> KeptTensor:
         if scratchpad:
-            offset = self._scratchpad.reserve(array.nbytes, "a tensor")
+            offset = self.scratchpad.reserve(array.nbytes, "a tensor")
             memory = np.frombuffer(self._mapping.view(), np.uint8)[offset:]
-            return LocalTensor(array, memory, lambda: self._scratchpad.free(offset))
+            return LocalTensor(array, memory, lambda: self.scratchpad.free(offset))
         block = self._buffers.take(array.nbytes)
         return LocalTensor(array, block, lambda: self._buffers.give_back(block))
 
     @contextmanager
     def _worker_threads(self) -> Iterator[None]:
-        threads.configure(self._settings.threads or threads.count())
+        threads.configure(self.settings.threads or threads.count())
+        self.threads = threads.count()
         yield
         threads.shutdown()
 
     @contextmanager
     def _scratchpad_memory(self) -> Iterator[None]:
-        self._mapping = Mapping("scratchpads", self._scratchpad.size)
+        self._mapping = Mapping("scratchpads", self.scratchpad.size)
         yield
         self._mapping.close()
 

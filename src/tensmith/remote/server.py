@@ -32,7 +32,7 @@ from tensmith.remote.security import Credentials, Tls, TokenLike
 from tensmith.remote.served import Acquire, DeviceSettings
 from tensmith.remote.tracker import HEARTBEAT_TIMEOUT
 from tensmith.remote.wire import Channel, Fields, field, seconds_field
-from tensmith.runtime.cpu.pool import checked_thread_count
+from tensmith.runtime.cpu.pool import checked_threads
 
 SERVER_PORT = 9090
 TIME_LIMIT = 3600.0
@@ -176,7 +176,7 @@ def _device_settings(
     settings = DeviceSettings(
         resolve_target("host" if target is None else target),
         None if runner is None else _command_line(runner),
-        None if threads is None else checked_thread_count(threads),
+        checked_threads(threads),
         checked_count(scratchpad_bytes, "scratchpad_bytes", 0, _MAX_BYTES),
     )
     check_settings(settings)

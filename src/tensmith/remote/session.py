@@ -21,7 +21,7 @@ from tensmith.remote.handles import RemoteTensor, sendable
 from tensmith.remote.model import RemoteFunction, RemoteModel
 from tensmith.remote.records import target_from
 from tensmith.remote.transfer import Progress
-from tensmith.runtime.cpu.pool import checked_thread_count
+from tensmith.runtime.cpu.pool import checked_threads
 
 
 class Session(Closeable):
@@ -56,7 +56,7 @@ class Session(Closeable):
     ) -> RemoteModel:
         """Load a `Model` or a local artifact on the device; failing those, the uploaded file of that name."""
         self._connection.require_open()
-        threads = None if threads is None else checked_thread_count(threads)
+        threads = checked_threads(threads)
         label = "the model" if isinstance(source, Model) else repr(checked_path(source))
         if isinstance(source, str) and source in self._uploaded and not os.path.exists(source):
             name, remove = source, False

@@ -63,5 +63,6 @@ def _serve(config: Fields, connection: socket.socket, stack: NamedExitStack, rep
     service = Service(device, Folder(Path(config["folder"]), cache))
     stack.callback("the models and tensors", service.close)
     os.write(report, READY)
-    channel.send(op="ready", pid=os.getpid(), **asdict(device.describe()))
+    facts = {"target": asdict(device.settings.target), "scratchpad_bytes": device.scratchpad.size}
+    channel.send(op="ready", pid=os.getpid(), threads=device.threads, **facts)
     service.serve(channel)

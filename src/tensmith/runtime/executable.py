@@ -16,8 +16,8 @@ from tensmith.base.host import require_supported_host
 from tensmith.base.resources import Closeable, Resource, close_all
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.cpu.device import CPU
-from tensmith.runtime.cpu.pool import checked_thread_count
-from tensmith.runtime.device import Device
+from tensmith.runtime.cpu.pool import checked_threads
+from tensmith.runtime.device import Device, LoadedCode
 from tensmith.runtime.driver import Driver
 from tensmith.runtime.functions import ProcedureFunction, StraightFunction, load_functions
 from tensmith.runtime.marshalling import Marshaller
@@ -46,17 +46,24 @@ class Executable(Closeable):
         threads: int | None = None,
         host_functions: Mapping[str, HostCallable] | None = None,
         device: Device = CPU,
+        foreign: bool = False,
     ) -> None:
+        """With `foreign`, code that the device cannot run can still be described and saved."""
         require_supported_host()
         self._device, self._share = device, device.share
-        self._threads = None if threads is None else checked_thread_count(threads)
+        self._threads = checked_threads(threads)
         self._users: list[int] = []  # the threads that are inside a method now
-        self._closing = False
+        self._closing, self._refusal = False, ""
         self._drivers = _Drivers()
         with ExitStack() as stack:
             self._artifact = Artifact(source)
             stack.callback(self._artifact.close)
-            self._code = device.load(self._artifact, self._threads, stack)
+            try:
+                self._code = device.load(self._artifact, self._threads, stack)
+            except UnsupportedError as error:
+                if not foreign:
+                    raise
+                self._refusal = str(error)
             stack.callback(self._drivers.close)
             self.manifest = self._artifact.manifest
             self._marshaller = Marshaller(self.manifest)
@@ -132,6 +139,7 @@ class Executable(Closeable):
     def thread_ids(self) -> list[int]:
         """The kernel's ids of the threads that a run from this thread uses: itself, then the workers."""
         with self._in_use():
+            self._runnable_code()
             return [threading.get_native_id(), *self._device.worker_ids(self.threads)]
 
     def write_to(self, file: BinaryIO) -> None:
@@ -159,6 +167,11 @@ class Executable(Closeable):
         self._host.clear()
         self._resource.close()
 
+    def _runnable_code(self) -> LoadedCode:
+        if self._refusal:
+            raise UnsupportedError(self._refusal)
+        return self._code
+
     def _function(self, closure: Closure) -> StraightFunction | ProcedureFunction:
         name, plain = closure.function, not (closure.captures or closure.sizes)
         if plain and name in self._functions:
@@ -181,7 +194,7 @@ class Executable(Closeable):
             try:
                 driver = drivers.idle.pop()
             except IndexError:
-                driver = Driver(self.manifest, self._device, self._code.open_vm())
+                driver = Driver(self.manifest, self._device, self._runnable_code().open_vm())
                 drivers.all.add(driver)
             try:
                 if recorder is not None:

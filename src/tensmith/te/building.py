@@ -6,7 +6,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tensmith.api.foreign import open_for_any_cpu
 from tensmith.api.model import Model
 from tensmith.api.targets import resolve_target
 from tensmith.backends import backend_for
@@ -21,7 +20,8 @@ from tensmith.compiler.vm.writer import write_artifact
 from tensmith.ir.expr.size import Symbol, leaves
 from tensmith.ir.graph.graph import Graph, ancestors, trace
 from tensmith.ir.graph.node import Node
-from tensmith.runtime.cpu.pool import checked_thread_count
+from tensmith.runtime.cpu.pool import checked_threads
+from tensmith.runtime.executable import Executable
 from tensmith.te.lowering import lower
 from tensmith.te.scalars import dtype_named
 from tensmith.te.scheduling import Schedule
@@ -32,7 +32,7 @@ class Kernel(Model):
     """What `build` returns: a `Model` that can also be called with its inputs in order."""
 
     def __init__(self, file: io.BytesIO, threads: int | None, single: bool) -> None:
-        super().__init__(open_for_any_cpu(file, threads))
+        super().__init__(Executable(file, threads, foreign=True))
         self._names, self._single = [info.name for info in self.inputs], single
 
     def __call__(self, *arrays: object) -> NDArray[Any] | tuple[NDArray[Any], ...]:
@@ -58,7 +58,7 @@ def build(
 ) -> Kernel:
     """Compile a schedule as it is written, or tensors as the compiler sees fit, fusing them as in a model."""
     require_supported_host()
-    cpu, threads = resolve_target(target), None if threads is None else checked_thread_count(threads)
+    cpu, threads = resolve_target(target), checked_threads(threads)
     schedule = outputs if isinstance(outputs, Schedule) else Schedule(outputs)
     graph, file = _graph(schedule, nodes_of(inputs, "the inputs")), io.BytesIO()
     try:

@@ -17,12 +17,9 @@ from tensmith.remote.runner.invocation import Invocation
 from tensmith.remote.runner.measuring import Meter
 from tensmith.remote.runner.process import Runner
 from tensmith.remote.runner.tensors import RunnerTensor
-from tensmith.remote.scratchpad import Scratchpad
 from tensmith.remote.served import (
     Acquire,
     BenchmarkPlan,
-    Description,
-    DeviceSettings,
     Feeds,
     KeptTensor,
     ProfilePlan,
@@ -35,10 +32,6 @@ from tensmith.runtime.signature import require_tensors
 
 
 class ServedRunner(ServedDevice):
-    def __init__(self, settings: DeviceSettings, command: str) -> None:
-        self._settings, self._command, self._target = settings, command, settings.target
-        self._scratchpad = Scratchpad(settings.scratchpad_bytes)
-
     def resources(self) -> Sequence[tuple[str, Acquire]]:
         return [
             ("the runner", self._start),
@@ -47,28 +40,26 @@ class ServedRunner(ServedDevice):
             ("the scratchpad", self._scratchpad_memory),
         ]
 
-    def describe(self) -> Description:
-        return Description(self._target, self._device.threads, self._scratchpad.size)
-
     def load(self, path: Path, threads: int | None) -> ServedModel:
         with ExitStack() as stack:
             executable = stack.enter_context(Executable(path, threads, device=self._device))
             require_tensors((*executable.inputs, *executable.outputs), "a remote device")
-            self._scratchpad.lend(executable, self._scratchpad_address, stack)
+            self.scratchpad.lend(executable, self._scratchpad_address, stack)
             return _RunnerModel(executable, stack.pop_all(), self._device, self._meter)
 
     def store(self, array: NDArray[Any], scratchpad: bool) -> KeptTensor:
         if not scratchpad:
             return self._device.buffers.store(array, "a tensor")
-        offset = self._scratchpad.reserve(array.nbytes, "a tensor")
-        address, free = self._scratchpad_address + offset, partial(self._scratchpad.free, offset)
+        offset = self.scratchpad.reserve(array.nbytes, "a tensor")
+        address, free = self._scratchpad_address + offset, partial(self.scratchpad.free, offset)
         self._runner.write(address, array)
         return RunnerTensor(self._runner, address, array.dtype, array.shape, free)
 
     @contextmanager
     def _start(self) -> Iterator[None]:
-        target = self._target
-        with closing(Runner(self._command, target.architecture)) as self._runner:
+        target, command = self.settings.target, self.settings.runner
+        assert command is not None
+        with closing(Runner(command, target.architecture)) as self._runner:
             if problem := self._runner.cpu_problem(target.features, target.vector_bytes):
                 raise UnsupportedError(f"the server's target is {target.name}, but {problem}")
             self._device = RunnerDevice(self._runner, target)
@@ -77,14 +68,15 @@ class ServedRunner(ServedDevice):
 
     @contextmanager
     def _worker_threads(self) -> Iterator[None]:
-        self._device.threads = self._runner.ask(Command.START_WORKERS, self._settings.threads or 0)[0]
+        self.threads = self._runner.ask(Command.START_WORKERS, self.settings.threads or 0)[0]
+        self._device.threads = self.threads
         yield
         if self._runner.is_in_step:
             self._runner.ask(Command.STOP_WORKERS)
 
     @contextmanager
     def _scratchpad_memory(self) -> Iterator[None]:
-        self._scratchpad_address = self._runner.allocate(self._scratchpad.size, "the scratchpad")
+        self._scratchpad_address = self._runner.allocate(self.scratchpad.size, "the scratchpad")
         yield
         self._runner.free(self._scratchpad_address)
 

@@ -23,6 +23,10 @@ def checked_thread_count(count: int, what: str = "threads") -> int:
     return min(operator.index(count), MAX_THREADS)
 
 
+def checked_threads(threads: int | None) -> int | None:
+    return None if threads is None else checked_thread_count(threads)
+
+
 class NativePool:
     """The pool's code, memory and workers. It outlives the artifact that its code was copied from."""
 
