@@ -20,7 +20,7 @@ from tensmith.base.target import Target
 from tensmith.ir.expr.scalar import Expr
 from tensmith.ir.loop.builder import Builder
 from tensmith.ir.loop.nodes import Function
-from tensmith.ir.loop.verifier import verify
+from tests.ir.loop.verifier import verify
 
 LEVELS = {name: target for name, target in named_targets().items() if ":" not in name}
 HOST_TARGETS = [

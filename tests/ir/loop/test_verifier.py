@@ -7,7 +7,7 @@ from tensmith.ir.expr.scalar import Expr, Temp, expr, iota, primitive, select, s
 from tensmith.ir.expr.size import symbol
 from tensmith.ir.loop import nodes
 from tensmith.ir.loop.builder import Builder
-from tensmith.ir.loop.verifier import InvalidLoopIR, verify
+from tests.ir.loop.verifier import InvalidLoopIR, verify
 
 
 def temp_after_its_branch(b, data):
