@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from numpy.testing import assert_array_equal
 import tensmith
 from benchmarks.engines import relative_error
 from benchmarks.library import link_program, run_program
+from tensmith.backends.cpu.host import library
 from tensmith.backends.cpu.isa import baseline
 from tensmith.cli import main
 from tensmith.runtime.abi import DTYPE_NAMES
@@ -43,11 +45,11 @@ class Library:
     def __init__(self, source, folder, **options):
         with system_compiler(), tensmith.compile(source, **options) as model:
             self.header = model.export_library(folder / "libmy-net.so")
-        library = ctypes.CDLL(str(folder / "libmy-net.so"))
+        loaded = ctypes.CDLL(str(folder / "libmy-net.so"))
         returns = {"create": ctypes.c_void_p, "last_error": ctypes.c_char_p, "output": ctypes.POINTER(Tensor)}
         returns |= {"input_info": ctypes.POINTER(Info), "run": ctypes.c_int, "destroy": None}
         for name, kind in returns.items():
-            setattr(self, name, getattr(library, f"my_net_{name}"))
+            setattr(self, name, getattr(loaded, f"my_net_{name}"))
             getattr(self, name).restype = kind
 
     def __enter__(self):
@@ -106,7 +108,46 @@ def test_bad_inputs_are_explained_and_leave_the_model_usable(tmp_path):
         assert net(ids, 9 * ids[:1].repeat(2)) == str(local.value)
         assert_array_equal(net(ids[:1], ids[1:]), [30])
         assert not net.input_info(2) and b"no input 2" in net.last_error()
+    deadline = time.monotonic() + 10  # Linux lists a thread for a moment after it has been joined
+    while len(os.listdir("/proc/self/task")) > threads and time.monotonic() < deadline:
+        time.sleep(0.01)
     assert len(os.listdir("/proc/self/task")) <= threads
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/outer/inner",
+            "sys/fs/cgroup/outer/memory.max": "5000000",
+            "sys/fs/cgroup/outer/inner/memory.max": "max",
+            "sys/fs/cgroup/outer/cpu.max": "max 100000",
+            "sys/fs/cgroup/outer/inner/cpu.max": "50000 100000",
+        },
+        {
+            "proc/self/cgroup": "5:cpuset:/other\n4:cpu,cpuacct:/job\n3:memory:/job",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712",
+            "sys/fs/cgroup/memory/job/memory.limit_in_bytes": "5000000",
+            "sys/fs/cgroup/memory/other/memory.limit_in_bytes": "1",
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1",
+            "sys/fs/cgroup/cpu/job/cpu.cfs_quota_us": "100000",
+            "sys/fs/cgroup/cpu/job/cpu.cfs_period_us": "100000",
+        },
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_a_library_keeps_to_the_limits_of_its_own_cgroup(files, tmp_path, monkeypatch):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(library, "C_OPTIONS", (*library.C_OPTIONS, f'-DROOT="{tmp_path}"'))
+    for setting in ("TENSMITH_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(setting, raising=False)
+    net = Library(scaler(), tmp_path)
+    threads, net.model = len(os.listdir("/proc/self/task")), ctypes.c_void_p(net.create(0))
+    assert len(os.listdir("/proc/self/task")) <= threads
+    assert "this process may use 5000000" in net(np.zeros((1_000_000, 3), np.float32))
+    net.destroy(net.model)
 
 
 def test_names_stay_text_and_an_output_may_be_the_next_input(tmp_path):

@@ -59,24 +59,57 @@ static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
 static int64_t round_up(int64_t size, int64_t step) { return (size + step - 1) / step * step; }
 
-/* Reads the one or two numbers of a cgroup's limit, and tells how many there are. */
-static int read_limit(const char *path, long long *first, long long *second) {
-    char text[64] = "", *end = text;
+#ifndef ROOT
+#define ROOT "" /* a test gives a folder in its place */
+#endif
+
+/* The number at this place, 0 or 1, in one of a cgroup's files; 0 if there is none. */
+static int64_t read_number(const char *folder, const char *name, int place) {
+    char path[2 * PATH_MAX + 32];
+    long long numbers[2] = {0};
+    snprintf(path, sizeof path, "%s/%s", folder, name);
     FILE *file = fopen(path, "re");
-    if (!file) return 0;
-    if (fgets(text, sizeof text, file)) *first = strtoll(text, &end, 10), *second = strtoll(end, NULL, 10);
-    fclose(file);
-    return end == text ? 0 : 1 + (*second > 0);
+    int count = file ? fscanf(file, "%lld %lld", numbers, numbers + 1) : 0;
+    if (file) fclose(file);
+    return count > place ? larger(numbers[place], 0) : 0;
+}
+
+static int64_t memory_limit(const char *folder) {
+    return read_number(folder, "memory.max", 0) + read_number(folder, "memory.limit_in_bytes", 0);
+}
+
+static int64_t cpu_limit(const char *folder) {
+    int64_t quota = read_number(folder, "cpu.max", 0) + read_number(folder, "cpu.cfs_quota_us", 0);
+    int64_t period = read_number(folder, "cpu.max", 1) + read_number(folder, "cpu.cfs_period_us", 0);
+    return period ? (quota + period - 1) / period : 0;
+}
+
+/* Any of this process's cgroups, of either version, or their ancestors may lower `most`. */
+static int64_t limited(int64_t most, const char *controller, int64_t (*limit)(const char *folder)) {
+    char line[PATH_MAX], folder[2 * PATH_MAX];
+    FILE *groups = fopen(ROOT "/proc/self/cgroup", "re");
+    while (groups && fgets(line, sizeof line, groups)) {
+        char *path = line, *names = (strsep(&path, ":"), strsep(&path, ":"));
+        if (!path) continue;
+        const char *mount = *names ? NULL : ""; /* version 2 names no controller */
+        while (names) mount = strcmp(strsep(&names, ","), controller) ? mount : controller;
+        for (char *end = path + strcspn(path, "\n"); mount && end; end = strrchr(path, '/')) {
+            *end = 0;
+            snprintf(folder, sizeof folder, ROOT "/sys/fs/cgroup/%s%s", mount, path);
+            int64_t found = limit(folder);
+            most = found ? smaller(most, found) : most;
+        }
+    }
+    if (groups) fclose(groups);
+    return most;
 }
 
 static int64_t usable_memory(void) {
     static int64_t known;
     int64_t bytes = __atomic_load_n(&known, __ATOMIC_RELAXED);
-    long long limit, unused;
     if (bytes) return bytes;
     bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    bytes = bytes > 0 ? smaller(bytes, PTRDIFF_MAX) : PTRDIFF_MAX;
-    if (read_limit("/sys/fs/cgroup/memory.max", &limit, &unused)) bytes = smaller(bytes, limit);
+    bytes = limited(bytes > 0 ? smaller(bytes, PTRDIFF_MAX) : PTRDIFF_MAX, "memory", memory_limit);
     __atomic_store_n(&known, bytes, __ATOMIC_RELAXED);
     return bytes;
 }
@@ -86,11 +119,8 @@ static int default_threads(void) {
     for (int i = 0; i < 2; i++)
         if (settings[i] && atoi(settings[i]) > 0) return (int)smaller(atoi(settings[i]), MAX_THREADS);
     cpu_set_t cpus;
-    long long quota, period;
     int64_t cores = sched_getaffinity(getpid(), sizeof cpus, &cpus) ? 1 : CPU_COUNT(&cpus);
-    if (read_limit("/sys/fs/cgroup/cpu.max", &quota, &period) == 2)
-        cores = smaller(cores, (quota + period - 1) / period);
-    return (int)larger(cores, 1);
+    return (int)limited(cores, "cpu", cpu_limit);
 }
 
 /* Linux would often grant more than it has, and kill the process when it touched the pages. */
