@@ -19,7 +19,7 @@ from tensmith.runtime.abi import Context, Failure
 from tests.native import HOST_TARGETS, guarded, loaded
 
 # LLVM splits wide vectors and spills spare registers, so any host can check other CPUs' tile shapes. The tiny
-# cache makes small problems span several bands and blocks.
+# cache makes small problems span several MC, NC and KC blocks.
 SHAPED_TARGETS = [
     replace(HOST_TARGETS[-1], name="avx512-shaped", vector_bytes=64, vector_registers=32, l2_bytes=16384),
     replace(HOST_TARGETS[-1], name="neon-shaped", vector_bytes=16, vector_registers=32, l2_bytes=4096),

@@ -59,7 +59,7 @@ LAYERS = {
     "depthwise volume": ((1, 3, 4, 5, 9), (2, 3, 3), 9, 9, 1, 1, (2, 2)),
 }
 # Each is tried in one form.
-NARROW_LAYERS = {
+DIRECT_LAYERS = {
     "groups of two": ("static", ((1, 2, 19, 22), (2, 3), 22, 11, 1, 1, (1, 1))),
     "groups of four": ("symbolic", ((2, 3, 11, 20), (3, 3), 20, 5, 2, 1, (1, 0))),
     "groups of eight": ("weights as input", ((1, 261, 24), (3,), 24, 3, 1, 2, (2, 2))),
@@ -80,9 +80,9 @@ def test_convolution(target, layer, form):
 
 
 @on_targets
-@pytest.mark.parametrize("layer", NARROW_LAYERS)
-def test_narrow_convolution(target, layer):
-    check_layer(target, *NARROW_LAYERS[layer])
+@pytest.mark.parametrize("layer", DIRECT_LAYERS)
+def test_direct_convolution(target, layer):
+    check_layer(target, *DIRECT_LAYERS[layer])
 
 
 def check_layer(target, form, layer):

@@ -1,4 +1,4 @@
-"""Short sums and the exact Winograd forms, on data that would show any saturation or wrapping."""
+"""Int16 accumulation and the exact Winograd forms, on data that would show any saturation or wrapping."""
 
 import numpy as np
 import pytest
@@ -17,10 +17,12 @@ from tensmith.ops.quantization import centred
 from tests.backends.cpu.kernels.test_conv import convolve, windows_for
 from tests.compiler.harness import SHAPED_TARGETS, check, tensor
 
-on_targets = pytest.mark.parametrize("target", [host_target(), SHAPED_TARGETS[1]], ids=["host", "narrow"])
+on_targets = pytest.mark.parametrize(
+    "target", [host_target(), SHAPED_TARGETS[1]], ids=["host", "neon-shaped"]
+)
 
 
-def narrowed(x, y, dot):
+def with_dot(x, y, dot):
     y = use_dots(trace([x], {"y": y}), [dot], lambda *_: dot is INT16_PAIRS).outputs["y"]
     return y, next(node for node in ancestors([y]) if node.attributes.get("dot") is dot)
 
@@ -39,15 +41,15 @@ def activations(*shape):
 @pytest.mark.parametrize(
     ("target", "rows"), [(host_target(), "m"), (SHAPED_TARGETS[1], "m"), (SHAPED_TARGETS[0], 2)]
 )
-def test_short_sums_of_any_count_of_rows(target, rows):
+def test_int16_accumulation_of_any_count_of_rows(target, rows):
     counts = (0, 1, 4, 8, 23) if rows == "m" else (rows,)
     x, w = tensor("x", rows, 283, dtype="uint8"), weights(283, 70)
-    y, _ = narrowed(x, matmul(centred(x, None), centred(constant(w), None)), BYTE_PAIRS)
+    y, _ = with_dot(x, matmul(centred(x, None), centred(constant(w), None)), BYTE_PAIRS)
     check([x], y, lambda a: a.astype(int) @ w, [[activations(m, 283)] for m in counts], target, 0)
 
 
 @on_targets
-def test_short_sums_are_exact_on_both_sides_of_each_bound(target):
+def test_int16_accumulation_is_exact_on_both_sides_of_each_bound(target):
     """A row that is a multiple of a column meets the Cauchy-Schwarz bound, so every multiple is tried."""
     sizes = np.array([127, -128, 90, -64, 33, -17, 127, -100, 127, -128, 100, -128])
     patterns = np.ones((len(sizes), 32))  # each is a pair of runs
@@ -58,18 +60,18 @@ def test_short_sums_are_exact_on_both_sides_of_each_bound(target):
     for place, size in enumerate(sizes):
         w[place, :, place] = np.rint(patterns[place] * size)
     w, x = w.reshape(patterns.size, -1), tensor("x", 1, patterns.size, dtype="uint8")
-    y, _ = narrowed(x, matmul(centred(x, None), centred(constant(w), None)), BYTE_PAIRS)
+    y, _ = with_dot(x, matmul(centred(x, None), centred(constant(w), None)), BYTE_PAIRS)
     cases = [[np.rint(patterns * level).astype(np.uint8).reshape(1, -1)] for level in range(256)]
     check([x], y, lambda a: a.astype(int) @ w, cases, target, 0)
 
 
 @on_targets
 @pytest.mark.parametrize(("channels", "groups", "zero"), [(3, 1, 0), (6, 1, 0), (40, 2, 9), (64, 1, 0)])
-def test_short_sums_of_a_convolution(target, channels, groups, zero):
+def test_int16_accumulation_of_a_convolution(target, channels, groups, zero):
     x, w = tensor("x", 2, 9, 6, channels, dtype="uint8"), weights(3, 3, channels // groups, 38)
     geometry = (2, 1, (1, 1))
     left, windows = centred(x, constant(np.uint8(zero))), windows_for(x.shape, (3, 3), *geometry)
-    y, _ = narrowed(x, conv(left, centred(constant(w), None), windows=windows, groups=groups), BYTE_PAIRS)
+    y, _ = with_dot(x, conv(left, centred(constant(w), None), windows=windows, groups=groups), BYTE_PAIRS)
     check(
         [x],
         y,
@@ -84,7 +86,7 @@ def winograd_layer(shape, w, zero):
     x = tensor("x", *shape, dtype="uint8")
     left, right = centred(x, constant(np.uint8(zero))), cast(constant(w), dtype=int32)
     windows = windows_for(shape, (3, 3), 1, 1, (1, 1))
-    return x, *narrowed(x, conv(left, right, windows=windows, groups=1), INT16_PAIRS)
+    return x, *with_dot(x, conv(left, right, windows=windows, groups=1), INT16_PAIRS)
 
 
 @on_targets

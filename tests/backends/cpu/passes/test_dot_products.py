@@ -40,7 +40,7 @@ def centred(node, zero):
     return sub(cast(node, dtype=int32), cast(zero, dtype=int32))
 
 
-def narrowed(inputs, y, dot):
+def with_dot(inputs, y, dot):
     y = use_dots(trace(inputs, {"y": y}), [dot]).outputs["y"]
     return y, any(node.attributes.get("dot") is dot for node in ancestors([y]))
 
@@ -51,7 +51,7 @@ def narrowed(inputs, y, dot):
 def test_integer_products_are_exact(target, dot, dtype, depth):
     inputs = x, zero = tensor("x", "m", depth, dtype=dtype), tensor("zero", dtype=dtype)
     w = stored("int8", depth, 70)
-    y, used = narrowed(inputs, matmul(centred(x, zero), cast(constant(w), dtype=int32)), dot)
+    y, used = with_dot(inputs, matmul(centred(x, zero), cast(constant(w), dtype=int32)), dot)
     cases = [[stored(dtype, m, depth), np.array(m + 100, dtype)] for m in (1, 7, 20)]
     check(inputs, y, lambda a, z: (a.astype(int) - z) @ w, cases, target, tolerance=0)
     assert used
@@ -67,10 +67,10 @@ def test_integer_products_are_exact(target, dot, dtype, depth):
         (128, 80, 90, False),
     ],
 )
-def test_short_sums_are_not_chosen_where_many_would_fail(zero, depth, largest, suits):
+def test_int16_accumulation_is_not_chosen_where_many_would_fail(zero, depth, largest, suits):
     x, w = tensor("x", 7, depth, dtype="uint8"), stored("int8", depth, 70).clip(-largest, largest)
     y = matmul(centred(x, constant(np.uint8(zero))), cast(constant(w), dtype=int32))
-    assert narrowed([x], y, BYTE_PAIRS)[1] == suits
+    assert with_dot([x], y, BYTE_PAIRS)[1] == suits
 
 
 @pytest.mark.parametrize(("dot", "channels", "stride"), [(INT16_PAIRS, 3, 2), (MIXED_BYTES, 1, 4)], ids=repr)
@@ -78,7 +78,7 @@ def test_thin_lines_are_packed_into_whole_lanes(dot, channels, stride):
     x, w = tensor("x", 2, 7, "w", channels, dtype="uint8"), stored("int8", 3, 5, channels, 20)
     geometry = (stride, 1, (2, 1))
     left, windows = centred(x, constant(np.uint8(77))), windows_for(x.shape, (3, 5), *geometry)
-    y, _ = narrowed([x], conv(left, cast(constant(w), dtype=int32), windows=windows, groups=1), dot)
+    y, _ = with_dot([x], conv(left, cast(constant(w), dtype=int32), windows=windows, groups=1), dot)
     product = next(node for node in ancestors([y]) if node.op is conv)
     assert product.inputs[1].shape[1:3] == (-(-5 * channels // dot.length), dot.length)
     cases = [[stored("uint8", 2, 7, width, channels)] for width in (1, 2, 13, 14, 15, 16)]
@@ -88,7 +88,7 @@ def test_thin_lines_are_packed_into_whole_lanes(dot, channels, stride):
 @on_integer_dots
 def test_weights_too_wide_for_a_byte_are_left_to_16_bits(dot):
     x, w = tensor("x", 3, 80, dtype="uint8"), stored("uint8", 80, 70)
-    y, used = narrowed([x], matmul(cast(x, dtype=int32), centred(constant(w), constant(np.uint8(3)))), dot)
+    y, used = with_dot([x], matmul(cast(x, dtype=int32), centred(constant(w), constant(np.uint8(3)))), dot)
     check([x], y, lambda a: a @ (w.astype(int) - 3), [[stored("uint8", 3, 80)]], host_target(), tolerance=0)
     assert used == (dot is INT16_PAIRS)
 
@@ -108,7 +108,7 @@ def test_a_dequantised_convolution_pads_with_its_zero_point(target, dot, channel
     y = conv(
         left, transpose(right, order=(2, 3, 1, 0)), windows=windows_for(x.shape, (3, 3), *geometry), groups=1
     )
-    y, used = narrowed([x], y, dot)
+    y, used = with_dot([x], y, dot)
 
     def oracle(a):
         return convolve((a - 77.0) / 2, (w * scales).transpose(2, 3, 1, 0), 1, *geometry)
@@ -167,7 +167,7 @@ def test_bfloat16_rounds_the_operands_and_sums_in_float32(target):
         return array.astype(ml_dtypes.bfloat16).astype(np.float64)
 
     x, w = tensor("x", "m", 67), normal(67, 35)
-    y, used = narrowed([x], matmul(x, constant(w)), BFLOAT16_PAIRS)
+    y, used = with_dot([x], matmul(x, constant(w)), BFLOAT16_PAIRS)
     check([x], y, lambda a: rounded(a) @ rounded(w), [[normal(13, 67)]], target)
     assert used
 

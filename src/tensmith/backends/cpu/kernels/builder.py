@@ -16,6 +16,7 @@ from tensmith.ir.loop.nodes import Let
 from tensmith.runtime.abi import Context, Failure
 
 CACHE_LINE = 64
+Prefetch = tuple[Array, Size] | None  # where to start, and the elements to move on with each trip of a loop
 
 
 class CpuBuilder(KernelBuilder):

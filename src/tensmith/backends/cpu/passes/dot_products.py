@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tensmith.backends.cpu.isa import isa_of
 from tensmith.backends.cpu.kernels.conv.winograd import EXACT_FORMS, gains_in_int16
-from tensmith.backends.cpu.kernels.gemm.int16_accumulation import suits_short_sums
+from tensmith.backends.cpu.kernels.gemm.int16_accumulation import suits_int16_accumulation
 from tensmith.backends.cpu.kernels.gemm.problems import needs_padding
 from tensmith.backends.cpu.passes.pad_convolutions import THIN_CHANNELS
 from tensmith.base.dtypes import bfloat16, float32, int8, int16, int32, uint8
@@ -164,7 +164,7 @@ def _of_bytes(node: Node, left: Quantised, right: Quantised, dot: Dot) -> Node |
     x = flipped(left.stored) if shift else left.stored
     zero = scalar(0, int32) if left.zero is None else settle(reshaped(left.zero, ()))
     zero = settle(sub(zero, scalar(-shift, int32)))
-    if dot is BYTE_PAIRS and not suits_short_sums(
+    if dot is BYTE_PAIRS and not suits_int16_accumulation(
         values, estimate(_depth(node)), None if zero.data is None else int(zero.data)
     ):
         return None

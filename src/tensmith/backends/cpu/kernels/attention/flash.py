@@ -8,16 +8,11 @@ from abc import ABC, abstractmethod
 from tensmith.backends.cpu.kernels.attention.mask_bounds import Reach, Span
 from tensmith.backends.cpu.kernels.attention.online_softmax import RunningSoftmax
 from tensmith.backends.cpu.kernels.attention.operands import Operands
-from tensmith.backends.cpu.kernels.attention.products import (
-    MOST_STREAMED_ROWS,
-    Packed,
-    Products,
-    Rows,
-    Streamed,
-)
+from tensmith.backends.cpu.kernels.attention.products import MOST_STREAMED_ROWS, Packed, Products, Streamed
 from tensmith.backends.cpu.kernels.attention.whole_rows import whole_rows_kernel
 from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
-from tensmith.backends.cpu.kernels.gemm.microkernel import split_evenly
+from tensmith.backends.cpu.kernels.even_split import split_evenly
+from tensmith.backends.cpu.kernels.gemm.microkernel import Rows
 from tensmith.compiler.passes.softmax_form import Softmax, find_softmax
 from tensmith.ir.expr.index import unflatten
 from tensmith.ir.expr.scalar import equal, expr, select
@@ -100,7 +95,7 @@ class _Plan(ABC):
             following = self._following(group, block, span)
             with b.loop(tiles[1], "tile") as turn:
                 products.fetch(*following, turn, tiles[1])
-                row, height = products.tiles.run(b, tiles[0] + turn)
+                row, height = products.tiles.part(b, tiles[0] + turn)
                 own = b.index(row - top, "row")
                 seen = self.reach.of(own, height, block)
                 with b.if_(expr(seen.first) < seen.end):
@@ -149,7 +144,7 @@ class _ManyRows(_Plan):
         count = b.index(runs.count, "runs")
         group = b.index(task // count, "group", operands.groups)
         # Under a causal mask the last rows cost most, so they go first.
-        tiles = runs.run(b, b.index(count - 1 - task % count, "run"))
+        tiles = runs.part(b, b.index(count - 1 - task % count, "run"))
         top, height = self.products.tiles.span(b, *tiles)
         self._attend(group, top, tiles, self._start(group, top, height, self._records), self._records)
         with b.loop(height, "row") as row:

@@ -1,7 +1,7 @@
 """Attention's queries, keys and values, arranged by the query heads that share their keys and values."""
 
 from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
-from tensmith.backends.cpu.kernels.gemm.problems import MatrixProduct
+from tensmith.backends.cpu.kernels.gemm.problems import Matmul
 from tensmith.compiler.fusion.group import read_index
 from tensmith.compiler.kernels.builder import immediate
 from tensmith.ir.expr.formula import data_indices
@@ -20,8 +20,8 @@ class Operands:
     def __init__(self, kernel: CpuBuilder) -> None:
         assert kernel.group.scores is not None and kernel.group.product is not None
         self.kernel, self.dtype = kernel, kernel.group.scores.dtype
-        self.first = MatrixProduct(kernel, kernel.group.scores, merge_rows=False)
-        self.second = MatrixProduct(kernel, kernel.group.product, merge_rows=False)
+        self.first = Matmul(kernel, kernel.group.scores, merge_rows=False)
+        self.second = Matmul(kernel, kernel.group.product, merge_rows=False)
         self.keys, self.depth, self.width = self.first.columns, self.first.depth, self.second.columns
         self.lanes = kernel.isa.lanes(self.dtype)
         self.query_pitch = round_up(self.depth, self.lanes)
@@ -51,7 +51,7 @@ class Operands:
         return self.second.right_matrix(group * self.sharing).element(self.kernel, key, column, lanes)
 
     def prefetch(
-        self, problem: MatrixProduct, group: Size, key: Size, first: Size, count: int, level: int = 1
+        self, problem: Matmul, group: Size, key: Size, first: Size, count: int, level: int = 1
     ) -> None:
         """Start to fetch `count` numbers of a key or its value, if they come from one place in memory."""
         kernel, node = self.kernel, problem.right
@@ -67,7 +67,7 @@ class Operands:
             for at in range(0, count, CACHE_LINE // node.dtype.itemsize):
                 kernel.b.prefetch(array.address(offset + at), level)
 
-    def lies_by_key(self, problem: MatrixProduct) -> bool:
+    def lies_by_key(self, problem: Matmul) -> bool:
         """Whether the numbers of one key, or of its value, are neighbours in memory."""
         offsets, k, column = self._offsets(problem, variable("batch", problem.batches))
         lanes = Lanes.covering(k if problem is self.first else column, self.lanes)
@@ -82,7 +82,7 @@ class Operands:
         offsets = (each for problem in (self.first, self.second) for each in self._offsets(problem, batch)[0])
         return not any(atom_of(head) in leaves(offset) for offset in offsets)
 
-    def _offsets(self, problem: MatrixProduct, batch: Size) -> tuple[list[Size], Size, Size]:
+    def _offsets(self, problem: Matmul, batch: Size) -> tuple[list[Size], Size, Size]:
         k, column = variable("k", problem.depth), variable("column", problem.columns)
         element = problem.right_matrix(batch).element
         return self.kernel.offsets(lambda probe: element(probe, k, column, SCALAR)), k, column

@@ -6,17 +6,12 @@ Scores are indexed by key, and have room before and after the keys that are aske
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tensmith.backends.cpu.kernels.attention.mask_bounds import Span
 from tensmith.backends.cpu.kernels.attention.operands import Operands, padded
-from tensmith.backends.cpu.kernels.gemm.microkernel import (
-    EvenSplit,
-    Terms,
-    choose_tile,
-    multiply,
-    split_evenly,
-)
+from tensmith.backends.cpu.kernels.even_split import EvenSplit, split_evenly
+from tensmith.backends.cpu.kernels.gemm.microkernel import MicroPanels, Rows, choose_tile, microkernel
 from tensmith.backends.cpu.kernels.gemm.packing import pack_panel
 from tensmith.base.dtypes import boolean
 from tensmith.ir.expr.scalar import Const, Expr, expr, fma, shuffle, splat
@@ -27,20 +22,6 @@ from tensmith.ir.schedule.lanes import Lanes, across_lanes, vector_loop
 MOST_STREAMED_ROWS = 4
 MOST_PACKED_KEYS = 512
 BLOCK_SHARE = 4  # a block takes this fraction of L2, which also holds the next block and the rows
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Arrays that lie `pitch` apart."""
-
-    first: Array
-    pitch: Size
-
-    def __getitem__(self, row: Size) -> Array:
-        return self.first.shifted(row * self.pitch)
-
-    def beyond(self, row: Size) -> "Rows":
-        return Rows(self[row], self.pitch)
 
 
 class Products(ABC):
@@ -72,7 +53,7 @@ class Products(ABC):
 
 
 class Packed(Products):
-    """A block's keys and values are packed into panels that stay in L2, for the contraction's tile."""
+    """A block's keys and values are packed into panels that stay in L2, for GEMM's microkernel."""
 
     def __init__(self, operands: Operands, fewest_rows: int) -> None:
         super().__init__(operands)
@@ -119,9 +100,11 @@ class Packed(Products):
     def score(self, group: Size, start: Size, span: Span, height: Size, queries: Rows, scores: Rows) -> None:
         tile, width = self._tile, self._tile.width
         with self.b.loop(ceil_div(span.end, width), "panel", begin=span.first // width) as number:
-            terms = Terms(lambda _, row: queries[row], self.operands.depth, self._key_panel(start, number))
+            panels = MicroPanels(
+                lambda _, row: queries[row], self.operands.depth, self._key_panel(start, number)
+            )
             corner = Rows(scores.first.shifted(number * width), scores.pitch)
-            multiply(self.b, tile, height, self._heights, terms, corner.__getitem__)
+            microkernel(self.b, tile, height, self._heights, panels, corner)
 
     def add(self, group: Size, start: Size, span: Span, height: Size, weights: Rows, sums: Rows) -> None:
         tile, width = self._tile, self._tile.width
@@ -129,9 +112,9 @@ class Packed(Products):
         count, always = self.b.index(span.count, "count"), Const(True, boolean)
         with self.b.loop(ceil_div(self.operands.width, width), "panel") as number:
             panel = self._value_panel(start, number).shifted(span.first * width)
-            terms = Terms(lambda _, row: left[row], count, panel)
+            panels = MicroPanels(lambda _, row: left[row], count, panel)
             corner = Rows(sums.first.shifted(number * width), sums.pitch)
-            multiply(self.b, tile, height, self._heights, terms, corner.__getitem__, resume=always)
+            microkernel(self.b, tile, height, self._heights, panels, corner, resume=always)
 
     def _key_panel(self, start: Size, number: Size) -> Array:
         return self._keys.shifted((number * self._tile.width - start) * self.operands.depth)

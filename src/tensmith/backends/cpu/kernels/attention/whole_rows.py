@@ -6,10 +6,11 @@ This is attention whose weights are not a plain softmax. It keeps whole rows, so
 from functools import partial
 
 from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
+from tensmith.backends.cpu.kernels.even_split import split_evenly
 from tensmith.backends.cpu.kernels.gemm.blocking import finish_tile
-from tensmith.backends.cpu.kernels.gemm.microkernel import Terms, Tile, choose_tile, multiply, split_evenly
+from tensmith.backends.cpu.kernels.gemm.microkernel import MicroPanels, Rows, choose_tile, microkernel
 from tensmith.backends.cpu.kernels.gemm.packing import pack_panel
-from tensmith.backends.cpu.kernels.gemm.problems import MatrixProduct
+from tensmith.backends.cpu.kernels.gemm.problems import Matmul
 from tensmith.backends.cpu.kernels.row_reduction import RowPasses
 from tensmith.ir.expr.index import unflatten
 from tensmith.ir.expr.scalar import Expr, expr, not_equal
@@ -33,16 +34,16 @@ class _Attention:
         group = kernel.group
         assert group.scores is not None and group.product is not None
         self.kernel, self.b = kernel, kernel.b
-        self.first = MatrixProduct(kernel, group.scores, merge_rows=False)
-        self.second = MatrixProduct(kernel, group.product, merge_rows=False)
+        self.first = Matmul(kernel, group.scores, merge_rows=False)
+        self.second = Matmul(kernel, group.product, merge_rows=False)
         dtype = group.scores.dtype
         self.tile = tile = choose_tile(kernel, dtype, self.second.rows, self.second.columns)
         self.tiles = split_evenly(self.first.rows, tile.rows)
         self.passes = RowPasses(kernel)
         # The passes touch whole vectors; the extra line keeps rows from sharing a cache set.
-        self.pitch = round_up(self.first.columns, 2 * tile.width) + CACHE_LINE // dtype.itemsize
-        self.query_pitch = round_up(self.first.depth, tile.lanes)
-        fitting = kernel.target.l2_bytes // STRIP_SHARE // (self.pitch * tile.rows * dtype.itemsize)
+        pitch = round_up(self.first.columns, 2 * tile.width) + CACHE_LINE // dtype.itemsize
+        query_pitch = round_up(self.first.depth, tile.lanes)
+        fitting = kernel.target.l2_bytes // STRIP_SHARE // (pitch * tile.rows * dtype.itemsize)
         self.strip = minimum(
             maximum(fitting, 2), kernel.choices.number("strip tiles", MOST_STRIP_TILES, 4, 2, 16)
         )
@@ -50,8 +51,8 @@ class _Attention:
             kernel.scratch(dtype, round_up(problem.columns, tile.width) * problem.depth)
             for problem in (self.first, self.second)
         )
-        self.queries = kernel.scratch(dtype, self.strip * tile.rows * self.query_pitch)
-        self.scores = kernel.scratch(dtype, self.strip * tile.rows * self.pitch)
+        self.queries = Rows(kernel.scratch(dtype, self.strip * tile.rows * query_pitch), query_pitch)
+        self.scores = Rows(kernel.scratch(dtype, self.strip * tile.rows * pitch), pitch)
 
     def emit(self) -> None:
         b, blocks = self.b, split_evenly(self.tiles.count, TASK_TILES)
@@ -62,13 +63,13 @@ class _Attention:
                 self._pack(self.first, head, self.keys)
                 self._pack(self.second, head, self.values)
             packed.value = head
-            first_tile, tile_count = blocks.run(b, block)
+            first_tile, tile_count = blocks.part(b, block)
             strip = b.index(self.strip, "strip")
             with b.loop(ceil_div(tile_count, strip), "strip") as number:
                 count = b.index(minimum(strip, tile_count - number * strip), "tiles")
                 self._strip(head, b.index(first_tile + number * strip, "tile"), count)
 
-    def _pack(self, problem: MatrixProduct, head: Size, panels: Array) -> None:
+    def _pack(self, problem: Matmul, head: Size, panels: Array) -> None:
         with self.b.loop(ceil_div(problem.columns, self.tile.width), "panel") as number:
             panel = panels.shifted(number * problem.depth * self.tile.width)
             pack_panel(self.kernel, self.tile, problem.right_matrix(head), number, panel)
@@ -79,23 +80,19 @@ class _Attention:
         heights = self.tiles.lengths(tile.rows)
 
         with b.loop(height, "row") as row:
-            self._copy_query(
-                head, b.index(top + row, "row", rows), self.queries.shifted(row * self.query_pitch)
-            )
+            self._copy_query(head, b.index(top + row, "row", rows), self.queries[row])
 
         with (
             b.loop(ceil_div(self.first.columns, tile.width), "panel") as panel,
             b.loop(count, "tile") as turn,
         ):
-            first, length = self.tiles.run(b, first_tile + turn)
-            terms = _terms(
-                tile, self.queries, self.query_pitch, first - top, self.first.depth, self.keys, panel
-            )
-            corner = self.scores.shifted((first - top) * self.pitch + panel * tile.width)
-            multiply(b, tile, length, heights, terms, lambda row: corner.shifted(row * self.pitch))
+            first, length = self.tiles.part(b, first_tile + turn)
+            panels = self._panels(self.queries.beyond(first - top), self.first.depth, self.keys, panel)
+            corner = self.scores.first.shifted((first - top) * self.scores.pitch + panel * tile.width)
+            microkernel(b, tile, length, heights, panels, Rows(corner, self.scores.pitch))
 
         with b.loop(height, "row") as row:
-            line = self.scores.shifted(row * self.pitch)
+            line = self.scores[row]
             index = self.first.result_index(head, b.index(top + row, "row", rows), 0)[:-1]
             self.passes.emit(index, {self.first.node: line}, partial(_store_padded, line))
 
@@ -104,9 +101,9 @@ class _Attention:
             b.loop(ceil_div(self.second.columns, tile.width), "panel") as panel,
             b.loop(count, "tile") as turn,
         ):
-            first, length = self.tiles.run(b, first_tile + turn)
-            terms = _terms(tile, self.scores, self.pitch, first - top, self.second.depth, self.values, panel)
-            multiply(b, tile, length, heights, terms, lambda row: sums.shifted(row * tile.width))
+            first, length = self.tiles.part(b, first_tile + turn)
+            panels = self._panels(self.scores.beyond(first - top), self.second.depth, self.values, panel)
+            microkernel(b, tile, length, heights, panels, Rows(sums, tile.width))
             finish_tile(self.kernel, self.second, tile, head, (first, length), panel, sums)
 
     def _copy_query(self, head: Size, row: Size, line: Array) -> None:
@@ -118,14 +115,8 @@ class _Attention:
 
         vector_loop(self.b, k, self.first.depth, self.tile.lanes, copy)
 
-
-def _terms(
-    tile: Tile, left: Array, pitch: Size, first: Size, depth: Size, panels: Array, panel: Size
-) -> Terms:
-    corner = left.shifted(first * pitch)
-    return Terms(
-        lambda _, row: corner.shifted(row * pitch), depth, panels.shifted(panel * depth * tile.width)
-    )
+    def _panels(self, left: Rows, depth: Size, right: Array, panel: Size) -> MicroPanels:
+        return MicroPanels(lambda _, row: left[row], depth, right.shifted(panel * depth * self.tile.width))
 
 
 def _store_padded(line: Array, column: Size, value: Expr, lanes: Lanes) -> None:

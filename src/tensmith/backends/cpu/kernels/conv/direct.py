@@ -1,6 +1,10 @@
-"""Convolutions too narrow for the contraction: depthwise, in small groups, or with few filters.
+"""Direct convolution, where GEMM's tile would be mostly empty: depthwise, small groups, or few filters.
 
-Filters fill the vectors, and a run of neighbouring pixels shares each load of the input and of the weights.
+Filters fill the vectors, and a tile of neighbouring pixels shares each load of the input and of the weights.
+For a tile of two pixels and three taps, four loads of the input serve six multiply-adds:
+
+    x0: y0 += x0 * w0       x1: y0 += x1 * w1       x2: y0 += x2 * w2       x3: y1 += x3 * w2
+                                y1 += x1 * w0           y1 += x2 * w1
 """
 
 import math
@@ -35,7 +39,7 @@ from tensmith.ops.windows import Window
 MOST_PIXELS = 8
 MOST_UNROLLED_EDGES = 3
 TASK_VECTORS = 4  # of channels, where there is only one line for the threads to share
-TASK_RUNS = 32  # along that one line
+TASK_TILES = 32  # along that one line
 MOST_TAPS = 9  # along a line, where they are unrolled
 FEW_FILTERS = 8
 GROUP_FILTERS = (8, 16, 24, 32)  # each is a whole number of vectors, or of half vectors
@@ -59,52 +63,52 @@ def is_direct(node: Node) -> bool:
 
 
 def direct_kernel(kernel: CpuBuilder) -> None:
-    """A task is one line of the result, or part of a lone one. Only the runs at its ends pay for padding."""
+    """A task is one line of the result, or part of a lone one. Only the tiles at its ends pay for padding."""
     b, node = kernel.b, kernel.group.product
     assert node is not None
     window: Window = node.attributes["windows"][-1]
-    pixels = kernel.choices.number("pixels", *_run_lengths(window.count))
-    runs = ceil_div(window.count, pixels)
+    pixels = kernel.choices.number("pixels", *_tile_lengths(window.count))
+    tiles = ceil_div(window.count, pixels)
     step, reach = pixels * window.stride, window.position(pixels - 1, window.size - 1)
-    inside_from = minimum(ceil_div(maximum(window.before, 0), step), runs)
+    inside_from = minimum(ceil_div(maximum(window.before, 0), step), tiles)
     inside_to = minimum(ceil_div(node.inputs[0].shape[-2] - reach, step), window.count // pixels)
     inside_to = maximum(inside_to, inside_from)
     operands = _choose_operands(kernel, node)
     vectors = -(-operands.filters // operands.width)
     lone = estimate(product(node.shape[1:-2])) <= 1
-    share, pieces = (TASK_VECTORS, ceil_div(runs, TASK_RUNS)) if lone else (vectors, 1)
+    share, pieces = (TASK_VECTORS, ceil_div(tiles, TASK_TILES)) if lone else (vectors, 1)
     tasks = (*node.shape[:-2], pieces, ceil_div(vectors, share))
     with kernel.task_loop(product(tasks)) as task:
         *line, piece, part = unflatten(task, tasks)
-        emit = partial(_run, operands, line, (part * share, share), pixels)
-        begin, end = (piece * TASK_RUNS, (piece + 1) * TASK_RUNS) if pieces != 1 else (0, runs)
-        edges = _edges(inside_from, inside_to, runs)
+        emit = partial(_tile, operands, line, (part * share, share), pixels)
+        begin, end = (piece * TASK_TILES, (piece + 1) * TASK_TILES) if pieces != 1 else (0, tiles)
+        edges = _edges(inside_from, inside_to, tiles)
         if edges is None:
-            with b.loop(minimum(end, runs), "run", begin=begin, within=runs) as run:
-                with b.if_(in_range(run - inside_from, inside_to - inside_from)):
-                    emit(run * pixels, True)
+            with b.loop(minimum(end, tiles), "tile", begin=begin, within=tiles) as tile:
+                with b.if_(in_range(tile - inside_from, inside_to - inside_from)):
+                    emit(tile * pixels, True)
                 with b.else_():
-                    emit(run * pixels, False)
+                    emit(tile * pixels, False)
             return
         for edge in edges:
             with b.if_(in_range(edge - begin, end - begin)):
                 emit(edge * pixels, False)
         if inside_from != inside_to:
             with b.loop(
-                minimum(end, inside_to), "run", begin=maximum(begin, inside_from), within=runs
-            ) as run:
-                emit(run * pixels, True)
+                minimum(end, inside_to), "tile", begin=maximum(begin, inside_from), within=tiles
+            ) as tile:
+                emit(tile * pixels, True)
 
 
-def _edges(inside_from: Size, inside_to: Size, runs: Size) -> list[int] | None:
-    """The runs that meet the padding, if they are known, and few enough for each to have its own code."""
-    if not (isinstance(inside_from, int) and isinstance(inside_to, int) and isinstance(runs, int)):
+def _edges(inside_from: Size, inside_to: Size, tiles: Size) -> list[int] | None:
+    """The tiles that meet the padding, if they are known, and few enough for each to have its own code."""
+    if not (isinstance(inside_from, int) and isinstance(inside_to, int) and isinstance(tiles, int)):
         return None
-    edges = [*range(inside_from), *range(inside_to, runs)]
+    edges = [*range(inside_from), *range(inside_to, tiles)]
     return edges if len(edges) <= MOST_UNROLLED_EDGES else None
 
 
-def _run_lengths(count: Size) -> list[int]:
+def _tile_lengths(count: Size) -> list[int]:
     """From the longest that wastes least at the end of a line."""
     line = estimate(count)
     return sorted(range(MOST_PIXELS, 0, -1), key=lambda length: -(-line // length) * (length + 2))[:3]
@@ -193,7 +197,7 @@ def _choose_operands(kernel: CpuBuilder, node: Node) -> _Operands:
     return (_ChannelOperands if by_channel else _Operands)(kernel, node)
 
 
-def _run(
+def _tile(
     operands: _Operands,
     line: Sequence[Size],
     vectors: tuple[Size, int],
@@ -206,7 +210,7 @@ def _run(
 
     def compute(lanes: Lanes) -> None:
         if not at_most(x.size * x.dtype.itemsize, kernel.target.l2_bytes):
-            _prefetch_next_run(operands, line, first + pixels, pixels, lanes)
+            _prefetch_next_tile(operands, line, first + pixels, pixels, lanes)
         sums = partial(_sums, operands, line, pixels, first, inside)
         for pixel, total in enumerate(operands.totals(sums, pixels, lanes)):
             with b.if_(less(0 if inside else first + pixel, 1 if inside else count)):
@@ -218,7 +222,7 @@ def _run(
 def _sums(
     operands: _Operands, line: Sequence[Size], pixels: int, first: Size, inside: bool, lanes: Lanes
 ) -> list[Expr]:
-    """A vector for each pixel of a run."""
+    """A vector for each pixel of a tile."""
     b, node = operands.kernel.b, operands.node
     x, (*outer, window) = node.inputs[0], node.attributes["windows"]
     extent = x.shape[-2]
@@ -250,12 +254,12 @@ def _sums(
     return [total.value for total in totals]
 
 
-def _prefetch_next_run(
+def _prefetch_next_tile(
     operands: _Operands, line: Sequence[Size], first: Size, pixels: int, lanes: Lanes
 ) -> None:
     """Fetch this vector's share of the result, and of the input that the line before did not read.
 
-    A run walks dozens of pixels at once, which is more streams than the CPU's own prefetcher follows.
+    A tile walks dozens of pixels at once, which is more streams than the CPU's own prefetcher follows.
     """
     kernel, node = operands.kernel, operands.node
     x, (*outer, window) = node.inputs[0], node.attributes["windows"]

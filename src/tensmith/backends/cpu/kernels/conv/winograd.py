@@ -1,7 +1,10 @@
-"""3x3 convolution in up to a quarter of the multiplications.
+"""Winograd's 3x3 convolution, F(2x2, 3x3) or F(4x4, 3x3), in as little as a quarter of the multiplications.
 
-A task takes a block of patches and a band of filters. It transforms the patches into scratch, makes one
-matrix product for each position in a patch, and transforms the sums back on their way into the epilogue.
+    V = B.T @ d @ B         for each 6x6 patch d of the input, into scratch
+    M[p] = V[p] @ U[p]      a GEMM over channels for each of the 36 positions p, where U = G @ g @ G.T
+    y = A.T @ M @ A         4x4 outputs, for 36 multiplications in place of 144, and then the epilogue
+
+A task takes an MC block of patches and an NC block of filters. The filters g are transformed at compile time.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,13 +23,8 @@ from tensmith.backends.cpu.kernels.conv.winograd_transforms import (
     TWO_BY_TWO,
     Transforms,
 )
-from tensmith.backends.cpu.kernels.gemm.microkernel import (
-    Terms,
-    choose_tile,
-    multiply,
-    prefetch_pace,
-    split_evenly,
-)
+from tensmith.backends.cpu.kernels.even_split import split_evenly
+from tensmith.backends.cpu.kernels.gemm.microkernel import MicroPanels, Rows, choose_tile, microkernel
 from tensmith.backends.cpu.kernels.gemm.packing import Panels
 from tensmith.backends.cpu.kernels.gemm.problems import zeros
 from tensmith.base.dtypes import DType, float32, int16, pointer
@@ -41,8 +39,8 @@ from tensmith.ir.schedule.lanes import Lanes, vector_loop
 from tensmith.ops.contraction import conv
 
 FEWEST_CHANNELS = 32
-BLOCK_TILES = (3, 4)  # register tiles in a block, whether or not they fit in half of L2
-BAND_COLUMNS = 64
+MC_TILES = (3, 4)  # register tiles in an MC block, whether or not they fit in half of L2
+NC = 64
 # Costs in multiply-adds of one lane.
 TRANSFORM_COST = 48  # for each element of a transformed patch
 WEIGHT_COST_PER_LANE = 2.5  # to bring one weight from memory, for each lane of the target's vectors
@@ -114,32 +112,31 @@ class _Winograd:
         self.tiles = split_evenly(product(self.grid), tile.rows)
         self.pitch = -(-self.depth // tile.lanes) * tile.lanes
         fitting = kernel.target.l2_bytes // 2 // (self.positions * tile.rows * self.pitch * float32.itemsize)
-        block_tiles = kernel.choices.number(
-            "block tiles", min(max(fitting, BLOCK_TILES[0]), BLOCK_TILES[1]), 2, 6, 1, 9
-        )
-        self.blocks = split_evenly(self.tiles.count, block_tiles)
+        usual = min(max(fitting, MC_TILES[0]), MC_TILES[1])
+        mc_tiles = kernel.choices.number("block tiles", usual, 2, 6, 1, 9)
+        self.mc_blocks = split_evenly(self.tiles.count, mc_tiles)
         # An odd line between planes keeps one patch's positions out of each other's cache sets.
         line = CACHE_LINE // float32.itemsize
-        self.patch_plane = round_up(block_tiles * tile.rows * self.pitch, 2 * line) + line
-        self.sum_plane = round_up(block_tiles * tile.rows * tile.width, 2 * line) + line
+        self.patch_plane = round_up(mc_tiles * tile.rows * self.pitch, 2 * line) + line
+        self.sum_plane = round_up(mc_tiles * tile.rows * tile.width, 2 * line) + line
         self.patches = kernel.scratch(tile.dtype, self.positions * self.patch_plane)
         self.sums = kernel.scratch(tile.dtype, self.positions * self.sum_plane)
         self.zeros = zeros(kernel, tile, self.depth)
 
     def emit(self) -> None:
         b, tile = self.b, self.tile
-        bands = split_evenly(ceil_div(self.filters, tile.width), ceil_div(BAND_COLUMNS, tile.width))
+        nc_blocks = split_evenly(ceil_div(self.filters, tile.width), ceil_div(NC, tile.width))
         transformed = b.cell(expr(-1), "transformed")
-        with self.kernel.task_loop(self.blocks.count * bands.count) as task:
-            block, band = unflatten(task, (self.blocks.count, bands.count))
-            tiles = self.blocks.run(b, block)
+        with self.kernel.task_loop(self.mc_blocks.count * nc_blocks.count) as task:
+            mc_block, nc_block = unflatten(task, (self.mc_blocks.count, nc_blocks.count))
+            tiles = self.mc_blocks.part(b, mc_block)
             top, count = self.tiles.span(b, *tiles)
-            with b.if_(not_equal(transformed.value, block)), b.loop(count, "patch") as patch:
+            with b.if_(not_equal(transformed.value, mc_block)), b.loop(count, "patch") as patch:
                 self._transform_patch(self._corner(top + patch), patch)
-            transformed.value = block
-            first_panel, panel_count = bands.run(b, band)
+            transformed.value = mc_block
+            first_panel, panel_count = nc_blocks.part(b, nc_block)
             with b.loop(panel_count, "panel") as number:
-                panel = b.index(first_panel + number, "panel", bands.total)
+                panel = b.index(first_panel + number, "panel", nc_blocks.total)
                 self._multiply(panel, tiles, top)
                 with b.loop(count, "patch") as patch:
                     self._finish_patch(self._corner(top + patch), patch, panel)
@@ -174,32 +171,27 @@ class _Winograd:
 
     def _multiply(self, panel: Size, tiles: tuple[Size, Size], top: Size) -> None:
         b, tile, size = self.b, self.tile, self.depth * self.tile.width
-        packing = _TransformedPanels(
-            self.form, Panels(1, self.positions * self.depth, 1, self.filters, tile.width, self.length)
+        packing = Panels(1, self.positions * self.depth, 1, self.filters, tile.width, self.length)
+        weights = self.kernel.array(self.node.inputs[1], _TransformedPanels(self.form, packing)).view(
+            tile.dtype
         )
-        weights = self.kernel.array(self.node.inputs[1], packing).view(tile.dtype)
         steps = self.depth // self.tile.unroll
-        pace = b.index(prefetch_pace(tile, size, tiles[1] * steps), "pace")
-        with b.loop(self.positions, "position") as position, b.loop(tiles[1], "tile") as turn:
-            first, height = self.tiles.run(b, tiles[0] + turn)
+        pace = b.index(tile.prefetch_pace(size, tiles[1] * steps), "pace")
+        with b.loop(self.positions, "position") as position, b.loop(tiles[1], "tile") as nth:
+            first, height = self.tiles.part(b, tiles[0] + nth)
             left = self.patches.shifted(position * self.patch_plane + (first - top) * self.pitch)
-            sums = self.sums.shifted(position * self.sum_plane + (first - top) * tile.width)
+            sums = Rows(self.sums.shifted(position * self.sum_plane + (first - top) * tile.width), tile.width)
             right = weights.shifted((panel * self.positions + position) * size)
-            terms = Terms(lambda _, row: left.shifted(row * self.pitch), self.depth, right)
-            ahead = right.shifted(size + turn * steps * pace), pace
-            heights = self.tiles.lengths(tile.rows)
-            multiply(
-                b, tile, height, heights, terms, lambda row: sums.shifted(row * tile.width), prefetch=ahead
-            )
+            panels = MicroPanels(lambda _, row: left.shifted(row * self.pitch), self.depth, right)
+            ahead = right.shifted(size + nth * steps * pace), pace
+            microkernel(b, tile, height, self.tiles.lengths(tile.rows), panels, sums, prefetch=ahead)
 
     def _finish_patch(self, corner: Index, patch: Size, panel: Size) -> None:
         b, tile, size = self.b, self.tile, self.form.outputs
         pixels = b.allocate(tile.dtype, size * size * tile.width, "pixels")
         with b.loop(tile.vectors, "vector") as vector:
-            sums, target = (
-                self.sums.shifted(patch * tile.width + vector * tile.lanes),
-                pixels.shifted(vector * tile.lanes),
-            )
+            sums = self.sums.shifted(patch * tile.width + vector * tile.lanes)
+            target = pixels.shifted(vector * tile.lanes)
             self._both_ways(
                 self.form.output,
                 size,
@@ -213,11 +205,8 @@ class _Winograd:
         def finish(lanes: Lanes) -> None:
             with b.loop(height, "y") as down, b.loop(width, "x") as across:
                 value = pixels.load((down * size + across - panel) * tile.width + lanes.start, lanes.width)
-                self.kernel.finish_product(
-                    (corner[0], corner[1] + down, corner[2] + across, column),
-                    self.form.finished(value),
-                    lanes,
-                )
+                index = (corner[0], corner[1] + down, corner[2] + across, column)
+                self.kernel.finish_product(index, self.form.finished(value), lanes)
 
         count = tile.width // tile.chunk
         vector_loop(b, column, self.filters, tile.chunk, finish, (panel * count, count))
@@ -231,17 +220,13 @@ class _Winograd:
         store: Callable[[Size, Size, Expr], None],
     ) -> None:
         """Transform a square's columns and then its rows, through L1, as the registers cannot hold it."""
-        b, size, lanes = (
-            self.b,
-            self.form.inputs,
-            self.tile.lanes * self.tile.dtype.itemsize // dtype.itemsize,
-        )
+        b, size = self.b, self.form.inputs
+        lanes = self.tile.lanes * self.tile.dtype.itemsize // dtype.itemsize
         between = b.allocate(dtype, results * size * lanes, "between")
         with b.loop(size, "x") as across:
             for down, value in enumerate(transform([load(down * size + across) for down in range(size)])):
                 between.store((down * size + across) * lanes, value)
         with b.loop(results, "y") as row:
-            for column, value in enumerate(
-                transform([between.load((row * size + at) * lanes, lanes) for at in range(size)])
-            ):
+            values = [between.load((row * size + at) * lanes, lanes) for at in range(size)]
+            for column, value in enumerate(transform(values)):
                 store(row, column, value)

@@ -51,10 +51,8 @@ class Transforms:
         result = [_weighted(self._vanishing(0.0), values)]
         for radius in self.radii:  # opposite points share their even and odd parts
             row = self._vanishing(radius)
-            even, odd = (
-                _weighted(row[::2], values[::2]),
-                _weighted([c / radius for c in row[1::2]], values[1::2]),
-            )
+            even = _weighted(row[::2], values[::2])
+            odd = _weighted([c / radius for c in row[1::2]], values[1::2])
             result += [_weighted([radius, 1], [odd, even]), _weighted([-radius, 1], [odd, even])]
         return [*result, _weighted(self._vanishing(None), values)]
 

@@ -1,4 +1,7 @@
-"""Exact products of bytes on a CPU whose only byte multiply gives 16-bit sums, as x86 without VNNI has.
+"""Exact int8 GEMM by int16 accumulation, for x86 without VNNI, whose only byte multiply gives 16-bit sums.
+
+    sums += widen(pmaddubsw(x0, w0))
+    sums += widen(pmaddubsw(x1, w1))    ->    sums += widen(pmaddubsw(x0, w0) + pmaddubsw(x1, w1) + ...)
 
 Widening each result would take as long as the multiply. So several steps are summed in 16 bits, and widened
 once. That is exact if no part of the sum can pass 32767, which Cauchy and Schwarz settle: it is at most the
@@ -18,10 +21,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
-from tensmith.backends.cpu.kernels.gemm.microkernel import RUN, Tile, by_height
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder, Prefetch
+from tensmith.backends.cpu.kernels.gemm.microkernel import RUN, LeftRows, Tile, by_height
 from tensmith.backends.cpu.kernels.gemm.packing import Panels
-from tensmith.backends.cpu.kernels.gemm.problems import Product, Rows
+from tensmith.backends.cpu.kernels.gemm.problems import GemmProblem
 from tensmith.base.dtypes import boolean, int16, int32, uint8, uint16
 from tensmith.ir.expr.dots import BYTE_PAIRS, INT16_PAIRS
 from tensmith.ir.expr.scalar import Const, Expr, any_lane, cast, larger, less, select, shuffle
@@ -41,7 +44,7 @@ EACH_BYTE, EACH_HALF = 0x0101_0101, 0x0001_0001
 Parts = Iterable[tuple[list[Expr], Expr]]  # vectors of 16-bit sums, and what to multiply them by
 
 
-def suits_short_sums(weights: NDArray[Any], depth: int, zero: int | None) -> bool:
+def suits_int16_accumulation(weights: NDArray[Any], depth: int, zero: int | None) -> bool:
     """Whether few runs should need four bits at a time, which is slower than 16-bit operands.
 
     `weights` is `[..., depth, columns]`. Left bytes gather near `zero`, or if that is unknown, mid-range.
@@ -110,10 +113,10 @@ def _bearable(squares: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(np.minimum(limits, uint16.limits[1]))
 
 
-class ShortSums:
+class Int16Accumulator:
     """A copy of one tile's rows, and its products with panels."""
 
-    def __init__(self, kernel: CpuBuilder, problem: Product, tile: Tile, heights: Sequence[int]) -> None:
+    def __init__(self, kernel: CpuBuilder, problem: GemmProblem, tile: Tile, heights: Sequence[int]) -> None:
         self.b, self.tile, self.tallest = kernel.b, tile, heights[0]
         self.heights = heights[:MOST_UNROLLED]
         self.segments, self.depth = static_shape((problem.segments, problem.depth))
@@ -135,7 +138,7 @@ class ShortSums:
         ):
             self.rows.store(row * self.pitch + vector * tile.lanes, Const(0, int32, tile.lanes))
 
-    def take(self, rows: Rows, height: Size) -> None:
+    def pack_rows(self, rows: LeftRows, height: Size) -> None:
         """Copy and measure a tile. Spare rows repeat the first."""
         b, k = self.b, variable("k", self.depth)
         with b.loop(self.segments, "segment") as segment:
@@ -170,7 +173,7 @@ class ShortSums:
             sums = [shuffle(even, *pair) + shuffle(odd, *pair) for pair in zip(sums[::2], sums[1::2])]
         return larger(sums[0] & 0xFFFF, sums[0] >> 16 & 0xFFFF)
 
-    def multiply(self, height: Size, panel: Array, sums: Array, prefetch: tuple[Array, Size] | None) -> None:
+    def multiply(self, height: Size, panel: Array, sums: Array, prefetch: Prefetch) -> None:
         """Write the tile's product with `panel` to `sums`. `prefetch` moves on with each run."""
         b, tile, runs = self.b, self.tile, self.packing.runs
         for at in range(0, self.tallest * tile.width, tile.lanes):
@@ -188,15 +191,14 @@ class ShortSums:
                 self._add_run(height, first + second, panel, sums)
 
     def _limit(self, panel: Array, run: Size, kind: _Limit) -> Expr:
-        return cast(
-            panel.shifted(self.packing.limits_start).view(uint16)[run * _Limit.COUNT + int(kind)], int32
-        )
+        limits = panel.shifted(self.packing.limits_start).view(uint16)
+        return cast(limits[run * _Limit.COUNT + int(kind)], int32)
 
     def _add_pair(self, run: Size, panel: Array, sums: Array, height: int) -> None:
         """Every row's 16-bit sums are in registers, which takes the fewest loads."""
         tile = self.tile
         left, right = self.rows.shifted(run * RUN), panel.shifted(run * RUN * tile.width)
-        halves = [self._nothing()] * height
+        halves = [self._zeros()] * height
         for step in range(2 * RUN):
             weights = self._weights(right, step)
             halves = [
@@ -214,7 +216,7 @@ class ShortSums:
         ones, sixteens = (self.factors.load(at, tile.lanes) for at in (0, tile.lanes))
 
         def summed(words: Array, steps: Sequence[int] = range(RUN)) -> list[Expr]:
-            halves = self._nothing()
+            halves = self._zeros()
             for step in steps:
                 halves = self._step(words[step], weights[step], halves)
             return halves
@@ -249,7 +251,7 @@ class ShortSums:
             nibbles.store((2 * row + 1) * RUN, words >> 4 & 15 * EACH_BYTE)
         return nibbles
 
-    def _nothing(self) -> list[Expr]:
+    def _zeros(self) -> list[Expr]:
         return [Const(0, int32)] * self.tile.vectors
 
     def _weights(self, right: Array, step: int) -> list[Expr]:

@@ -1,14 +1,16 @@
-"""The register tile at the heart of every matrix product and convolution.
+"""The GEMM microkernel. It keeps a register tile of MR by NR sums, which are `Tile.rows` and `Tile.width`.
 
-A tile keeps `rows` by `vectors` sums in registers. Each step loads one row of a packed panel of the right
-operand, and broadcasts one element from each row of the left operand, which is read where it lies.
+for k in range(depth):
+    b = right[k, :]                 # NR numbers of a packed panel, in `Tile.vectors` registers
+    for row in range(MR):           # unrolled
+        sums[row, :] += left[row][k] * b    # a broadcast; the left operand is read where it lies
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.backends.cpu.isa import isa_of
-from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder, Prefetch
 from tensmith.base.dtypes import DType
 from tensmith.base.target import Target
 from tensmith.ir.expr.dots import BYTE_PAIRS, Dot
@@ -19,9 +21,11 @@ from tensmith.ir.loop.builder import Array, Builder
 MOST_ROWS = 8  # each row needs a general register for its address
 MOST_VECTORS = 4
 MOST_OFFERED = 4
-RUN = 4  # steps that `short_sums` adds up in 16 bits
-STREAMS = 4  # the CPU fetches several runs of memory at once faster than one, or than by prefetches
+RUN = 4  # steps of the depth that int16 accumulation bounds together
+STREAMS = 4  # the CPU fetches several streams of memory at once faster than one, or than by prefetches
 SUMS_IN_FLIGHT = 8  # two FMA units, with a latency of four cycles
+
+LeftRows = Callable[[Size, int], Array]  # the left operand's elements, from a segment and a row of a tile
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
-    dot: Dot | None = None  # with one, an element of an operand is a lane of narrow numbers
+    dot: Dot | None = None  # with one, an element of an operand is a lane of low-precision numbers
     by_lane: bool = False  # the CPU multiplies by a lane of a register, so rows are loaded as vectors
     streamed_rows: int = 0  # with no more rows than this, the time goes in reading each panel once
 
@@ -48,6 +52,10 @@ class Tile:
     def chunk(self) -> int:
         """Columns that an epilogue handles at once."""
         return self.lanes * (2 if self.vectors % 2 == 0 else 1)
+
+    def prefetch_pace(self, elements: Size, prefetches: Size) -> Size:
+        """How far apart so many prefetches must be to cover `elements`, but never enough to skip a line."""
+        return minimum(ceil_div(elements, maximum(prefetches, 1)), CACHE_LINE // self.dtype.itemsize)
 
 
 def choose_tile(kernel: CpuBuilder, dtype: DType, rows: Size, columns: Size, dot: Dot | None = None) -> Tile:
@@ -85,51 +93,26 @@ def ranked_tiles(
 
 
 @dataclass(frozen=True)
-class EvenSplit:
-    """`total` items in `count` runs whose lengths differ by one at most, so that no tile is nearly empty."""
+class Rows:
+    """Arrays that lie `pitch` apart."""
 
-    total: Size
-    count: Size
+    first: Array
+    pitch: Size
 
-    @property
-    def longest(self) -> Size:
-        return ceil_div(self.total, self.count)
+    def __getitem__(self, row: Size) -> Array:
+        return self.first.shifted(row * self.pitch)
 
-    def run(self, b: Builder, number: Size) -> tuple[Size, Size]:
-        """The first item of a run, and its length."""
-        short, longer = self.total // self.count, self.total % self.count
-        first = number * short + minimum(number, longer)
-        length = short + maximum(minimum(longer - number, 1), 0)
-        return b.index(first, "first"), b.index(length, "length")
-
-    def span(self, b: Builder, number: Size, count: Size) -> tuple[Size, Size]:
-        """The first item of `count` runs from run `number`, and their total length."""
-        first = self.run(b, number)[0]
-        return first, b.index(self.run(b, number + count)[0] - first, "length")
-
-    def lengths(self, most: int) -> Sequence[int]:
-        """Every length that a run can have, longest first."""
-        if isinstance(self.total, int) and isinstance(self.count, int):
-            return sorted({self.total // self.count, -(-self.total // self.count)}, reverse=True)
-        return range(most, 0, -1)
-
-
-def split_evenly(total: Size, most: Size) -> EvenSplit:
-    return EvenSplit(total, ceil_div(total, most))
-
-
-def prefetch_pace(tile: Tile, elements: Size, prefetches: Size) -> Size:
-    """How far apart so many prefetches must be to cover `elements`, but never so far as to skip a line."""
-    return minimum(ceil_div(elements, maximum(prefetches, 1)), CACHE_LINE // tile.dtype.itemsize)
+    def beyond(self, row: Size) -> "Rows":
+        return Rows(self[row], self.pitch)
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What a tile sums: `depth` consecutive elements of each row, in each of some segments."""
+class MicroPanels:
+    """The microkernel's operands: `depth` consecutive elements of each row, in each of some segments."""
 
-    row: Callable[[Size, int], Array]  # from a segment and a row of the tile
+    left: LeftRows
     depth: Size
-    panel: Array  # `[segment, depth, tile.width]`
+    right: Array  # `[segment, depth, tile.width]`
     segments: Size = 1
 
 
@@ -144,47 +127,43 @@ def by_height(b: Builder, height: Size, heights: Sequence[int], emit: Callable[[
         by_height(b, height, heights[1:], emit)
 
 
-def multiply(
+def microkernel(
     b: Builder,
     tile: Tile,
     height: Size,
     heights: Sequence[int],
-    terms: Terms,
-    sums: Callable[[int], Array],
+    panels: MicroPanels,
+    sums: Rows,
     resume: Expr | None = None,
-    prefetch: tuple[Array, Size] | None = None,
+    prefetch: Prefetch = None,
 ) -> None:
-    """Write a tile of `height` rows, which is one of `heights`, to the arrays `sums(row)`.
-
-    Where `resume` holds, add to what they hold. `prefetch` is where to start fetching, and how many
-    elements to move on for every trip of the loop.
-    """
-    by_height(b, height, heights, lambda fixed: _multiply(b, tile, fixed, terms, sums, resume, prefetch))
+    """Write a tile of `height` rows, which is one of `heights`, to `sums`, or if `resume`, add it."""
+    by_height(b, height, heights, lambda fixed: _of_height(b, tile, fixed, panels, sums, resume, prefetch))
 
 
-def _multiply(
+def _of_height(
     b: Builder,
     tile: Tile,
     height: int,
-    terms: Terms,
-    sums: Callable[[int], Array],
+    panels: MicroPanels,
+    sums: Rows,
     resume: Expr | None,
-    prefetch: tuple[Array, Size] | None,
+    prefetch: Prefetch,
 ) -> None:
     places = [(row, vector * tile.lanes) for row in range(height) for vector in range(tile.vectors)]
     totals = {place: b.cell(Const(0, tile.dtype, tile.lanes), "sum") for place in places}
     if resume is not None:
         with b.if_(resume):
             for (row, column), total in totals.items():
-                total.value = sums(row).load(column, tile.lanes)
+                total.value = sums[row].load(column, tile.lanes)
     ahead = None if prefetch is None else b.cell(prefetch[0].base, "ahead")
 
-    with b.loop(terms.segments, "segment") as segment:
-        rows = [terms.row(segment, row).view(tile.dtype) for row in range(height)]
-        panel = terms.panel.shifted(segment * terms.depth * tile.width)
+    with b.loop(panels.segments, "segment") as segment:
+        rows = [panels.left(segment, row).view(tile.dtype) for row in range(height)]
+        panel = panels.right.shifted(segment * panels.depth * tile.width)
 
         def steps(first: Size, count: int) -> None:
-            runs = [row.load(first, count) for row in rows] if tile.by_lane and count > 1 else None
+            loaded = [row.load(first, count) for row in rows] if tile.by_lane and count > 1 else None
             running = {place: total.value for place, total in totals.items()}
             for offset in range(count):
                 k = first + offset
@@ -192,7 +171,7 @@ def _multiply(
                     at: panel.load(k * tile.width + at, tile.lanes) for at in range(0, tile.width, tile.lanes)
                 }
                 for row, elements in enumerate(rows):
-                    left = elements[k] if runs is None else shuffle([offset] * tile.lanes, runs[row])
+                    left = elements[k] if loaded is None else shuffle([offset] * tile.lanes, loaded[row])
                     for column, vector in right.items():
                         running[row, column] = b.let((tile.dot or fma)(left, vector, running[row, column]))
             for place, total in totals.items():
@@ -200,17 +179,17 @@ def _multiply(
 
         streams = height <= tile.streamed_rows
         unroll = STREAMS if streams else tile.unroll
-        with b.loop(terms.depth // unroll, "k", hot=True) as k:
+        with b.loop(panels.depth // unroll, "k", hot=True) as k:
             if streams:
                 for stream in range(STREAMS):
-                    steps(stream * (terms.depth // STREAMS) + k, 1)
+                    steps(stream * (panels.depth // STREAMS) + k, 1)
             else:
                 if ahead is not None and prefetch is not None:
                     b.prefetch(ahead.value, 2)
                     ahead.value = b.array(ahead.value, tile.dtype).address(prefetch[1])
                 steps(k * unroll, unroll)
-        with b.loop(terms.depth, "k", begin=terms.depth // unroll * unroll) as k:
+        with b.loop(panels.depth, "k", begin=panels.depth // unroll * unroll) as k:
             steps(k, 1)
 
     for (row, column), total in totals.items():
-        sums(row).store(column, total.value)
+        sums[row].store(column, total.value)

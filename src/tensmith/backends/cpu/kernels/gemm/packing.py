@@ -1,4 +1,4 @@
-"""Packs the right operand of a product into panels: `[..., panel, depth, width]`, padded with zeros."""
+"""Packs a GEMM's right operand into micro-panels of NR columns: `[..., panel, depth, width]`, zero-padded."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -92,28 +92,23 @@ def _lies_by_depth(kernel: CpuBuilder, tile: Tile, matrix: Matrix) -> bool:
 
 
 def _pack_transposed(
-    kernel: CpuBuilder,
-    tile: Tile,
-    matrix: Matrix,
-    number: Size,
-    panel: Array,
-    depths: tuple[Size, Size],
+    kernel: CpuBuilder, tile: Tile, matrix: Matrix, number: Size, panel: Array, depths: tuple[Size, Size]
 ) -> None:
-    """Load squares along the depth, and turn them in registers. Spare columns repeat the last one."""
+    """Load squares along the depth, and transpose them in registers. Spare columns repeat the last one."""
     b, depth, columns = kernel.b, matrix.depth, matrix.columns
     k = variable("k", depth)
     with b.loop(tile.vectors, "vector") as vector:
         first = number * tile.width + vector * tile.lanes
         sources = [b.index(minimum(first + at, columns - 1), "column", columns) for at in range(tile.lanes)]
 
-        def turn(lanes: Lanes) -> None:
+        def transpose(lanes: Lanes) -> None:
             square = [splat(matrix.element(kernel, k, column, lanes), tile.lanes) for column in sources]
             for at, row in enumerate(transposed(square)):
                 with b.if_(lanes.has(at)):
                     panel.store((lanes.start + at) * tile.width + vector * tile.lanes, row)
 
         skipped = depths[0] // tile.lanes * tile.lanes
-        vector_loop(b, k, depths[1] - skipped, tile.lanes, lambda lanes: turn(lanes.moved(skipped)))
+        vector_loop(b, k, depths[1] - skipped, tile.lanes, lambda lanes: transpose(lanes.moved(skipped)))
 
 
 def transposed(rows: list[Expr]) -> list[Expr]:

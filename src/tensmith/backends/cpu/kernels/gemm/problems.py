@@ -1,12 +1,18 @@
-"""Describes a matmul or a convolution as a batch of matrix products, for the contraction template."""
+"""Describes a matmul or a convolution as a batch of GEMMs.
+
+A convolution is indirect: in place of im2col's copies, an indirection buffer holds the address of each row at
+each tap. For three taps over the pixels `x0 x1 x2 ...`, padded by one:
+
+    row 0:  zeros  &x0  &x1
+    row 1:  &x0    &x1  &x2         y[row] = sum(channels_at(buffer[tap, row]) @ w[tap] for tap in range(3))
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import partial
 
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
-from tensmith.backends.cpu.kernels.gemm.microkernel import Tile
+from tensmith.backends.cpu.kernels.gemm.microkernel import LeftRows, Tile
 from tensmith.backends.cpu.kernels.gemm.packing import Matrix, Panels
 from tensmith.base.dtypes import pointer
 from tensmith.ir.expr.dots import Dot
@@ -23,11 +29,9 @@ from tensmith.ops.windows import Window
 
 MOST_UNROLLED_TAPS = 27
 
-Rows = Callable[[Size, int], Array]  # the left operand's elements, from a segment and a row of a tile
 
-
-class Product(ABC):
-    """For each batch: `[rows, segments * depth]` by `[segments * depth, columns]`."""
+class GemmProblem(ABC):
+    """For each batch: `[rows, segments * depth]` by `[segments * depth, columns]`, or M x K by K x N."""
 
     batches: Size
     rows: Size
@@ -42,7 +46,7 @@ class Product(ABC):
         self._length = self.dot.length if self.dot else 1  # numbers in each step of the depth
 
     @abstractmethod
-    def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:
+    def tile_rows(self, tile: Tile, batch: Size, first: Size) -> LeftRows:
         """Find the rows of the tile that starts at row `first`. Rows past the last are never read."""
 
     @abstractmethod
@@ -68,7 +72,7 @@ class Product(ABC):
         return array.shifted(offset)
 
 
-class MatrixProduct(Product):
+class Matmul(GemmProblem):
     def __init__(self, kernel: CpuBuilder, node: Node, *, merge_rows: bool = True) -> None:
         super().__init__(kernel, node)
         # Leading axes that share one right matrix are just more rows.
@@ -93,7 +97,7 @@ class MatrixProduct(Product):
     def right_index(self, batch: Size, k: Size, column: Size) -> Index:
         return (*self._leading(self.result_index(batch, 0, 0), self.right), k, column)
 
-    def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:
+    def tile_rows(self, tile: Tile, batch: Size, first: Size) -> LeftRows:
         numbers = (self.kernel.b.index(first + row, "row", self.rows) for row in range(tile.rows))
         rows = [self._row(self.left_index(batch, number, 0)) for number in numbers]
         return lambda segment, row: rows[row]
@@ -104,19 +108,15 @@ class MatrixProduct(Product):
     def weight_panels(self, tile: Tile, batch: Size) -> tuple[Panels, Size]:
         count, depth, columns = static_shape((product(self.right.shape[:-2]), self.depth, self.columns))
         leading = self._leading(self.result_index(batch, 0, 0), self.right)
-        return Panels(count, depth, 1, columns, tile.width, self._length), flatten(
-            leading, self.right.shape[:-2]
-        )
+        matrix = flatten(leading, self.right.shape[:-2])
+        return Panels(count, depth, 1, columns, tile.width, self._length), matrix
 
     def _leading(self, index: Index, operand: Node) -> Index:
         return broadcast_index(index[:-2], self.node.shape[:-2], operand.shape[:-2])
 
 
-class Convolution(Product):
-    """Each group is a batch, each pixel a row and each tap a segment.
-
-    No patches are copied: a table holds each row's address at each tap. Padding points at zeros.
-    """
+class IndirectConvolution(GemmProblem):
+    """Each group is a batch, each pixel a row and each tap a segment."""
 
     def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         super().__init__(kernel, node)
@@ -134,7 +134,7 @@ class Convolution(Product):
         self.segments: int = math.prod(taps)
 
     def _last_taps_adjoin(self) -> bool:
-        """Whether a window's last axis and its channels are one run of memory, which speeds thin inputs."""
+        """Whether a window's last axis and its channels are contiguous, which helps with few channels."""
         index = index_variables(self.left.shape)
         if self._padded[-1] or self._windows[-1].dilation != 1 or isinstance(index[-2], int):
             return False
@@ -143,11 +143,11 @@ class Convolution(Product):
 
     def prepare(self, tile: Tile) -> None:
         kernel = self.kernel
-        self._table = kernel.scratch(pointer, self.segments * tile.rows)
+        self._indirection = kernel.scratch(pointer, self.segments * tile.rows)
         if any(self._padded):
             self._zeros = zeros(kernel, tile, self.depth)
 
-    def tile_rows(self, tile: Tile, batch: Size, first: Size) -> Rows:
+    def tile_rows(self, tile: Tile, batch: Size, first: Size) -> LeftRows:
         if self.segments == 1:
             rows = [self._tap(batch, self._pixel(first + row), 0) for row in range(tile.rows)]
             return lambda segment, row: rows[row]
@@ -160,16 +160,16 @@ class Convolution(Product):
             with b.if_(all_of([*map(self._inside, ends), less(0, len(unrolled))])):
                 for segment in unrolled:
                     row = self._row((*self._source(pixel, segment), batch * self._channels))
-                    self._table[segment * tile.rows + number] = row.base
+                    self._indirection[segment * tile.rows + number] = row.base
             with (
                 b.else_(),
                 b.loop(product(self._taps[:-1]), "line") as line,
                 b.loop(self._taps[-1], "tap") as tap,
             ):
                 place = line * self._taps[-1] + tap
-                self._table[place * tile.rows + number] = self._tap(batch, pixel, place).base
+                self._indirection[place * tile.rows + number] = self._tap(batch, pixel, place).base
         return lambda segment, row: b.array(
-            self._table[segment * tile.rows + row], tile.dtype, invariant=False
+            self._indirection[segment * tile.rows + row], tile.dtype, invariant=False
         )
 
     def _pixel(self, row: Size) -> Index:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 
 from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
+from tensmith.backends.cpu.kernels.even_split import split_evenly
 from tensmith.backends.cpu.kernels.gemm.blocking import finish_tile
-from tensmith.backends.cpu.kernels.gemm.microkernel import split_evenly
 from tensmith.backends.cpu.kernels.quantised.microkernels import STREAM_SUMS, BlockSums, FloatSums, Sums
 from tensmith.backends.cpu.kernels.quantised.packed_weights import Panel, layouts_of
 from tensmith.base.dtypes import boolean, float32, int32, uint8
@@ -55,7 +55,7 @@ class _Linear:
             with b.if_(~started.value):
                 self._warm_up(panel)
             started.value = Const(True, boolean)
-            first_tile, tile_count = self.blocks.run(b, block)
+            first_tile, tile_count = self.blocks.part(b, block)
             height = min(STREAM_SUMS, self.rows) if isinstance(self.rows, int) else STREAM_SUMS
             few = STREAM_SUMS * (1 if panel.coding else 2)  # floats are cheap enough to decode twice
             expand = partial(self._expand_and_multiply, panel, first_tile, tile_count)
@@ -97,15 +97,15 @@ class _Linear:
         fitting = self.kernel.target.l2_bytes // SLAB_SHARE // (4 * sums.expanded_size)
         slabs = split_evenly(sums.steps, maximum(fitting, 1))
         expanded = self.kernel.scratch(float32, slabs.longest * sums.expanded_size)
-        top = self.tiles.run(b, first_tile)[0]
+        top = self.tiles.part(b, first_tile)[0]
         with b.loop(slabs.count, "slab") as slab:
-            start, length = slabs.run(b, slab)
+            start, length = slabs.part(b, slab)
             with b.loop(length, "step") as step:
                 sums.expand(panel, start + step, expanded.shifted(step * sums.expanded_size))
             following, runs = (each * sums.turns // panel.layout.run for each in (start + length, length))
             share = b.index(ceil_div(runs, maximum(tile_count, 1)), "share")
             with b.loop(tile_count, "tile") as turn:
-                first, height = self.tiles.run(b, first_tile + turn)
+                first, height = self.tiles.part(b, first_tile + turn)
                 panel.prefetch_beyond(following + turn * share, share)
                 sums.multiply(
                     [self._row(first + row) for row in range(tile.rows)],

@@ -11,7 +11,14 @@ from functools import partial, reduce
 from operator import add
 
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
-from tensmith.backends.cpu.kernels.gemm.microkernel import MOST_ROWS, Terms, Tile, by_height, multiply
+from tensmith.backends.cpu.kernels.gemm.microkernel import (
+    MOST_ROWS,
+    MicroPanels,
+    Rows,
+    Tile,
+    by_height,
+    microkernel,
+)
 from tensmith.backends.cpu.kernels.quantised.packed_weights import Panel, layouts_of, panel_vectors
 from tensmith.base.dtypes import bfloat16, float32, int32
 from tensmith.ir.expr.dots import Dot, joined_halves
@@ -122,8 +129,8 @@ class FloatSums(Sums):
         resume: Expr,
     ) -> None:
         tile, (start, depth) = self.tile, (each * self._numbers for each in slab)
-        terms = Terms(lambda _, row: rows[row].shifted(start), depth, expanded)
-        multiply(self.b, tile, *heights, terms, lambda row: sums.shifted(row * tile.width), resume)
+        panels = MicroPanels(lambda _, row: rows[row].shifted(start), depth, expanded)
+        microkernel(self.b, tile, *heights, panels, Rows(sums, tile.width), resume)
 
 
 class BlockSums(Sums):
