@@ -50,7 +50,7 @@ def rounded(x, block, top):
 
 @on_targets
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
-def test_narrow_floats_are_multiplied_as_they_are_stored(target, dtype):
+def test_16_bit_floats_are_multiplied_as_they_are_stored(target, dtype):
     x, w, bias = tensor("x", "m", 46), normal(37, 46, dtype=dtype), normal(37)
     y = elementwise.add(linear(x, constant(w)), constant(bias))
     cases = [[normal(rows, 46)] for rows in ROWS]

@@ -1,16 +1,18 @@
-"""The inner loops of the `linear` template: sums of floats, and of integers block by block.
+"""The microkernels of the `linear` template: sums of floats, and of integers block by block.
 
-The depth is taken in *steps*, each of a few turns of the panel.
+The depth is taken in *steps*, each of a few words of every row of the panel.
 """
 
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
 
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
+from tensmith.backends.cpu.kernels.even_split import split_evenly
 from tensmith.backends.cpu.kernels.gemm.microkernel import (
     MOST_ROWS,
     MicroPanels,
@@ -30,14 +32,24 @@ from tensmith.ir.loop.builder import Array
 from tensmith.ops.linear import Coding
 from tensmith.ops.rounded_blocks import Rounding, signed_shift
 
-STREAM_SUMS = 4  # for each vector of a streamed panel, to hide the latency of a multiply-add
+GEMV_SUMS = 4  # for each vector of a streamed panel, to hide the latency of a multiply-add
 _TOP_BITS = 0x8080_8080 - 2**32  # flipping them takes 128 from each byte
 
 
-class Sums(ABC):
-    turns: int  # in a step
+@dataclass(frozen=True)
+class KcBlock:
+    """`length` steps of a panel from `start`, unpacked."""
+
+    start: Size
+    length: Size
+    unpacked: Array
+    resume: Expr  # whether there are sums of earlier blocks to add to
+
+
+class Microkernel(ABC):
+    step_depth: int  # in words
     row_bytes: Size  # of the left operand
-    expanded_size: int  # the 32-bit elements that a step of a panel expands to
+    unpacked_size: int  # the 32-bit elements that a step of a panel unpacks to
 
     def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         self.kernel, self.b, self.node = kernel, kernel.b, node
@@ -48,65 +60,64 @@ class Sums(ABC):
         tallest = min(free // (vectors + by_lane), MOST_ROWS, estimate(product(node.shape[:-1])))
         rows = kernel.choices.number("tile rows", *range(tallest, max(tallest - 3, 0), -1))
         self.tile = Tile(float32, rows, vectors, isa.lanes(float32), self.dot, by_lane)
-        self._panel_turns = layouts_of(node, target)[0].turns
+        self.tiles = split_evenly(product(node.shape[:-1]), rows)
+        self._panel_depth = layouts_of(node, target)[0].depth
 
     @property
     def steps(self) -> int:
-        return self._panel_turns // self.turns
+        return self._panel_depth // self.step_depth
 
     @abstractmethod
     def row(self, index: Index) -> Array:
         """The left operand, from the start of a row."""
 
     @abstractmethod
-    def stream(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
+    def gemv(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
         """Multiply a few rows by a whole panel, which is decoded in registers."""
 
     @abstractmethod
-    def expand(self, panel: Panel, step: Size, expanded: Array) -> None: ...
+    def unpack(self, panel: Panel, step: Size, unpacked: Array) -> None: ...
 
     @abstractmethod
-    def multiply(
-        self,
-        rows: Sequence[Array],
-        heights: tuple[Size, Sequence[int]],
-        slab: tuple[Size, Size],
-        expanded: Array,
-        sums: Array,
-        resume: Expr,
-    ) -> None:
-        """Multiply a tile of rows by some expanded steps, adding to `sums` where `resume` holds."""
+    def gemm(self, rows: Sequence[Array], height: Size, kc: KcBlock, sums: Array) -> None:
+        """Multiply the first `height` of a tile's rows by `kc`."""
 
 
-class FloatSums(Sums):
-    turns = 1
+def microkernel_for(kernel: CpuBuilder, node: Node) -> Microkernel:
+    dot = node.attributes.get("dot")
+    in_integers = dot is not None and dot.total is int32
+    return (_IntegerMicrokernel if in_integers else _FloatMicrokernel)(kernel, node)
+
+
+class _FloatMicrokernel(Microkernel):
+    step_depth = 1
 
     def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         super().__init__(kernel, node)
         coding: Coding | None = node.attributes.get("coding")
         unpaired = node.inputs[1].dtype is bfloat16 and self.dot is None
         self._numbers = 32 // coding.bits if coding else 2 if unpaired else 1  # that a word decodes to
-        self.expanded_size = self._numbers * self.tile.width
+        self.unpacked_size = self._numbers * self.tile.width
         self.row_bytes = 4 * self._numbers * self.steps
 
     def row(self, index: Index) -> Array:
         array, offset = self.kernel.locate(self.node.inputs[0], (*index, 0))
         return array.shifted(offset).view(float32)
 
-    def _decoded(self, panel: Panel, turn: Size, vector: int) -> list[Expr]:
-        return [bitcast(panel.word(turn, vector), float32)] if self.dot else panel.floats(turn, vector)
+    def _decoded(self, panel: Panel, k: Size, vector: int) -> list[Expr]:
+        return [bitcast(panel.word(k, vector), float32)] if self.dot else panel.floats(k, vector)
 
-    def stream(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
+    def gemv(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
         b, tile, run = self.b, self.tile, panel.layout.run
-        zero, count = Const(0, float32, tile.lanes), STREAM_SUMS // len(rows)
+        zero, count = Const(0, float32, tile.lanes), GEMV_SUMS // len(rows)
         places = [*itertools.product(range(len(rows)), range(tile.vectors))]
         totals = {place: [b.cell(zero, "sum") for _ in range(count)] for place in places}
-        unrolled = math.gcd(run, count)  # turns, enough to use every sum
-        with panel.runs() as start, b.loop(run // unrolled, "turn", hot=True) as step:
+        unrolled = math.gcd(run, count)  # words, enough to use every sum
+        with panel.runs() as start, b.loop(run // unrolled, "step", hot=True) as step:
             first = start + step * unrolled
-            for turn in range(unrolled):
-                decoded = (self._decoded(panel, first + turn, vector) for vector in range(tile.vectors))
-                for at, numbers in enumerate(zip(*decoded), turn * self._numbers):
+            for k in range(unrolled):
+                decoded = (self._decoded(panel, first + k, vector) for vector in range(tile.vectors))
+                for at, numbers in enumerate(zip(*decoded), k * self._numbers):
                     right, left = [*map(b.let, numbers)], [row[first * self._numbers + at] for row in rows]
                     for row, vector in places:
                         total = totals[row, vector][at % count]
@@ -114,26 +125,19 @@ class FloatSums(Sums):
         for (row, vector), cells in totals.items():
             sums[row].store(vector * tile.lanes, reduce(add, (cell.value for cell in cells)))
 
-    def expand(self, panel: Panel, step: Size, expanded: Array) -> None:
+    def unpack(self, panel: Panel, step: Size, unpacked: Array) -> None:
         for vector in range(self.tile.vectors):
             for at, number in enumerate(self._decoded(panel, step, vector)):
-                expanded.store(at * self.tile.width + vector * self.tile.lanes, number)
+                unpacked.store(at * self.tile.width + vector * self.tile.lanes, number)
 
-    def multiply(
-        self,
-        rows: Sequence[Array],
-        heights: tuple[Size, Sequence[int]],
-        slab: tuple[Size, Size],
-        expanded: Array,
-        sums: Array,
-        resume: Expr,
-    ) -> None:
-        tile, (start, depth) = self.tile, (each * self._numbers for each in slab)
-        panels = MicroPanels(lambda _, row: rows[row].shifted(start), depth, expanded)
-        microkernel(self.b, tile, *heights, panels, Rows(sums, tile.width), resume)
+    def gemm(self, rows: Sequence[Array], height: Size, kc: KcBlock, sums: Array) -> None:
+        tile, start, depth = self.tile, kc.start * self._numbers, kc.length * self._numbers
+        panels = MicroPanels(lambda _, row: rows[row].shifted(start), depth, kc.unpacked)
+        heights = self.tiles.lengths(tile.rows)
+        microkernel(self.b, tile, height, heights, panels, Rows(sums, tile.width), kc.resume)
 
 
-class BlockSums(Sums):
+class _IntegerMicrokernel(Microkernel):
     """A step is a block of the rounded rows. Its sum is exact in integers, and is then scaled as a float."""
 
     def __init__(self, kernel: CpuBuilder, node: Node) -> None:
@@ -141,8 +145,8 @@ class BlockSums(Sums):
         assert self.dot is not None
         self._dot, self._coding = self.dot, node.attributes["coding"]
         self._rounding = rounding = Rounding.suiting(self._coding, self.dot)
-        self.turns = rounding.words // rounding.planes
-        self.expanded_size = (rounding.words + 1 + self._coding.has_zeros) * self.tile.width
+        self.step_depth = rounding.words // rounding.planes
+        self.unpacked_size = (rounding.words + 1 + self._coding.has_zeros) * self.tile.width
         self.row_bytes = 4 * rounding.pitch * self.steps
 
     def row(self, index: Index) -> Array:
@@ -155,11 +159,11 @@ class BlockSums(Sums):
         if at >= rounding.words:
             block = step // (self._coding.block // rounding.size)
             return panel.scale(block, vector) if at == rounding.words else panel.zero(block, vector) - shift
-        turn, plane = divmod(at, rounding.planes)
-        codes = panel.planes(step * self.turns + turn, vector, self._dot.length)[plane]
+        k, plane = divmod(at, rounding.planes)
+        codes = panel.planes(step * self.step_depth + k, vector, self._dot.length)[plane]
         return codes ^ _TOP_BITS if shift else codes
 
-    def stream(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
+    def gemv(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
         b, tile = self.b, self.tile
         places = itertools.product(range(len(rows)), range(tile.vectors))
         totals = {place: b.cell(Const(0, float32, tile.lanes), "sum") for place in places}
@@ -168,32 +172,23 @@ class BlockSums(Sums):
             totals[row, vector].value = fma(value, scale, totals[row, vector].value)
 
         with panel.runs() as first:
-            step = first // self.turns
+            step = first // self.step_depth
             blocks = [row.shifted(step * self._rounding.pitch) for row in rows]
             self._block(blocks, partial(self._part, panel, step), accumulate)
         for (row, vector), total in totals.items():
             sums[row].store(vector * tile.lanes, total.value)
 
-    def expand(self, panel: Panel, step: Size, expanded: Array) -> None:
+    def unpack(self, panel: Panel, step: Size, unpacked: Array) -> None:
         tile = self.tile
-        for at, vector in itertools.product(range(self.expanded_size // tile.width), range(tile.vectors)):
+        for at, vector in itertools.product(range(self.unpacked_size // tile.width), range(tile.vectors)):
             part = self._part(panel, step, at, vector)
-            expanded.view(part.dtype).store(at * tile.width + vector * tile.lanes, part)
+            unpacked.view(part.dtype).store(at * tile.width + vector * tile.lanes, part)
 
-    def multiply(
-        self,
-        rows: Sequence[Array],
-        heights: tuple[Size, Sequence[int]],
-        slab: tuple[Size, Size],
-        expanded: Array,
-        sums: Array,
-        resume: Expr,
-    ) -> None:
-        by_height(self.b, *heights, lambda height: self._add(rows[:height], slab, expanded, sums, resume))
+    def gemm(self, rows: Sequence[Array], height: Size, kc: KcBlock, sums: Array) -> None:
+        heights = self.tiles.lengths(self.tile.rows)
+        by_height(self.b, height, heights, lambda fixed: self._add(rows[:fixed], kc, sums))
 
-    def _add(
-        self, rows: Sequence[Array], slab: tuple[Size, Size], expanded: Array, sums: Array, resume: Expr
-    ) -> None:
+    def _add(self, rows: Sequence[Array], kc: KcBlock, sums: Array) -> None:
         b, tile = self.b, self.tile
 
         def accumulate(row: int, vector: int, value: Expr, scale: Expr) -> None:
@@ -204,12 +199,12 @@ class BlockSums(Sums):
             array = parts.view(int32 if at < self._rounding.words else float32)
             return array.load(at * tile.width + vector * tile.lanes, tile.lanes)
 
-        with b.if_(~resume):
+        with b.if_(~kc.resume):
             for at in range(0, len(rows) * tile.width, tile.lanes):
                 sums.store(at, Const(0, float32, tile.lanes))
-        with b.loop(slab[1], "step") as step:
-            parts = expanded.shifted(step * self.expanded_size)
-            blocks = [row.shifted((slab[0] + step) * self._rounding.pitch) for row in rows]
+        with b.loop(kc.length, "step") as step:
+            parts = kc.unpacked.shifted(step * self.unpacked_size)
+            blocks = [row.shifted((kc.start + step) * self._rounding.pitch) for row in rows]
             self._block(blocks, part, accumulate)
 
     def _block(
@@ -224,11 +219,11 @@ class BlockSums(Sums):
         zero: Expr = Const(0, int32, tile.lanes)
         totals = {(row, vector): zero for row in range(len(blocks)) for vector in vectors}
         for first in range(0, words, run):
-            runs = [block.load(first, run) for block in blocks] if run > 1 else None
+            loaded = [block.load(first, run) for block in blocks] if run > 1 else None
             for at in range(first, first + run):
                 planes = [part(at, vector) for vector in vectors]
                 for row, block in enumerate(blocks):
-                    left = block[at] if runs is None else shuffle([at - first] * run, runs[row])
+                    left = block[at] if loaded is None else shuffle([at - first] * run, loaded[row])
                     for vector, plane in enumerate(planes):
                         # The codes are the unsigned operand, where there is one.
                         operands = (left, plane) if dot.left is dot.right else (plane, left)

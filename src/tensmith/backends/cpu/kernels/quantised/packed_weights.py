@@ -1,4 +1,10 @@
-"""How a `linear`'s weight lies in memory, and how vectors of it are decoded."""
+"""How a `linear`'s weight lies in memory, and how vectors of it are decoded.
+
+A panel is `width` rows, stored as word `k` of each row, then word `k + 1`. Its runs of words are dealt over a
+few streams of memory. With two panels P and Q, four runs each and two streams:
+
+    P0 P1 P2 P3  Q0 Q1 Q2 Q3    ->    P0 P2 Q0 Q2  P1 P3 Q1 Q3
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -29,10 +35,7 @@ PREFETCH_BYTES = 768  # further ahead, it only hinders the CPU's own prefetcher
 
 @dataclass(frozen=True)
 class Interleaved:
-    """Packs a matrix as panels of `width` rows, which take *turns* to give `length` elements.
-
-    Each `run` of turns is dealt to the next of some streams, which hold their shares of all the panels.
-    """
+    """A word is `length` elements, and a run is `run` words. Tuning keys hold this class's repr."""
 
     rows: int
     columns: int
@@ -46,19 +49,17 @@ class Interleaved:
         return -(-self.rows // self.width)
 
     @property
-    def turns(self) -> int:
+    def depth(self) -> int:
         return self.columns // self.length
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.streams, self.panels, self.turns // self.streams, self.width * self.length
+        return self.streams, self.panels, self.depth // self.streams, self.width * self.length
 
-    def start(self, panel: Size, turn: Size) -> Size:
-        """The offset of a turn, counting `length` elements as one."""
-        lap, stream, place = unflatten(
-            turn, (self.turns // (self.streams * self.run), self.streams, self.run)
-        )
-        return flatten((stream, panel, lap * self.run + place), self.shape[:3]) * self.width
+    def start(self, panel: Size, k: Size) -> Size:
+        """The offset of a panel's words at depth `k`, in words."""
+        nth, stream, place = unflatten(k, (self.depth // (self.streams * self.run), self.streams, self.run))
+        return flatten((stream, panel, nth * self.run + place), self.shape[:3]) * self.width
 
     def offset(self, index: Index) -> Size:
         row, column = index
@@ -104,24 +105,23 @@ def tied_layouts(nodes: Iterable[Node], target: Target) -> dict[Node, Interleave
 
 
 class Panel:
-    """One panel of a `linear`'s weight. A *word* is what each of its rows gives in one turn."""
+    """One panel of a `linear`'s weight. Its depth `k` counts words."""
 
     def __init__(self, kernel: CpuBuilder, node: Node, number: Size) -> None:
         self.layout, *others = layouts_of(node, kernel.target)
         self.coding: Coding | None = node.attributes.get("coding")
         self._b, self._dtype = kernel.b, node.inputs[1].dtype
         self._lanes, self._width = kernel.isa.lanes(float32), self.layout.width
-        words = kernel.array(node.inputs[1], self.layout).shifted(
-            self.layout.start(number, 0) * self.layout.length
-        )
+        start = self.layout.start(number, 0) * self.layout.length
+        words = kernel.array(node.inputs[1], self.layout).shifted(start)
         self._words = words.view(uint32) if self.layout.length > 1 else words
         self._blocks = [
             kernel.array(operand, layout).shifted(layout.start(number, 0))
             for operand, layout in zip(node.inputs[2:], others)
         ]
 
-    def word(self, turn: Size, vector: int) -> Expr:
-        return self._words.load(self.layout.start(0, turn) + vector * self._lanes, self._lanes)
+    def word(self, k: Size, vector: int) -> Expr:
+        return self._words.load(self.layout.start(0, k) + vector * self._lanes, self._lanes)
 
     def scale(self, block: Size, vector: int) -> Expr:
         return self._of_block(0, block, vector)
@@ -129,32 +129,32 @@ class Panel:
     def zero(self, block: Size, vector: int) -> Expr:
         return self._of_block(1, block, vector)
 
-    def planes(self, turn: Size, vector: int, length: int) -> list[Expr]:
+    def planes(self, k: Size, vector: int, length: int) -> list[Expr]:
         """A word's codes, spread over words of `length` numbers."""
         assert self.coding is not None
-        word, bits, spacing = self.word(turn, vector), self.coding.bits, 32 // length
+        word, bits, spacing = self.word(k, vector), self.coding.bits, 32 // length
         mask = sum((1 << bits) - 1 << at for at in range(0, 32, spacing))
         return [bitcast(word >> shift & mask, int32) for shift in range(0, spacing, bits)]
 
-    def floats(self, turn: Size, vector: int) -> list[Expr]:
+    def floats(self, k: Size, vector: int) -> list[Expr]:
         """The numbers that a word stands for, in order."""
         if (coding := self.coding) is not None:
-            block = turn // (coding.block * coding.bits // 32)
+            block = k // (coding.block * coding.bits // 32)
             scale = self.scale(block, vector)
             offset = self._b.let(-scale * (self.zero(block, vector) if coding.has_zeros else coding.middle))
-            return [fma(cast(code, float32), scale, offset) for code in self.planes(turn, vector, 1)]
-        word = self.word(turn, vector)
+            return [fma(cast(code, float32), scale, offset) for code in self.planes(k, vector, 1)]
+        word = self.word(k, vector)
         if self._dtype is bfloat16:
             return [bitcast(word << 16, float32), bitcast(word & 0xFFFF_0000, float32)]
         return [cast(word, float32)]
 
     @contextmanager
     def runs(self) -> Iterator[Size]:
-        """Loop over the first turn of each run, prefetching just ahead."""
+        """Loop over the depth at which each run starts, prefetching just ahead."""
         layout = self.layout
-        laps = layout.turns // (layout.streams * layout.run)
-        with self._b.loop(laps, "lap") as lap, self._b.loop(layout.streams, "stream") as stream:
-            first = (lap * layout.streams + stream) * layout.run
+        stream_runs = layout.depth // (layout.streams * layout.run)
+        with self._b.loop(stream_runs, "nth") as nth, self._b.loop(layout.streams, "stream") as stream:
+            first = (nth * layout.streams + stream) * layout.run
             self._prefetch_run(layout.start(0, first) + PREFETCH_BYTES // self._words.dtype.itemsize, 1)
             yield first
 
@@ -169,8 +169,8 @@ class Panel:
         """Ask for some runs, which go on into the next panel."""
         layout = self.layout
         with self._b.loop(count, "run") as number:
-            lap, stream = (first + number) // layout.streams, (first + number) % layout.streams
-            self._prefetch_run(layout.start(0, stream * layout.run) + lap * layout.run * layout.width, 2)
+            nth, stream = (first + number) // layout.streams, (first + number) % layout.streams
+            self._prefetch_run(layout.start(0, stream * layout.run) + nth * layout.run * layout.width, 2)
 
     def _prefetch_run(self, start: Size, level: int) -> None:
         for at in range(0, self.layout.run * self._width, CACHE_LINE // self._words.dtype.itemsize):
