@@ -81,8 +81,8 @@ def test_a_product_may_follow_more_views_than_python_can_recurse_through():
 def test_reshapes_that_would_nest_divisions_by_symbols_are_parted():
     def shuffled(x, reshape, transpose):
         a, b, c, d = x.shape
-        turned = transpose(reshape(x, shape=(d, c, b, a)), order=(1, 0, 3, 2))
-        return reshape(turned, shape=(b, d, a, c))
+        transposed = transpose(reshape(x, shape=(d, c, b, a)), order=(1, 0, 3, 2))
+        return reshape(transposed, shape=(b, d, a, c))
 
     def oracle(x):
         return shuffled(x, lambda x, shape: x.reshape(shape), lambda x, order: x.transpose(order))

@@ -19,7 +19,7 @@ from tensmith.backends.cpu.passes.dot_products import use_bfloat16_dots, use_int
 from tensmith.backends.cpu.passes.low_precision_weights import keep_low_precision_weights
 from tensmith.backends.cpu.passes.pad_convolutions import pad_thin_convolutions
 from tensmith.backends.cpu.passes.prepare_linear import prepare_linear
-from tensmith.backends.cpu.patterns import product_pattern, row_pattern
+from tensmith.backends.cpu.patterns import product_pattern, row_reduction_pattern
 from tensmith.backends.llvm.workers import compile_functions
 from tensmith.compiler.backend import Backend, Code, Image, Pass
 from tensmith.compiler.fusion.claims import Pattern
@@ -46,7 +46,7 @@ class CpuBackend(Backend):
         ]
 
     def patterns(self) -> Sequence[Pattern]:
-        return product_pattern, row_pattern
+        return product_pattern, row_reduction_pattern
 
     def layouts(self, nodes: Iterable[Node]) -> Mapping[Node, Layout]:
         return tied_layouts(nodes, self.target)
@@ -60,7 +60,7 @@ class CpuBackend(Backend):
         elif group.scores is not None:
             attention_kernel(kernel)
         elif product is None:
-            (row_reduction_kernel if group.rows else default_kernel)(kernel)
+            (row_reduction_kernel if group.row_reduction else default_kernel)(kernel)
         elif product.op is linear:
             linear_kernel(kernel)
         elif is_direct(product):

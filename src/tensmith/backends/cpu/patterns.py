@@ -22,17 +22,17 @@ def product_pattern(claims: Claims, node: Node) -> Group | None:
     if node.op is matmul and _has_heads(claims, node, node.inputs[1].shape[-2]):
         for chain in claims.closed_chains(node, lambda user, _: _fits_row(user, node.shape)):
             if (user := claims.only_user(chain[-1])) and _ends_attention(claims, chain, user):
-                return replace(claims.with_epilogue(user), scores=node, rows=chain[1:])
+                return replace(claims.with_epilogue(user), scores=node, row_reduction=chain[1:])
     return claims.with_epilogue(node)
 
 
-def row_pattern(claims: Claims, node: Node) -> Group | None:
+def row_reduction_pattern(claims: Claims, node: Node) -> Group | None:
     """Reductions of the last axis and the elementwise nodes around them, as in a softmax or a norm."""
     if _reduces_rows(node):
         shape = node.inputs[0].shape
         for chain in claims.closed_chains(node, lambda user, _: _fits_row(user, shape)):
             if chain[-1].shape == shape:
-                return Group(chain[-1], rows=chain)
+                return Group(chain[-1], row_reduction=chain)
     return None
 
 

@@ -45,7 +45,7 @@ class _Use:
     index: Index
     depth: int = 0
     repeated: bool = False  # each element is read more than once
-    run: Size | None = None  # the reader takes addresses, and needs this axis to be contiguous
+    contiguous: Size | None = None  # the reader takes addresses, and needs a unit stride along this axis
 
 
 def fuse(graph: Graph, weights: Collection[Node], patterns: Sequence[Pattern]) -> list[Group]:
@@ -96,9 +96,9 @@ def _can_inline(node: Node, uses: Sequence[_Use]) -> bool:
     ):
         return False
     if is_view(node):
-        return all(_keeps_run(node, use) and not _tangles_symbols(node, use) for use in uses)
+        return all(_stays_contiguous(node, use) and not _tangles_symbols(node, use) for use in uses)
     use = uses[0]
-    if any(each.run is not None for each in uses):
+    if any(each.contiguous is not None for each in uses):
         return False
     if not node.inputs:
         return True
@@ -125,11 +125,11 @@ def _tangles_symbols(view: Node, use: _Use) -> bool:
     return is_tangled(read_index(view, view.definition.reads[0], use.index))
 
 
-def _keeps_run(view: Node, use: _Use) -> bool:
-    if use.run is None or isinstance(use.run, int):
+def _stays_contiguous(view: Node, use: _Use) -> bool:
+    if use.contiguous is None or isinstance(use.contiguous, int):
         return True
     offset = flatten(read_index(view, view.definition.reads[0], use.index), view.inputs[0].shape)
-    step = linear_in(offset, atom_of(use.run))
+    step = linear_in(offset, atom_of(use.contiguous))
     return step is not None and step[0] == 1
 
 
@@ -149,11 +149,14 @@ def _stage_reads(group: Group) -> Iterator[tuple[Node, _Use]]:
     """What the template's own nodes read."""
     for node in filter(None, (group.scores, group.product)):
         left, right = (_Use(group, index_variables(operand.shape)) for operand in node.inputs[:2])
-        yield node.inputs[0], left if group.scores else replace(left, run=left.index[-1], repeated=True)
+        yield (
+            node.inputs[0],
+            left if group.scores else replace(left, contiguous=left.index[-1], repeated=True),
+        )
         yield node.inputs[1], replace(right, repeated=node.op is not matmul)
-    if group.rows:
-        full = index_variables(group.rows[-1].shape)
-        for node in group.rows:
+    if group.row_reduction:
+        full = index_variables(group.row_reduction[-1].shape)
+        for node in group.row_reduction:
             if node.op is reduce:
                 yield node.inputs[0], _Use(group, full)
             else:

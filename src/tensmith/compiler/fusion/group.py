@@ -21,12 +21,12 @@ MOST_INDEX_OPERATIONS = 24  # each reshape in a chain can multiply them, and the
 class Group:
     """Only `root` reaches memory. The stages that are present say which template builds the kernel:
 
-    `scores` -> `rows` -> `product` -> `epilogue`. Any other member is computed wherever it is read.
+    `scores` -> `row_reduction` -> `product` -> `epilogue`. Any other member is computed where it is read.
     """
 
     root: Node
-    scores: Node | None = None  # a matmul whose rows feed `rows`, as in attention
-    rows: Sequence[Node] = ()  # last-axis reductions and the elementwise nodes around them
+    scores: Node | None = None  # a matmul that feeds `row_reduction`, as in attention
+    row_reduction: Sequence[Node] = ()  # last-axis reductions and the elementwise nodes around them
     product: Node | None = None  # a matmul or a convolution
     epilogue: Sequence[Node] = ()  # applied to each element of `product` as it is finished
     members: set[Node] = field(default_factory=set)
@@ -34,7 +34,7 @@ class Group:
 
     @property
     def stages(self) -> list[Node]:
-        return [node for node in (self.scores, *self.rows, self.product, *self.epilogue) if node is not None]
+        return [node for node in (self.scores, *self.row_reduction, self.product, *self.epilogue) if node]
 
     @property
     def nodes(self) -> list[Node]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
-from tensmith.backends.cpu.kernels.transpose import find_turn, transposing_kernel
+from tensmith.backends.cpu.kernels.transpose import find_transpose, transpose_kernel
 from tensmith.ir.expr.index import Index, Shape
 from tensmith.ir.expr.size import Atom, Size, Variable, at_most, atom_of, estimate, leaves, lift, linear_in
 from tensmith.ir.schedule.lanes import SCALAR, Lanes
@@ -24,8 +24,8 @@ def default_kernel(kernel: CpuBuilder) -> None:
         kernel.write(index, kernel.read(root, index, lanes), lanes)
 
     schedule, offsets = _fuse_contiguous(kernel, Schedule.over(root.shape), body)
-    if turn := find_turn(kernel, schedule, offsets):
-        transposing_kernel(kernel, turn)
+    if plan := find_transpose(kernel, schedule, offsets):
+        transpose_kernel(kernel, plan)
     else:
         _emit(kernel, _vectorise(kernel, schedule, offsets), body)
 

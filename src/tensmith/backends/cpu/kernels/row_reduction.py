@@ -24,13 +24,13 @@ def row_reduction_kernel(kernel: CpuBuilder) -> None:
 
 
 class RowPasses:
-    """One pass for each reduction in `group.rows`, and one for the result.
+    """One pass for each reduction in `group.row_reduction`, and one for the result.
 
     A value that a later pass needs waits in scratch, so nothing is computed twice.
     """
 
     def __init__(self, kernel: CpuBuilder) -> None:
-        self._kernel, self._nodes = kernel, kernel.group.rows
+        self._kernel, self._nodes = kernel, kernel.group.row_reduction
         self._shape = self._nodes[-1].shape
         self._width = 2 * kernel.isa.lanes(self._nodes[-1].dtype)
         self._column = variable("column", self._shape[-1])
@@ -67,13 +67,10 @@ class RowPasses:
             for node in self._nodes:
                 if node.op is reduce:
                     combiner = node.attributes["combiner"]
-                    start, loop = (
-                        identity(combiner, node.dtype.arithmetic),
-                        partial(self._pass, node, row, ready),
-                    )
-                    values[node] = cast(
-                        reduce_lanes(kernel.b, combiner, start, self._width, loop), node.dtype
-                    )
+                    start = identity(combiner, node.dtype.arithmetic)
+                    loop = partial(self._pass, node, row, ready)
+                    total = reduce_lanes(kernel.b, combiner, start, self._width, loop)
+                    values[node] = cast(total, node.dtype)
                 elif node.shape != self._shape:
                     values[node] = kernel.read(node, (*row, 0), SCALAR)
             self._pass(

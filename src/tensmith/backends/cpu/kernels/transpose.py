@@ -1,7 +1,7 @@
 """The default kernel where operands lie along one loop and the result along another.
 
-Elements are computed along the first, so that loads are whole vectors, and turned in registers, so that
-stores are too.
+Elements are computed along the first, so that loads are whole vectors, and transposed in registers, so
+that stores are too.
 """
 
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from tensmith.ir.expr.size import Size, atom_of, ceil_div, estimate, leaves, min
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
 from tensmith.ir.schedule.schedule import Loop, Schedule
 
-SIDE = 16  # of a tile: a cache line of float32, and a whole number of any vector that is turned
+SIDE = 16  # of a tile: a cache line of float32, and a whole number of any vector that is transposed
 MOST_INTERLEAVED = 4
 INTERLEAVED_VECTORS = 64  # in a task
 
 
 @dataclass(frozen=True)
-class Turn:
+class Transpose:
     schedule: Schedule
     loads: Loop
     stores: Loop
@@ -42,7 +42,7 @@ class Turn:
         return self.stores.extent in range(2, MOST_INTERLEAVED + 1) and self.loads is self.schedule.loops[-2]
 
 
-def find_turn(kernel: CpuBuilder, schedule: Schedule, offsets: Sequence[Size]) -> Turn | None:
+def find_transpose(kernel: CpuBuilder, schedule: Schedule, offsets: Sequence[Size]) -> Transpose | None:
     """`offsets` are those of every access under `schedule`, with the store last."""
     dtype, nodes = kernel.group.root.dtype, kernel.group.nodes
     width = kernel.isa.lanes(dtype)
@@ -56,9 +56,9 @@ def find_turn(kernel: CpuBuilder, schedule: Schedule, offsets: Sequence[Size]) -
     if suits_loads(stores) or any(node.definition.reductions for node in nodes):
         return None
     for loads in reversed(outer):
-        turn = Turn(schedule, loads, stores, width)
+        plan = Transpose(schedule, loads, stores, width)
         if suits_loads(loads) and estimate(loads.extent) >= width and _moves(loads, offsets[:-1]):
-            return turn if turn.interleaves or estimate(stores.extent) >= width else None
+            return plan if plan.interleaves or estimate(stores.extent) >= width else None
     return None
 
 
@@ -66,22 +66,22 @@ def _moves(loop: Loop, offsets: Sequence[Size]) -> bool:
     return any(atom_of(loop.index) in leaves(offset) for offset in offsets)
 
 
-def transposing_kernel(kernel: CpuBuilder, turn: Turn) -> None:
-    (_interleave if turn.interleaves else _turn_tiles)(kernel, turn)
+def transpose_kernel(kernel: CpuBuilder, plan: Transpose) -> None:
+    (_interleave if plan.interleaves else _transpose_tiles)(kernel, plan)
 
 
-def _turn_tiles(kernel: CpuBuilder, turn: Turn) -> None:
+def _transpose_tiles(kernel: CpuBuilder, plan: Transpose) -> None:
     """A task is one tile. The longer side is outermost, which leaves the fewest streams of memory."""
-    b, root, loads, stores, width = kernel.b, kernel.group.root, turn.loads, turn.stores, turn.width
+    b, root, loads, stores, width = kernel.b, kernel.group.root, plan.loads, plan.stores, plan.width
     step = 1 if estimate(loads.extent) >= estimate(stores.extent) else -1
     sides = [ceil_div(loop.extent, SIDE) for loop in (loads, stores)][::step]
-    tasks, vectors = (*(loop.extent for loop in turn.others), *sides), SIDE // width
+    tasks, vectors = (*(loop.extent for loop in plan.others), *sides), SIDE // width
     with kernel.task_loop(product(tasks)) as task:
         place = [b.index(position, "at", extent) for position, extent in zip(unflatten(task, tasks), tasks)]
         others, (across, down) = place[:-2], place[-2:][::step]
         tile = b.allocate(root.dtype, SIDE * SIDE, "tile")
         with b.loop(minimum(stores.extent - down * SIDE, SIDE), "row") as row:
-            index = turn.index(others, loads.index, b.index(down * SIDE + row, "row", stores.extent))
+            index = plan.index(others, loads.index, b.index(down * SIDE + row, "row", stores.extent))
 
             def compute(lanes: Lanes) -> None:
                 value = splat(kernel.read(root, index, lanes), width)
@@ -96,21 +96,21 @@ def _turn_tiles(kernel: CpuBuilder, turn: Turn) -> None:
                 for at, value in enumerate(transposed([square.load(n * SIDE, width) for n in range(width)])):
                     column = across * SIDE + vector * width + at
                     with b.if_(less(column if loads.extent % width != 0 else -1, loads.extent)):
-                        kernel.write(turn.index(others, column, stores.index), value, lanes)
+                        kernel.write(plan.index(others, column, stores.index), value, lanes)
 
             vector_loop(b, stores.index, stores.extent, width, store, (down * vectors, vectors))
 
 
-def _interleave(kernel: CpuBuilder, turn: Turn) -> None:
-    b, root, loads, width = kernel.b, kernel.group.root, turn.loads, turn.width
-    count = estimate(turn.stores.extent)
-    tasks = (*(loop.extent for loop in turn.others), ceil_div(loads.extent, INTERLEAVED_VECTORS * width))
+def _interleave(kernel: CpuBuilder, plan: Transpose) -> None:
+    b, root, loads, width = kernel.b, kernel.group.root, plan.loads, plan.width
+    count = estimate(plan.stores.extent)
+    tasks = (*(loop.extent for loop in plan.others), ceil_div(loads.extent, INTERLEAVED_VECTORS * width))
     with kernel.task_loop(product(tasks)) as task:
         *others, block = unflatten(task, tasks)
 
         def copy(lanes: Lanes) -> None:
             planes = [
-                splat(kernel.read(root, turn.index(others, loads.index, plane), lanes), width)
+                splat(kernel.read(root, plan.index(others, loads.index, plane), lanes), width)
                 for plane in range(count)
             ]
             planes += planes[-1:] * (MOST_INTERLEAVED - count)
@@ -121,7 +121,7 @@ def _interleave(kernel: CpuBuilder, turn: Turn) -> None:
                 mask = shuffle([at // count for at in range(count * width)], mask)
             elif mask is not None:
                 mask *= count
-            kernel.output.store(flatten(turn.index(others, lanes.start, 0), root.shape), value, mask)
+            kernel.output.store(flatten(plan.index(others, lanes.start, 0), root.shape), value, mask)
 
         window = block * INTERLEAVED_VECTORS, INTERLEAVED_VECTORS
         vector_loop(b, loads.index, loads.extent, width, copy, window)

@@ -1,11 +1,11 @@
-"""The thread pool's native half.
+"""The thread pool's native half, which balances by work stealing.
 
-A launch cuts its tasks into chunks and deals each thread a contiguous run of them, so that a thread tends to
-meet the data that it wrote in the call before. A run is one word, `(threads, next, end)`, claimed piece by
-piece with compare-and-swap: by its owner from the front, and by threads that have finished from the back.
+A launch cuts its tasks into chunks and deals each thread a contiguous range of them, so that a thread tends
+to meet the data that it wrote in the call before. A range is one word, `(threads, next, end)`, claimed piece
+by piece with compare-and-swap: by its owner from the front, and by threads that have finished from the back.
 
 A thread reads the job only after a claim succeeds, and the launch cannot end until that claim is reported
-finished. So a worker that is late or asleep needs no handshake: the others take its run, and whenever it
+finished. So a worker that is late or asleep needs no handshake: the others steal its range, and whenever it
 comes back, any claim that succeeds is a valid claim on the job of that moment.
 """
 
@@ -45,7 +45,7 @@ class _Header(IntEnum):
 
 class _Seat(IntEnum):
     ASLEEP = 8
-    RUN = 16
+    RANGE = 16
 
 
 def pool_functions() -> tuple[Function, ...]:
@@ -70,14 +70,14 @@ def _launch() -> Function:
     addresses[_Header.KERNEL], addresses[_Header.CONTEXTS] = kernel, contexts
     addresses[_Header.ARGUMENTS], pool[_Header.TASKS], pool[_Header.CHUNKS] = arguments, tasks, chunks
 
-    def run_of(thread: Expr) -> Expr:
+    def range_of(thread: Expr) -> Expr:
         first, end = (_scale(chunks, edge, threads) for edge in (thread, thread + 1))
         return (threads << _FIELD_BITS | first) << _FIELD_BITS | end
 
     with b.loop(b.index(threads), "worker", begin=1) as worker:
-        _seat(pool, worker).store(_Seat.RUN, run_of(expr(worker)), ordering="release")
-    # This store is also the one fence between dealing the runs and looking for sleepers.
-    _seat(pool, 0).store(_Seat.RUN, run_of(expr(0)), ordering="seq_cst")
+        _seat(pool, worker).store(_Seat.RANGE, range_of(expr(worker)), ordering="release")
+    # This store is also the one fence between dealing the ranges and looking for sleepers.
+    _seat(pool, 0).store(_Seat.RANGE, range_of(expr(0)), ordering="seq_cst")
     with b.loop(b.index(threads), "worker", begin=1) as worker:
         seat = _seat(pool, worker)
         with b.if_(not_equal(seat.load(_Seat.ASLEEP, ordering="seq_cst"), 0)):
@@ -104,7 +104,7 @@ def _work() -> Function:
     seat = b.array(b.parameter("seat", pointer), int64)
     pool, me = b.array(seat.view(pointer)[Seat.POOL], int64), seat[Seat.INDEX]
     with b.forever():
-        threads = _await_run(pool, seat)
+        threads = _await_range(pool, seat)
         with b.loop(b.index(threads), "step") as step:
             owner = me + step
             finished = _drain(pool, me, select(owner < threads, owner, owner - threads))
@@ -129,12 +129,12 @@ def _stop() -> Function:
     return b.finish()
 
 
-def _await_run(pool: Array, seat: Array) -> Expr:
-    """Spin and then sleep until this seat is dealt a run, and give that launch's thread count."""
+def _await_range(pool: Array, seat: Array) -> Expr:
+    """Spin and then sleep until this seat is dealt a range, and give that launch's thread count."""
     b = pool.builder
     threads, spins, deadline = (b.cell(expr(0), name) for name in ("threads", "spins", "deadline"))
     with b.forever():
-        threads.value, first, end = _unpack(seat.load(_Seat.RUN, ordering="monotonic"))
+        threads.value, first, end = _unpack(seat.load(_Seat.RANGE, ordering="monotonic"))
         with b.if_(first < end):
             b.break_()
         with _spinning(b, spins):
@@ -153,24 +153,24 @@ def _await_run(pool: Array, seat: Array) -> Expr:
 def _sleep(pool: Array, seat: Array) -> None:
     """Wait to be woken. A post that comes too late only cuts a later sleep short."""
     seat.store(_Seat.ASLEEP, 1, ordering="seq_cst")
-    _, first, end = _unpack(seat.load(_Seat.RUN, ordering="seq_cst"))
+    _, first, end = _unpack(seat.load(_Seat.RANGE, ordering="seq_cst"))
     with pool.builder.if_(first >= end):
         _call_libc(pool, Pool.SEM_WAIT, seat.address(Seat.SEMAPHORE))
     seat.store(_Seat.ASLEEP, 0, ordering="seq_cst")
 
 
 def _drain(pool: Array, me: Expr, owner: Expr) -> Expr:
-    """Claim and run pieces of `owner`'s run until it is empty, and give the number of chunks run."""
+    """Claim and run pieces of `owner`'s range until it is empty, and give the number of chunks run."""
     b = pool.builder
     seat, mine, finished = _seat(pool, owner), equal(me, owner), b.cell(expr(0), "finished")
     with b.forever():
-        run = seat.load(_Seat.RUN, ordering="monotonic")
-        threads, first, end = _unpack(run)
-        with b.if_((first >= end) | (me >= threads)):  # a later, narrower launch has no context for us
+        word = seat.load(_Seat.RANGE, ordering="monotonic")
+        threads, first, end = _unpack(word)
+        with b.if_((first >= end) | (me >= threads)):  # a later, smaller launch has no context for us
             b.break_()
         count = (end - first + (_CLAIM_DIVISOR - 1)) / _CLAIM_DIVISOR
-        rest = select(mine, run + (count << _FIELD_BITS), run - count)
-        with b.if_(equal(seat.atomic("compare_exchange", _Seat.RUN, rest, "acquire", expected=run), run)):
+        rest = select(mine, word + (count << _FIELD_BITS), word - count)
+        with b.if_(equal(seat.atomic("compare_exchange", _Seat.RANGE, rest, "acquire", expected=word), word)):
             start = select(mine, first, end - count)
             job, tasks, chunks = pool.view(pointer), pool[_Header.TASKS], pool[_Header.CHUNKS]
             context = b.array(job[_Header.CONTEXTS], pointer)[me]
@@ -182,7 +182,7 @@ def _drain(pool: Array, me: Expr, owner: Expr) -> Expr:
 
 @contextmanager
 def _spinning(b: Builder, spins: Cell) -> Iterator[None]:
-    """One turn of a spin loop. The block runs now and then."""
+    """One iteration of a spin loop. The block runs now and then."""
     b.pause()
     spins.value += 1
     with b.if_(equal(spins.value % _SPINS_PER_YIELD, 0)):
@@ -195,9 +195,9 @@ def _scale(value: Expr, numerator: Expr, denominator: Expr) -> Expr:
     return cast(value / denominator * numerator + value % denominator * numerator / denominator, int64)
 
 
-def _unpack(run: Expr) -> tuple[Expr, Expr, Expr]:
+def _unpack(word: Expr) -> tuple[Expr, Expr, Expr]:
     mask = (1 << _FIELD_BITS) - 1
-    return run >> 2 * _FIELD_BITS, run >> _FIELD_BITS & mask, run & mask
+    return word >> 2 * _FIELD_BITS, word >> _FIELD_BITS & mask, word & mask
 
 
 def _seat(pool: Array, index: Operand) -> Array:

@@ -29,8 +29,8 @@ PART_KEYS = 128  # enough keys to pay for merging a row's parts
 
 def attention_kernel(kernel: CpuBuilder) -> None:
     group = kernel.group
-    form = find_softmax(group.rows[-1])
-    if form is None or {node for node in group.rows if node.op is reduce} != {form.peak, form.total}:
+    form = find_softmax(group.row_reduction[-1])
+    if form is None or {node for node in group.row_reduction if node.op is reduce} != {form.peak, form.total}:
         whole_rows_kernel(kernel)
         return
     operands = Operands(kernel)
