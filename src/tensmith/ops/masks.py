@@ -1,4 +1,4 @@
-"""What the compiler has learnt of attention's masks. `first` and `end` are one int64 for each row."""
+"""The bounds that the compiler has found for attention's masks. `first` and `end` are an int64 a row."""
 
 import math
 
@@ -9,7 +9,7 @@ from tensmith.ir.graph.node import Op
 from tensmith.ops.broadcasting import broadcast_index
 
 
-def _visible(logits: Tensor, first: Tensor, end: Tensor) -> Formula:
+def _mask_bounds(logits: Tensor, first: Tensor, end: Tensor) -> Formula:
     """Minus infinity outside the columns from `first` up to `end`."""
 
     def element(*i: Size) -> Expr:
@@ -19,7 +19,7 @@ def _visible(logits: Tensor, first: Tensor, end: Tensor) -> Formula:
     return compute(logits.dtype, logits.shape, element)
 
 
-def _faint_outside(logits: Tensor, first: Tensor, end: Tensor, limit: Tensor) -> Formula:
+def _finite_bounds(logits: Tensor, first: Tensor, end: Tensor, limit: Tensor) -> Formula:
     """The logits as they are, with a promise about their softmax.
 
     It is exactly zero outside the columns from `first` up to `end`, in any row whose products of a query and
@@ -28,5 +28,5 @@ def _faint_outside(logits: Tensor, first: Tensor, end: Tensor, limit: Tensor) ->
     return compute(logits.dtype, logits.shape, lambda *i: logits[i])
 
 
-visible = Op("visible", _visible, elementwise=True)
-faint_outside = Op("faint_outside", _faint_outside, elementwise=True)
+mask_bounds = Op("mask_bounds", _mask_bounds, elementwise=True, released_name="visible")
+finite_mask_bounds = Op("finite_mask_bounds", _finite_bounds, elementwise=True, released_name="faint_outside")

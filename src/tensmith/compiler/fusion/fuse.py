@@ -28,7 +28,7 @@ from tensmith.ir.graph.graph import Graph, reachable
 from tensmith.ir.graph.node import Node
 from tensmith.ops.contraction import matmul
 from tensmith.ops.elementwise import cast, sub
-from tensmith.ops.masks import faint_outside
+from tensmith.ops.masks import finite_mask_bounds
 from tensmith.ops.movement import concat, pad
 from tensmith.ops.reduction import reduce
 
@@ -54,7 +54,7 @@ def fuse(graph: Graph, weights: Collection[Node], patterns: Sequence[Pattern]) -
     uses: dict[Node, list[_Use]] = defaultdict(list)
     outputs, groups = set(graph.outputs.values()), []
     outputs.update(each for node in graph.nodes if node.is_routine for each in (node, *node.inputs))
-    outputs.update(each for node in graph.nodes if node.op is faint_outside for each in node.inputs[1:])
+    outputs.update(each for node in graph.nodes if node.op is finite_mask_bounds for each in node.inputs[1:])
     for node in reversed(graph.nodes):
         if node in weights:
             continue

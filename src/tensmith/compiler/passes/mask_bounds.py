@@ -1,4 +1,7 @@
-"""Finds which keys each query of an attention can see, so that its kernel can skip the others.
+"""Finds the range of keys that a mask lets each query see, so that attention can skip the others.
+
+    logits = where(key <= query, s, -inf)    ->    mask_bounds(s, first=0, end=query + 1)
+    logits = s + [0, 0, 0, -1e4, -1e4]       ->    finite_mask_bounds(logits, first=0, end=3, limit=1250)
 
 The bounds are ordinary nodes. A constant mask's are thus folded, and layers that share a mask share them.
 """
@@ -31,14 +34,14 @@ from tensmith.ops.elementwise import (
     tanh,
     where,
 )
-from tensmith.ops.masks import faint_outside, visible
+from tensmith.ops.masks import finite_mask_bounds, mask_bounds
 from tensmith.ops.movement import reshape
 from tensmith.ops.reduction import reduce
 
 FEWEST_KEYS = 32  # with fewer, there is too little to skip
 LONGEST_PATH = 8
 FARTHEST = 1 << 61
-FAINT = 1000  # this far below a row's best, a mask leaves a power of exactly zero even in float64
+MASKING_GAP = 1000  # this far below a row's max, the exponential is exactly zero even in float64
 GAP_SHARE = 8  # scores may span this fraction of that gap, which leaves room for rounding at any magnitude
 
 Bounds = tuple[Node, Node]
@@ -51,28 +54,28 @@ def find_mask_bounds(graph: Graph) -> Graph:
 
 
 def _bounded(logits: Node) -> Node:
-    """`logits`, as `visible(faint_outside(...))`, or as much of that as its masks allow."""
+    """`logits`, as `mask_bounds(finite_mask_bounds(...))`, or as much of that as its masks allow."""
     keys, inner = logits.shape[-1], logits
     conditions: list[Node] = []
     while inner.op is where and (peeled := _peel(inner)):
         condition, inner = peeled
         conditions += _conjuncts(condition)
-    bands = {condition: _band(condition, keys) for condition in conditions}
-    bounds = [band for band in bands.values() if band]
-    for condition in (condition for condition, band in bands.items() if not band):
+    solved = {condition: _solve(condition, keys) for condition in conditions}
+    bounds = [found for found in solved.values() if found]
+    for condition in (condition for condition, found in solved.items() if not found):
         inner = where(condition, inner, scalar(-math.inf, logits.dtype))
         if _is_shared(condition, logits):
             bounds.append(_hull(condition, keys))
     if inner.shape != logits.shape:
         return logits
-    if promise := _faintness(logits):
-        inner = faint_outside(inner, *promise)
+    if promise := _finite_mask_operands(logits):
+        inner = finite_mask_bounds(inner, *promise)
     if not bounds:
         return inner if promise else logits
     first, end = bounds[0]
     for low, high in bounds[1:]:
         first, end = settle(maximum(first, low)), settle(minimum(end, high))
-    return visible(inner, first, end)
+    return mask_bounds(inner, first, end)
 
 
 def _peel(choice: Node) -> tuple[Node, Node] | None:
@@ -108,11 +111,11 @@ def _is_shared(mask: Node, logits: Node) -> bool:
     return shape[-1] != 1 and any(own == 1 != extent for own, extent in zip(shape, logits.shape))
 
 
-def _band(condition: Node, keys: Size) -> Bounds | None:
+def _solve(condition: Node, keys: Size) -> Bounds | None:
     """The keys that pass a comparison of their position with something else."""
     if condition.op not in (less, less_equal) or condition.inputs[0].dtype is not int64:
         return None
-    lower, upper = (_line(side, keys, LONGEST_PATH) for side in condition.inputs)
+    lower, upper = (_affine(side, keys, LONGEST_PATH) for side in condition.inputs)
     if lower is None or upper is None:
         return None
     slope, strict = upper[0] - lower[0], int(condition.op is less)
@@ -125,13 +128,13 @@ def _band(condition: Node, keys: Size) -> Bounds | None:
 
 def _difference(a: Node, b: Node) -> Node:
     """`a - b`, up to `FARTHEST` either way. The largest integer often means "no limit", and must not wrap."""
-    reach, edge = scalar(FARTHEST, int64), (1 << 63) - FARTHEST
-    least = settle(sub(settle(maximum(a, scalar(-edge, int64))), reach))
-    most = settle(add(settle(minimum(a, scalar(edge - 1, int64))), reach))
+    farthest, edge = scalar(FARTHEST, int64), (1 << 63) - FARTHEST
+    least = settle(sub(settle(maximum(a, scalar(-edge, int64))), farthest))
+    most = settle(add(settle(minimum(a, scalar(edge - 1, int64))), farthest))
     return settle(sub(a, settle(minimum(settle(maximum(b, least)), most))))
 
 
-def _line(node: Node, keys: Size, depth: int) -> tuple[int, Node] | None:
+def _affine(node: Node, keys: Size, depth: int) -> tuple[int, Node] | None:
     """How much `node` grows from key to key, and its value at the first."""
     if node.rank == 0 or node.shape[-1] == 1:
         return 0, node
@@ -142,10 +145,10 @@ def _line(node: Node, keys: Size, depth: int) -> tuple[int, Node] | None:
     if node.size == keys and (node.op is iota or counts):
         return 1, scalar(0, int64)
     if node.op is reshape and node.size == keys == node.inputs[0].size and node.inputs[0].rank == 1:
-        return _line(node.inputs[0], keys, depth - 1)
+        return _affine(node.inputs[0], keys, depth - 1)
     if node.op is None or node.op not in (add, sub):
         return None
-    a, b = (_line(operand, keys, depth - 1) for operand in node.inputs)
+    a, b = (_affine(operand, keys, depth - 1) for operand in node.inputs)
     return a and b and (a[0] + b[0] if node.op is add else a[0] - b[0], settle(node.op(a[1], b[1])))
 
 
@@ -157,8 +160,8 @@ def _hull(condition: Node, keys: Size) -> Bounds:
     return first, add(last, scalar(1, int64))
 
 
-def _faintness(logits: Node) -> tuple[Node, Node, Node] | None:
-    """The operands of `faint_outside`, where the logits are scaled products plus a mask of large numbers."""
+def _finite_mask_operands(logits: Node) -> tuple[Node, Node, Node] | None:
+    """The bounds and their limit, where the logits are scaled products plus a mask of large numbers."""
     path = _path(logits, LONGEST_PATH)
     if path is None or logits.shape[-2] == 1:  # for one query, bounding the products costs what it saves
         return None
@@ -179,10 +182,10 @@ def _faintness(logits: Node) -> tuple[Node, Node, Node] | None:
         return None
     axes = (mask.rank - 1,)
     best = reduce(mask, combiner="max", axes=axes)
-    faint = less(mask, sub(best, scalar(FAINT, dtype)))
-    gap = sub(best, reduce(where(faint, mask, scalar(-math.inf, dtype)), combiner="max", axes=axes))
+    masked = less(mask, sub(best, scalar(MASKING_GAP, dtype)))
+    gap = sub(best, reduce(where(masked, mask, scalar(-math.inf, dtype)), combiner="max", axes=axes))
     limit = div(gap, settle(mul(gain, scalar(GAP_SHARE, dtype))))
-    return *_hull(logical_not(faint), logits.shape[-1]), limit
+    return *_hull(logical_not(masked), logits.shape[-1]), limit
 
 
 def _path(node: Node, depth: int) -> Sequence[Node] | None:

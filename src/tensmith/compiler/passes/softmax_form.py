@@ -12,10 +12,10 @@ class Softmax:
     """`exp(logits - shift)`, multiplied or divided by `factor`. All but `logits` are one number a row."""
 
     logits: Node
-    peak: Node  # the largest of the logits
-    shift: Node  # the peak, or the larger of it and a floor
-    total: Node  # the sum of the powers
-    factor: Node  # any function of the peak and the total
+    row_max: Node  # the largest of the logits
+    shift: Node  # the row's max, or the larger of it and a floor
+    row_sum: Node  # the sum of the powers
+    factor: Node  # any function of the row's max and sum
     divides: bool
     hides_nan: bool  # a row of NaN becomes zeros
 
@@ -35,19 +35,19 @@ def find_softmax(weights: Node) -> Softmax | None:
     if powers.op not in (exp, exp_of_nonpositive) or powers.inputs[0].op is not sub:
         return None
     logits, shift = powers.inputs[0].inputs
-    peaks = shift.inputs if shift.op is maximum else (shift,)
-    peak = next((node for node in peaks if _reduces(node, logits, "fmax", "max")), None)
-    total = _total_behind(factor, powers)
-    if peak is None or total is None or logits.shape != weights.shape:
+    candidates = shift.inputs if shift.op is maximum else (shift,)
+    row_max = next((node for node in candidates if _reduces(node, logits, "fmax", "max")), None)
+    row_sum = _sum_behind(factor, powers)
+    if row_max is None or row_sum is None or logits.shape != weights.shape:
         return None
-    if not shift.shape == factor.shape == peak.shape:
+    if not shift.shape == factor.shape == row_max.shape:
         return None
     # Only a plain division makes all of a row NaN whenever any of it is. Under a floor, its sum may be zero.
-    inverse = factor.op is div and is_number(factor.inputs[0], 1) and factor.inputs[1] is total
-    plain = shift is peak and (factor is total if weights.op is div else inverse)
+    inverse = factor.op is div and is_number(factor.inputs[0], 1) and factor.inputs[1] is row_sum
+    plain = shift is row_max and (factor is row_sum if weights.op is div else inverse)
     if hides_nan and not plain:
         return None
-    return Softmax(logits, peak, shift, total, factor, weights.op is div, hides_nan)
+    return Softmax(logits, row_max, shift, row_sum, factor, weights.op is div, hides_nan)
 
 
 def is_number(node: Node, value: float) -> bool:
@@ -63,7 +63,7 @@ def _reduces(node: Node, source: Node, *combiners: str) -> bool:
     )
 
 
-def _total_behind(factor: Node, powers: Node) -> Node | None:
+def _sum_behind(factor: Node, powers: Node) -> Node | None:
     pending = [factor]
     for node in pending:
         if _reduces(node, powers, "sum"):

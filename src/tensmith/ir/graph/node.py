@@ -108,6 +108,7 @@ class Op:
     define: Callable[..., Formula]
     elementwise: bool = False  # each element depends only on the operands' at the same, broadcast, index
     kernel: Callable[..., None] | None = None  # a routine's `kernel(builder, node)`, which writes its loops
+    released_name: str | None = None  # an earlier name, by which users' tuning records still know it
 
     def __call__(self, *inputs: Node, **attributes: Any) -> Node:
         """Apply it. Tensors are positional; attributes are hashable keywords."""
@@ -120,8 +121,11 @@ class Op:
             self, inputs, attributes, formula.body.dtype, formula.shape, formula, tuple(map(placed, checks))
         )
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         return self.name
+
+    def __repr__(self) -> str:
+        return self.released_name or self.name
 
 
 def op(define: Callable[..., Formula]) -> Op:

@@ -14,7 +14,7 @@ from tensmith.ir.loop.builder import Array, Builder, Cell
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
 from tensmith.ir.schedule.lowering import reduce_lanes
 from tensmith.ops.broadcasting import broadcast_index
-from tensmith.ops.masks import faint_outside, visible
+from tensmith.ops.masks import finite_mask_bounds, mask_bounds
 
 
 @dataclass(frozen=True)
@@ -34,32 +34,32 @@ class Span:
         return Span(b.index(first, "first"), b.index(larger(smaller(end, self.end), first), "end"))
 
 
-class Reach:
-    """Reads the bounds that `passes/visible_keys.py` left on the logits."""
+class MaskBounds:
+    """Reads the bounds that `compiler/passes/mask_bounds.py` left on the logits."""
 
-    def __init__(self, operands: Operands, logits: Node, rows: Size, *, bounds_products: bool) -> None:
+    def __init__(self, operands: Operands, logits: Node, rows: Size, *, bounds_scores: bool) -> None:
         self._operands, self._kernel, self._b = operands, operands.kernel, operands.kernel.b
-        self._visible = logits if logits.op is visible else None
-        self.logits = logits.inputs[0] if self._visible else logits  # right for the keys within reach
-        self._faint = self.logits if bounds_products and self.logits.op is faint_outside else None
-        self._bounded = bool(self._visible or self._faint)
+        self._infinite = logits if logits.op is mask_bounds else None
+        self.logits = logits.inputs[0] if self._infinite else logits  # right for keys in bounds
+        self._finite = self.logits if bounds_scores and self.logits.op is finite_mask_bounds else None
+        self._bounded = bool(self._infinite or self._finite)
         self._firsts, self._ends = (self._kernel.scratch(int64, rows * self._bounded) for _ in range(2))
 
     def finder(self, group: Size) -> Callable[[Size, Index, Array], None]:
-        """A function that notes the reach of a task's row, given its number, its index and its query."""
+        """A function that notes the bounds of a task's row, given its number, its index and its query."""
         b, keys = self._b, self._operands.keys
         largest_key = b.cell(Const(-1, self._operands.dtype), "largest_key")  # found once it is needed
 
         def find(row: Size, index: Index, query: Array) -> None:
             if not self._bounded:
                 return
-            edges = self._read(self._visible, index) if self._visible else [expr(0), expr(keys)]
+            edges = self._read(self._infinite, index) if self._infinite else [expr(0), expr(keys)]
             first, end = (b.cell(edge, "edge") for edge in edges)
-            if self._faint:
-                low, high, limit = self._read(self._faint, index)
+            if self._finite:
+                low, high, limit = self._read(self._finite, index)
                 with (
                     b.if_((low > first.value) | (high < end.value)),
-                    b.if_(self._bound_products(group, query, largest_key) < limit),
+                    b.if_(self._bound_scores(group, query, largest_key) < limit),
                 ):
                     first.value, end.value = larger(first.value, low), smaller(end.value, high)
             some = first.value < end.value
@@ -84,7 +84,7 @@ class Reach:
             for operand in node.inputs[1:]
         ]
 
-    def _bound_products(self, group: Size, query: Array, largest_key: Cell) -> Expr:
+    def _bound_scores(self, group: Size, query: Array, largest_key: Cell) -> Expr:
         """At least the size of the query's product with any key, and NaN if any of them holds a NaN."""
         b, operands = self._b, self._operands
         zero, lanes = Const(0, operands.dtype), operands.lanes
@@ -95,7 +95,7 @@ class Reach:
             def step(key: Size, k: Size, lanes: Lanes) -> None:
                 include(to_bits(abs(padded(operands.key(group, key, k, lanes), lanes))), lanes)
 
-            if operands.lies_by_key(operands.first):
+            if operands.lies_by_key(operands.qk):
                 with b.loop(operands.keys, "key") as outer:
                     vector_loop(b, k, operands.depth, lanes, lambda lanes: step(outer, k, lanes))
             else:

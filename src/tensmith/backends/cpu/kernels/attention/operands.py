@@ -1,4 +1,4 @@
-"""Attention's queries, keys and values, arranged by the query heads that share their keys and values."""
+"""Attention's queries, keys and values, arranged as in grouped-query attention (GQA)."""
 
 from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.problems import Matmul
@@ -11,52 +11,52 @@ from tensmith.ir.expr.size import Size, atom_of, leaves, round_up, terms, variab
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
 
-MOST_SHARING = 128
+LARGEST_GROUP = 128
 
 
 class Operands:
-    """A group is the heads with the same keys and values. Its rows go by query, and then by head."""
+    """A group is the query heads with the same keys and values. Its rows go by query, and then by head."""
 
     def __init__(self, kernel: CpuBuilder) -> None:
         assert kernel.group.scores is not None and kernel.group.product is not None
         self.kernel, self.dtype = kernel, kernel.group.scores.dtype
-        self.first = Matmul(kernel, kernel.group.scores, merge_rows=False)
-        self.second = Matmul(kernel, kernel.group.product, merge_rows=False)
-        self.keys, self.depth, self.width = self.first.columns, self.first.depth, self.second.columns
+        self.qk = Matmul(kernel, kernel.group.scores, merge_rows=False)  # queries by keys
+        self.pv = Matmul(kernel, kernel.group.product, merge_rows=False)  # probabilities by values
+        self.keys, self.depth, self.width = self.qk.columns, self.qk.depth, self.pv.columns
         self.lanes = kernel.isa.lanes(self.dtype)
         self.query_pitch = round_up(self.depth, self.lanes)
-        self.sharing = next(count for count in range(MOST_SHARING, 0, -1) if self._are_shared_by(count))
-        self.groups, self.rows = self.first.batches // self.sharing, self.first.rows * self.sharing
+        self.group_size = next(count for count in range(LARGEST_GROUP, 0, -1) if self._are_shared_by(count))
+        self.groups, self.rows = self.qk.batches // self.group_size, self.qk.rows * self.group_size
 
     def index(self, group: Size, row: Size) -> Index:
         """A row's place in the scores and in the result, less the last axis."""
         b = self.kernel.b
-        head = b.index(row % self.sharing, "head", self.sharing)
-        query = b.index(row // self.sharing, "query", self.first.rows)
-        return self.first.result_index(group * self.sharing + head, query, 0)[:-1]
+        head = b.index(row % self.group_size, "head", self.group_size)
+        query = b.index(row // self.group_size, "query", self.qk.rows)
+        return self.qk.result_index(group * self.group_size + head, query, 0)[:-1]
 
     def copy_query(self, index: Index, line: Array) -> None:
         k = variable("k", self.depth)
 
         def copy(lanes: Lanes) -> None:
-            value = self.kernel.read(self.first.left, self.first.left_at((*index, k)), lanes)
+            value = self.kernel.read(self.qk.left, self.qk.left_at((*index, k)), lanes)
             lanes.unmasked().store(line, k, padded(value, lanes))
 
         vector_loop(self.kernel.b, k, self.depth, self.lanes, copy)
 
     def key(self, group: Size, key: Size, k: Size, lanes: Lanes) -> Expr:
-        return self.first.right_matrix(group * self.sharing).element(self.kernel, k, key, lanes)
+        return self.qk.right_matrix(group * self.group_size).element(self.kernel, k, key, lanes)
 
     def value(self, group: Size, key: Size, column: Size, lanes: Lanes) -> Expr:
-        return self.second.right_matrix(group * self.sharing).element(self.kernel, key, column, lanes)
+        return self.pv.right_matrix(group * self.group_size).element(self.kernel, key, column, lanes)
 
     def prefetch(
         self, problem: Matmul, group: Size, key: Size, first: Size, count: int, level: int = 1
     ) -> None:
         """Start to fetch `count` numbers of a key or its value, if they come from one place in memory."""
         kernel, node = self.kernel, problem.right
-        within = (first, key) if problem is self.first else (key, first)
-        index = problem.right_index(group * self.sharing, *within)
+        within = (first, key) if problem is self.qk else (key, first)
+        index = problem.right_index(group * self.group_size, *within)
         while node in kernel.group.members:
             reads = [read for read in node.definition.reads if node.inputs[read.slot].size != 1]
             if len(reads) != 1 or any(map(data_indices, reads[0].index)):
@@ -70,16 +70,16 @@ class Operands:
     def lies_by_key(self, problem: Matmul) -> bool:
         """Whether the numbers of one key, or of its value, are neighbours in memory."""
         offsets, k, column = self._offsets(problem, variable("batch", problem.batches))
-        lanes = Lanes.covering(k if problem is self.first else column, self.lanes)
+        lanes = Lanes.covering(k if problem is self.qk else column, self.lanes)
         return all(map(lanes.is_contiguous, offsets))
 
     def _are_shared_by(self, count: int) -> bool:
         """Judged by the addresses that are read, so that a broadcast and a repeat are found alike."""
-        if count == 1 or any(coefficient % count for _, coefficient in terms(self.first.batches)):
+        if count == 1 or any(coefficient % count for _, coefficient in terms(self.qk.batches)):
             return count == 1
         head = variable("head", count)
-        batch = variable("group", self.first.batches // count) * count + head
-        offsets = (each for problem in (self.first, self.second) for each in self._offsets(problem, batch)[0])
+        batch = variable("group", self.qk.batches // count) * count + head
+        offsets = (each for problem in (self.qk, self.pv) for each in self._offsets(problem, batch)[0])
         return not any(atom_of(head) in leaves(offset) for offset in offsets)
 
     def _offsets(self, problem: Matmul, batch: Size) -> tuple[list[Size], Size, Size]:

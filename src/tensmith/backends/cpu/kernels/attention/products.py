@@ -40,8 +40,8 @@ class Products(ABC):
     def prepare(self, group: Size, start: Size, span: Span) -> None:
         """Get ready for the keys in `span`, which are in the block that begins at `start`."""
 
-    def fetch(self, group: Size, span: Span, turn: Size, turns: Size) -> None:
-        """Do one of `turns` shares of prefetching the keys that will be prepared next."""
+    def prefetch(self, group: Size, span: Span, nth: Size, shares: Size) -> None:
+        """Do the `nth` of some shares of prefetching the keys that will be prepared next."""
 
     @abstractmethod
     def score(self, group: Size, start: Size, span: Span, height: Size, queries: Rows, scores: Rows) -> None:
@@ -76,9 +76,7 @@ class Packed(Products):
 
     def prepare(self, group: Size, start: Size, span: Span) -> None:
         b, tile, operands = self.b, self._tile, self.operands
-        keys, values = (
-            each.right_matrix(group * operands.sharing) for each in (operands.first, operands.second)
-        )
+        keys, values = (each.right_matrix(group * operands.group_size) for each in (operands.qk, operands.pv))
         panels = ceil_div(operands.keys, tile.width)
         with b.loop(
             ceil_div(span.end, tile.width), "panel", begin=span.first // tile.width, within=panels
@@ -88,12 +86,12 @@ class Packed(Products):
             panel = self._value_panel(start, number)
             pack_panel(self.kernel, tile, values, number, panel, (span.first, span.end))
 
-    def fetch(self, group: Size, span: Span, turn: Size, turns: Size) -> None:
+    def prefetch(self, group: Size, span: Span, nth: Size, shares: Size) -> None:
         b, operands = self.b, self.operands
-        share = b.index(ceil_div(self.block, turns), "share")
-        first = b.index(span.first + turn * share, "first")
+        share = b.index(ceil_div(self.block, shares), "share")
+        first = b.index(span.first + nth * share, "first")
         with b.loop(minimum(first + share, span.end), "key", begin=first, within=operands.keys) as key:
-            for problem, count in ((operands.first, operands.depth), (operands.second, operands.width)):
+            for problem, count in ((operands.qk, operands.depth), (operands.pv, operands.width)):
                 if operands.lies_by_key(problem):
                     operands.prefetch(problem, group, key, 0, estimate(count), level=2)
 
@@ -132,7 +130,7 @@ class Streamed(Products):
 
     def __init__(self, operands: Operands) -> None:
         super().__init__(operands)
-        rows = operands.rows if isinstance(operands.rows, int) else operands.sharing
+        rows = operands.rows if isinstance(operands.rows, int) else operands.group_size
         self.height = estimate(split_evenly(rows, MOST_STREAMED_ROWS).longest)
         self.tiles = split_evenly(operands.rows, self.height)
         # Each row has a power of two of sums, and a register for its own operand.
@@ -155,7 +153,7 @@ class Streamed(Products):
                 b.index(minimum(first + at, span.end - 1), "key", operands.keys) for at in range(self._keys)
             ]
             for key in keys:
-                operands.prefetch(operands.second, group, key, 0, estimate(operands.width))
+                operands.prefetch(operands.pv, group, key, 0, estimate(operands.width))
             sums = [[b.cell(zero, "sum") for _ in keys] for _ in range(self.height)]
 
             def step(lanes: Lanes) -> None:
@@ -199,7 +197,7 @@ class Streamed(Products):
         b, operands = self.b, self.operands
         done = b.index(lanes.start * span.count + (key - span.first) * lanes.width, "done")
         ahead = b.index(minimum(span.end + done // operands.width, operands.keys - 1), "key", operands.keys)
-        operands.prefetch(operands.first, group, ahead, done % operands.width, lanes.width)
+        operands.prefetch(operands.qk, group, ahead, done % operands.width, lanes.width)
 
 
 def _sum_each(vectors: Sequence[Expr]) -> Expr:

@@ -24,32 +24,32 @@ STRIP_SHARE = 3  # a strip of scores takes this fraction of L2 at most
 
 
 def whole_rows_kernel(kernel: CpuBuilder) -> None:
-    _Attention(kernel).emit()
+    _WholeRows(kernel).emit()
 
 
-class _Attention:
+class _WholeRows:
     """A task is some rows of one head. It takes them in strips, each of which reuses every panel from L1."""
 
     def __init__(self, kernel: CpuBuilder) -> None:
         group = kernel.group
         assert group.scores is not None and group.product is not None
         self.kernel, self.b = kernel, kernel.b
-        self.first = Matmul(kernel, group.scores, merge_rows=False)
-        self.second = Matmul(kernel, group.product, merge_rows=False)
+        self.qk = Matmul(kernel, group.scores, merge_rows=False)
+        self.pv = Matmul(kernel, group.product, merge_rows=False)
         dtype = group.scores.dtype
-        self.tile = tile = choose_tile(kernel, dtype, self.second.rows, self.second.columns)
-        self.tiles = split_evenly(self.first.rows, tile.rows)
+        self.tile = tile = choose_tile(kernel, dtype, self.pv.rows, self.pv.columns)
+        self.tiles = split_evenly(self.qk.rows, tile.rows)
         self.passes = RowPasses(kernel)
         # The passes touch whole vectors; the extra line keeps rows from sharing a cache set.
-        pitch = round_up(self.first.columns, 2 * tile.width) + CACHE_LINE // dtype.itemsize
-        query_pitch = round_up(self.first.depth, tile.lanes)
+        pitch = round_up(self.qk.columns, 2 * tile.width) + CACHE_LINE // dtype.itemsize
+        query_pitch = round_up(self.qk.depth, tile.lanes)
         fitting = kernel.target.l2_bytes // STRIP_SHARE // (pitch * tile.rows * dtype.itemsize)
         self.strip = minimum(
             maximum(fitting, 2), kernel.choices.number("strip tiles", MOST_STRIP_TILES, 4, 2, 16)
         )
         self.keys, self.values = (
             kernel.scratch(dtype, round_up(problem.columns, tile.width) * problem.depth)
-            for problem in (self.first, self.second)
+            for problem in (self.qk, self.pv)
         )
         self.queries = Rows(kernel.scratch(dtype, self.strip * tile.rows * query_pitch), query_pitch)
         self.scores = Rows(kernel.scratch(dtype, self.strip * tile.rows * pitch), pitch)
@@ -57,11 +57,11 @@ class _Attention:
     def emit(self) -> None:
         b, blocks = self.b, split_evenly(self.tiles.count, TASK_TILES)
         packed = b.cell(expr(-1), "packed")
-        with self.kernel.task_loop(self.first.batches * blocks.count) as task:
-            head, block = unflatten(task, (self.first.batches, blocks.count))
+        with self.kernel.task_loop(self.qk.batches * blocks.count) as task:
+            head, block = unflatten(task, (self.qk.batches, blocks.count))
             with b.if_(not_equal(packed.value, head)):
-                self._pack(self.first, head, self.keys)
-                self._pack(self.second, head, self.values)
+                self._pack(self.qk, head, self.keys)
+                self._pack(self.pv, head, self.values)
             packed.value = head
             first_tile, tile_count = blocks.part(b, block)
             strip = b.index(self.strip, "strip")
@@ -75,7 +75,7 @@ class _Attention:
             pack_panel(self.kernel, self.tile, problem.right_matrix(head), number, panel)
 
     def _strip(self, head: Size, first_tile: Size, count: Size) -> None:
-        b, tile, rows = self.b, self.tile, self.first.rows
+        b, tile, rows = self.b, self.tile, self.qk.rows
         top, height = self.tiles.span(b, first_tile, count)
         heights = self.tiles.lengths(tile.rows)
 
@@ -83,37 +83,37 @@ class _Attention:
             self._copy_query(head, b.index(top + row, "row", rows), self.queries[row])
 
         with (
-            b.loop(ceil_div(self.first.columns, tile.width), "panel") as panel,
-            b.loop(count, "tile") as turn,
+            b.loop(ceil_div(self.qk.columns, tile.width), "panel") as panel,
+            b.loop(count, "tile") as nth,
         ):
-            first, length = self.tiles.part(b, first_tile + turn)
-            panels = self._panels(self.queries.beyond(first - top), self.first.depth, self.keys, panel)
+            first, length = self.tiles.part(b, first_tile + nth)
+            panels = self._panels(self.queries.beyond(first - top), self.qk.depth, self.keys, panel)
             corner = self.scores.first.shifted((first - top) * self.scores.pitch + panel * tile.width)
             microkernel(b, tile, length, heights, panels, Rows(corner, self.scores.pitch))
 
         with b.loop(height, "row") as row:
             line = self.scores[row]
-            index = self.first.result_index(head, b.index(top + row, "row", rows), 0)[:-1]
-            self.passes.emit(index, {self.first.node: line}, partial(_store_padded, line))
+            index = self.qk.result_index(head, b.index(top + row, "row", rows), 0)[:-1]
+            self.passes.emit(index, {self.qk.node: line}, partial(_store_padded, line))
 
         sums = b.allocate(tile.dtype, tile.rows * tile.width, "sums")
         with (
-            b.loop(ceil_div(self.second.columns, tile.width), "panel") as panel,
-            b.loop(count, "tile") as turn,
+            b.loop(ceil_div(self.pv.columns, tile.width), "panel") as panel,
+            b.loop(count, "tile") as nth,
         ):
-            first, length = self.tiles.part(b, first_tile + turn)
-            panels = self._panels(self.scores.beyond(first - top), self.second.depth, self.values, panel)
+            first, length = self.tiles.part(b, first_tile + nth)
+            panels = self._panels(self.scores.beyond(first - top), self.pv.depth, self.values, panel)
             microkernel(b, tile, length, heights, panels, Rows(sums, tile.width))
-            finish_tile(self.kernel, self.second, tile, head, (first, length), panel, sums)
+            finish_tile(self.kernel, self.pv, tile, head, (first, length), panel, sums)
 
     def _copy_query(self, head: Size, row: Size, line: Array) -> None:
-        k = variable("k", self.first.depth)
+        k = variable("k", self.qk.depth)
 
         def copy(lanes: Lanes) -> None:
-            value = self.kernel.read(self.first.left, self.first.left_index(head, row, k), lanes)
+            value = self.kernel.read(self.qk.left, self.qk.left_index(head, row, k), lanes)
             _store_padded(line, k, value, lanes)
 
-        vector_loop(self.b, k, self.first.depth, self.tile.lanes, copy)
+        vector_loop(self.b, k, self.qk.depth, self.tile.lanes, copy)
 
     def _panels(self, left: Rows, depth: Size, right: Array, panel: Size) -> MicroPanels:
         return MicroPanels(lambda _, row: left[row], depth, right.shifted(panel * depth * self.tile.width))
