@@ -3,7 +3,7 @@
     t = transpose(w)
     p = matmul(x, t)            kernel 1:  r = relu(matmul(x, transpose(w)) + b)
     r = relu(p + b)       ->
-    e = exp(r)                  kernel 2:  y = sum(exp(r), axis=0)
+    e = exp(r[:8])              kernel 2:  y = sum(exp(r[:8]), axis=0)
     y = sum(e, axis=0)
 
 First the back end's patterns claim their nodes, going forward: here the matmul takes its epilogue. Then,

@@ -1,5 +1,8 @@
 """Finds the updates that can take over their operand's memory.
 
+    b = overwrite(a, u)    ->    s = sum(a)
+    s = sum(a)                   b = overwrite(a, u)    # a's last reader, so b takes its buffer
+
 This works on fused groups, since a group reads whatever the views that were inlined into it read.
 """
 

@@ -1,7 +1,9 @@
 """Makes the step from one quantised tensor to the next a multiply-add, a rounding and a clamp.
 
+    clip(round(relu((q - 3) * 0.5 + 1) / 0.25) + 10, 0, 255)    ->    clip(round(q * 2 - 2) + 10, 10, 255)
+
 A model spells that step as dequantising, adding a bias or a second tensor, clipping, and dividing by the new
-scale. All of it is linear in integers, with constant factors, so the factors are multiplied out here. A value
+scale. All of it is affine in integers, with constant factors, so the factors are multiplied out here. A value
 within rounding error of a tie may then land on the other side. Quantising a float keeps its division.
 """
 
@@ -12,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.dtypes import DType, float32, int8, int16, int32, uint8
+from tensmith.compiler.passes.simplify import scalar_value
 from tensmith.ir.expr.size import estimate, product
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, Op, constant
@@ -65,11 +68,9 @@ def _quantiser(node: Node) -> _Quantiser | None:
 
 def _with_number(node: Node, operator: Op) -> tuple[Node, float | None]:
     """The `x` and `c` for which `node` is `operator(x, c)`, or else the node itself."""
-    if node.op is operator and node.inputs[0].shape == node.shape:
-        x, number = node.inputs
-        if number.is_constant and number.data is not None and number.size == 1:
-            return x, float(number.data.item())
-    return node, None
+    matches = node.op is operator and node.inputs[0].shape == node.shape
+    number = scalar_value(node.inputs[1]) if matches else None
+    return (node, None) if number is None else (node.inputs[0], float(number))
 
 
 def _pooled_first(quantiser: _Quantiser) -> Node | None:
@@ -77,35 +78,30 @@ def _pooled_first(quantiser: _Quantiser) -> Node | None:
     pooled, scale = _with_number(quantiser.steps, div)
     if pooled.op is not pool or pooled.attributes["combiner"] != "max" or scale is None or not scale > 0:
         return None
-    linear = _linear(pooled.inputs[0])
-    if linear is None or len(linear.terms) != 1:
+    affine = _affine(pooled.inputs[0])
+    if affine is None or len(affine.terms) != 1:
         return None
-    ((stored, factor),) = linear.terms
-    same = np.all(factor == scale) and np.all(linear.offset == -quantiser.zero * scale)
-    if (
-        not same
-        or stored.dtype is not quantiser.dtype
-        or stored.dtype.limits != (quantiser.low, quantiser.high)
-    ):
-        return None
-    return pool(stored, **pooled.attributes)
+    ((stored, factor),) = affine.terms
+    same = np.all(factor == scale) and np.all(affine.offset == -quantiser.zero * scale)
+    unclipped = stored.dtype is quantiser.dtype and stored.dtype.limits == (quantiser.low, quantiser.high)
+    return pool(stored, **pooled.attributes) if same and unclipped else None
 
 
 @dataclass(frozen=True)
-class _Linear:
+class _Affine:
     """`offset` plus the sum of some tensors of integers, each times its factor."""
 
     terms: tuple[tuple[Node, Array], ...]
     offset: Array
 
-    def __add__(self, other: "_Linear") -> "_Linear":
-        return _Linear(self.terms + other.terms, self.offset + other.offset)
+    def __add__(self, other: "_Affine") -> "_Affine":
+        return _Affine(self.terms + other.terms, self.offset + other.offset)
 
-    def __mul__(self, factor: Array | float) -> "_Linear":
-        return _Linear(tuple((node, each * factor) for node, each in self.terms), self.offset * factor)
+    def __mul__(self, factor: Array | float) -> "_Affine":
+        return _Affine(tuple((node, each * factor) for node, each in self.terms), self.offset * factor)
 
     @property
-    def reach(self) -> float:
+    def bound(self) -> float:
         """No value is larger."""
         sizes = (abs(factor) * _largest(x) for x, factor in self.terms)
         return float(np.max(sum(sizes, abs(self.offset)), initial=0))
@@ -130,8 +126,8 @@ def _folded(quantiser: _Quantiser) -> Node | None:
     value, scale = _with_number(quantiser.steps, div)
     value, ceiling = _with_number(value, minimum)
     value, floor = _with_number(value, maximum)
-    linear, scale = _linear(value), 1.0 if scale is None else scale
-    if linear is None or not 0 < scale < np.inf or all(np.all(factor == 1) for _, factor in linear.terms):
+    affine, scale = _affine(value), 1.0 if scale is None else scale
+    if affine is None or not 0 < scale < np.inf or all(np.all(factor == 1) for _, factor in affine.terms):
         return None
     # Quantising keeps order, so a ReLU or a clip before it only moves its bounds.
     zero, low, high = quantiser.zero, quantiser.low, quantiser.high
@@ -139,11 +135,11 @@ def _folded(quantiser: _Quantiser) -> Node | None:
         high = float(np.clip(np.rint(np.float32(ceiling) / np.float32(scale)) + zero, low, high))
     if floor is not None:
         low = float(np.clip(np.rint(np.float32(floor) / np.float32(scale)) + zero, low, high))
-    linear *= 1 / scale
-    if not (low <= high and linear.reach < LARGEST_FLOAT):
+    affine *= 1 / scale
+    if not (low <= high and affine.bound < LARGEST_FLOAT):
         return None
-    steps = linear.built()
-    if linear.reach > LARGEST_LEVEL:
+    steps = affine.built()
+    if affine.bound > LARGEST_LEVEL:
         steps = _clipped(steps, low - zero, high - zero)
     levels = add(nearest_integer(steps), scalar(zero, int32)) if zero else nearest_integer(steps)
     return cast(_clipped(levels, low, high), dtype=quantiser.dtype)  # x86 clamps as it narrows
@@ -153,20 +149,20 @@ def _clipped(x: Node, low: float, high: float) -> Node:
     return minimum(maximum(x, scalar(low, x.dtype)), scalar(high, x.dtype))
 
 
-def _linear(node: Node, steps: int = MOST_STEPS) -> _Linear | None:
+def _affine(node: Node, steps: int = MOST_STEPS) -> _Affine | None:
     if node.is_constant and node.data is not None and node.data.size <= SMALL_CONSTANT:
-        return _Linear((), node.data.astype(np.float64))
+        return _Affine((), node.data.astype(np.float64))
     if node.op is cast and node.inputs[0].dtype.is_integer:
         return _integers(node.inputs[0])
     if node.op is conv and all(map(_is_within_int16, node.inputs)):
-        return _Linear(((node, np.array(1.0)),), np.array(0.0))
+        return _Affine(((node, np.array(1.0)),), np.array(0.0))
     if node.op not in (add, mul) or steps == 0:
         return None
-    a, b = (_linear(operand, steps - 1) for operand in node.inputs)
+    a, b = (_affine(operand, steps - 1) for operand in node.inputs)
     if a is None or b is None or (node.op is mul and a.terms and b.terms):
         return None
     result = a + b if node.op is add else a * b.offset if a.terms else b * a.offset
-    return result if result.reach < LARGEST_FLOAT else None
+    return result if result.bound < LARGEST_FLOAT else None
 
 
 def _is_within_int16(node: Node) -> bool:
@@ -175,12 +171,12 @@ def _is_within_int16(node: Node) -> bool:
     return node.op is cast and node.inputs[0].dtype is int16
 
 
-def _integers(node: Node) -> _Linear:
+def _integers(node: Node) -> _Affine:
     """See through widening to int32, and through then subtracting zero points, which cannot wrap."""
     inner, offset = node, 0.0
     while (parts := _with_number(inner, sub))[1] is not None:
         inner, offset = parts[0], offset - parts[1]
     widens = inner.op is cast and inner.dtype is int32 and inner.inputs[0].dtype in (int8, uint8, int16)
     if widens and abs(offset) <= LARGEST_ZERO:
-        return _Linear(((inner.inputs[0], np.array(1.0)),), np.array(offset))
-    return _Linear(((node, np.array(1.0)),), np.array(0.0))
+        return _Affine(((inner.inputs[0], np.array(1.0)),), np.array(offset))
+    return _Affine(((node, np.array(1.0)),), np.array(0.0))

@@ -1,5 +1,7 @@
 """Chooses layouts: keeps images channels-last from one convolution to the next.
 
+    conv(to_nhwc(relu(to_nchw(conv(x, v)))), w)    ->    conv(relu(conv(x, v)), w)
+
 The importer wraps each convolution and pool in transposes. Moving a transpose later, past every operator that
 does not care about layout, brings it up against the next one's, and the two cancel.
 """

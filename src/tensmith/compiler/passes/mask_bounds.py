@@ -13,7 +13,8 @@ from itertools import pairwise
 import numpy as np
 
 from tensmith.base.dtypes import int64
-from tensmith.compiler.passes.softmax_form import find_softmax, is_number
+from tensmith.compiler.passes.simplify import scalar_value
+from tensmith.compiler.passes.softmax_form import find_softmax
 from tensmith.ir.expr.size import Size, at_most
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
@@ -81,9 +82,9 @@ def _bounded(logits: Node) -> Node:
 def _peel(choice: Node) -> tuple[Node, Node] | None:
     """The condition and the operand of a `where` that gives minus infinity unless the condition holds."""
     condition, then, otherwise = choice.inputs
-    if is_number(otherwise, -math.inf) and then.shape == choice.shape:
+    if scalar_value(otherwise) == -math.inf and then.shape == choice.shape:
         return condition, then
-    if is_number(then, -math.inf) and otherwise.shape == choice.shape:
+    if scalar_value(then) == -math.inf and otherwise.shape == choice.shape:
         return _negated(condition), otherwise
     return None
 

@@ -55,19 +55,21 @@ def as_quantised(node: Node, views: int = 0) -> Quantised | None:
             return None
         zero, scale = (part and settle(reshaped(part, ())) for part in (inner.zero, inner.scale))
         return Quantised(node.op(inner.stored, **node.attributes), zero, scale)
+    levels, zero, scale = split_dequantisation(node)
+    if levels is None or (zero is not None and not is_byte_valued(zero)):
+        return None
+    return Quantised(levels.inputs[0], zero, scale)
+
+
+def split_dequantisation(node: Node) -> tuple[Node | None, Node | None, Node | None]:
+    """The parts of `(levels - zero) * scale`, each if it is there. `levels` is bytes, cast to int32."""
     shape, scale, zero = node.shape, None, None
     if node.op is mul and node.dtype is float32 and node.inputs[0].op is cast:
         node, scale = node.inputs[0].inputs[0], node.inputs[1]
-    if node.op is sub and node.dtype is int32 and is_byte_valued(node.inputs[1]):
+    if node.op is sub:
         node, zero = node.inputs
-    if (
-        node.op is cast
-        and node.dtype is int32
-        and node.inputs[0].dtype in (int8, uint8)
-        and node.shape == shape
-    ):
-        return Quantised(node.inputs[0], zero, scale)
-    return None
+    widens = node.op is cast and node.dtype is int32 and node.inputs[0].dtype in (int8, uint8)
+    return node if widens and node.shape == shape else None, zero, scale
 
 
 def is_byte_valued(node: Node) -> bool:

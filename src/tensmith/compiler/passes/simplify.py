@@ -35,7 +35,7 @@ def merge_views(node: Node) -> Node:
     return _operand_unchanged(node) or node
 
 
-def _scalar(node: Node) -> float | None:
+def scalar_value(node: Node) -> float | None:
     return node.data.item() if node.data is not None and node.is_constant and node.size == 1 else None
 
 
@@ -58,7 +58,7 @@ def _passes_through(node: Node, slot: int) -> bool:
     if node.op is pad:
         return slot == 0 and all(amount == 0 for amount in attributes["before"])
     if node.op in (add, mul) or (node.op in (sub, div, power) and slot == 0):
-        other = _scalar(node.inputs[1 - slot])
+        other = scalar_value(node.inputs[1 - slot])
         if node.op in (mul, div, power):
             return other == 1
         # -0.0 + 0.0 is 0.0, so only one of the two zeros is neutral.
@@ -69,7 +69,7 @@ def _passes_through(node: Node, slot: int) -> bool:
 def _small_power(node: Node) -> Node | None:
     if node.op is not power or node.dtype.is_half or node.shape != node.inputs[0].shape:
         return None
-    x, exponent = node.inputs[0], _scalar(node.inputs[1])
+    x, exponent = node.inputs[0], scalar_value(node.inputs[1])
     if exponent == -1:
         return div(constant(1, x.dtype), x)
     if exponent not in SMALL_POWERS:
@@ -82,7 +82,7 @@ def _with_scalar(node: Node, operator: Op, value: float) -> Node | None:
     """The `x` for which `node` is `operator(x, value)`, to within float32's rounding of `value`."""
     if node.op is operator:
         for slot in (0,) if operator is div else (0, 1):
-            found = _scalar(node.inputs[1 - slot])
+            found = scalar_value(node.inputs[1 - slot])
             if found is not None and math.isclose(found, value, rel_tol=2**-23):
                 return node.inputs[slot]
     return None
@@ -100,7 +100,7 @@ def _written_out_gelu(node: Node) -> Node | None:
                 continue
             scaled = error.inputs[0]
             x = _with_scalar(scaled, div, math.sqrt(2)) or _with_scalar(scaled, mul, math.sqrt(0.5))
-            if x is not None and x in factors and 0.5 in map(_scalar, factors) and x.shape == node.shape:
+            if x is not None and x in factors and 0.5 in map(scalar_value, factors) and x.shape == node.shape:
                 with origin(name for part in (scaled, error, factor, inner, node) for name in part.sources):
                     return gelu(x)
     return None

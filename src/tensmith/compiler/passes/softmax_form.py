@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tensmith.compiler.passes.simplify import scalar_value
 from tensmith.ir.graph.node import Node
 from tensmith.ops.elementwise import div, exp, exp_of_nonpositive, is_nan, maximum, mul, sub, where
 from tensmith.ops.reduction import reduce
@@ -22,7 +23,7 @@ class Softmax:
 
 def find_softmax(weights: Node) -> Softmax | None:
     """The softmax along the last axis whose result is `weights`, if there is one."""
-    hides_nan = weights.op is where and is_number(weights.inputs[1], 0)
+    hides_nan = weights.op is where and scalar_value(weights.inputs[1]) == 0
     if hides_nan:
         test, _, weights = weights.inputs
         if test.op is not is_nan or test.inputs[0] is not weights:
@@ -43,15 +44,11 @@ def find_softmax(weights: Node) -> Softmax | None:
     if not shift.shape == factor.shape == row_max.shape:
         return None
     # Only a plain division makes all of a row NaN whenever any of it is. Under a floor, its sum may be zero.
-    inverse = factor.op is div and is_number(factor.inputs[0], 1) and factor.inputs[1] is row_sum
+    inverse = factor.op is div and scalar_value(factor.inputs[0]) == 1 and factor.inputs[1] is row_sum
     plain = shift is row_max and (factor is row_sum if weights.op is div else inverse)
     if hides_nan and not plain:
         return None
     return Softmax(logits, row_max, shift, row_sum, factor, weights.op is div, hides_nan)
-
-
-def is_number(node: Node, value: float) -> bool:
-    return node.is_constant and node.data is not None and node.size == 1 and node.data.item() == value
 
 
 def _reduces(node: Node, source: Node, *combiners: str) -> bool:

@@ -1,5 +1,7 @@
 """Puts products with weights on the CPU's dot-product instructions.
 
+    matmul((x - zero) * s, w * t)    ->    (matmul(x, w, dot=dot_uint8_int8) - zero * sum(w)) * (s * t)
+
 A quantised product arrives as an int32 product of centred operands, or as a float product of dequantised
 ones. Either becomes a product of bytes or of 16-bit integers whose int32 sums are exact.
 """
@@ -17,14 +19,7 @@ from tensmith.base.target import Target
 from tensmith.compiler.fusion.group import is_depthwise, is_product
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.passes.quantised_operands import Quantised, as_quantised, is_byte_valued
-from tensmith.ir.expr.dots import (
-    BFLOAT16_PAIRS,
-    BYTE_PAIRS,
-    INT16_PAIRS,
-    MIXED_BYTES,
-    SIGNED_BYTES,
-    Dot,
-)
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS, BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, Dot
 from tensmith.ir.expr.size import Size, at_most, estimate, maximum, product
 from tensmith.ir.graph.evaluate import evaluate, static_shape
 from tensmith.ir.graph.graph import Graph, rewrite
@@ -72,15 +67,17 @@ def use_dots(
         if is_depthwise(node):
             return _with_dot(node, None)
         for dot in dots:
-            if _takes_whole_lanes(node, dot) and (narrow := _with_dot(node, dot)):
+            if _takes_whole_lanes(node, dot) and (rewritten := _with_dot(node, dot)):
                 if prefers_winograd(node, dot) and _suits_winograd(node):
-                    return _with_dot(
-                        replace(node, attributes={**node.attributes, "winograd": True}), INT16_PAIRS
-                    )
-                return narrow
+                    return _with_dot(_with_attributes(node, winograd=True), INT16_PAIRS)
+                return rewritten
         return None
 
     return rewrite(graph, rule)
+
+
+def _with_attributes(node: Node, **changed: object) -> Node:
+    return replace(node, attributes={**node.attributes, **changed})
 
 
 def _share_centring(graph: Graph) -> Graph:
@@ -186,9 +183,7 @@ def _padded_with(x: Node, zero: Node, node: Node) -> tuple[Node, Node]:
     before = (0, *(window.before for window in windows), 0)
     after = (0, *(maximum(window.reach - extent, 0) for window, extent in zip(windows, x.shape[1:])), 0)
     unpadded = tuple(replace(window, before=0) for window in windows)
-    return pad(x, zero, before=before, after=after), replace(
-        node, attributes={**node.attributes, "windows": unpadded}
-    )
+    return pad(x, zero, before=before, after=after), _with_attributes(node, windows=unpadded)
 
 
 def _product(node: Node, x: Node, w: Node, dot: Dot) -> Node:
@@ -215,18 +210,13 @@ def _lines_as_lanes(x: Node, w: Node, node: Node, length: int) -> tuple[Node, No
     *outer, window = node.attributes["windows"]
     *taps, size, channels, filters = static_shape(w.shape)
     strides = window.count + -(-size // window.stride) - 1
-    x = pad_axis(
-        x,
-        scalar(0, x.dtype),
-        x.rank - 2,
-        window.before,
-        strides * window.stride - window.before - x.shape[-2],
-    )
+    after = strides * window.stride - window.before - x.shape[-2]
+    x = pad_axis(x, scalar(0, x.dtype), x.rank - 2, window.before, after)
     step, lanes = window.stride * channels // length, -(-size * channels // length)
     w = reshaped(w, (*taps, size * channels, filters))
     w = pad_axis(w, scalar(0, w.dtype), len(taps), 0, -size * channels % length)
     return (
         reshaped(x, (*x.shape[:-2], strides * step, length)),
         reshaped(w, (*taps, lanes, length, filters)),
-        replace(node, attributes={**node.attributes, "windows": (*outer, Window(lanes, window.count, step))}),
+        _with_attributes(node, windows=(*outer, Window(lanes, window.count, step))),
     )

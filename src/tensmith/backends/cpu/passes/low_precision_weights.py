@@ -1,4 +1,8 @@
-"""Keeps a matmul's weight in the 16-bit floats or the codes that the model stores."""
+"""Keeps a matmul's weight in the 16-bit floats or the quantised codes that the model stores.
+
+matmul(x, cast(w16, float32))        ->    linear(x, transpose(w16))
+matmul(x, (codes - zero) * scale)    ->    linear(x, packed codes, scales, zeros)
+"""
 
 from functools import reduce
 
@@ -8,12 +12,13 @@ from tensmith.backends.cpu.isa import isa_of
 from tensmith.base.dtypes import float32, int8, int32, uint8
 from tensmith.base.target import Target
 from tensmith.compiler.passes.fold_constants import find_weights
+from tensmith.compiler.passes.quantised_operands import split_dequantisation
 from tensmith.ir.graph.evaluate import evaluate, static_shape
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, constant
 from tensmith.ops.contraction import matmul
 from tensmith.ops.creation import scalar
-from tensmith.ops.elementwise import add, cast, mul, sub
+from tensmith.ops.elementwise import add, cast, mul
 from tensmith.ops.linear import CODE_BITS, linear, quantized_linear
 from tensmith.ops.movement import reshape, reshaped, slice_, transpose
 from tensmith.ops.quantization import stored_bits
@@ -47,14 +52,8 @@ def _of_codes(x: Node, w: Node, by_output: bool) -> Node | None:
     outputs, inputs = static_shape(w.shape if by_output else w.shape[::-1])
     if w.op is reshape and w.inputs[0].rank == 3 and w.inputs[0].shape[0 if by_output else 2] == outputs:
         w = w.inputs[0]
-    if w.op is not mul or w.dtype is not float32 or w.inputs[0].op is not cast:
-        return None
-    levels, scale = w.inputs[0].inputs[0], w.inputs[1]
-    levels, zero = levels.inputs if levels.op is sub else (levels, scalar(0, int32))
-    if (levels.op, levels.dtype, levels.shape) != (cast, int32, w.shape):
-        return None
-    stored, bits = levels.inputs[0].dtype, stored_bits(levels.inputs[0])
-    if stored not in (int8, uint8) or bits not in CODE_BITS:
+    levels, zero, scale = split_dequantisation(w)
+    if levels is None or scale is None or (bits := stored_bits(levels.inputs[0])) not in CODE_BITS:
         return None
 
     def by_block(node: Node) -> Node:
@@ -64,7 +63,8 @@ def _of_codes(x: Node, w: Node, by_output: bool) -> Node | None:
             return reshaped(node, shape if w.rank == 3 else (shape[0], 1, shape[1]))
         return transpose(reshaped(node, (1,) * (3 - w.rank) + shape), order=(2, 0, 1))
 
-    shift = scalar(1 << bits - 1 if stored is int8 else 0, int32)
+    shift = scalar(1 << bits - 1 if levels.inputs[0].dtype is int8 else 0, int32)
+    zero = zero or scalar(0, int32)
     codes, zeros, scales = by_block(add(levels, shift)), by_block(add(zero, shift)), by_block(scale)
     if (zeros.shape[2], scales.shape[2]) != (1, 1) or codes.shape[2] * bits % 32:  # or it has no template
         return None

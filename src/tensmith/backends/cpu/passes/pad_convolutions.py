@@ -1,4 +1,4 @@
-"""Pads an input of few channels in memory, so that GEMM reads a whole line of the window as one run."""
+"""Pads an input of few channels in memory, so that GEMM reads a line of the window as one segment."""
 
 from dataclasses import replace
 
