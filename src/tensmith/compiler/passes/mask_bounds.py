@@ -1,7 +1,7 @@
 """Finds the range of keys that a mask lets each query see, so that attention can skip the others.
 
     logits = where(key <= query, s, -inf)    ->    mask_bounds(s, first=0, end=query + 1)
-    logits = s + [0, 0, 0, -1e4, -1e4]       ->    finite_mask_bounds(logits, first=0, end=3, limit=1250)
+    logits = s + [0, 0, 0, -1e4, ..., -1e4]  ->    finite_mask_bounds(logits, first=0, end=3, limit=1250)
 
 The bounds are ordinary nodes. A constant mask's are thus folded, and layers that share a mask share them.
 """

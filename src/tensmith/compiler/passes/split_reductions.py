@@ -1,6 +1,8 @@
-"""Reduces a large tensor to a few numbers in two steps, so that threads share it and sums round less.
+"""Reduces a large tensor to a few numbers in two steps.
 
-sum(x[1048576])    ->    sum(sum(reshape(x, [256, 4096]), axis=1))
+    sum(x: float32[1048576])    ->    sum(sum(reshape(x, [256, 4096]), axis=1))
+
+Threads can then share the work, and sums round less.
 """
 
 from tensmith.ir.expr.size import ceil_div, estimate, product

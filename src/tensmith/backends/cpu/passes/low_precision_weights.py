@@ -1,7 +1,9 @@
 """Keeps a matmul's weight in the 16-bit floats or the quantised codes that the model stores.
 
-matmul(x, cast(w16, float32))        ->    linear(x, transpose(w16))
-matmul(x, (codes - zero) * scale)    ->    linear(x, packed codes, scales, zeros)
+    matmul(x, cast(w16, float32))        ->    linear(x, transpose(w16))
+    matmul(x, (codes - zero) * scale)    ->    linear(x, packed codes, scales, zeros)
+
+That saves memory, and a few rows run as much faster as the weight is smaller.
 """
 
 from functools import reduce
@@ -25,7 +27,6 @@ from tensmith.ops.quantization import stored_bits
 
 
 def keep_low_precision_weights(graph: Graph, target: Target) -> Graph:
-    """That saves memory, and a few rows run as much faster as the weight is smaller."""
     if isa_of(target).rounds_to_bfloat16:  # which is faster for many rows
         return graph
     weights = find_weights(graph)

@@ -6,7 +6,7 @@
 Widening each result would take as long as the multiply. So several steps are summed in 16 bits, and widened
 once. That is exact if no part of the sum can pass 32767, which Cauchy and Schwarz settle: it is at most the
 norm of the left bytes times that of the positive weights, or of the negative ones. A panel holds the largest
-left norm that its weights can bear, and a tile's norms are measured as its rows are copied.
+left norm that its weights can bear, and a tile's norms are measured as its rows are packed.
 
 The depth is taken in runs of four steps. Each takes the first of these that is exact: one sum for it and its
 neighbour, one for itself, one for each step, or one for each four bits of the left bytes, which always fits.

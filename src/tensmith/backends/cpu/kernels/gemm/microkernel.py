@@ -1,9 +1,11 @@
-"""The GEMM microkernel. It keeps a register tile of MR by NR sums, which are `Tile.rows` and `Tile.width`.
+"""The GEMM microkernel, which keeps a register tile of MR by NR sums.
 
-for k in range(depth):
-    b = right[k, :]                 # NR numbers of a packed panel, in `Tile.vectors` registers
-    for row in range(MR):           # unrolled
-        sums[row, :] += left[row][k] * b    # a broadcast; the left operand is read where it lies
+    for k in range(depth):
+        b = right[k, :]                         # a row of a packed panel, in `Tile.vectors` registers
+        for row in range(MR):                   # unrolled
+            sums[row, :] += left[row][k] * b    # a broadcast
+
+MR and NR are `Tile.rows` and `Tile.width`. The left operand is read where it lies.
 """
 
 from collections.abc import Callable, Sequence
