@@ -90,7 +90,7 @@ def quantised():
     return parse(graph, w=weight), _normal(6, x=(7, 64))
 
 
-def narrow_weights():
+def low_precision_weights():
     """Products with 4-bit and 8-bit codes and with bfloat16. Rounding these inputs loses nothing."""
     random, x = np.random.default_rng(8), lang.var("x", ("m", 96))
     scales = random.uniform(0.5, 1, (21, 3)).astype(np.float16)

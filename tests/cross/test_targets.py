@@ -64,7 +64,7 @@ def test_integers_of_every_width_are_exact(target):
         for dtype in ("int8", "uint8", "int16", "uint32", "int64"):
             assert_matches_host(session, *models.integer_arithmetic(dtype))
         assert_matches_host(session, *models.casts())
-        assert_matches_host(session, *models.narrow_weights())
+        assert_matches_host(session, *models.low_precision_weights())
 
 
 def test_a_hexagon_kernel_keeps_its_tile_in_the_scratchpad(tmp_path, monkeypatch):
@@ -86,7 +86,7 @@ def test_a_hexagon_kernel_keeps_its_tile_in_the_scratchpad(tmp_path, monkeypatch
 
 def test_products_of_bytes_use_sdot_where_the_cpu_has_it(tmp_path):
     with logged("aarch64:cortex-a76", "qemu-aarch64 -cpu cortex-a76", tmp_path / "log") as session:
-        for make in (models.integers, models.quantised, models.narrow_weights):
+        for make in (models.integers, models.quantised, models.low_precision_weights):
             assert_matches_host(session, *make())
         assert_matches_host(session, *models.requantised("uint8"))
     # QEMU's disassembler is older than the instruction, so look for its encodings: by vector, and by lane.

@@ -11,7 +11,7 @@ from tensmith.base.dtypes import DType, float32, int64, pointer, uint8
 from tensmith.base.host import host_target
 from tensmith.base.target import Target
 from tensmith.compiler.observer import Observer
-from tensmith.compiler.vm.program import Buffer, Call, Program
+from tensmith.compiler.vm.program import Buffer, KernelCall, Program
 from tensmith.compiler.vm.writer import write_artifact
 from tensmith.ir.expr.scalar import equal, expr, in_range
 from tensmith.ir.expr.size import Check, Size, product, symbol
@@ -35,12 +35,12 @@ def kernel(name: str, dtypes: Sequence[DType], body: Callable[..., None]) -> Fun
     return b.finish()
 
 
-def call(function: Function, *buffers: Buffer, **fields: object) -> Call:
+def call(function: Function, *buffers: Buffer, **fields: object) -> KernelCall:
     """A call with one task for each element of its result."""
     count = product(buffers[-1].shape)
     defaults = {"sizes": (), "tasks": count, "scratch_bytes": 0, "flops": count, "bytes": 12 * count}
     defaults |= {"nodes": (f"{function.name}_node",), "failures": ()}
-    return Call(function.name, function, buffers, **(defaults | fields))
+    return KernelCall(function.name, function, buffers, **(defaults | fields))
 
 
 def _add(i: Size, context: Array, sizes: Array, x: Array, y: Array, out: Array) -> None:
@@ -73,7 +73,7 @@ GATHER = kernel("gather", [float32, int64, float32], _gather)
 REPORT_SIZES = kernel("report_sizes", [int64], _report_sizes)
 
 
-def copy(source: Buffer, result: Buffer) -> Call:
+def copy(source: Buffer, result: Buffer) -> KernelCall:
     return call(COPY_BYTES, source, result, tasks=product(result.shape) * result.dtype.itemsize)
 
 

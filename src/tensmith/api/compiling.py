@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from tensmith.api.cache import Cache
 from tensmith.api.digests import digest_compiler
+from tensmith.api.lang_source import LangSource
 from tensmith.api.model import Model
 from tensmith.api.options import Options, Shapes, checked_options
-from tensmith.api.programs import Program
 from tensmith.api.sources import Source, SourceLike
 from tensmith.base.errors import ModelError, TensmithError
 from tensmith.base.target import Target
@@ -33,7 +33,7 @@ Watch: TypeAlias = "Callable[[], AbstractContextManager[Observer | None]]"  # en
 
 
 def compile(
-    source: "SourceLike | Program | ExportedProgram",
+    source: "SourceLike | LangSource | ExportedProgram",
     *,
     shapes: Shapes | None = None,
     target: str | Target = "host",
@@ -56,7 +56,7 @@ def compile(
     """
     options = checked_options(shapes, target, precision, tuning, donate)
     threads = checked_threads(threads)
-    if isinstance(source, Program):
+    if isinstance(source, LangSource):
         return _uncached(threads, partial(source._write_model, options))
     if (export := sys.modules.get("torch.export")) and isinstance(source, export.ExportedProgram):
         from tensmith.api.traced import exported_writer

@@ -14,7 +14,7 @@ from tensmith.compiler.kernels.choices import Tuning
 from tensmith.compiler.kernels.library import KernelLibrary, describe
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.passes.fold_constants import find_weights
-from tensmith.compiler.vm.program import Buffer, Call, Program
+from tensmith.compiler.vm.program import Buffer, KernelCall, Program
 from tensmith.compiler.vm.weights import Weights
 from tensmith.ir.expr.size import Size, minimum, product
 from tensmith.ir.graph.graph import Graph, trace
@@ -51,13 +51,13 @@ def lower(graph: Graph, shared: Shared, observer: Observer) -> Program:
             )
         return buffers[node, packing]
 
-    def call(group: Group, result: Buffer) -> Call:
+    def call(group: Group, result: Buffer) -> KernelCall:
         kernel, nodes = shared.kernels.kernel_for(group, observer)
         read = [buffer(nodes[place], packing) for place, packing in kernel.operands]
         common = [Buffer("temporary", "%shared", uint8, (kernel.shared_bytes,))] * (kernel.shared_bytes != 0)
         written = group.root.inputs[1] if group.in_place else group.root
         working = group.members - {group.root} if group.in_place else group.members
-        return Call(
+        return KernelCall(
             name=describe(group),
             kernel=kernel.function,
             buffers=(*read, *common, result),

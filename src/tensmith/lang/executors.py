@@ -12,7 +12,7 @@ from tensmith.base.errors import ClosedError, InputError, ModelError
 from tensmith.base.host import require_supported_host
 from tensmith.base.resources import Closeable, Resource, close_all
 from tensmith.base.target import Target
-from tensmith.compiler.interpreter.machine import Interpreter, Program, require_runnable
+from tensmith.compiler.interpreter.machine import InterpretedModule, Interpreter, require_runnable
 from tensmith.compiler.pipeline import compile_module
 from tensmith.lang.control import let
 from tensmith.lang.expressions import Const, Expr, Function, Global, Tuple, Var, free_in
@@ -93,7 +93,7 @@ class Executor(Closeable):
 
     def _build(self, lowered: Lowered) -> Prepared:
         if self._interpreter is not None:
-            return Prepared(lowered, Program(self._interpreter, lowered.module))
+            return Prepared(lowered, InterpretedModule(self._interpreter, lowered.module))
         with scratch_file() as file:
             host_functions = compile_module(lowered.module, self._backend, file)
             file.flush()

@@ -12,7 +12,7 @@ import numpy as np
 from tensmith.api.timing import Timing, measure
 from tensmith.base.errors import ClosedError, InputError, UnsupportedError
 from tensmith.base.resources import Closeable
-from tensmith.compiler.interpreter.machine import Program
+from tensmith.compiler.interpreter.machine import InterpretedModule
 from tensmith.ir.graph.control import result_of
 from tensmith.ir.graph.types import FunctionType, TensorType, TupleType, Type, alike
 from tensmith.lang.expressions import Const, Expr
@@ -28,7 +28,7 @@ from tensmith.runtime.values import Closure, Value
 class Prepared:
     """`code` runs it, until it is closed."""
 
-    def __init__(self, lowered: Lowered, code: Executable | Program) -> None:
+    def __init__(self, lowered: Lowered, code: Executable | InterpretedModule) -> None:
         self.labels = lowered.labels
         self.parameters: dict[str, list[tuple[str, Type]]] = {}
         self.types: dict[str, FunctionType] = {}
@@ -36,7 +36,7 @@ class Prepared:
             inputs = each.graph.inputs[: -each.captures or None]
             self.parameters[name] = [(node.name or "", node.type) for node in inputs]
             self.types[name] = FunctionType(tuple(node.type for node in inputs), result_of(each.graph).type)
-        self.code: Executable | Program | None = code
+        self.code: Executable | InterpretedModule | None = code
         self.users: weakref.WeakSet[PreparedFunction] = weakref.WeakSet()
 
     def close(self) -> None:

@@ -11,7 +11,6 @@ from tensmith.ir.expr import size
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import Node, constant, require
 from tensmith.ops.arithmetic import reciprocal
-from tensmith.ops.contraction import matmul
 from tensmith.ops.creation import iota, scalar, settle
 from tensmith.ops.elementwise import (
     add,
@@ -28,6 +27,7 @@ from tensmith.ops.elementwise import (
 )
 from tensmith.ops.movement import concat, reshaped, slice_, sliced, transpose
 from tensmith.ops.precision import convert, rounds_once, widen
+from tensmith.ops.products import matmul
 from tensmith.ops.reduction import reduce, total
 
 

@@ -5,11 +5,11 @@ from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.scalar import Expr, equal, in_range, less
 from tensmith.ir.expr.size import Size, ceil_div, product
 from tensmith.ir.graph.node import Node, op, require
-from tensmith.ops.contraction import conv, matmul
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import add, mul
 from tensmith.ops.interpolation import sample, taps_around
 from tensmith.ops.movement import along, flip, reshaped, sliced, transpose
+from tensmith.ops.products import conv, matmul
 from tensmith.ops.windows import Window
 
 

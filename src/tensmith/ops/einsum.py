@@ -10,10 +10,10 @@ from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import product
 from tensmith.ir.graph.node import Node, op, require, require_equal
 from tensmith.ops.broadcasting import broadcast_shapes
-from tensmith.ops.contraction import matmul
 from tensmith.ops.elementwise import mul
 from tensmith.ops.movement import expand, reshaped, transpose
 from tensmith.ops.precision import rounds_once
+from tensmith.ops.products import matmul
 from tensmith.ops.reduction import total
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")

@@ -10,11 +10,11 @@ from tensmith.ir.expr.formula import Formula, Tensor, compute
 from tensmith.ir.expr.scalar import equal, select
 from tensmith.ir.expr.size import Size, maximum, product
 from tensmith.ir.graph.node import Node, op, require_at_most
-from tensmith.ops.contraction import matmul
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import FLOATS, cos, div, elementwise, mul, sin, sub
 from tensmith.ops.movement import concat, pad_axis, reshaped, sliced, transpose
 from tensmith.ops.precision import convert
+from tensmith.ops.products import matmul
 from tensmith.ops.reduction import total
 
 _LONGEST_PRODUCT = 64  # beyond this, two passes cost less than one

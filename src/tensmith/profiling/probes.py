@@ -10,7 +10,7 @@ from tensmith.backends.cpu.isa import isa_of
 from tensmith.base.dtypes import float32, int64, pointer
 from tensmith.base.target import Target
 from tensmith.compiler.observer import Observer
-from tensmith.compiler.vm.program import Buffer, Call, Program
+from tensmith.compiler.vm.program import Buffer, KernelCall, Program
 from tensmith.compiler.vm.writer import write_artifact
 from tensmith.ir.expr.scalar import fma
 from tensmith.ir.expr.size import symbol
@@ -73,7 +73,7 @@ def _artifact(
     with b.loop(end, "task", begin=begin) as index:
         task(b, source.shifted(index * row), result.shifted(index * lanes))
     x, y = Buffer("input", "x", float32, (tasks, row)), Buffer("output", "y", float32, (tasks, lanes))
-    call = Call(
+    call = KernelCall(
         name=name,
         kernel=b.finish(),
         buffers=(x, y),

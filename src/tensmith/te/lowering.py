@@ -9,7 +9,7 @@ from tensmith.base.dtypes import DType, int64, uint8
 from tensmith.base.target import Target
 from tensmith.compiler.fusion.group import Group
 from tensmith.compiler.kernels.builder import KernelRequest
-from tensmith.compiler.vm.program import Buffer, Call, Program
+from tensmith.compiler.vm.program import Buffer, KernelCall, Program
 from tensmith.ir.expr.index import Index, Shape
 from tensmith.ir.expr.scalar import Expr, equal, select
 from tensmith.ir.expr.size import Check, Size, at_most, minimum
@@ -41,7 +41,7 @@ def lower(
             nodes[stage] = op(*(nodes[operand] for operand in plan.inputs))
     buffers = {node: Buffer("input", str(node.name), node.dtype, node.shape) for node in inputs}
     names = {stage: name for name, stage in outputs.items()}
-    calls: list[Call] = []
+    calls: list[KernelCall] = []
     all_checks = list(checks)
     for stage, plan in plans.items():
         if plan.home is None and not plan.inlined:
@@ -123,7 +123,7 @@ class _StagedKernel(CpuBuilder):
         self._stages = list(stages.values())
         self._nodes = {part: nodes[key] for key, part in made.items()}
 
-    def call(self, buffers: Mapping[Node, Buffer]) -> Call:
+    def call(self, buffers: Mapping[Node, Buffer]) -> KernelCall:
         root, nodes = self._stages[-1], list(self._nodes.values())
         assert root.loops is not None
         schedule, emitter = root.loops(root.shape), Emitter(self.b, self, self._stages)
@@ -132,7 +132,7 @@ class _StagedKernel(CpuBuilder):
         self.checks = list(dict.fromkeys(emitter.checks))
         kernel = self.finish({node: place for place, node in enumerate(nodes)})
         used = (*(nodes[place] for place, _ in kernel.operands), self.group.root)
-        return Call(
+        return KernelCall(
             name=root.name,
             kernel=kernel.function,
             buffers=tuple(buffers[node] for node in used),

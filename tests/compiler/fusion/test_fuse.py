@@ -1,9 +1,9 @@
 import numpy as np
 
 from tensmith.ir.graph.node import constant, origin
-from tensmith.ops.contraction import matmul
 from tensmith.ops.elementwise import add, exp, mul, neg, tanh
 from tensmith.ops.movement import concat, flip, reshape, slice_, transpose
+from tensmith.ops.products import matmul
 from tensmith.ops.reduction import reduce
 from tests.compiler.harness import HOST_TARGETS, call_names, check, normal, program_of, tensor
 

@@ -9,9 +9,9 @@ from tensmith.compiler.interpreter.machine import Interpreter
 from tensmith.ir.expr.size import symbol
 from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import constant, origin, placeholder
-from tensmith.ops.contraction import matmul
 from tensmith.ops.elementwise import add, sub
 from tensmith.ops.indexing import gather
+from tensmith.ops.products import matmul
 
 WEIGHT = np.arange(12, dtype=np.float32).reshape(4, 3).T
 

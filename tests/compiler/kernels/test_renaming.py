@@ -3,9 +3,9 @@ import numpy as np
 import tensmith
 from tensmith import lang
 from tensmith.ir.expr.size import leaves
-from tensmith.ops.contraction import matmul
 from tensmith.ops.movement import transpose
 from tensmith.ops.normalization import softmax
+from tensmith.ops.products import matmul
 from tests.compiler.harness import program_of, tensor
 
 

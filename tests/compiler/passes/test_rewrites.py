@@ -10,10 +10,10 @@ from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.pipeline import optimise
 from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import constant
-from tensmith.ops.contraction import conv, matmul
 from tensmith.ops.elementwise import add, cast, div, erf, exp, mul, power, sub
 from tensmith.ops.movement import expand, repeat, reshape, slice_, transpose
 from tensmith.ops.normalization import group_norm
+from tensmith.ops.products import conv, matmul
 from tensmith.ops.reduction import reduce
 from tensmith.ops.resize import Method, Scaling, resize
 from tensmith.ops.windows import Window, pool

@@ -5,7 +5,7 @@ import pytest
 
 from tensmith.base.dtypes import uint8
 from tensmith.compiler.vm.arena import plan_arena
-from tensmith.compiler.vm.program import Buffer, Call
+from tensmith.compiler.vm.program import Buffer, KernelCall
 from tensmith.ir.expr.size import Size, estimate
 from tests.runtime.programs import COPY_BYTES, N, call
 
@@ -14,7 +14,7 @@ def temporary(size: Size) -> Buffer:
     return Buffer("temporary", "t", uint8, (size,))
 
 
-def extents(calls: list[Call], n: int) -> dict[Buffer, tuple[int, int]]:
+def extents(calls: list[KernelCall], n: int) -> dict[Buffer, tuple[int, int]]:
     placed: dict[Buffer, tuple[int, int]] = {}
     for placement in plan_arena(calls):
         start = max((placed[lower][1] for lower in placement.above), default=0)
@@ -22,7 +22,7 @@ def extents(calls: list[Call], n: int) -> dict[Buffer, tuple[int, int]]:
     return placed
 
 
-def random_calls(seed: int, count: int, reach: int) -> list[Call]:
+def random_calls(seed: int, count: int, reach: int) -> list[KernelCall]:
     """Each call reads up to three of the last `reach` results."""
     choices, buffers, calls = random.Random(seed), [], []
     for _ in range(count):

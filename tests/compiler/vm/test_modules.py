@@ -7,9 +7,9 @@ from tensmith.ir.graph import control as c
 from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import constant, placeholder
 from tensmith.ir.graph.types import TensorType
-from tensmith.ops.contraction import matmul
 from tensmith.ops.elementwise import add, tanh
 from tensmith.ops.movement import transpose
+from tensmith.ops.products import matmul
 from tensmith.runtime.values import Closure
 from tests.runtime.modules import INTEGER, VECTOR, M, N, branch, compiled, function, graph, repeat
 

@@ -8,8 +8,8 @@ from tensmith.compiler.fusion.group import Group, is_product
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, estimate
 from tensmith.ir.graph.node import Node
-from tensmith.ops.contraction import matmul
 from tensmith.ops.linear import linear
+from tensmith.ops.products import matmul
 from tensmith.ops.reduction import reduce
 
 LARGEST_HEAD = 512  # attention keeps each row's query and sums in cache

@@ -26,10 +26,10 @@ from tensmith.ir.expr.index import Index, flatten
 from tensmith.ir.expr.size import Size, atom_of, estimate, linear_in, product
 from tensmith.ir.graph.graph import Graph, reachable
 from tensmith.ir.graph.node import Node
-from tensmith.ops.contraction import matmul
 from tensmith.ops.elementwise import cast, sub
 from tensmith.ops.masks import finite_mask_bounds
 from tensmith.ops.movement import concat, pad
+from tensmith.ops.products import matmul
 from tensmith.ops.reduction import reduce
 
 DEEPEST_INLINING = 24  # bounds both a kernel's size and the recursion that builds it

@@ -9,9 +9,9 @@ from tensmith.ir.expr.scalar import Primitive
 from tensmith.ir.expr.size import Operation, Size, Variable, factors, leaves, lift, substitute
 from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lowering import bind_axes
-from tensmith.ops.contraction import conv, matmul
 from tensmith.ops.movement import reshape, transpose
 from tensmith.ops.overwriting import overwrite
+from tensmith.ops.products import conv, matmul
 from tensmith.ops.scatter import update_rows
 
 MOST_INDEX_OPERATIONS = 24  # each reshape in a chain can multiply them, and the time to compile with them

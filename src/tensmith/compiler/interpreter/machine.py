@@ -42,7 +42,7 @@ def require_runnable(target: Target) -> None:
 class Interpreter(Closeable):
     """Owns the kernels, each built when it is first met. They run on the calling thread.
 
-    It takes no lock, which a fork could find held. So close its `Program`s first: they wait for runs.
+    It takes no lock, which a fork could find held. So close its modules first: they wait for runs.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -51,7 +51,7 @@ class Interpreter(Closeable):
 
     def steps(self, graph: Graph, arrays: Sequence[Array | None]) -> Iterator[tuple[Node, Any]]:
         """Each node with its value, in order. The arrays are dense; None stands for an input's default."""
-        program = Program(self, Module({}))
+        program = InterpretedModule(self, Module({}))
         given = [_dense(node.data) if array is None else array for node, array in zip(graph.inputs, arrays)]
         frame = _Frame("main", None, {})
         match([(f"input '{node.name}'", x, node.type) for node, x in zip(graph.inputs, given)], frame.sizes)
@@ -85,7 +85,7 @@ class _Frame:
         self.variables: Mapping[str, Value] = {}
 
 
-class Program:
+class InterpretedModule:
     """A module's functions, with all that the interpreter has worked out about them."""
 
     def __init__(self, interpreter: Interpreter, module: Module) -> None:

@@ -18,9 +18,9 @@ from tensmith.compiler.passes.simplify import scalar_value
 from tensmith.ir.expr.size import estimate, product
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, Op, constant
-from tensmith.ops.contraction import conv
 from tensmith.ops.creation import SMALL_CONSTANT, scalar
 from tensmith.ops.elementwise import add, cast, div, maximum, minimum, mul, round_, sub
+from tensmith.ops.products import conv
 from tensmith.ops.quantization import multiply_add, nearest_integer
 from tensmith.ops.windows import pool
 

@@ -5,10 +5,10 @@ import numpy as np
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, origin
-from tensmith.ops.contraction import conv, matmul
 from tensmith.ops.creation import settle
 from tensmith.ops.elementwise import add, mul
 from tensmith.ops.movement import reshape
+from tensmith.ops.products import conv, matmul
 
 # Within these, a weight between 2**-102 and 2**103 neither vanishes nor overflows when it is scaled.
 SAFE_SCALES = (2.0**-24, 2.0**24)

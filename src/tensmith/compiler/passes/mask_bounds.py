@@ -18,7 +18,6 @@ from tensmith.compiler.passes.softmax_form import find_softmax
 from tensmith.ir.expr.size import Size, at_most
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
-from tensmith.ops.contraction import matmul
 from tensmith.ops.creation import iota, scalar, settle
 from tensmith.ops.elementwise import (
     absolute,
@@ -37,6 +36,7 @@ from tensmith.ops.elementwise import (
 )
 from tensmith.ops.masks import finite_mask_bounds, mask_bounds
 from tensmith.ops.movement import reshape
+from tensmith.ops.products import matmul
 from tensmith.ops.reduction import reduce
 
 FEWEST_KEYS = 32  # with fewer, there is too little to skip

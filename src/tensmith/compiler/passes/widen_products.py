@@ -3,8 +3,8 @@
 from tensmith.base.dtypes import float32
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
-from tensmith.ops.contraction import conv, matmul
 from tensmith.ops.elementwise import cast
+from tensmith.ops.products import conv, matmul
 
 
 def widen_products(graph: Graph) -> Graph:

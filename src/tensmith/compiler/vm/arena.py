@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from tensmith.compiler.vm.program import Buffer, Call
+from tensmith.compiler.vm.program import Buffer, KernelCall
 from tensmith.ir.expr.size import estimate
 from tensmith.runtime.abi import ALIGNMENT
 
@@ -27,7 +27,7 @@ class Placement:
     last_call: int
 
 
-def plan_arena(calls: Sequence[Call]) -> list[Placement]:
+def plan_arena(calls: Sequence[KernelCall]) -> list[Placement]:
     """A placement for each temporary, after those of the buffers that it lies above."""
     temporaries = [[b for b in dict.fromkeys(call.buffers) if b.role == "temporary"] for call in calls]
     last_calls = {buffer: index for index, buffers in enumerate(temporaries) for buffer in buffers}

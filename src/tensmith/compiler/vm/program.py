@@ -28,7 +28,7 @@ class Buffer:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class KernelCall:
     """One launch of `kernel(context, arguments, begin, end)` over the range from 0 to `tasks`."""
 
     name: str
@@ -52,7 +52,7 @@ class Program:
 
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
-    calls: tuple[Call, ...]
+    calls: tuple[KernelCall, ...]
     checks: tuple[Check, ...]  # must hold before any call runs
 
     @property

@@ -9,7 +9,7 @@ from tensmith.base.dtypes import DType
 from tensmith.compiler.vm.arena import plan_arena
 from tensmith.compiler.vm.instructions import Opcode
 from tensmith.compiler.vm.listing import Listing, plain
-from tensmith.compiler.vm.program import Buffer, Call, Program
+from tensmith.compiler.vm.program import Buffer, KernelCall, Program
 from tensmith.ir.expr.index import Shape
 from tensmith.runtime.abi import ALIGNMENT, Register
 from tensmith.runtime.manifest import Allocation, CallEntry, RegionEntry, Temporary
@@ -86,7 +86,7 @@ class RegionWriter:
         tops = dict.fromkeys(end for buffer, end in ends.items() if buffer not in covered)
         return temporaries, code.combine(Opcode.MAXIMUM, tops)
 
-    def _prepare(self, call: Call) -> None:
+    def _prepare(self, call: KernelCall) -> None:
         listing, code = self._listing, self._code
         listing.place = f"the work of '{call.name}'"
         as_bytes = code.apply(Opcode.DIVIDE, code.size(call.flops), code.constant(_FLOPS_PER_BYTE))
@@ -106,7 +106,7 @@ class RegionWriter:
             return Register.WEIGHTS, self._code.constant(self._listing.weights[buffer])
         return self._addresses[buffer]
 
-    def _describe(self, call: Call) -> CallEntry:
+    def _describe(self, call: KernelCall) -> CallEntry:
         size = self._code.size
         return CallEntry(
             name=call.name,

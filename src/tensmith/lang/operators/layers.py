@@ -9,8 +9,8 @@ from tensmith.lang.declarations import as_dtype
 from tensmith.lang.operation import operator, tensor
 from tensmith.lang.operators.arguments import axis_of, integer, known, several
 from tensmith.ops import attention as heads
-from tensmith.ops import contraction, normalization, pooling, quantization, windows
 from tensmith.ops import linear as stored
+from tensmith.ops import normalization, pooling, products, quantization, windows
 from tensmith.ops.creation import scalar
 from tensmith.ops.elementwise import add, div
 from tensmith.ops.movement import channels_first, channels_last, reshaped, transpose
@@ -22,7 +22,7 @@ _LARGEST = 1 << 31  # keeps the products in an address within 64 bits
 
 @operator
 def matmul(a: Node, b: Node) -> Node:
-    return contraction.any_matmul(a, b)
+    return products.any_matmul(a, b)
 
 
 @operator
@@ -93,7 +93,7 @@ def conv(
     @rounds_once
     def convolve(x: Node, weight: Node, bias: Node | None) -> Node:
         taps = transpose(weight, order=(*range(2, weight.rank), 1, 0))
-        result = contraction.conv(channels_last(x), taps, windows=sliding, groups=integer(groups, "groups"))
+        result = products.conv(channels_last(x), taps, windows=sliding, groups=integer(groups, "groups"))
         return channels_first(result if bias is None else add(result, reshaped(bias, result.shape[-1:])))
 
     return convolve(x, weight, bias)

@@ -9,11 +9,11 @@ from tensmith.base.dtypes import float32, int64
 from tensmith.ir.expr.size import minimum
 from tensmith.ir.graph.node import constant
 from tensmith.ops.attention import all_masks, attend, band
-from tensmith.ops.contraction import matmul
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import add, cast, div, exp, is_nan, less, maximum, mul, sub, where
 from tensmith.ops.movement import expand, reshaped, sliced, transpose
 from tensmith.ops.normalization import softmax
+from tensmith.ops.products import matmul
 from tensmith.ops.reduction import reduce, total
 from tests.compiler.harness import (
     TARGETS,

@@ -7,8 +7,8 @@ from tensmith.backends.cpu.kernels.conv.winograd import ranked_forms
 from tensmith.backends.cpu.kernels.conv.winograd_transforms import FOUR_BY_FOUR, TWO_BY_TWO
 from tensmith.ir.expr.size import maximum
 from tensmith.ir.graph.node import constant
-from tensmith.ops.contraction import conv
 from tensmith.ops.elementwise import add
+from tensmith.ops.products import conv
 from tensmith.ops.windows import Window, pool
 from tests.compiler.harness import check, normal, on_targets, tensor
 

@@ -10,9 +10,9 @@ from tensmith.backends.llvm.optimiser import assembly, object_code
 from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.dtypes import float32
 from tensmith.ir.graph.node import constant
-from tensmith.ops.contraction import matmul
 from tensmith.ops.elementwise import add, div, exp, log, maximum
 from tensmith.ops.movement import reshape, slice_, transpose
+from tensmith.ops.products import matmul
 from tests.compiler.harness import HOST_TARGETS, check, normal, on_targets, program_of, tensor
 from tests.native import LEVELS
 

@@ -11,8 +11,8 @@ from tensmith.base.host import host_target
 from tensmith.ir.expr.dots import BYTE_PAIRS, INT16_PAIRS
 from tensmith.ir.graph.graph import ancestors, trace
 from tensmith.ir.graph.node import constant
-from tensmith.ops.contraction import conv, matmul
 from tensmith.ops.elementwise import cast
+from tensmith.ops.products import conv, matmul
 from tensmith.ops.quantization import centred
 from tests.backends.cpu.kernels.test_conv import convolve, windows_for
 from tests.compiler.harness import SHAPED_TARGETS, check, tensor

@@ -3,10 +3,10 @@ import pytest
 
 from tensmith.base.dtypes import float32
 from tensmith.ir.graph.node import constant
-from tensmith.ops.contraction import matmul
 from tensmith.ops.elementwise import add, is_nan, mul, where
 from tensmith.ops.movement import flip, reshape, transpose
 from tensmith.ops.normalization import layer_norm, softmax
+from tensmith.ops.products import matmul
 from tensmith.ops.reduction import total
 from tests.compiler.harness import TARGETS, check, normal, on_targets, tensor
 

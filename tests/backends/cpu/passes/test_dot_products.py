@@ -15,9 +15,9 @@ from tensmith.compiler.pipeline import optimise
 from tensmith.ir.expr.dots import BFLOAT16_PAIRS, BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES
 from tensmith.ir.graph.graph import ancestors, trace
 from tensmith.ir.graph.node import constant
-from tensmith.ops.contraction import conv, matmul
 from tensmith.ops.elementwise import add, cast, div, mul, sub
 from tensmith.ops.movement import transpose
+from tensmith.ops.products import conv, matmul
 from tensmith.ops.quantization import dequantize, saturate
 from tests.backends.cpu.kernels.test_conv import convolve, windows_for
 from tests.compiler.harness import TARGETS, check, normal, program_of, run_program, tensor

@@ -49,7 +49,7 @@ def test_products():
 
 
 @pytest.mark.parametrize(("bits", "zeros"), [(4, ""), (4, "packed"), (4, "real"), (8, "packed"), (2, "")])
-def test_products_with_narrow_weights(bits, zeros):
+def test_products_with_quantised_weights(bits, zeros):
     random = np.random.default_rng(0)
     constants = {
         "w": random.integers(256, size=(5, 3, 2 * bits), dtype=np.uint8),

@@ -33,7 +33,7 @@ def test_integer_products_pad_with_the_zero_point():
     )
 
 
-def narrow_model(weights, scales, zeros, block):
+def quantised_model(weights, scales, zeros, block):
     body = f"""y1 = DequantizeLinear<block_size={block}>(w, s, z)
         q = QuantizeLinear<block_size={block}>(x, s, z)  y2 = DequantizeLinear<block_size={block}>(q, s, z)"""
     model = model_of(25, f"float{list(weights.shape)} x", body)
@@ -42,20 +42,20 @@ def narrow_model(weights, scales, zeros, block):
 
 
 @pytest.mark.parametrize("name", ["int4", "uint4", "int2", "uint2"])
-def test_narrow_weights_in_ragged_blocks(name):
+def test_quantised_weights_in_ragged_blocks(name):
     dtype, random = getattr(ml_dtypes, name), np.random.default_rng(0)
     low, high = ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
     weights, zeros = (random.integers(low, high + 1, shape) for shape in ((3, 11), (3, 3)))
     scales, x = (random.uniform(*ends).astype(np.float32) for ends in ((0.5, 2, (3, 3)), (-20, 20, (3, 11))))
     scale, zero = (np.repeat(each, 4, 1)[:, :11].astype(np.float32) for each in (scales, zeros))
     levels = (weights.astype(np.float32), np.clip(np.rint(x / scale) + zero, low, high))
-    model = narrow_model(weights.astype(dtype), scales, zeros.astype(dtype), 4)
+    model = quantised_model(weights.astype(dtype), scales, zeros.astype(dtype), 4)
     assert_same(compiled(model, {"x": x}), [(each - zero) * scale for each in levels])
 
 
-def test_a_large_narrow_weight_is_unpacked_at_compile_time():
+def test_a_large_quantised_weight_is_unpacked_at_compile_time():
     weights, zeros = (np.zeros(shape, ml_dtypes.int4) for shape in ((2048, 2048), (2048, 64)))
-    graph = imported(narrow_model(weights, np.ones((2048, 64), np.float32), zeros, 32))
+    graph = imported(quantised_model(weights, np.ones((2048, 64), np.float32), zeros, 32))
     assert graph.outputs["y1"] in find_weights(graph)
 
 

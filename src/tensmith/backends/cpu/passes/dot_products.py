@@ -24,11 +24,11 @@ from tensmith.ir.expr.size import Size, at_most, estimate, maximum, product
 from tensmith.ir.graph.evaluate import evaluate, static_shape
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
-from tensmith.ops.contraction import conv, matmul
 from tensmith.ops.creation import scalar, settle
 from tensmith.ops.elementwise import cast, mul, sub
 from tensmith.ops.movement import pad, pad_axis, reshaped
 from tensmith.ops.precision import convert
+from tensmith.ops.products import conv, matmul
 from tensmith.ops.quantization import flipped
 from tensmith.ops.reduction import reduce
 from tensmith.ops.windows import Window

@@ -18,11 +18,11 @@ from tensmith.compiler.passes.quantised_operands import split_dequantisation
 from tensmith.ir.graph.evaluate import evaluate, static_shape
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, constant
-from tensmith.ops.contraction import matmul
 from tensmith.ops.creation import scalar
 from tensmith.ops.elementwise import add, cast, mul
 from tensmith.ops.linear import CODE_BITS, linear, quantized_linear
 from tensmith.ops.movement import reshape, reshaped, slice_, transpose
+from tensmith.ops.products import matmul
 from tensmith.ops.quantization import stored_bits
 
 

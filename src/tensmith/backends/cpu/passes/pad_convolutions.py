@@ -6,8 +6,8 @@ from tensmith.backends.cpu.kernels.gemm.problems import needs_padding
 from tensmith.ir.expr.size import at_most, maximum
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, constant
-from tensmith.ops.contraction import conv
 from tensmith.ops.movement import pad
+from tensmith.ops.products import conv
 
 THIN_CHANNELS = 8
 

@@ -7,10 +7,10 @@ from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.ir.expr.dots import BFLOAT16_PAIRS, BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, Dot
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
-from tensmith.ops.contraction import any_matmul
 from tensmith.ops.linear import Coding, decode_blocks, fills_words, linear
 from tensmith.ops.movement import transpose
 from tensmith.ops.precision import convert
+from tensmith.ops.products import any_matmul
 from tensmith.ops.rounded_blocks import Rounding, round_blocks
 
 

@@ -14,7 +14,6 @@ from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph.node import Node
 from tensmith.ops import interpolation
-from tensmith.ops.contraction import conv
 from tensmith.ops.convolution import conv_transpose, overlap_add
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import add, div, floor, minimum, mul
@@ -22,6 +21,7 @@ from tensmith.ops.indexing import gather
 from tensmith.ops.movement import channels_first, channels_last, reshaped, transpose
 from tensmith.ops.pooling import adaptive_mean, average_pool, place_in_window
 from tensmith.ops.precision import convert, rounds_once, widen
+from tensmith.ops.products import conv
 from tensmith.ops.reduction import mean
 from tensmith.ops.resize import Method, Scaling, resize
 from tensmith.ops.windows import Window, pool

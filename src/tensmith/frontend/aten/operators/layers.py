@@ -12,11 +12,11 @@ from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph.node import Node
 from tensmith.ops import normalization
 from tensmith.ops.attention import all_masks, attend, band
-from tensmith.ops.contraction import any_matmul
 from tensmith.ops.creation import scalar
 from tensmith.ops.elementwise import add, mul
 from tensmith.ops.movement import along, expand, moved, reshaped
 from tensmith.ops.precision import convert, rounds_once, widen
+from tensmith.ops.products import any_matmul
 from tensmith.ops.reduction import mean_and_variance
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from tensmith.base.dtypes import float32, int8, int32, int64, uint8
 from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall, axis_of
-from tensmith.frontend.onnx.operators.contraction import matmul, scaled
+from tensmith.frontend.onnx.operators.products import matmul, scaled
 from tensmith.frontend.onnx.operators.quantization import matmul_integer
 from tensmith.frontend.onnx.registry import extension
 from tensmith.ir.graph.node import Node, constant, require

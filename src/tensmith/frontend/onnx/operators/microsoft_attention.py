@@ -14,7 +14,6 @@ from tensmith.ir.expr.size import Check, Size
 from tensmith.ir.graph.node import Node, placed, require
 from tensmith.ops import attention as ops
 from tensmith.ops.blocks import current_block
-from tensmith.ops.contraction import matmul
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import (
     add,
@@ -31,6 +30,7 @@ from tensmith.ops.indexing import gather
 from tensmith.ops.movement import along, concat, pad_axis, reshaped, sliced
 from tensmith.ops.overwriting import overwrite_at
 from tensmith.ops.precision import convert, widen
+from tensmith.ops.products import matmul
 
 
 def _refuse(**features: object) -> None:

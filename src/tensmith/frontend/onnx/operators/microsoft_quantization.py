@@ -6,9 +6,9 @@ from typing import Any
 from tensmith.base.dtypes import DType, float32
 from tensmith.frontend.onnx.call import OnnxCall, single
 from tensmith.frontend.onnx.operators.activation import leaky_relu
-from tensmith.frontend.onnx.operators.contraction import scaled
 from tensmith.frontend.onnx.operators.microsoft import plus
 from tensmith.frontend.onnx.operators.movement import concat
+from tensmith.frontend.onnx.operators.products import scaled
 from tensmith.frontend.onnx.operators.quantization import dequantize_linear, matmul_integer, quantize_linear
 from tensmith.frontend.onnx.registry import extension
 from tensmith.ir.graph.node import Node, Op, require

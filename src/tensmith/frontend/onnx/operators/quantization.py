@@ -6,13 +6,13 @@ from collections.abc import Callable
 from tensmith.base.dtypes import float32, float64, uint8
 from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall, axis_of, require_fits, single
-from tensmith.frontend.onnx.operators.contraction import matmul
+from tensmith.frontend.onnx.operators.products import matmul
 from tensmith.frontend.onnx.operators.windows import read_windows
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import SUB_BYTE_TYPES, dtype_of
 from tensmith.ir.expr.size import ceil_div
 from tensmith.ir.graph.node import Node, require
-from tensmith.ops import contraction
+from tensmith.ops import products
 from tensmith.ops import quantization as ops
 from tensmith.ops.block_formats import FORMATS
 from tensmith.ops.creation import scalar, settle
@@ -151,7 +151,7 @@ def _convolved(call: OnnxCall, x: Node, w: Node, x_zero: Node | None, w_zero: No
     windows, _ = read_windows(call, x, call.get("kernel_shape") or w.shape[2:])
     image = _centred(channels_last(x), x_zero and single(x_zero))
     weights = _centred(transpose(w, order=(*range(2, w.rank), 1, 0)), w_zero and _per_column(w_zero))
-    return contraction.conv(image, weights, windows=windows, groups=call["group"])
+    return products.conv(image, weights, windows=windows, groups=call["group"])
 
 
 @converts("ConvInteger")

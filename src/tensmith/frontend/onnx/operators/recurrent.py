@@ -12,12 +12,12 @@ from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import Node, require
 from tensmith.ops import flow
 from tensmith.ops.activation import clip
-from tensmith.ops.contraction import matmul
 from tensmith.ops.creation import scalar
 from tensmith.ops.elementwise import add, less, mul, sub, where
 from tensmith.ops.indexing import checked
 from tensmith.ops.movement import concat, expand, flip, moved, reshaped, row, same_shape, sliced
 from tensmith.ops.precision import convert, widen
+from tensmith.ops.products import matmul
 
 Activation: TypeAlias = Callable[[Node], Node]
 

@@ -33,7 +33,7 @@ from tensmith.ir.expr.size import (
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, across_lanes, vector_loop
-from tensmith.ops.contraction import conv
+from tensmith.ops.products import conv
 from tensmith.ops.windows import Window
 
 MOST_PIXELS = 8

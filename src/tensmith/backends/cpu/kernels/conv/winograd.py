@@ -36,7 +36,7 @@ from tensmith.ir.expr.size import Size, ceil_div, estimate, minimum, product, ro
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
-from tensmith.ops.contraction import conv
+from tensmith.ops.products import conv
 
 FEWEST_CHANNELS = 32
 MC_TILES = (3, 4)  # register tiles in an MC block, whether or not they fit in half of L2

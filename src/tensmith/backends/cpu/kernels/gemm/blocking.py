@@ -27,7 +27,7 @@ from tensmith.ir.expr.scalar import equal, expr, less, not_equal
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product, variable
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
-from tensmith.ops.contraction import matmul
+from tensmith.ops.products import matmul
 
 NC_SHARE = 4  # an NC block takes this fraction of L2, which also holds the next one and passing rows
 MC_SHARE = 8  # an MC block, which is reread for each NC block, takes this many L2s, so it stays in L3

@@ -6,8 +6,8 @@ from tensmith.frontend.onnx.operators.windows import read_spread, read_windows
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.size import maximum, product
 from tensmith.ir.graph.node import Node, require
-from tensmith.ops import contraction as ops
 from tensmith.ops import convolution
+from tensmith.ops import products as ops
 from tensmith.ops.activation import silu
 from tensmith.ops.creation import scalar
 from tensmith.ops.determinant import determinant

@@ -8,6 +8,6 @@ from tensmith.runtime.requests import HostCallable
 
 
 @runtime_checkable
-class Program(Protocol):
+class LangSource(Protocol):
     def _write_model(self, options: Options, file: BinaryIO) -> Mapping[str, HostCallable]:
         """Write its artifact, and give the Python functions that the artifact calls."""
