@@ -2,27 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 from tensmith.profiling.records import Buffer, Call, Launch, Machine, Timeline
 from tensmith.profiling.report import Report
-from tensmith.runtime.trace import TracedBuffer, TracedCall
+from tensmith.runtime.trace import Trace, TracedCall
 
 # A place in the program and its shapes, which may change from one turn of a loop to the next.
 Site = tuple[int, tuple[tuple[int, ...], ...]]
-
-
-class Run(Protocol):
-    """A `Trace`, or the same facts from another machine."""
-
-    @property
-    def start_ns(self) -> int: ...
-    @property
-    def end_ns(self) -> int: ...
-    @property
-    def calls(self) -> Sequence[TracedCall]: ...
-    @property
-    def buffers(self) -> Sequence[TracedBuffer]: ...
 
 
 def site_of(launch: TracedCall) -> Site:
@@ -30,7 +16,7 @@ def site_of(launch: TracedCall) -> Site:
 
 
 def summarise(
-    name: str, machine: Machine, runs: Sequence[Run], metrics: Mapping[Site, Mapping[str, float]]
+    name: str, machine: Machine, runs: Sequence[Trace], metrics: Mapping[Site, Mapping[str, float]]
 ) -> Report:
     """Average the middle half of the runs. That ignores outliers as a median does, but its parts add up."""
     ranked = sorted(runs, key=_duration_us)
@@ -48,7 +34,7 @@ def summarise(
     return Report(name, machine, total_us, tuple(map(_duration_us, runs)), calls, timeline)
 
 
-def _duration_us(run: Run) -> float:
+def _duration_us(run: Trace) -> float:
     return (run.end_ns - run.start_ns) / 1e3
 
 
@@ -72,7 +58,7 @@ def _call(launches: Sequence[TracedCall], runs: int, metrics: Mapping[str, float
     )
 
 
-def _timeline(run: Run, places: Mapping[Site, int]) -> Timeline:
+def _timeline(run: Trace, places: Mapping[Site, int]) -> Timeline:
     def since_start(time_ns: int) -> float:
         return (time_ns - run.start_ns) / 1e3
 
