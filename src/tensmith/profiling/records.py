@@ -1,6 +1,6 @@
 """What a profile holds. It is plain data, so it can be stored, or measured on another machine."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 
@@ -118,6 +118,14 @@ def merged(calls: Sequence[Call], profile: Profile) -> Call:
         bytes=sum(call.bytes for call in calls),
         metrics=_summed_metrics(calls),
     ).rated(profile.total_us, profile.machine)
+
+
+def merged_by(profile: Profile, key: Callable[[Call], Hashable]) -> list[Call]:
+    """The sum of each group of calls that have the same `key`."""
+    groups: dict[Hashable, list[Call]] = {}
+    for call in profile.calls:
+        groups.setdefault(key(call), []).append(call)
+    return [merged(calls, profile) for calls in groups.values()]
 
 
 def _summed_metrics(calls: Iterable[Call]) -> dict[str, float]:

@@ -1,11 +1,9 @@
 """A report as a terminal table, and as CSV."""
 
-from collections import defaultdict
-from collections.abc import Hashable
-
 from tensmith.base.text import printable
-from tensmith.profiling.records import Call, Profile, merged, ratio
+from tensmith.profiling.records import Call, Profile, merged, merged_by, ratio
 from tensmith.profiling.text import (
+    COLUMNS,
     OUTSIDE,
     aligned,
     amount_text,
@@ -16,7 +14,7 @@ from tensmith.profiling.text import (
     time_text,
 )
 
-_HEADINGS = ("Time us", "Share", "Count", "Threads", "FLOP", "Bytes", "GFLOP/s", "Peak", "GB/s", "Bandwidth")
+_HEADINGS = ("Time us", "Share", *(heading for heading, *_ in COLUMNS))
 _CSV_FIGURES = (
     *("count", "duration_us", "share", "busy_us", "flops", "bytes"),
     *("gflops", "gbps", "peak_share", "bandwidth_share"),
@@ -29,13 +27,15 @@ def table(profile: Profile, grouped: bool, limit: int | None) -> str:
     def row(name: str, call: Call, described: bool = False) -> list[str]:
         counted = (amount_text(call.metrics[each]) if each in call.metrics else "-" for each in metrics)
         description = [shapes_text(call), nodes_text(call.nodes)] if described else ["", ""]
-        return [name, *_figures(call), *counted, *description]
+        figures = (text(value(call)) for _, _, value, text in COLUMNS)
+        return [name, f"{call.duration_us:,.1f}", f"{call.share:.1%}", *figures, *counted, *description]
 
     def time_row(name: str, time_us: float) -> list[str]:
         cells = [name, f"{time_us:,.1f}", f"{ratio(time_us, profile.total_us):.1%}"]
         return cells + [""] * (len(_HEADINGS) + len(metrics))
 
-    calls = sorted(_grouped(profile) if grouped else profile.calls, key=lambda call: -call.duration_us)
+    listed = merged_by(profile, lambda call: (call.kernel, call.shapes)) if grouped else profile.calls
+    calls = sorted(listed, key=lambda call: -call.duration_us)
     rows = [["Call", *_HEADINGS, *metrics, "Shapes", "Nodes"]]
     rows += [row(call.name, call, described=True) for call in calls[:limit]]
     if rest := calls[len(rows) - 1 :]:
@@ -61,25 +61,3 @@ def csv(profile: Profile) -> str:
     outside = {"duration_us": profile.outside_us, "share": ratio(profile.outside_us, profile.total_us)}
     rows.append([OUTSIDE, "", "", *map(outside.get, _CSV_FIGURES), *[None] * len(metrics)])
     return csv_text(rows)
-
-
-def _grouped(profile: Profile) -> list[Call]:
-    groups: dict[Hashable, list[Call]] = defaultdict(list)
-    for call in profile.calls:
-        groups[call.kernel, call.shapes].append(call)
-    return [merged(calls, profile) for calls in groups.values()]
-
-
-def _figures(call: Call) -> list[str]:
-    return [
-        f"{call.duration_us:,.1f}",
-        f"{call.share:.1%}",
-        f"{call.count:g}",
-        f"{ratio(call.busy_us, call.duration_us):.1f}",
-        amount_text(call.flops),
-        amount_text(call.bytes),
-        f"{call.gflops:.1f}",
-        f"{call.peak_share:.0%}",
-        f"{call.gbps:.1f}",
-        f"{call.bandwidth_share:.0%}",
-    ]

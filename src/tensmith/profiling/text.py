@@ -2,12 +2,12 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rich.cells import cell_len
 
 from tensmith.base.text import printable
-from tensmith.profiling.records import Call, Profile
+from tensmith.profiling.records import Call, Profile, ratio
 
 OUTSIDE = "(outside kernels)"
 
@@ -25,6 +25,24 @@ def amount_text(amount: float, unit: str = "") -> str:
             break
         amount /= 1e3
     return f"{amount:.3g}{' ' if unit else ''}{prefix}{unit}"
+
+
+# The columns that the terminal and the page share: each one's heading, explanation, value and format.
+COLUMNS: tuple[tuple[str, str, Callable[[Call], float], Callable[[float], str]], ...] = (
+    ("Count", "launches in one run", lambda call: call.count, "{:g}".format),
+    ("Threads", "busy on average", lambda call: ratio(call.busy_us, call.duration_us), "{:.1f}".format),
+    ("FLOP", "arithmetic operations", lambda call: call.flops, amount_text),
+    ("Bytes", "of the operands and the result", lambda call: call.bytes, amount_text),
+    ("GFLOP/s", "FLOP over time", lambda call: call.gflops, "{:.1f}".format),
+    ("Peak", "share of the FMA peak", lambda call: call.peak_share, "{:.0%}".format),
+    ("GB/s", "bytes over time", lambda call: call.gbps, "{:.1f}".format),
+    (
+        "Bandwidth",
+        "share of main memory's; caches can exceed it",
+        lambda call: call.bandwidth_share,
+        "{:.0%}".format,
+    ),
+)
 
 
 def shape_text(shape: Sequence[int]) -> str:

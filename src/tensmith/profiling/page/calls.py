@@ -1,28 +1,9 @@
 """The table of calls. Each cell keeps the value that it is sorted by."""
 
-from collections.abc import Callable
-
 from tensmith.profiling.page.markup import Markup, tag
 from tensmith.profiling.page.palette import Palette
 from tensmith.profiling.records import Call, Profile, ratio
-from tensmith.profiling.text import OUTSIDE, amount_text, nodes_text, shapes_text
-
-# Each column's heading, explanation, value and format.
-_COLUMNS: tuple[tuple[str, str, Callable[[Call], float], Callable[[float], str]], ...] = (
-    ("Count", "launches in one run", lambda call: call.count, "{:g}".format),
-    ("Threads", "busy on average", lambda call: ratio(call.busy_us, call.duration_us), "{:.1f}".format),
-    ("FLOP", "arithmetic operations", lambda call: call.flops, amount_text),
-    ("Bytes", "of the operands and the result", lambda call: call.bytes, amount_text),
-    ("GFLOP/s", "FLOP over time", lambda call: call.gflops, "{:.1f}".format),
-    ("Peak", "share of the FMA peak", lambda call: call.peak_share, "{:.0%}".format),
-    ("GB/s", "bytes over time", lambda call: call.gbps, "{:.1f}".format),
-    (
-        "Bandwidth",
-        "share of main memory's; caches can exceed it",
-        lambda call: call.bandwidth_share,
-        "{:.0%}".format,
-    ),
-)
+from tensmith.profiling.text import COLUMNS, OUTSIDE, amount_text, nodes_text, shapes_text
 
 
 def calls_table(profile: Profile, palette: Palette) -> Markup:
@@ -34,13 +15,13 @@ def calls_table(profile: Profile, palette: Palette) -> Markup:
         _heading("Nodes", "in the source model", "text"),
         _heading("Time µs", "in one run", aria_sort="descending"),
         _heading("Share", "of the run"),
-        *(_heading(name, meaning) for name, meaning, _, _ in _COLUMNS),
+        *(_heading(name, meaning) for name, meaning, _, _ in COLUMNS),
         *(_heading(name, "from a collector") for name in metrics),
         _heading("Shapes", "the operands, and the result", "text"),
     ]
 
     def row(place: int, call: Call) -> Markup:
-        figures = ((value(call), text) for _, _, value, text in _COLUMNS)
+        figures = ((value(call), text) for _, _, value, text in COLUMNS)
         counted = (call.metrics.get(name) for name in metrics)
         bar = f"--bar:{ratio(call.share, longest):.0%}"
         return tag(

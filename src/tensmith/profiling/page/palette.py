@@ -1,20 +1,13 @@
 """Gives the kinds of call that take the most time a colour each."""
 
-from collections import defaultdict
-
-from tensmith.profiling.records import Call, Profile, merged
+from tensmith.profiling.records import Call, Profile, merged_by
 
 _COLOURS = 8  # as many as page.css has
 
 
 class Palette:
     def __init__(self, profile: Profile) -> None:
-        by_name: dict[str, list[Call]] = defaultdict(list)
-        for call in profile.calls:
-            by_name[call.name].append(call)
-        kinds = sorted(
-            (merged(calls, profile) for calls in by_name.values()), key=lambda kind: -kind.duration_us
-        )
+        kinds = sorted(merged_by(profile, lambda call: call.name), key=lambda kind: -kind.duration_us)
         self.coloured, self.others = kinds[:_COLOURS], kinds[_COLOURS:]
         self._classes = {kind.name: f"c{place}" for place, kind in enumerate(self.coloured)}
 
