@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -41,13 +42,9 @@ def bench(
     singles: dict[str, Path],
     recipe: options.Recipe,
     threads: int | None,
-    seconds: float,
-    repeats: int | None,
-    warmup: int | None,
-    min_repeat_ms: float,
-    flush_cache: bool,
     as_json: bool,
     remote: Remote | None,
+    **plan: Any,
 ) -> None:
     """Measure MODEL's latency.
 
@@ -60,14 +57,7 @@ def bench(
     with open_model(source, recipe, threads, remote) as model:
         ready_seconds = time.perf_counter() - start
         feeds = complete_feeds(given, model.inputs, wishes)
-        timing = model.benchmark(
-            feeds,
-            seconds=seconds,
-            repeats=repeats,
-            warmup=warmup,
-            min_repeat_ms=min_repeat_ms,
-            flush_cache=flush_cache,
-        )
+        timing = model.benchmark(feeds, **plan)
         threads = POOL.share(threads) if isinstance(model, Model) else model.threads
     used = {name: np.shape(value) for name, value in feeds.items()}
     figures = {f"{name}_ms": getattr(timing, f"{name}_ms") for name in FIGURES}

@@ -1,11 +1,12 @@
 """`tensmith compare`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from tensmith.api.compiling import Compilation
-from tensmith.api.options import Shapes, checked_options
+from tensmith.api.options import checked_options
 from tensmith.base.errors import InputError
 from tensmith.base.text import printable
 from tensmith.cli import options
@@ -46,15 +47,9 @@ def compare(
     source: str,
     archive: Path | None,
     singles: dict[str, Path],
-    against: str,
-    rtol: float | None,
-    atol: float | None,
     case: Path | None,
-    shapes: Shapes,
-    target: str,
-    precision: str,
-    threads: int | None,
     as_json: bool,
+    **settings: Any,
 ) -> None:
     """Check MODEL against a reference, and name the first node that diverges.
 
@@ -64,20 +59,11 @@ def compare(
     if options.is_compiled(source):
         raise InputError(f"'{source}' is already compiled, and has no nodes to compare: give the ONNX model")
     feeds = read_feeds(archive, singles)
-    if not feeds and against in ("interpreter", "onnxruntime"):
-        with Compilation(source, checked_options(shapes, target, precision), threads).model() as model:
+    if not feeds and settings["against"] in ("interpreter", "onnxruntime"):
+        checked = checked_options(settings["shapes"], settings["target"], settings["precision"])
+        with Compilation(source, checked, settings["threads"]).model() as model:
             feeds = complete_feeds({}, model.inputs, {})
-    report = comparing.compare(
-        source,
-        feeds,
-        against=against,
-        rtol=rtol,
-        atol=atol,
-        shapes=shapes,
-        target=target,
-        precision=precision,
-        threads=threads,
-    )
+    report = comparing.compare(source, feeds, **settings)
     click.echo(report.json() if as_json else "\n".join(map(printable, str(report).split("\n"))))
     if case and report.divergence:
         report.save_case(case)
