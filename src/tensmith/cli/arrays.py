@@ -1,4 +1,4 @@
-"""Reads inputs from files, and writes outputs to one."""
+"""Reads inputs from files, and checks the name of the outputs' file."""
 
 import json
 from collections import Counter
@@ -7,21 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensmith.base.errors import InputError
-from tensmith.base.files import atomic_write
-from tensmith.base.npz import write_arrays
+from tensmith.base.npz import read_arrays
 
 
 def _read_npy(path: Path) -> Any:
     with path.open("rb") as file:
         return np.lib.format.read_array(file, allow_pickle=False)
-
-
-def _read_npz(path: Path) -> Any:
-    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        return dict(archive)
 
 
 def _read_json(path: Path) -> Any:
@@ -43,7 +36,7 @@ def _read_tensor_proto(path: Path) -> Any:
 
 
 _ONE_ARRAY = {".npy": _read_npy, ".pb": _read_tensor_proto, ".json": _read_json}
-_NAMED_ARRAYS = {".npz": _read_npz, ".json": _read_json}
+_NAMED_ARRAYS = {".npz": read_arrays, ".json": _read_json}
 
 
 def _read(path: Path, option: str, readers: Mapping[str, Callable[[Path], Any]]) -> Any:
@@ -70,8 +63,3 @@ def refuse_other_formats(output: Path) -> None:
     """An archive under the name of another format would only fail later, in whatever reads it."""
     if output.suffix.lower() in _ONE_ARRAY:
         raise InputError(f"cannot write '{output}': --output writes an .npz file; --json prints JSON")
-
-
-def write_npz(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
-    with atomic_write(path) as file:
-        write_arrays(file, arrays)

@@ -4,9 +4,8 @@ import json
 from collections.abc import Iterable, Sequence
 
 import click
-from rich.cells import cell_len
 
-from tensmith.base.text import printable
+from tensmith.profiling.text import aligned
 
 
 def shape_text(shape: Sequence[object] | None) -> str:
@@ -15,13 +14,11 @@ def shape_text(shape: Sequence[object] | None) -> str:
 
 def print_table(rows: Iterable[Sequence[object]], title: str = "") -> None:
     """Align columns without wrapping or cutting them, so that a long name can still be copied."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells)]
+    cells = [[*map(str, row)] for row in rows]
     if title:
         click.secho(title, bold=True)
-    for row in cells:
-        line = "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths))
-        click.echo(("  " if title else "") + line.rstrip())
+    for line in aligned(cells, left=range(len(cells[0]))) if cells else ():
+        click.echo(("  " if title else "") + line)
 
 
 def print_json(facts: object) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tensmith.api.compiling import Compilation
-from tensmith.api.model import Model, load
+from tensmith.api.model import Model
 from tensmith.api.options import Options, Shapes, checked_options
 from tensmith.base.errors import InputError
 from tensmith.base.target import Target
@@ -164,13 +164,6 @@ def watch_on_terminal() -> "AbstractContextManager[Observer | None]":
     from tensmith.cli.progress import progress_bar
 
     return progress_bar()
-
-
-def open_model(source: str, recipe: Recipe, threads: int | None) -> Model:
-    if is_compiled(source):
-        refuse_compile_options(source, recipe)
-        return load(source, threads=threads)
-    return compile_model(source, recipe, threads)
 
 
 def compile_model(source: str, recipe: Recipe, threads: int | None = None) -> Model:

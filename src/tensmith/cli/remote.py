@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensmith.api.model import Model
+from tensmith.api.model import Model, load
 from tensmith.cli import options
 
 if TYPE_CHECKING:
@@ -118,11 +118,13 @@ def open_model(
     source: str, recipe: options.Recipe, threads: int | None, remote: Remote | None
 ) -> Iterator["Model | RemoteModel"]:
     """The model, here or on a device."""
-    if remote is None:
-        with options.open_model(source, recipe, threads) as model:
-            yield model
-    elif options.is_compiled(source):
+    if compiled := options.is_compiled(source):
         options.refuse_compile_options(source, recipe)
+    if remote is None:
+        model = load(source, threads=threads) if compiled else options.compile_model(source, recipe, threads)
+        with model:
+            yield model
+    elif compiled:
         with remote.open() as session:
             yield session.load(source, threads=threads)
     else:

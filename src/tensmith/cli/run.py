@@ -7,8 +7,10 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
+from tensmith.base.files import atomic_write
+from tensmith.base.npz import write_arrays
 from tensmith.cli import options
-from tensmith.cli.arrays import read_feeds, refuse_other_formats, write_npz
+from tensmith.cli.arrays import read_feeds, refuse_other_formats
 from tensmith.cli.display import print_json, print_table, shape_text
 from tensmith.cli.remote import Remote, open_model, remote_options
 from tensmith.runtime.signature import require_tensors
@@ -46,7 +48,8 @@ def run(
         require_tensors(model.outputs, "this command")
         results = dict(zip((info.name for info in model.outputs), model.run(feeds)))
     if output:
-        write_npz(output, results)
+        with atomic_write(output) as file:
+            write_arrays(file, results)
     if as_json:
         print_json({"outputs": [_describe(name, array, not output) for name, array in results.items()]})
     else:

@@ -4,11 +4,11 @@ import os
 import zipfile
 from collections.abc import Mapping
 
-import numpy as np
 from onnx import ModelProto
 
 from tensmith.base.dtypes import bfloat16
 from tensmith.base.errors import InputError, UnsupportedError
+from tensmith.base.npz import read_arrays
 from tensmith.runtime.conversion import convert
 from tensmith.tools.dissection import Array, Dissection
 
@@ -62,8 +62,7 @@ def from_saved(model: Dissection, saved: object) -> dict[str, Array]:
 
 def _read_npz(path: str) -> dict[str, Array]:
     try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return dict(archive)
+        return read_arrays(path)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         choices = "'interpreter', 'onnxruntime' or an .npz file"
         raise InputError(f"cannot compare against {path!r}, which must be {choices}: {error}") from None
