@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 
 from tensmith.base.errors import InputError
 from tensmith.base.numbers import checked_count
@@ -25,7 +26,7 @@ class Algorithm:
     def from_plan(plan: Plan) -> Algorithm:
         if not isinstance(plan, Plan):
             raise InputError(f"expected a Plan, as Plan.load gives, not {type(plan).__name__}")
-        return Algorithm(plan.name, plan.collective, _Fixed(plan), plan.workers)
+        return Algorithm(plan.name, plan.collective, partial(_fixed, plan), plan.workers)
 
     def verify(self, workers: int) -> Plan:
         """Write out the plan for `workers`, and prove it right or raise `VerificationError`."""
@@ -54,9 +55,5 @@ class AlgorithmBuilder(ABC):
     def build(self) -> Algorithm: ...
 
 
-class _Fixed:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-
-    def __call__(self, workers: int) -> Plan:
-        return self._plan
+def _fixed(plan: Plan, workers: int) -> Plan:
+    return plan

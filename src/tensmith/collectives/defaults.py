@@ -1,9 +1,10 @@
 """The algorithms that come with Tensmith."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from tensmith.collectives.dsl import Rank, algorithm
-from tensmith.collectives.kinds import KINDS
+from tensmith.collectives.kinds import KINDS, Kind
 
 _RING_LANES = 2  # a rank works on one lane while its neighbour takes up the other
 
@@ -44,18 +45,13 @@ def _ring(ranks: Sequence[Rank]) -> None:
                     rank.signal(after)
 
 
-class _Direct:
+def _direct(kind: Kind, ranks: Sequence[Rank]) -> None:
     """Each rank reads what it needs straight from the inputs."""
-
-    def __init__(self, collective: str) -> None:
-        self._kind = KINDS[collective]
-
-    def __call__(self, ranks: Sequence[Rank]) -> None:
-        for rank in ranks:
-            blocks = self._kind.blocks("output", rank.index, len(ranks))
-            for block in ((rank.index + turn) % blocks for turn in range(blocks)):
-                owners, source = self._kind.contributions(rank.index, block, len(ranks))
-                rank.reduce(rank.output[block], [ranks[owner].input[source] for owner in owners])
+    for rank in ranks:
+        blocks = kind.blocks("output", rank.index, len(ranks))
+        for block in ((rank.index + turn) % blocks for turn in range(blocks)):
+            owners, source = kind.contributions(rank.index, block, len(ranks))
+            rank.reduce(rank.output[block], [ranks[owner].input[source] for owner in owners])
 
 
 def _chunk_each(workers: int) -> int:
@@ -70,5 +66,5 @@ DEFAULTS = (
     algorithm("allreduce", name="one_shot")(_one_shot),
     algorithm("allreduce", name="reduce_scatter_allgather", chunks=_chunk_each)(_reduce_scatter_allgather),
     algorithm("allreduce", name="ring", chunks=_lanes_each)(_ring),
-    *(algorithm(kind, name="direct")(_Direct(kind)) for kind in KINDS if kind != "allreduce"),
+    *(algorithm(kind, name="direct")(partial(_direct, KINDS[kind])) for kind in KINDS if kind != "allreduce"),
 )

@@ -59,8 +59,7 @@ class View:
         return self.state.builder.call(self.state.view(pointer)[routine], arguments, int64)
 
     def attempt(self, routine: Routine, *arguments: Operand) -> None:
-        self.return_if_failed(self.status_of(routine, *arguments))
-
-    def return_if_failed(self, status: Expr) -> None:
+        """Call it, and return its status if it fails."""
+        status = self.status_of(routine, *arguments)
         with self.state.builder.if_(not_equal(status, 0)):
             self.state.builder.return_(status)
