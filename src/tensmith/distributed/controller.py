@@ -28,7 +28,7 @@ from tensmith.distributed.payloads import LARGE_BYTES, Body, pack, unpack
 _MAX_BACKLOG_BYTES = 256 << 20
 _ABORT_SECONDS = 0.5  # for workers to leave their collectives, which shows who is really stuck
 _EXIT_SECONDS = 2
-_NOTHING = pack((tasks.nothing, (), {}))
+_NOTHING = pack((tasks.identity, (None,), {}))
 _FENCE = pack((tasks.fence, (), {}))
 
 
@@ -78,15 +78,9 @@ class Controller:
     def closed(self) -> bool:
         return self._closed or self._death is not None
 
-    def encode(
-        self,
-        group: GroupSpec,
-        function: Any,
-        arguments: Sequence[Any],
-        keywords: Mapping[str, Any] | None = None,
-    ) -> Body:
+    def encode(self, group: GroupSpec, function: Any, /, *arguments: Any, **keywords: Any) -> Body:
         """A call, with a copy of its arguments as they are now."""
-        return self._pickle(group, (function, arguments, keywords or {}), "the function or its arguments")
+        return self._pickle(group, (function, arguments, keywords), "the function or its arguments")
 
     def call(
         self,
@@ -96,7 +90,7 @@ class Controller:
         keywords: Mapping[str, Any] | None = None,
         kind: Kind = Kind.CALL,
     ) -> DRef:
-        body = self.encode(group, function, arguments, keywords)
+        body = self.encode(group, function, *arguments, **(keywords or {}))
         return self.queue(group, dict.fromkeys(range(len(group.ranks)), body), kind)
 
     def queue(self, group: GroupSpec, bodies: Mapping[int, Body], kind: Kind = Kind.CALL) -> DRef:
@@ -118,7 +112,7 @@ class Controller:
 
     def ask_one(self, group: GroupSpec, worker: int, function: Callable[..., Any], *arguments: Any) -> Any:
         index = group.member(worker)
-        return self.ask(group, {index: self.encode(group, function, arguments)})[index]
+        return self.ask(group, {index: self.encode(group, function, *arguments)})[index]
 
     def fetch_array(self, group: GroupSpec, worker: int, source: DRef) -> NDArray[Any]:
         array: NDArray[Any] = self.ask_one(group, worker, tasks.as_array, source)

@@ -217,7 +217,7 @@ class Group:
         )
 
     def _encode(self, function: Callable[..., Any], *arguments: Any) -> Body:
-        return self._controller.encode(self._spec, function, arguments)
+        return self._controller.encode(self._spec, function, *arguments)
 
     def _only(self, worker: int, what: str, function: Callable[..., Any], *arguments: Any) -> None:
         self._controller.queue(

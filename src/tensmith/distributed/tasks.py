@@ -59,10 +59,6 @@ def free(number: int) -> None:
         model.close()
 
 
-def nothing() -> None:
-    pass
-
-
 def identity(value: Any) -> Any:
     return value
 

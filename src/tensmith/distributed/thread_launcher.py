@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import time
+from contextlib import closing
 from functools import partial
 
 from tensmith.base.resources import Resource, close_all
@@ -69,8 +70,5 @@ class ThreadLauncher(Launcher):
 
 
 def _work(links: Links, set_up: partial[WorkerSetup]) -> None:
-    counted = Resource("workers", links.close)
-    try:
+    with closing(Resource("workers", links.close)):
         serve(links, set_up)
-    finally:
-        counted.close()
