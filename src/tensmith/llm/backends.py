@@ -8,19 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.api.model import Model
+from tensmith.llm.sampling import Sampler
 from tensmith.llm.steps import KeyValueCache, streamed_bytes
-
-
-class Chooser(Protocol):
-    """Picklable, and a pure function, so that workers can run it and run ahead."""
-
-    def choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
-        """The next id. `history` is the prompt and all ids so far."""
 
 
 @dataclass(frozen=True)
 class DecodeRequest:
-    sampler: Chooser
+    sampler: Sampler
     stop_ids: frozenset[int]
     end: int  # the most tokens, with the prompt's
 

@@ -7,7 +7,7 @@ the space in front of the first word only. Decoding everything again for each to
 import codecs
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -25,12 +25,6 @@ def _byte_alphabet() -> dict[str, int]:
 _BYTES = _byte_alphabet()
 
 
-class _Joiner(Protocol):
-    def add(self, token: str) -> str: ...
-
-    def flush(self) -> str: ...
-
-
 class Detokenizer:
     """Gives the text that ids add to `prompt`. Special tokens, and ids past the vocabulary, add none."""
 
@@ -39,7 +33,7 @@ class Detokenizer:
 
         self._tokenizer = tokenizer
         self._special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-        self._joiner: _Joiner
+        self._joiner: _Bytes | _Window
         if isinstance(tokenizer.decoder, ByteLevel):
             self._joiner = _Bytes()
         else:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,10 @@ from tensmith.base.errors import ClosedError, InputError, TensmithError, Unsuppo
 from tensmith.base.numbers import checked_count
 from tensmith.base.resources import close_all
 from tensmith.llm.architectures.settings import Settings
-from tensmith.llm.backends import Backend, Chooser, DecodeRequest, InProcess
+from tensmith.llm.backends import Backend, DecodeRequest, InProcess
 from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
+from tensmith.llm.sampling import Sampler
 from tensmith.llm.sharding import require_enough_to_share
 from tensmith.runtime.cpu.pool import checked_threads
 
@@ -112,7 +113,7 @@ class Engine:
             self._backend.free(sequence.cache)
 
     def generate(
-        self, prompt: Sequence[int], sampler: Chooser, limit: int, stop_ids: frozenset[int]
+        self, prompt: Sequence[int], sampler: Sampler, limit: int, stop_ids: frozenset[int]
     ) -> "Generation":
         history = self.checked_ids(prompt)
         request = DecodeRequest(sampler, stop_ids, min(len(history) + limit, self.context_length))
@@ -184,7 +185,7 @@ class Engine:
         return tokens
 
 
-class Generation:
+class Generation(Iterator[int]):
     """Ids, computed as they are asked for. Its cache goes back to the engine when it ends or is dropped."""
 
     def __init__(self, engine: Engine, sequence: _Sequence, ids: Iterator[int]) -> None:
@@ -192,9 +193,6 @@ class Generation:
         self._engine, self._ids = engine, ids
         self._lock = threading.RLock()  # the cache must not be lent again while a step is writing to it
         self._give_back = weakref.finalize(self, engine._idle.append, sequence)
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> int:
         with self._lock:

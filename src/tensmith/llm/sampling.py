@@ -28,6 +28,7 @@ class Sampler:
     seed: int = 0
 
     def choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
+        """The next id. `history` is the prompt and all ids so far."""
         if self.repetition_penalty != 1:
             logits = _penalised(logits, history, self.repetition_penalty)
         best = int(logits.argmax())  # or the first NaN
