@@ -118,9 +118,8 @@ class Resolver:
         before, branches = self._hazards, []
         for branch, holds in ((part.then, True), (part.otherwise, False)):
             facts = (*context.facts, *_facts(condition, holds))
-            branches.append(
-                self.value(branch, Context(context.axes, context.extents, facts, True, _in(context)))
-            )
+            inner = replace(context, facts=facts, conditional=True, done=context.done.new_child())
+            branches.append(self.value(branch, inner))
         return select(condition, *branches) if self._hazards == before else when(condition, *branches)
 
     def _reduction(self, part: Reduce, context: Context) -> Expr:
@@ -132,7 +131,7 @@ class Resolver:
         extents = tuple(self.size(extent, context) for extent in part.extents)
         axes = index_variables(extents, "r")
         bound = {**context.axes, **dict(zip(map(atom_of, part.axes), axes))}
-        inner = replace(context, axes=bound, extents=context.extents + extents, done=_in(context))
+        inner = replace(context, axes=bound, extents=context.extents + extents, done=context.done.new_child())
         result = Reduce(part.combiner, axes, extents, self.value(part.body, inner))
         self.axis_names[result] = tuple(map(str, part.axes))
         return result
@@ -179,10 +178,6 @@ class Resolver:
         """Insist that `margin` is not negative, unless the loops around this place are empty."""
         fewest = reduce(minimum, (1, *context.extents))
         self.checks.append(Check(maximum(margin, -fewest), message, values))
-
-
-def _in(context: Context) -> ChainMap[Expr, Expr]:
-    return context.done.new_child()
 
 
 def _operations(size: Size) -> Iterator[Operation]:

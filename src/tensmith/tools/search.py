@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from tensmith.tools.dissection import Dissection, Step
-from tensmith.tools.excerpts import Excerpts, Finding, in_order
+from tensmith.tools.excerpts import Excerpts, Finding
 
 Group = frozenset[Step]
 
@@ -50,8 +50,7 @@ def _first_in_groups(excerpts: Excerpts, groups: Sequence[Group]) -> Finding | N
         return None
     steps = findings[0].steps
     first = (excerpts.check([steps[:count] for count in range(1, len(steps))]) or findings)[0]
-    steps = in_order(first.steps)
-    shorter = excerpts.check([steps[start:] for start in range(1, len(steps))])
+    shorter = excerpts.check([first.steps[start:] for start in range(1, len(first.steps))])
     return next((finding for finding in shorter if finding.step is first.step), first)
 
 
