@@ -1,17 +1,10 @@
-"""Descriptions as plain data for the wire, and back. `dataclasses.asdict` serves for the way out."""
+"""A model's inputs and outputs as plain data for the wire, and back."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from tensmith.base.dtypes import TENSOR_DTYPES
-from tensmith.base.target import Target
-from tensmith.remote.wire import Fields
 from tensmith.runtime.signature import TensorInfo, require_tensors
-
-
-def target_from(fields: Fields) -> Target:
-    values: Fields = {name: tuple(each) if isinstance(each, list) else each for name, each in fields.items()}
-    return Target(**values)
 
 
 def info_records(infos: Iterable[TensorInfo]) -> list[Any]:

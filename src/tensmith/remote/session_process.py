@@ -8,6 +8,8 @@ import socket
 from dataclasses import asdict
 from pathlib import Path
 
+import msgspec
+
 from tensmith.base.errors import TensmithError
 from tensmith.remote.content import ContentCache
 from tensmith.remote.devices import make_device
@@ -15,7 +17,6 @@ from tensmith.remote.errors import explain
 from tensmith.remote.exit_stack import NamedExitStack
 from tensmith.remote.folder import Folder
 from tensmith.remote.launcher import READY
-from tensmith.remote.records import target_from
 from tensmith.remote.served import DeviceSettings
 from tensmith.remote.service import Service
 from tensmith.remote.wire import DATA_LIMITS, Channel, Fields
@@ -55,8 +56,7 @@ def _serve(config: Fields, connection: socket.socket, stack: NamedExitStack, rep
     os.chdir(config["folder"])
     channel = Channel(connection, DATA_LIMITS)
     channel.limit_pauses(config["stall_seconds"])
-    settings = config["device"] | {"target": target_from(config["device"]["target"])}
-    device = make_device(DeviceSettings(**settings))
+    device = make_device(msgspec.convert(config["device"], DeviceSettings))
     for name, acquire in device.resources():
         stack.enter(name, acquire)
     cache = ContentCache(Path(config["cache"]), config["cache_bytes"])
