@@ -35,7 +35,7 @@ class Session(Closeable):
         self._uploaded: set[str] = set()
         self._models: list[RemoteModel] = []
         self.address, self.time_limit = connection.address, connection.time_limit
-        self.target = msgspec.convert(connection.ready["target"], Target)
+        self.target = msgspec.convert(connection.ready["target"], Target, strict=False)
         self.threads: int = connection.ready["threads"]
         self.scratchpad_bytes: int = connection.ready["scratchpad_bytes"]
         self.pid: int = connection.ready["pid"]
