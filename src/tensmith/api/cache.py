@@ -4,25 +4,26 @@ A *request* is the hash of a model file, the options and the compiler. An entry'
 of the model's external data. The folder holds:
 
     KEY.tsm        an artifact; its time of modification is the time of its last use
-    KEY.code       generated code for collectives
+    KEY.code       generated code for collectives, or a runner
     REQUEST.json   the names of the external files, if any, so that a hit never parses the model
     REQUEST.lock   held while someone compiles
 
 Entries arrive by rename and leave by unlink, so a model that has one mapped is never disturbed.
 """
 
+import hashlib
 import json
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
 
-from tensmith.base.errors import InputError
+from tensmith.base.errors import InputError, TensmithError
 from tensmith.base.files import atomic_write
 from tensmith.base.os import acquire_lock, release_lock
 
@@ -41,6 +42,14 @@ def _limit_bytes() -> int:
     return int(text) * 1_000_000
 
 
+def _checked(path: Path) -> bytes | None:
+    """What follows a file's SHA-256, unless it is absent or damaged."""
+    with suppress(OSError), open(path, "rb") as file:
+        digest, content = file.read(32), file.read()
+        return content if hashlib.sha256(content).digest() == digest else None
+    return None
+
+
 class Cache:
     def __init__(self) -> None:
         folder = os.environ.get("TENSMITH_CACHE_DIR") or platformdirs.user_cache_dir("tensmith")
@@ -50,8 +59,19 @@ class Cache:
     def entry(self, key: str) -> Path:
         return self.folder / f"{key}.tsm"
 
-    def code_entry(self, key: str) -> Path:
-        return self.folder / f"{key}.code"
+    def code(self, key: str, build: Callable[[], bytes]) -> bytes:
+        """Generated code that is no artifact. One process builds it, and the others wait for that."""
+        path = self.folder / f"{key}.code"
+        if code := _checked(path):
+            return code
+        with self.lock(key) as writable:
+            if code := _checked(path):
+                return code
+            code = build()
+            if writable:
+                with suppress(TensmithError), atomic_write(path) as file:
+                    file.write(hashlib.sha256(code).digest() + code)
+        return code
 
     @contextmanager
     def write(self, key: str) -> Iterator[BinaryIO]:

@@ -46,10 +46,7 @@ if TYPE_CHECKING:
 )
 @click.option("--ignore-eos", is_flag=True, help="Go on past the model's own end tokens.")
 @click.option(
-    "--weights",
-    type=click.Choice(WEIGHTS),
-    default="native",
-    help="As stored (the default), or quantised.",
+    "--weights", type=click.Choice(WEIGHTS), default="native", help="As stored (the default), or quantised."
 )
 @click.option("--workers", type=click.IntRange(min=1), default=1, help="Processes that share the model.")
 @options.threads_option

@@ -7,14 +7,11 @@ import hashlib
 import json
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tensmith.api.cache import Cache
 from tensmith.api.digests import digest_compiler
 from tensmith.base.dtypes import DType
-from tensmith.base.errors import TensmithError
-from tensmith.base.files import atomic_write
 from tensmith.base.host import host_target
 from tensmith.base.os import Mapping, map_code
 from tensmith.base.resources import close_all
@@ -25,8 +22,6 @@ if TYPE_CHECKING:
     from tensmith.ir.loop.nodes import Function
 
 _Functions = Callable[[], Sequence["Function"]]
-_Image = tuple[bytes, dict[str, int]]
-_CHECKSUM_BYTES = 32
 _compiling = threading.Lock()
 
 
@@ -69,44 +64,18 @@ class Code:
 
     def _load(self, functions: _Functions, *name: object) -> dict[str, int]:
         if name not in self._addresses:
-            code, symbols = _image(functions, name)
+            with _compiling:  # threads would otherwise each hash the compiler
+                identity = ascii(("collectives", name, host_target(), digest_compiler()))
+            stored = Cache().code(hashlib.sha256(identity.encode()).hexdigest(), lambda: _compile(functions))
+            symbols, _, code = stored.partition(b"\n")
             self._mappings.append(mapping := map_code(code))
-            self._addresses[name] = {symbol: mapping.address + offset for symbol, offset in symbols.items()}
+            self._addresses[name] = {each: mapping.address + at for each, at in json.loads(symbols).items()}
         return self._addresses[name]
 
 
-def _image(functions: _Functions, name: object) -> _Image:
-    cache = Cache()
-    with _compiling:  # threads would otherwise each hash the compiler
-        key = hashlib.sha256(
-            ascii(("collectives", name, host_target(), digest_compiler())).encode()
-        ).hexdigest()
-    if image := _stored(cache, key):
-        return image
-    with cache.lock(key) as writable:
-        if image := _stored(cache, key):
-            return image
-        code, symbols = _compile(functions())
-        if writable:
-            content = json.dumps(symbols).encode() + b"\n" + code
-            with suppress(TensmithError), atomic_write(cache.code_entry(key)) as file:
-                file.write(hashlib.sha256(content).digest() + content)
-    return code, symbols
-
-
-def _stored(cache: Cache, key: str) -> _Image | None:
-    try:
-        stored = cache.code_entry(key).read_bytes()
-    except OSError:
-        return None
-    if hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest() != stored[:_CHECKSUM_BYTES]:
-        return None
-    symbols, _, code = stored[_CHECKSUM_BYTES:].partition(b"\n")
-    return code, json.loads(symbols)
-
-
-def _compile(functions: Sequence["Function"]) -> _Image:
+def _compile(functions: _Functions) -> bytes:
+    """A line with the functions' offsets, and then the code."""
     from tensmith.backends import backend_for
 
-    image = backend_for(host_target()).image(functions)
-    return image.code, image.symbols
+    image = backend_for(host_target()).image(functions())
+    return json.dumps(image.symbols).encode() + b"\n" + image.code

@@ -1,7 +1,5 @@
 """One rank's state in one group, and the calls prepared on it, in the form that generated code takes."""
 
-from __future__ import annotations
-
 import ctypes
 import time
 from collections.abc import Callable, Sequence

@@ -14,18 +14,7 @@ from dataclasses import dataclass, field
 
 from tensmith.ir.graph.types import symbols_of
 from tensmith.ir.graph.walking import Task, finish
-from tensmith.lang.expressions import (
-    Call,
-    Debug,
-    Expr,
-    Function,
-    If,
-    Let,
-    Var,
-    While,
-    descendants,
-    free_in,
-)
+from tensmith.lang.expressions import Call, Debug, Expr, Function, If, Let, Var, While, descendants, free_in
 
 
 @dataclass(eq=False)

@@ -1,7 +1,5 @@
 """A program that is ready to run, and the Python callables that stand for its functions."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable, Sequence
 from functools import partial

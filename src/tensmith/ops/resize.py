@@ -9,18 +9,7 @@ from tensmith.ir.expr.scalar import Expr, larger, primitive, select
 from tensmith.ir.expr.size import Size, ceil_div, maximum
 from tensmith.ir.graph.node import Node
 from tensmith.ops.creation import iota, scalar, settle
-from tensmith.ops.elementwise import (
-    FLOATS,
-    add,
-    div,
-    elementwise,
-    less,
-    logical_or,
-    minimum,
-    mul,
-    sub,
-    where,
-)
+from tensmith.ops.elementwise import FLOATS, add, div, elementwise, less, logical_or, minimum, mul, sub, where
 from tensmith.ops.indexing import gather
 from tensmith.ops.interpolation import Mode, as_index, clamp, normalized, resample, taps_around
 from tensmith.ops.movement import along, repeat

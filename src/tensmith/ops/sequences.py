@@ -1,7 +1,5 @@
 """Sequences of tensors. One whose length is known at compile time is a tuple, and costs nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce

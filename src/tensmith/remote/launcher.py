@@ -11,13 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from tensmith.base.os.processes import (
-    Process,
-    describe_exit,
-    kill_group,
-    python_command,
-    start_child,
-)
+from tensmith.base.os.processes import Process, describe_exit, kill_group, python_command, start_child
 from tensmith.remote.security import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE
 from tensmith.remote.wire import Fields, hang_up
 

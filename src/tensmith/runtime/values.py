@@ -1,7 +1,5 @@
 """How a program's values look in Python, whichever way it is run: arrays, tuples and closures."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 

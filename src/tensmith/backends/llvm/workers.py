@@ -19,13 +19,7 @@ from tensmith.backends.llvm.text import llvm_text
 from tensmith.base.errors import TensmithError
 from tensmith.base.host import usable_cores
 from tensmith.base.os import anonymous_file
-from tensmith.base.os.processes import (
-    Process,
-    describe_exit,
-    kill_group,
-    python_command,
-    start_child,
-)
+from tensmith.base.os.processes import Process, describe_exit, kill_group, python_command, start_child
 from tensmith.base.resources import Resource
 from tensmith.ir.loop.nodes import Function
 

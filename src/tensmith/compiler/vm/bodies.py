@@ -4,8 +4,6 @@ Every graph owns the slots of its inputs and nodes, and gives each one up at its
 that uses it if that can take it, or else by dropping it. So a graph ends with all of its slots empty.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

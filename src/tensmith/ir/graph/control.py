@@ -5,8 +5,6 @@ recipes over them, which any graph may share. The bodies of a branch or a loop s
 around them; a function sees only its own. Functions are called by name, so recursion makes no cycle.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar

@@ -1,7 +1,5 @@
 """A whole model, and the one way in which passes transform it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Cuts a graph into straight-line regions, so that no pass or kernel has to know of control flow."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Writes one kernel from several stages: a root, and the stages that are computed inside its loops."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial

@@ -18,16 +18,7 @@ from tensmith.ir.expr.formula import (
     identity,
 )
 from tensmith.ir.expr.index import Index
-from tensmith.ir.expr.scalar import (
-    Const,
-    Expr,
-    Primitive,
-    SizeValue,
-    any_lane,
-    select,
-    splat,
-    with_arguments,
-)
+from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue, any_lane, select, splat, with_arguments
 from tensmith.ir.expr.size import Atom, Poly, Size, atom_of, substitute, variable
 from tensmith.ir.loop.builder import Builder
 from tensmith.ir.schedule.lanes import Lanes, across_lanes, vector_loop

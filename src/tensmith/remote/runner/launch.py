@@ -2,13 +2,12 @@
 
 import shlex
 import shutil
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from tensmith.api.cache import Cache
 from tensmith.backends.cpu.host.runner import build_runner, runner_key
-from tensmith.base.errors import InputError, TensmithError
-from tensmith.base.files import atomic_write
+from tensmith.base.errors import InputError
 
 _PATH, _SCRIPT = "{runner}", "{script}"
 _REMOTE_SHELLS = ("ssh", "adb")
@@ -45,14 +44,4 @@ def command_and_input(runner: str, program: Path) -> tuple[list[str], bytes]:
 
 
 def runner_program(architecture: str) -> bytes:
-    """From the compile cache, if that can hold it."""
-    cache, key = Cache(), runner_key(architecture)
-    with cache.lock(key) as writable:
-        with suppress(OSError):
-            if program := cache.code_entry(key).read_bytes():
-                return program
-        program = build_runner(architecture)
-        if writable:
-            with suppress(TensmithError), atomic_write(cache.code_entry(key)) as file:
-                file.write(program)
-    return program
+    return Cache().code(runner_key(architecture), partial(build_runner, architecture))

@@ -93,9 +93,7 @@ def _has_sign_bit(x: Expr) -> Expr:
 
 _sign_bit = ops.elementwise("sign_bit", ops.FLOATS, _has_sign_bit, boolean)
 _slope = ops.elementwise(
-    "slope",
-    ops.FLOATS,
-    lambda y, x: select(equal(y, 0), 0, select(equal(abs(y), abs(x)), 1, abs(y / x))),
+    "slope", ops.FLOATS, lambda y, x: select(equal(y, 0), 0, select(equal(abs(y), abs(x)), 1, abs(y / x)))
 )
 
 

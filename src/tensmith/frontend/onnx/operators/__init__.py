@@ -1,28 +1,7 @@
 """The converters, a file for each family. Importing this package registers them all."""
 
-from tensmith.frontend.onnx.operators import (  # noqa: F401
-    activation,
-    attention,
-    bodies,
-    control_flow,
-    creation,
-    elementwise,
-    indexing,
-    microsoft,
-    microsoft_attention,
-    microsoft_quantization,
-    movement,
-    normalization,
-    pooling,
-    products,
-    quantization,
-    random,
-    recurrent,
-    reduction,
-    sampling,
-    scatter,
-    selection,
-    sequences,
-    signal,
-    text,
-)
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

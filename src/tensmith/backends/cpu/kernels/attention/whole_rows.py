@@ -82,10 +82,7 @@ class _WholeRows:
         with b.loop(height, "row") as row:
             self._copy_query(head, b.index(top + row, "row", rows), self.queries[row])
 
-        with (
-            b.loop(ceil_div(self.qk.columns, tile.width), "panel") as panel,
-            b.loop(count, "tile") as nth,
-        ):
+        with b.loop(ceil_div(self.qk.columns, tile.width), "panel") as panel, b.loop(count, "tile") as nth:
             first, length = self.tiles.part(b, first_tile + nth)
             panels = self._panels(self.queries.beyond(first - top), self.qk.depth, self.keys, panel)
             corner = self.scores.first.shifted((first - top) * self.scores.pitch + panel * tile.width)
@@ -97,10 +94,7 @@ class _WholeRows:
             self.passes.emit(index, {self.qk.node: line}, partial(_store_padded, line))
 
         sums = b.allocate(tile.dtype, tile.rows * tile.width, "sums")
-        with (
-            b.loop(ceil_div(self.pv.columns, tile.width), "panel") as panel,
-            b.loop(count, "tile") as nth,
-        ):
+        with b.loop(ceil_div(self.pv.columns, tile.width), "panel") as panel, b.loop(count, "tile") as nth:
             first, length = self.tiles.part(b, first_tile + nth)
             panels = self._panels(self.scores.beyond(first - top), self.pv.depth, self.values, panel)
             microkernel(b, tile, length, heights, panels, Rows(sums, tile.width))
