@@ -31,7 +31,7 @@ conformance: $(VENV)/.installed-test
 		--quiet tests/frontend/onnx/test_conformance.py $(ARGS)
 
 test-cross: $(VENV)/.installed-test $(VENV)/.installed-cross
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m cross tests/cross tests/releases $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m cross tests/backends tests/remote/runner tests/releases $(ARGS)
 
 test-distributed: $(VENV)/.installed-test $(VENV)/.installed-mpi
 	scripts/loopback_only.sh $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m distributed tests/distributed tests/llm $(ARGS)

@@ -4,10 +4,14 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import tensmith
+from tensmith import lang
 from tensmith.backends.cpu.isa import isa_of
 from tensmith.base.errors import InputError, ModelError, UnsupportedError
 from tensmith.base.files import atomic_write
@@ -86,9 +90,19 @@ def test_artifacts_are_written_and_copied_in_whole_huge_pages():
     assert file.ends[:3] == copy.ends[:3] == [HUGE_PAGE, 2 * HUGE_PAGE, 3 * HUGE_PAGE]
 
 
+def test_a_manifest_holds_whatever_names_and_numbers_a_user_gave():
+    name, size = np.str_("x\udc80"), np.str_("n")
+    target = replace(host_level(), name=np.str_("mine"), l1_bytes=np.float64(1000.5), l2_bytes=1.3 * 2**20)
+    x = lang.var(name, (size,))
+    for body in (x * 2, lang.if_(x[0] > 0, x * 2, x)):
+        with tensmith.compile(lang.function([x], body), target=target) as model:
+            assert model.run({name: [1, 2]})[0].tolist() == [2, 4]
+            assert model._executable.manifest.target == target
+
+
 def test_a_manifest_that_lacks_a_field_is_refused_by_name():
     ArtifactWriter(file := io.BytesIO()).finish({})
-    with pytest.raises(ModelError, match=r"malformed manifest.*`target`"):
+    with pytest.raises(ModelError, match=r"malformed manifest.*'target'"):
         Artifact(file)
 
 

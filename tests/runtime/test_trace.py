@@ -25,7 +25,13 @@ def test_a_trace_times_each_call_and_evaluates_its_sizes(n):
     for call in trace.calls:
         assert call.busy and all(call.start_ns <= a <= b <= call.end_ns for _, a, b in call.busy)
     (half,) = trace.buffers
-    assert (half.name, half.offset, half.bytes, half.first_call, half.last_call) == ("half", 0, 4 * n, 1, 2)
+    assert (half.name, half.offset, half.bytes, half.first_launch, half.last_launch) == (
+        "half",
+        0,
+        4 * n,
+        1,
+        2,
+    )
 
 
 def test_the_log_grows(monkeypatch):

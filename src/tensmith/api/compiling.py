@@ -8,18 +8,17 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, BinaryIO, TypeAlias
+from typing import TYPE_CHECKING, BinaryIO, Protocol, TypeAlias, runtime_checkable
 
 from tensmith.api.cache import Cache
 from tensmith.api.digests import digest_compiler
-from tensmith.api.lang_source import LangSource
 from tensmith.api.model import Model
 from tensmith.api.options import Options, Shapes, checked_options
 from tensmith.api.sources import Source, SourceLike
+from tensmith.api.targets import open_executable
 from tensmith.base.errors import ModelError, TensmithError
 from tensmith.base.target import Target
 from tensmith.runtime.cpu.pool import checked_threads
-from tensmith.runtime.executable import Executable
 from tensmith.runtime.requests import HostCallable
 
 if TYPE_CHECKING:
@@ -30,6 +29,14 @@ if TYPE_CHECKING:
 
 Write: TypeAlias = Callable[[BinaryIO], None]
 Watch: TypeAlias = "Callable[[], AbstractContextManager[Observer | None]]"  # entered only to really compile
+
+
+@runtime_checkable
+class LangSource(Protocol):
+    """A program in `tensmith.lang`, which sits above this layer."""
+
+    def _write_model(self, options: Options, file: BinaryIO) -> Mapping[str, HostCallable]:
+        """Write its artifact, and give the Python functions that the artifact calls."""
 
 
 def compile(
@@ -90,7 +97,7 @@ def _request(content: str, options: Options) -> str:
 def _open_entry(cache: Cache, request: str, key: str, threads: int | None) -> Model:
     with _reader(os.open(cache.entry(key), os.O_RDONLY)) as file:
         cache.mark_used(request, key)
-        return Model(Executable(file, threads, foreign=True))
+        return Model(open_executable(file, threads, foreign=True))
 
 
 def _add_entry(cache: Cache, key: str, threads: int | None, write: Write) -> Model:
@@ -100,12 +107,12 @@ def _add_entry(cache: Cache, key: str, threads: int | None, write: Write) -> Mod
             # Once it has its name, any process may evict it.
             entry = stack.enter_context(_reader(os.dup(file.fileno())))
         cache.trim()
-        return Model(Executable(entry, threads, foreign=True))
+        return Model(open_executable(entry, threads, foreign=True))
 
 
 def _uncached(threads: int | None, write: Callable[[BinaryIO], Mapping[str, HostCallable] | None]) -> Model:
     with scratch_file() as file:
-        return Model(Executable(file, threads, write(file), foreign=True))
+        return Model(open_executable(file, threads, write(file), foreign=True))
 
 
 def _hash(*parts: object) -> str:

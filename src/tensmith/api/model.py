@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy.typing import NDArray
 
+from tensmith.api.targets import open_executable
 from tensmith.api.timing import Timing, measure
 from tensmith.base.errors import ClosedError, UnsupportedError
 from tensmith.base.files import atomic_write, checked_path
@@ -114,4 +115,4 @@ class Model(Closeable):
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     """Open an artifact that `Model.save` wrote. It holds machine code: trust it like a shared library."""
-    return Model(Executable(checked_path(path, "a .tsm file"), threads))
+    return Model(open_executable(checked_path(path, "a .tsm file"), threads))

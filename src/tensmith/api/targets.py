@@ -1,8 +1,13 @@
-"""Finds the target that a user names."""
+"""Finds the target that a user names, and the device that runs its code."""
+
+from functools import partial
 
 from tensmith.base.errors import UnsupportedError
 from tensmith.base.host import host_target
-from tensmith.base.target import ARM_TARGETS, X86_TARGETS, Target
+from tensmith.base.target import ARM_TARGETS, LEVELS, X86_TARGETS, Target
+from tensmith.runtime.cpu.device import CPU
+from tensmith.runtime.device import Device
+from tensmith.runtime.executable import Executable
 
 
 def resolve_target(target: str | Target) -> Target:
@@ -18,3 +23,14 @@ def resolve_target(target: str | Target) -> Target:
     if not isinstance(target, str) or target not in known:
         raise UnsupportedError(f"unknown target {target!r}; choose from host, {', '.join(known)}")
     return known[target]
+
+
+def _device_for(target: Target) -> Device:
+    if target.architecture in LEVELS:  # which needs no back end, and so no compiler
+        return CPU
+    from tensmith.backends import device_for
+
+    return device_for(target)
+
+
+open_executable = partial(Executable, device_for=_device_for)

@@ -1,6 +1,7 @@
 """What code is generated for, and the CPUs that Tensmith itself runs on. Back ends name other targets."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 KIB = 1024
 
@@ -18,6 +19,11 @@ class Target:
     l2_bytes: int = 512 * KIB
     tune: str = "generic"  # LLVM's scheduling model, which never adds instructions
     bf16_products: bool = False  # products may round their operands; `precision="bf16"` sets it
+
+
+def target_from(fields: dict[str, Any]) -> Target:
+    """From JSON. A user's `Target` was never checked, so this is not either."""
+    return replace(Target(**fields), features=tuple(fields["features"]))
 
 
 def named_cpu(level: Target, cpu: str, l1_kib: int, l2_kib: int, *extensions: str) -> Target:

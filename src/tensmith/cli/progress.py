@@ -3,23 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import TaskProgressColumn, TimeElapsedColumn
 
+from tensmith.base.progress import progress_display
 from tensmith.compiler.observer import Observer
 
 
 class _Bar(Observer):
     def __init__(self) -> None:
-        self.display = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeElapsedColumn(),
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=False,
-        )
+        self.display = progress_display(TaskProgressColumn(), TimeElapsedColumn())
         self._stage = ""
 
     def progress(self, stage: str, done: int, total: int) -> None:

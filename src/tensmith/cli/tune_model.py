@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import TimeElapsedColumn
 
 from tensmith.api.building import build
 from tensmith.api.sources import Source
 from tensmith.api.tuning_records import Record, read_records, write_records
 from tensmith.base.errors import InputError
+from tensmith.base.progress import progress_display
 from tensmith.base.target import Target
 from tensmith.base.text import printable
 from tensmith.cli.display import print_json, print_table
@@ -86,8 +86,7 @@ def _progress(budget: float) -> Iterator[Callable[[float, int], None]]:
     if not sys.stderr.isatty():
         yield lambda spent, count: click.echo(f"{spent:.0f} s: {_count(count, 'kernel')} improved", err=True)
         return
-    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    with progress_display(TimeElapsedColumn()) as bar:
         task = bar.add_task("Measuring the defaults", total=budget)
         yield lambda spent, count: bar.update(
             task, completed=spent, description=f"{_count(count, 'kernel')} improved"

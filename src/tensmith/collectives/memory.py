@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from tensmith.base.errors import ClosedError, InputError, TensmithError
 from tensmith.base.host import usable_cores
 from tensmith.base.numbers import checked_count
-from tensmith.base.os import usable_memory
+from tensmith.base.os import anonymous_file, usable_memory
 from tensmith.base.os.linux.libc import libc, system_call_number
 from tensmith.base.os.linux.memory import map_pages, reservable_bytes
 from tensmith.base.resources import Resource
@@ -84,7 +84,7 @@ class SharedMemory:
     def create(workers: int) -> SharedMemory:
         region, cores = _region_bytes(checked_count(workers, "workers", 1, MAX_WORKERS)), usable_cores()
         try:
-            descriptor = os.memfd_create("tensmith-collectives")
+            descriptor = anonymous_file("tensmith-collectives")
         except OSError as error:
             raise TensmithError(f"cannot create the workers' shared memory: {error.strerror}") from error
         memory = SharedMemory(descriptor, _header_bytes(workers) + workers * region)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # naming a target imports this, and must not cost the time to
     from tensmith.ir.graph.graph import Graph
     from tensmith.ir.graph.node import Node
     from tensmith.ir.loop.nodes import Function
-    from tensmith.runtime.manifest import PoolEntries
+    from tensmith.runtime.manifest import Manifest
 
 Pass: TypeAlias = Callable[["Graph"], "Graph"]
 
@@ -31,14 +31,12 @@ class Image:
 
 @dataclass(frozen=True)
 class Code:
-    """A back end's part of an artifact. Numbers are offsets in the sections "image" and "pool"."""
+    """A back end's part of an artifact."""
 
     sections: Mapping[str, bytes]
     objects: Sequence[bytes]  # that the sections were linked from
-    kernels: Mapping[Function, int]
-    vm_entry: int
-    timer_entry: int
-    pool_entries: PoolEntries
+    kernels: Mapping[Function, int]  # their offsets in the section "image"
+    manifest: Manifest  # with the target and the entry points; the compiler adds the rest
 
 
 class Backend(ABC):

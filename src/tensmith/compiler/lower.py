@@ -18,7 +18,7 @@ from tensmith.compiler.vm.program import Buffer, KernelCall, Program
 from tensmith.compiler.vm.weights import Weights
 from tensmith.ir.expr.size import Size, minimum, product
 from tensmith.ir.graph.graph import Graph, trace
-from tensmith.ir.graph.node import Node, escape, origin
+from tensmith.ir.graph.node import Node, escape, origin, place_of
 from tensmith.ops.movement import reshape
 
 
@@ -68,7 +68,7 @@ def lower(graph: Graph, shared: Shared, observer: Observer) -> Program:
             bytes=sum(map(_bytes, read), _bytes(written))
             - sum(unread_bytes(group, nodes[place]) for place, _ in kernel.operands),
             nodes=tuple(dict.fromkeys(name for node in group.nodes for name in node.sources)),
-            failures=tuple(_placed(nodes[place], message) for place, message in kernel.failures),
+            failures=tuple(escape(place_of(nodes[place])) + text for place, text in kernel.failures),
         )
 
     groups = readers_first(fuse(graph, weights, shared.backend.patterns()))
@@ -109,7 +109,3 @@ def _copy(update: Node) -> Group:
 
 def _bytes(tensor: Buffer | Node) -> Size:
     return product(tensor.shape) * tensor.dtype.itemsize
-
-
-def _placed(node: Node, message: str) -> str:
-    return escape(f"node {node.sources[0]!r}: ") + message if node.sources else message

@@ -19,14 +19,7 @@ from typing import IO
 
 from tensmith.base.errors import InputError, UnsupportedError, WorkerError
 from tensmith.base.files import checked_path
-from tensmith.base.os.processes import (
-    Process,
-    await_exit,
-    describe_exit,
-    kill_group,
-    python_command,
-    start_child,
-)
+from tensmith.base.os import processes
 from tensmith.base.resources import Resource, close_all
 from tensmith.distributed.cores import worker_environment
 from tensmith.distributed.launcher import PYTHON_OPTIONS, Launcher
@@ -68,7 +61,7 @@ class MpiLauncher(Launcher):
             raise InputError(f"address must be a host name or an IP address, not {address!r}")
         self._mpiexec = _find_mpiexec(mpiexec)
         self._address, self._start_timeout, self._threads = address, start_timeout, threads
-        self._process: Process | None = None
+        self._process: processes.Process | None = None
         self._relay: threading.Thread | None = None
         self._last_output = b""
         self._counted = ExitStack()
@@ -83,9 +76,9 @@ class MpiLauncher(Launcher):
             if ipaddress.ip_address(address).is_loopback:
                 environment = _one_host_environment(count) | environment
             hosts = ["-host", ",".join(self._hosts)] if self._hosts else []
-            program = python_command("tensmith.distributed.mpi_rank", count, options=PYTHON_OPTIONS)
+            program = processes.python_command("tensmith.distributed.mpi_rank", count, options=PYTHON_OPTIONS)
             command = [self._mpiexec, *self._options, *hosts, "-n", str(count), *program]
-            self._process = process = start_child(
+            self._process = process = processes.start_child(
                 command, subprocess.PIPE, stderr=subprocess.PIPE, env=environment
             )
             for _ in range(count):
@@ -103,7 +96,7 @@ class MpiLauncher(Launcher):
 
     def join(self, deadline: float) -> None:
         assert self._process is not None
-        await_exit(self._process, deadline)
+        processes.await_exit(self._process, deadline)
 
     def close(self) -> None:
         for links in self.links:
@@ -113,10 +106,10 @@ class MpiLauncher(Launcher):
     def _end_mpiexec(self) -> None:
         if (process := self._process) is not None:
             # Ranks that are still starting exit when they find no controller. Killed, they could leave files.
-            if await_exit(process, time.monotonic() + _EXIT_SECONDS) is None:
+            if processes.await_exit(process, time.monotonic() + _EXIT_SECONDS) is None:
                 process.terminate()  # which it passes on to the ranks
-                await_exit(process, time.monotonic() + _EXIT_SECONDS)
-            kill_group(process)
+                processes.await_exit(process, time.monotonic() + _EXIT_SECONDS)
+            processes.kill_group(process)
         if self._relay is not None:
             self._relay.join(_EXIT_SECONDS)
 
@@ -128,9 +121,9 @@ class MpiLauncher(Launcher):
         with selectors.DefaultSelector() as selector, ExitStack() as accepted:
             selector.register(listener, selectors.EVENT_READ)
             while len(admitted) < count * Links.COUNT:
-                status = await_exit(self._process, 0)
+                status = processes.await_exit(self._process, 0)
                 if status is not None or self._process.returncode is not None:
-                    raise self._failed_start(f"mpiexec {describe_exit(status)}")
+                    raise self._failed_start(f"mpiexec {processes.describe_exit(status)}")
                 if time.monotonic() > deadline:
                     raise self._failed_start(f"they did not connect in {self._start_timeout:g} seconds")
                 for key, _ in selector.select(_POLL_SECONDS):

@@ -6,14 +6,7 @@ import time
 from contextlib import ExitStack, closing
 from functools import partial
 
-from tensmith.base.os.processes import (
-    Process,
-    await_exit,
-    describe_exit,
-    kill_group,
-    python_command,
-    start_child,
-)
+from tensmith.base.os import processes
 from tensmith.base.resources import Resource
 from tensmith.collectives.communicator import Communicator
 from tensmith.collectives.memory import SharedMemory
@@ -27,7 +20,7 @@ class ProcessLauncher(Launcher):
     def __init__(self, threads: int | None) -> None:
         super().__init__()
         self._threads = threads
-        self._processes: list[Process] = []
+        self._processes: list[processes.Process] = []
         self._owned = ExitStack()
 
     def start(self, count: int) -> None:
@@ -38,17 +31,19 @@ class ProcessLauncher(Launcher):
             self.links.append(self._owned.enter_context(closing(ours)))
             with closing(theirs):
                 descriptors = [memory.descriptor, *(end.fileno() for end in theirs.sockets)]
-                command = python_command(__name__, rank, count, *descriptors, options=PYTHON_OPTIONS)
-                process = start_child(command, pass_fds=descriptors, env=environment)
+                command = processes.python_command(
+                    __name__, rank, count, *descriptors, options=PYTHON_OPTIONS
+                )
+                process = processes.start_child(command, pass_fds=descriptors, env=environment)
             self._processes.append(process)
-            self._owned.callback(Resource("workers", partial(kill_group, process)).close)
+            self._owned.callback(Resource("workers", partial(processes.kill_group, process)).close)
 
     def describe_exit(self, rank: int) -> str:
-        return describe_exit(await_exit(self._processes[rank], time.monotonic() + 1))
+        return processes.describe_exit(processes.await_exit(self._processes[rank], time.monotonic() + 1))
 
     def join(self, deadline: float) -> None:
         for process in self._processes:
-            await_exit(process, deadline)
+            processes.await_exit(process, deadline)
 
     def close(self) -> None:
         self._owned.close()

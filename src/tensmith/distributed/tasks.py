@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tensmith.api.model import Model, load
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError
+from tensmith.base.os import anonymous_file
 from tensmith.base.resources import close_all
 from tensmith.distributed.cluster import ClusterCommunicator
 from tensmith.distributed.descriptors import share_descriptor
@@ -143,7 +144,7 @@ def receive_model(artifact: memoryview | None) -> Model:
     with ExitStack() as stack:
         descriptor = None
         if artifact is not None:
-            original = stack.enter_context(open(os.memfd_create("tensmith-model"), "wb"))
+            original = stack.enter_context(open(anonymous_file("tensmith-model"), "wb"))
             original.write(artifact)
             original.flush()
             descriptor = original.fileno()

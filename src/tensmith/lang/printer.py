@@ -9,21 +9,7 @@ import numpy as np
 
 from tensmith.ir.graph.types import FRESH_PREFIX, FunctionType
 from tensmith.ir.graph.walking import Task, finish
-from tensmith.lang.expressions import (
-    Call,
-    Const,
-    Debug,
-    Expr,
-    Field,
-    Function,
-    Global,
-    If,
-    Tuple,
-    Var,
-    While,
-    free_in,
-    implements,
-)
+from tensmith.lang import expressions
 from tensmith.lang.operation import Operation
 from tensmith.lang.ordering import Block, Statement, order
 
@@ -38,20 +24,22 @@ _TOKENS = re.compile(
 _STYLES = {"keyword": "font-weight:bold;color:#a347ba", "type": "color:#2a8a8a"}  # legible on light and dark
 
 
-@implements
-def program_text(expression: Expr) -> str:
+@expressions.implements
+def program_text(expression: expressions.Expr) -> str:
     printer = _Printer()
-    free = sorted(free_in([expression]), key=lambda variable: variable.serial)
+    free = sorted(expressions.free_in([expression]), key=lambda variable: variable.serial)
     block = order(free, expression)
     printer.lines += [f"free {printer.declare(parameter)}" for parameter in block.parameters]
-    if isinstance(expression, Function) and len(block.statements) == 1:
+    if isinstance(expression, expressions.Function) and len(block.statements) == 1:
         finish(printer.function(block.result, "", _name(expression.name) if expression.name else "", 0))
-    elif not isinstance(expression, Var):
+    elif not isinstance(expression, expressions.Var):
         finish(printer.block(block, 0))
     return printer.text()
 
 
-def module_text(references: Mapping[str, Global], definitions: Mapping[str, Function]) -> str:
+def module_text(
+    references: Mapping[str, expressions.Global], definitions: Mapping[str, expressions.Function]
+) -> str:
     parts = []
     for name, reference in references.items():
         printer = _Printer()
@@ -63,7 +51,7 @@ def module_text(references: Mapping[str, Global], definitions: Mapping[str, Func
     return "\n\n".join(parts)
 
 
-@implements
+@expressions.implements
 def abridged(text: str) -> str:
     lines, half = text.splitlines(), _MOST_LINES // 2
     if len(lines) <= _MOST_LINES:
@@ -73,7 +61,7 @@ def abridged(text: str) -> str:
     )
 
 
-@implements
+@expressions.implements
 def as_html(text: str) -> str:
     def styled(token: re.Match[str]) -> str:
         style, literal = _STYLES.get(token.lastgroup or ""), html.escape(token[0])
@@ -103,7 +91,7 @@ class _Printer:
 
     def declare(self, statement: Statement) -> str:
         variable = statement.expression
-        assert isinstance(variable, Var)
+        assert isinstance(variable, expressions.Var)
         count = self._taken[variable.name] = self._taken.get(variable.name, 0) + 1
         self._names[statement] = _name(variable.name) + (f"#{count}" if count > 1 else "")
         return f"{self._names[statement]}: {variable.type}"
@@ -123,7 +111,7 @@ class _Printer:
 
     def _statement(self, statement: Statement, depth: int) -> Task[None]:
         each, operands = statement.expression, [self._names[operand] for operand in statement.operands]
-        if isinstance(each, Var):
+        if isinstance(each, expressions.Var):
             self._write(depth, f"let {self.declare(statement)} = {operands[0]}")
             return
         if (inline := _inline(each)) is not None:
@@ -131,18 +119,18 @@ class _Printer:
             return
         name = self._names[statement] = f"%{next(self._numbers)}"
         start = f"{name}: {each.type} = "
-        if isinstance(each, Function):
+        if isinstance(each, expressions.Function):
             yield self.function(statement, f"{name} = ", _name(each.name) if each.name else "", depth)
-        elif isinstance(each, If | While):
+        elif isinstance(each, expressions.If | expressions.While):
             first, second = statement.blocks
-            if isinstance(each, If):
+            if isinstance(each, expressions.If):
                 self._write(depth, f"{start}if {operands[0]} {{")
             else:
                 self.declare(first.parameters[0])
                 state = self._names[second.parameters[0]] = self._names[first.parameters[0]]
                 self._write(depth, f"{start}while {state} from {operands[0]} {{")
             yield self.block(first, depth + 1)
-            self._write(depth, "} else {" if isinstance(each, If) else "} do {")
+            self._write(depth, "} else {" if isinstance(each, expressions.If) else "} do {")
             yield self.block(second, depth + 1)
             self._write(depth, "}")
         else:
@@ -152,25 +140,29 @@ class _Printer:
         self.lines.append("  " * min(depth, _DEEPEST_INDENT) + line)
 
 
-def _inline(each: Expr) -> str | None:
-    if isinstance(each, Global):
+def _inline(each: expressions.Expr) -> str | None:
+    if isinstance(each, expressions.Global):
         return f"@{_name(each.name)}"
-    if isinstance(each, Const) and (data := each.node.data) is not None and data.size <= _MOST_ELEMENTS:
+    if (
+        isinstance(each, expressions.Const)
+        and (data := each.node.data) is not None
+        and data.size <= _MOST_ELEMENTS
+    ):
         text = " ".join(np.array2string(data, separator=", ", formatter={"all": str}).split())
         return text if each.number is not None else f"{each.node.dtype}({text})"
     return None
 
 
-def _computation(each: Expr, operands: Sequence[str]) -> str:
+def _computation(each: expressions.Expr, operands: Sequence[str]) -> str:
     if isinstance(each, Operation):
         return each.text(dict(zip(each.operands, operands)).__getitem__)
-    if isinstance(each, Tuple):
+    if isinstance(each, expressions.Tuple):
         return f"({', '.join(operands)}{',' * (len(operands) == 1)})"
-    if isinstance(each, Field):
+    if isinstance(each, expressions.Field):
         return f"{operands[0]}[{each.index}]"
-    if isinstance(each, Call):
+    if isinstance(each, expressions.Call):
         return f"{operands[0]}({', '.join(operands[1:])})"
-    if isinstance(each, Debug):
+    if isinstance(each, expressions.Debug):
         label = getattr(each.function, "__name__", type(each.function).__name__)
         return f"debug({operands[0]}{'' if each.function is None else f', {label}'})"
     return "constant"

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from tensmith.runtime.trace import TracedBuffer
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -56,25 +58,12 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Buffer:
-    """A temporary in the arena, alive from one launch to another, both included."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-    bytes: int
-    first_launch: int
-    last_launch: int
-
-
-@dataclass(frozen=True)
 class Timeline:
     """The median run. Times count from its start."""
 
     duration_us: float
     launches: tuple[Launch, ...]
-    buffers: tuple[Buffer, ...]
+    buffers: tuple[TracedBuffer, ...]
 
 
 @dataclass(frozen=True, repr=False)

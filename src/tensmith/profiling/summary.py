@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from tensmith.profiling.records import Buffer, Call, Launch, Machine, Timeline
+from tensmith.profiling.records import Call, Launch, Machine, Timeline
 from tensmith.profiling.report import Report
 from tensmith.runtime.trace import Trace, TracedCall
 
@@ -71,8 +71,4 @@ def _timeline(run: Trace, places: Mapping[Site, int]) -> Timeline:
         )
         for launch in run.calls
     )
-    buffers = tuple(
-        Buffer(each.name, each.dtype, each.shape, each.offset, each.bytes, each.first_call, each.last_call)
-        for each in run.buffers
-    )
-    return Timeline(_duration_us(run), launches, buffers)
+    return Timeline(_duration_us(run), launches, tuple(run.buffers))

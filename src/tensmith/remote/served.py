@@ -52,18 +52,14 @@ class ProfilePlan:
     warmup: int | None
 
 
-class KeptTensor(ABC):
+@dataclass(eq=False)
+class KeptTensor:
     """An array that stays on the device."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-
-    @abstractmethod
-    def read(self) -> NDArray[Any]:
-        """The values, which need only stay valid until the next use of the device."""
-
-    @abstractmethod
-    def close(self) -> None: ...
+    read: Callable[[], NDArray[Any]]  # the values need only stay valid until the next use of the device
+    close: Callable[[], object]
 
 
 Feeds = Mapping[str, NDArray[Any] | KeptTensor]

@@ -14,18 +14,8 @@ from tensmith.api.model import Model
 from tensmith.api.timing import Timing
 from tensmith.base.os import Mapping
 from tensmith.profiling import MetricCollector, PapiCollector, PerfCollector, Report
+from tensmith.remote import served
 from tensmith.remote.buffers import BufferPool
-from tensmith.remote.served import (
-    Acquire,
-    BenchmarkPlan,
-    DeviceSettings,
-    Feeds,
-    KeptTensor,
-    ProfilePlan,
-    ServedDevice,
-    ServedModel,
-    as_values,
-)
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.values import Closure, Value
 
@@ -35,45 +25,32 @@ _COLLECTORS: dict[str, Callable[[Sequence[str]], MetricCollector]] = {
 }
 
 
-class LocalTensor(KeptTensor):
-    def __init__(self, source: NDArray[Any], memory: NDArray[np.uint8], free: Callable[[], object]) -> None:
-        self.dtype, self.shape, self._free = source.dtype, source.shape, free
-        self._array: NDArray[Any] = np.ndarray(source.shape, source.dtype, memory.data)
-        self._array[...] = source
-
-    def read(self) -> NDArray[Any]:
-        return self._array
-
-    def close(self) -> None:
-        self._free()
-
-
-class ServedCpu(ServedDevice):
-    def __init__(self, settings: DeviceSettings) -> None:
+class ServedCpu(served.ServedDevice):
+    def __init__(self, settings: served.DeviceSettings) -> None:
         super().__init__(settings)
         self._buffers = BufferPool()
 
-    def resources(self) -> Sequence[tuple[str, Acquire]]:
+    def resources(self) -> Sequence[tuple[str, served.Acquire]]:
         return [
             ("the worker threads", self._worker_threads),
             ("the buffer pool", lambda: closing(self._buffers)),
             ("the scratchpad", self._scratchpad_memory),
         ]
 
-    def load(self, path: Path, threads: int | None) -> ServedModel:
+    def load(self, path: Path, threads: int | None) -> served.ServedModel:
         with ExitStack() as stack:
             executable = stack.enter_context(Executable(path, threads))
             self.scratchpad.lend(executable, self._mapping.address, stack)
             executable.thread_ids()  # starts the workers, whose code comes with an artifact
             return _CpuModel(executable, stack.pop_all(), self)
 
-    def store(self, array: NDArray[Any], scratchpad: bool) -> KeptTensor:
+    def store(self, array: NDArray[Any], scratchpad: bool) -> served.KeptTensor:
         if scratchpad:
             offset = self.scratchpad.reserve(array.nbytes, "a tensor")
             memory = np.frombuffer(self._mapping.view(), np.uint8)[offset:]
-            return LocalTensor(array, memory, lambda: self.scratchpad.free(offset))
+            return _kept(array, memory, lambda: self.scratchpad.free(offset))
         block = self._buffers.take(array.nbytes)
-        return LocalTensor(array, block, lambda: self._buffers.give_back(block))
+        return _kept(array, block, lambda: self._buffers.give_back(block))
 
     @contextmanager
     def _worker_threads(self) -> Iterator[None]:
@@ -89,24 +66,24 @@ class ServedCpu(ServedDevice):
         self._mapping.close()
 
 
-class _CpuModel(ServedModel):
+class _CpuModel(served.ServedModel):
     def __init__(self, executable: Executable, stack: ExitStack, device: ServedCpu) -> None:
         super().__init__(executable, stack)
         self._device = device
 
-    def run(self, feeds: Feeds, outputs: Sequence[str] | None, keep: bool) -> Sequence[Any]:
+    def run(self, feeds: served.Feeds, outputs: Sequence[str] | None, keep: bool) -> Sequence[Any]:
         results = self.executable.run(_arrays(feeds), outputs)
         return [self._device.store(result, False) for result in results] if keep else results
 
-    def benchmark(self, feeds: Feeds, plan: BenchmarkPlan) -> Timing:
+    def benchmark(self, feeds: served.Feeds, plan: served.BenchmarkPlan) -> Timing:
         return Model(self.executable).benchmark(_arrays(feeds), **asdict(plan))
 
-    def profile(self, feeds: Feeds, plan: ProfilePlan) -> Report:
+    def profile(self, feeds: served.Feeds, plan: served.ProfilePlan) -> Report:
         collectors = [_COLLECTORS[kind](events) for kind, events in plan.collectors]
         return Model(self.executable).profile(_arrays(feeds), collectors, runs=plan.runs, warmup=plan.warmup)
 
     def call(self, function: object, arguments: Sequence[object], keep: bool) -> object:
-        result = self.executable.call(as_values(function), as_values(tuple(arguments), _array))
+        result = self.executable.call(served.as_values(function), served.as_values(tuple(arguments), _array))
         return self._kept(result) if keep else result
 
     def _kept(self, value: Value) -> object:
@@ -115,9 +92,15 @@ class _CpuModel(ServedModel):
         return value if isinstance(value, Closure) else self._device.store(value, False)
 
 
-def _arrays(feeds: Feeds) -> dict[str, object]:
+def _kept(source: NDArray[Any], memory: NDArray[np.uint8], free: Callable[[], object]) -> served.KeptTensor:
+    array: NDArray[Any] = np.ndarray(source.shape, source.dtype, memory.data)
+    array[...] = source
+    return served.KeptTensor(source.dtype, source.shape, lambda: array, free)
+
+
+def _arrays(feeds: served.Feeds) -> dict[str, object]:
     return {name: _array(value) for name, value in feeds.items()}
 
 
 def _array(value: object) -> object:
-    return value.read() if type(value) is LocalTensor else value
+    return value.read() if type(value) is served.KeptTensor else value

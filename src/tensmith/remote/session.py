@@ -9,15 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NoReturn, Self
 
-import msgspec
-
 from tensmith.api.compiling import compile
 from tensmith.api.model import Model
 from tensmith.api.sources import SourceLike
 from tensmith.base.errors import InputError, ModelError, TensmithError, UnsupportedError
 from tensmith.base.files import atomic_write, checked_path
 from tensmith.base.resources import Closeable, Resource
-from tensmith.base.target import Target
+from tensmith.base.target import target_from
 from tensmith.remote import transfer
 from tensmith.remote.connection import Connection
 from tensmith.remote.handles import RemoteTensor, sendable
@@ -35,7 +33,7 @@ class Session(Closeable):
         self._uploaded: set[str] = set()
         self._models: list[RemoteModel] = []
         self.address, self.time_limit = connection.address, connection.time_limit
-        self.target = msgspec.convert(connection.ready["target"], Target, strict=False)
+        self.target = target_from(connection.ready["target"])
         self.threads: int = connection.ready["threads"]
         self.scratchpad_bytes: int = connection.ready["scratchpad_bytes"]
         self.pid: int = connection.ready["pid"]

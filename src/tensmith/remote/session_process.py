@@ -8,9 +8,8 @@ import socket
 from dataclasses import asdict
 from pathlib import Path
 
-import msgspec
-
 from tensmith.base.errors import TensmithError
+from tensmith.base.target import target_from
 from tensmith.remote.content import ContentCache
 from tensmith.remote.devices import make_device
 from tensmith.remote.errors import explain
@@ -56,7 +55,8 @@ def _serve(config: Fields, connection: socket.socket, stack: NamedExitStack, rep
     os.chdir(config["folder"])
     channel = Channel(connection, DATA_LIMITS)
     channel.limit_pauses(config["stall_seconds"])
-    device = make_device(msgspec.convert(config["device"], DeviceSettings))
+    settings = config["device"] | {"target": target_from(config["device"]["target"])}
+    device = make_device(DeviceSettings(**settings))
     for name, acquire in device.resources():
         stack.enter(name, acquire)
     cache = ContentCache(Path(config["cache"]), config["cache_bytes"])

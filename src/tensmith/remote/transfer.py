@@ -77,17 +77,11 @@ def _reporting(progress: Progress, title: str) -> Iterator[Report]:
 
 @contextmanager
 def _bar(title: str, least_bytes: int) -> Iterator[Report]:
-    from rich import console, progress
+    from rich.progress import DownloadColumn, TransferSpeedColumn
 
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
-        console=console.Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    )
+    from tensmith.base.progress import progress_display
+
+    bar = progress_display(DownloadColumn(binary_units=True), TransferSpeedColumn())
     task = bar.add_task(title)
 
     def report(done: int, total: int) -> None:

@@ -15,6 +15,7 @@ import xxhash
 
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.base.os import HUGE_PAGE, Mapping, cache_in_huge_pages
+from tensmith.base.target import target_from
 from tensmith.runtime.abi import ALIGNMENT
 from tensmith.runtime.manifest import Manifest
 
@@ -75,8 +76,9 @@ class ArtifactWriter:
         return offset
 
     def finish(self, manifest: Manifest) -> None:
-        fields = {"format": FORMAT, **msgspec.to_builtins(manifest), "sections": self._sections}
-        text = json.dumps(fields, separators=(",", ":"))
+        # Users' names and numbers may be of subclasses, such as NumPy's, which only `json` takes.
+        fields = msgspec.to_builtins(manifest, enc_hook=lambda value: json.loads(json.dumps(value)))
+        text = json.dumps({"format": FORMAT, **fields, "sections": self._sections}, separators=(",", ":"))
         self.write(text.encode() + _MANIFEST_EXTENT.pack(self._position, len(text)))
         self._file.write(self._block[: self._position % HUGE_PAGE])
         self._file.write(self._checksum.digest())
@@ -153,10 +155,11 @@ class Artifact:
         file.seek(size - _CHECKSUM_BYTES - _MANIFEST_EXTENT.size)
         start, length = _MANIFEST_EXTENT.unpack(file.read(_MANIFEST_EXTENT.size))
         file.seek(start)
-        try:  # msgspec's own parser would refuse a name with a lone surrogate
-            return msgspec.convert(json.loads(file.read(length)), Manifest, strict=False)
-        except msgspec.ValidationError as error:
-            raise ModelError(f"{self.name} has a malformed manifest: {error}") from None
+        fields = json.loads(file.read(length))  # msgspec's parser would refuse a name with a lone surrogate
+        try:
+            return msgspec.convert(fields | {"target": target_from(fields["target"])}, Manifest)
+        except (KeyError, TypeError, msgspec.ValidationError) as error:
+            raise ModelError(f"{self.name} has a malformed manifest: {error!r}") from None
 
 
 def _read(file: BinaryIO, size: int) -> Iterator[bytes]:

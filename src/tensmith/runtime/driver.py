@@ -9,7 +9,7 @@ from tensmith.base.errors import InputError
 from tensmith.runtime import abi
 from tensmith.runtime.abi import SLOT_BYTES, Failure, Register, Status
 from tensmith.runtime.device import Device, Refusal, Vm
-from tensmith.runtime.failures import explain, largest, out_of_memory, shape_of, tensors_of, too_large
+from tensmith.runtime.failures import explain, out_of_memory, shape_of, tensors_of, too_large
 from tensmith.runtime.manifest import Manifest, RegionEntry, StraightEntry
 from tensmith.runtime.marshalling import Marshaller, Packed, Procedure
 from tensmith.runtime.requests import Callers, HostFunctions
@@ -35,6 +35,7 @@ class Binding:
         # Each other output: its register, its entry in the region, and its dtype.
         outputs = zip(registers, region.outputs, (info.dtype for info in signature.outputs))
         self.fresh = [output for place, output in enumerate(outputs) if place not in olds]
+        self.names = [x.name for _, x, _ in self.fresh] + [region.outputs[new].name for new in sorted(olds)]
 
 
 class Driver:
@@ -80,7 +81,7 @@ class Driver:
                 if function.updates:
                     self._add_updates(function, tensors, addresses, results)
             except Refusal as refusal:
-                name = largest(function.region.outputs, registers).name
+                name = function.names[len(results)]
                 raise InputError(f"the device has no room for output '{name}': {refusal}") from None
             except (MemoryError, ValueError):
                 reason = "the system refused the memory"

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tensmith.base.errors import ClosedError, InputError, TensmithError, UnsupportedError
 from tensmith.base.host import require_supported_host
 from tensmith.base.resources import Closeable, Resource, close_all
+from tensmith.base.target import Target
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.cpu.device import CPU
 from tensmith.runtime.cpu.pool import checked_threads
@@ -45,12 +46,11 @@ class Executable(Closeable):
         source: str | os.PathLike[str] | BinaryIO,
         threads: int | None = None,
         host_functions: Mapping[str, HostCallable] | None = None,
-        device: Device = CPU,
+        device_for: Callable[[Target], Device] = lambda _: CPU,
         foreign: bool = False,
     ) -> None:
         """With `foreign`, code that the device cannot run can still be described and saved."""
         require_supported_host()
-        self._device, self._share = device, device.share
         self._threads = checked_threads(threads)
         self._users: list[int] = []  # the threads that are inside a method now
         self._closing, self._refusal = False, ""
@@ -58,6 +58,8 @@ class Executable(Closeable):
         with ExitStack() as stack:
             self._artifact = Artifact(source)
             stack.callback(self._artifact.close)
+            self._device = device = device_for(self._artifact.manifest.target)
+            self._share = device.share
             try:
                 self._code = device.load(self._artifact, self._threads, stack)
             except UnsupportedError as error:

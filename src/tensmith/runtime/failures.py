@@ -43,14 +43,10 @@ def shape_of(tensor: Allocation, registers: Sequence[int]) -> Shape:
     return tuple(registers[register] for register in tensor.shape_registers)
 
 
-def largest(tensors: Sequence[Allocation], registers: Sequence[int]) -> Allocation:
-    return max(tensors, key=lambda tensor: registers[tensor.bytes_register])
-
-
 def too_large(tensors: Sequence[Allocation], registers: Sequence[int], reason: str) -> InputError:
     if not tensors:
         return InputError(f"the program is out of memory: {reason}")
-    tensor = largest(tensors, registers)
+    tensor = max(tensors, key=lambda each: registers[each.bytes_register])
     shape, size = shape_of(tensor, registers), amount(registers[tensor.bytes_register])
     return InputError(f"tensor '{tensor.name}' of shape {shape} ({size}) is too large to allocate: {reason}")
 

@@ -131,13 +131,13 @@ class Manifest(Struct):
     vm_entry: int
     timer_entry: int
     pool_entries: PoolEntries
-    objects: Sequence[tuple[int, int]]  # within their section
-    functions: dict[str, FunctionEntry]
-    regions: Sequence[RegionEntry]
-    calls: Sequence[CallEntry]
-    checks: Sequence[CheckEntry]
-    sites: Sequence[Site]
-    host_functions: Sequence[str]
-    max_arguments: int
+    objects: list[tuple[int, int]] = []  # within their section
+    functions: dict[str, FunctionEntry] = {}
+    regions: list[RegionEntry] = []
+    calls: list[CallEntry] = []
+    checks: list[CheckEntry] = []
+    sites: list[Site] = []
+    host_functions: list[str] = []
+    max_arguments: int = 0
     scratchpad_bytes: int = 0  # for each thread
     sections: dict[str, tuple[int, int]] = {}  # the offset and the size of each, which the writer adds

@@ -38,15 +38,15 @@ class TracedCall:
 
 @dataclass(frozen=True)
 class TracedBuffer:
-    """A temporary in the arena. It is alive from one place in `Trace.calls` to another, both included."""
+    """A temporary in the arena. It is alive from one launch to another. Profile reports store this."""
 
     name: str
     dtype: str
     shape: tuple[int, ...]
     offset: int
     bytes: int
-    first_call: int
-    last_call: int
+    first_launch: int
+    last_launch: int
 
 
 class Recorder:

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensmith.api.model import Model
-from tensmith.api.targets import resolve_target
+from tensmith.api.targets import open_executable, resolve_target
 from tensmith.backends import backend_for
 from tensmith.backends.cpu.isa import isa_of
 from tensmith.base.errors import InputError, ModelError, UnsupportedError
@@ -21,7 +21,6 @@ from tensmith.ir.expr.size import Symbol, leaves
 from tensmith.ir.graph.graph import Graph, ancestors, trace
 from tensmith.ir.graph.node import Node
 from tensmith.runtime.cpu.pool import checked_threads
-from tensmith.runtime.executable import Executable
 from tensmith.te.lowering import lower
 from tensmith.te.scalars import dtype_named
 from tensmith.te.scheduling import Schedule
@@ -32,7 +31,7 @@ class Kernel(Model):
     """What `build` returns: a `Model` that can also be called with its inputs in order."""
 
     def __init__(self, file: io.BytesIO, threads: int | None, single: bool) -> None:
-        super().__init__(Executable(file, threads, foreign=True))
+        super().__init__(open_executable(file, threads, foreign=True))
         self._names, self._single = [info.name for info in self.inputs], single
 
     def __call__(self, *arrays: object) -> NDArray[Any] | tuple[NDArray[Any], ...]:

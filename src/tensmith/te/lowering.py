@@ -13,7 +13,7 @@ from tensmith.compiler.vm.program import Buffer, KernelCall, Program
 from tensmith.ir.expr.index import Index, Shape
 from tensmith.ir.expr.scalar import Expr, equal, select
 from tensmith.ir.expr.size import Check, Size, at_most, minimum
-from tensmith.ir.graph.node import Node, Op, escape, origin
+from tensmith.ir.graph.node import Node, Op, escape, origin, place_of
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule import stage as ir
 from tensmith.ir.schedule.emitter import Emitter
@@ -143,7 +143,7 @@ class _StagedKernel(CpuBuilder):
             flops=sum(stage.formula.flops for stage in self._stages),
             bytes=sum(node.size * node.dtype.itemsize for node in used),
             nodes=tuple(stage.name for stage in self._stages),
-            failures=tuple(escape(f"node {nodes[at].sources[0]!r}: ") + text for at, text in kernel.failures),
+            failures=tuple(escape(place_of(nodes[at])) + text for at, text in kernel.failures),
         )
 
     def load(self, source: ir.Source, index: Index, lanes: Lanes) -> Expr:

@@ -20,18 +20,8 @@ from tensmith.ir.schedule.bounds import is_variable
 from tensmith.ir.schedule.lowering import bind_axes
 from tensmith.ir.schedule.stage import main_reduction
 from tensmith.ops.broadcasting import broadcast_index, broadcast_shapes
+from tensmith.te import scalars
 from tensmith.te.resolving import Context, Element, Resolver
-from tensmith.te.scalars import (
-    NUMBERS,
-    Scalar,
-    ScalarLike,
-    SizeLike,
-    dtype_named,
-    extent_of,
-    public_size,
-    size_in,
-    unify,
-)
 
 
 class Tensor:
@@ -41,8 +31,8 @@ class Tensor:
         self.name, self._node = name, node
 
     @property
-    def shape(self) -> tuple[int | Scalar, ...]:
-        return tuple(map(public_size, self._node.shape))
+    def shape(self) -> tuple[int | scalars.Scalar, ...]:
+        return tuple(map(scalars.public_size, self._node.shape))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -52,17 +42,17 @@ class Tensor:
     def ndim(self) -> int:
         return self._node.rank
 
-    def __getitem__(self, index: ScalarLike | Sequence[ScalarLike]) -> Scalar:
+    def __getitem__(self, index: scalars.ScalarLike | Sequence[scalars.ScalarLike]) -> scalars.Scalar:
         given = index if isinstance(index, Sequence) else (index,)
         if len(given) != self.ndim:
             raise ModelError(f"{self!r} takes {self.ndim} indices, not {len(given)}")
         element = Element(self._node, self.name, tuple(map(self._position, given)))
-        return Scalar(cast(element, element.dtype.arithmetic))
+        return scalars.Scalar(cast(element, element.dtype.arithmetic))
 
     def _position(self, value: object) -> Size | Expr:
-        if (size := size_in(value)) is not None:
+        if (size := scalars.size_in(value)) is not None:
             return size
-        return cast(unify(f"an index of {self.name!r}", ("int", "uint"), value)[0], int64)
+        return cast(scalars.unify(f"an index of {self.name!r}", ("int", "uint"), value)[0], int64)
 
     def __iter__(self) -> NoReturn:
         raise TypeError("a tensor expression is not iterable")
@@ -79,27 +69,30 @@ class Computation(graph.Op):
     loop_names: tuple[str, ...] = ()  # of its axes, and then of its main reduction's
 
 
-def placeholder(name: str, shape: Sequence[SizeLike], dtype: object = "float32") -> Tensor:
+def placeholder(name: str, shape: Sequence[scalars.SizeLike], dtype: object = "float32") -> Tensor:
     """An input. Each of its sizes is a number, or a name that each call binds."""
     extents = _shape(shape)
     if not isinstance(name, str):
         raise ModelError(f"a placeholder's name must be a string, not {name!r}")
     if not all(isinstance(size, int) or isinstance(size.atom, Symbol) for size in extents):
         raise ModelError(f"each size of {name!r} must be a number or a lone name, but they are {extents}")
-    return Tensor(name, graph.placeholder(name, dtype_named(dtype), extents))
+    return Tensor(name, graph.placeholder(name, scalars.dtype_named(dtype), extents))
 
 
 def compute(
-    shape: Sequence[SizeLike], element: Callable[..., ScalarLike], name: str = "compute", dtype: object = None
+    shape: Sequence[scalars.SizeLike],
+    element: Callable[..., scalars.ScalarLike],
+    name: str = "compute",
+    dtype: object = None,
 ) -> Tensor:
     """The tensor whose element at each index is `element(*index)`, converted to `dtype` if that is given."""
     extents, name = _shape(shape), str(name)
     names = _parameter_names(element, len(extents))
     axes = tuple(map(variable, names, extents))
-    wanted = None if dtype is None else dtype_named(dtype)
-    value = element(*map(Scalar, axes))
+    wanted = None if dtype is None else scalars.dtype_named(dtype)
+    value = element(*map(scalars.Scalar, axes))
     default = wanted.arithmetic if wanted and wanted.is_float else None
-    (body,) = unify(f"the element of {name!r}", (*NUMBERS, "bool"), value, default=default)
+    (body,) = scalars.unify(f"the element of {name!r}", (*scalars.NUMBERS, "bool"), value, default=default)
     with graph.origin([name]):
         try:
             return Tensor(name, _apply(name, extents, axes, body, wanted or body.dtype))
@@ -116,10 +109,10 @@ def nodes_of(tensors: Tensor | Iterable[Tensor], what: str) -> dict[graph.Node, 
     return found
 
 
-def _shape(shape: Sequence[SizeLike]) -> Shape:
+def _shape(shape: Sequence[scalars.SizeLike]) -> Shape:
     if not isinstance(shape, tuple | list):
         raise ModelError(f"a shape must be a tuple of sizes, not {shape!r}")
-    return tuple(map(extent_of, shape))
+    return tuple(map(scalars.extent_of, shape))
 
 
 def _parameter_names(element: Callable[..., object], rank: int) -> list[str]:

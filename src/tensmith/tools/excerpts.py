@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensmith.api.targets import open_executable
 from tensmith.backends import backend_for
 from tensmith.base.dtypes import boolean
 from tensmith.base.target import Target
@@ -24,7 +25,6 @@ from tensmith.ir.graph.control import outer_symbols
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, op, placeholder
 from tensmith.ir.graph.types import lone_symbol, symbols_of
-from tensmith.runtime.executable import Executable
 from tensmith.tools.differences import Difference, Tolerance
 from tensmith.tools.dissection import Array, Dissection, Step
 
@@ -130,7 +130,7 @@ class Excerpts:
         ]
         file = io.BytesIO()
         compile_graph(trace(inputs, outputs, checks, kept), backend_for(self._target), file)
-        with Executable(file, self._threads) as executable:
+        with open_executable(file, self._threads) as executable:
             results = executable.run(feeds)
         return [finding for pair in zip(routes, results) if (finding := self._finding(*pair))]
 

@@ -12,7 +12,7 @@ from tensmith.ir.graph.node import constant
 from tensmith.ops.elementwise import add, cast, div, maximum, minimum
 from tensmith.ops.quantization import dequantize, saturate
 from tensmith.ops.windows import pool
-from tests.backends.cpu.kernels.test_conv import under_each_tap, windows_for
+from tests.backends.cpu.kernels.conv.test_conv import under_each_tap, windows_for
 from tests.compiler.harness import TARGETS, check, program_of, run_program, tensor
 from tests.cross.models import requantised
 

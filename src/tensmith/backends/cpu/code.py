@@ -14,6 +14,7 @@ from tensmith.compiler.observer import Observer
 from tensmith.compiler.vm.program import Contents
 from tensmith.ir.loop.nodes import Function
 from tensmith.ir.loop.printer import function_text
+from tensmith.runtime.manifest import Manifest
 
 
 def artifact_code(contents: Contents, isa: InstructionSet, observer: Observer) -> Code:
@@ -30,9 +31,7 @@ def artifact_code(contents: Contents, isa: InstructionSet, observer: Observer) -
         sections={"image": image.code, "pool": pool},
         objects=(*objects, *pool_objects(architecture)),
         kernels={kernel: image.symbols[original.name] for kernel, original in originals.items()},
-        vm_entry=image.symbols[VM_NAME],
-        timer_entry=image.symbols[TIMER_NAME],
-        pool_entries=pool_entries,
+        manifest=Manifest(isa.target, image.symbols[VM_NAME], image.symbols[TIMER_NAME], pool_entries),
     )
 
 

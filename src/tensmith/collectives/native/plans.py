@@ -3,17 +3,8 @@
 from collections import Counter
 
 from tensmith.base.dtypes import int64, pointer
+from tensmith.collectives import layout
 from tensmith.collectives.kinds import KINDS
-from tensmith.collectives.layout import (
-    CHUNK_ALIGNMENT,
-    STAGED,
-    CallRecord,
-    Member,
-    RoundHeader,
-    Routine,
-    State,
-    Status,
-)
 from tensmith.collectives.native.view import View, record
 from tensmith.collectives.plan import Chunk, Move, Plan, Signal, Step, Wait
 from tensmith.collectives.staging import Staging
@@ -37,26 +28,26 @@ class _Round:
         self.offset, self.length = b.parameter("offset", int64), b.parameter("length", int64)
         self.view = View.of_call(self.call)
         self.state = state = self.view.state
-        unit = plan.chunks * CHUNK_ALIGNMENT
-        self.chunk_bytes = b.let((self.length + (unit - 1)) / unit * CHUNK_ALIGNMENT, "chunk_bytes")
-        self.half = b.let((state[State.ROUND] & 1) * state[State.SCRATCH_HALF], "half")
-        self.root = self.call[CallRecord.ROOT] if KINDS[plan.collective].root_has else expr(0)
-        self.block_bytes = self.call[CallRecord.BYTES]
+        unit = plan.chunks * layout.CHUNK_ALIGNMENT
+        self.chunk_bytes = b.let((self.length + (unit - 1)) / unit * layout.CHUNK_ALIGNMENT, "chunk_bytes")
+        self.half = b.let((state[layout.State.ROUND] & 1) * state[layout.State.SCRATCH_HALF], "half")
+        self.root = self.call[layout.CallRecord.ROOT] if KINDS[plan.collective].root_has else expr(0)
+        self.block_bytes = self.call[layout.CallRecord.BYTES]
         self.sources = b.allocate(pointer, plan.workers, "sources")
         self.counts: Counter[Step] = Counter()
 
     def function(self) -> Function:
         steps = self.plan.steps[self.rank]
         meeting = next((index for index, step in enumerate(steps) if self._needs_peers(step)), len(steps))
-        self._stage("input", State.INPUT)
-        self.view.call(Routine.ANNOUNCE, self.call.base)
+        self._stage("input", layout.State.INPUT)
+        self.view.call(layout.Routine.ANNOUNCE, self.call.base)
         for index in range(meeting):
             self._step(index, steps[index])
-        self.view.attempt(Routine.MEET, self.call.base)
+        self.view.attempt(layout.Routine.MEET, self.call.base)
         for index in range(meeting, len(steps)):
             self._step(index, steps[index])
-        self._stage("output", State.OUTPUT)
-        self.b.return_(Status.DONE)
+        self._stage("output", layout.State.OUTPUT)
+        self.b.return_(layout.Status.DONE)
         return self.b.finish()
 
     def _needs_peers(self, step: Step) -> bool:
@@ -66,8 +57,8 @@ class _Round:
         foreign = any(chunk.rank != self.rank and chunk.buffer != "scratch" for chunk in step.sources)
         return foreign or step.target.buffer == "output"
 
-    def _stage(self, buffer: str, place: State) -> None:
-        with self.b.if_(equal(self.state[place], STAGED)):
+    def _stage(self, buffer: str, place: layout.State) -> None:
+        with self.b.if_(equal(self.state[place], layout.STAGED)):
             for chunk in self.staging.chunks(self.rank, buffer):
                 ends = self._slot(chunk), advance(self.own[buffer], self._distance(chunk))
                 target, source = ends if buffer == "input" else ends[::-1]
@@ -79,9 +70,11 @@ class _Round:
             return
         self.counts[step] += 1
         if isinstance(step, Signal):
-            self.view.call(Routine.SIGNAL, self.state.base, self._actual(step.peer), self.counts[step])
+            self.view.call(layout.Routine.SIGNAL, self.state.base, self._actual(step.peer), self.counts[step])
         else:
-            self.view.attempt(Routine.WAIT, self.state.base, self._actual(step.peer), self.counts[step])
+            self.view.attempt(
+                layout.Routine.WAIT, self.state.base, self._actual(step.peer), self.counts[step]
+            )
 
     def _move(self, event: Event, move: Move) -> None:
         target, size = self._address(move.target), self._bytes(self.proof.parts[event])
@@ -93,7 +86,7 @@ class _Round:
         for position, source in enumerate(sources):
             self.sources[position] = source
         divisor = self.plan.workers if event in self.proof.completing else 1
-        kernel = self.call.view(pointer)[CallRecord.KERNEL]
+        kernel = self.call.view(pointer)[layout.CallRecord.KERNEL]
         self.b.call(kernel, (target, self.sources.base, len(sources), size, divisor))
 
     def _address(self, chunk: Chunk) -> Expr:
@@ -102,12 +95,12 @@ class _Round:
         if chunk.rank == self.rank and (chunk.buffer == "input" or chunk not in self.staging.slots):
             return advance(self.own[chunk.buffer], self._distance(chunk))
         header = self.view.header(self._actual(chunk.rank))
-        place = header[RoundHeader.INPUT if chunk.buffer == "input" else RoundHeader.OUTPUT]
+        place = header[layout.RoundHeader.INPUT if chunk.buffer == "input" else layout.RoundHeader.OUTPUT]
         shared = advance(self.view.host.base, place + self._distance(chunk))
-        return select(equal(place, STAGED), self._slot(chunk), shared)
+        return select(equal(place, layout.STAGED), self._slot(chunk), shared)
 
     def _slot(self, chunk: Chunk) -> Expr:
-        scratch = self.view.member(self._actual(chunk.rank)).view(pointer)[Member.SCRATCH]
+        scratch = self.view.member(self._actual(chunk.rank)).view(pointer)[layout.Member.SCRATCH]
         return advance(scratch, self.half + self.chunk_bytes * self.staging.slots[chunk])
 
     def _distance(self, chunk: Chunk) -> Expr:

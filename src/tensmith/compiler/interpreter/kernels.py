@@ -2,8 +2,8 @@
 
 import ctypes
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.errors import ClosedError, InputError
-from tensmith.base.os import Mapping, map_code, usable_memory
-from tensmith.base.resources import Resource, close_all
+from tensmith.base.os import map_code, usable_memory
+from tensmith.base.resources import Resource
 from tensmith.compiler.backend import Backend
 from tensmith.compiler.fusion.group import Group
 from tensmith.compiler.interpreter.sizes import Sizes, enforce, value_of
@@ -20,7 +20,7 @@ from tensmith.compiler.kernels.builder import Kernel
 from tensmith.compiler.kernels.library import KernelLibrary
 from tensmith.ir.expr.formula import Formula
 from tensmith.ir.expr.size import Atom, Poly, Size, atom_of, leaves, lift, substitute, symbol
-from tensmith.ir.graph.node import Node, placeholder
+from tensmith.ir.graph.node import Node, place_of, placeholder
 from tensmith.ir.graph.types import FRESH_PREFIX, map_sizes
 from tensmith.runtime.abi import ALIGNMENT, Context, Failure
 from tensmith.runtime.memory import address_of
@@ -48,8 +48,8 @@ class KernelCache:
         self._backend = backend
         self._kernels: dict[Hashable, tuple[Kernel, Callable[..., None]]] = {}
         self._launches: WeakKeyDictionary[Formula, Launch] = WeakKeyDictionary()
-        self._code: list[Mapping] = []
-        self._resource = Resource("interpreters", partial(_unmap, self._code))
+        self._code = ExitStack()
+        self._resource = Resource("interpreters", self._code.close)
 
     def __len__(self) -> int:
         return len(self._kernels)
@@ -119,13 +119,8 @@ class KernelCache:
         """The plain kernel, with no template, so that it is a check on those."""
         kernel, _ = KernelLibrary(self._backend, lambda _: False).kernel_for(Group(node, members={node}))
         image = self._backend.image([kernel.function])
-        self._code.append(code := map_code(image.code))
+        code = self._code.enter_context(closing(map_code(image.code)))
         return kernel, _KERNEL_TYPE(code.address + image.symbols[kernel.function.name])
-
-
-def place_of(node: Node) -> str:
-    """How a message about `node` starts."""
-    return f"node {node.sources[0]!r}: " if node.sources else ""
 
 
 def _allocate(node: Node, shape: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -137,7 +132,3 @@ def _allocate(node: Node, shape: list[int], dtype: np.dtype[Any]) -> NDArray[Any
     except (MemoryError, ValueError, OverflowError):
         pass
     raise InputError(f"{place_of(node)}a tensor of shape {tuple(shape)} is too large to allocate")
-
-
-def _unmap(code: list[Mapping]) -> None:
-    close_all(mapping.close for mapping in code)

@@ -18,13 +18,13 @@ from tensmith.base.host import host_features, host_level
 from tensmith.base.resources import Closeable
 from tensmith.base.target import Target
 from tensmith.compiler.backend import Backend
-from tensmith.compiler.interpreter.kernels import KernelCache, Launch, place_of
+from tensmith.compiler.interpreter.kernels import KernelCache, Launch
 from tensmith.compiler.interpreter.sizes import Sizes, enforce, match, value_of
 from tensmith.ir.expr.size import Atom, Check, leaves, lift
 from tensmith.ir.graph import control
 from tensmith.ir.graph.control import Module
 from tensmith.ir.graph.graph import Graph
-from tensmith.ir.graph.node import Node
+from tensmith.ir.graph.node import Node, place_of
 from tensmith.ir.graph.walking import Task, finish
 from tensmith.runtime.requests import HostRequest, provided, python_side
 from tensmith.runtime.values import MAX_CALL_DEPTH, Closure, StackFrame, Value, too_deep

@@ -293,10 +293,11 @@ class Body:
         results: Sequence[int],
     ) -> None:
         listing, slots = self._listing, [*(self._slots[operand] for operand in operands), *results]
-        number = listing.host_functions.setdefault(function, len(listing.host_functions))
-        listing.max_arguments = max(listing.max_arguments, len(slots))
+        if function not in (names := listing.manifest.host_functions):
+            names.append(function)
+        listing.manifest.max_arguments = max(listing.manifest.max_arguments, len(slots))
         site = self._add_site(node, function, settings, len(operands), len(results))
-        self._code.emit(Opcode.HOST, site, number, len(slots), *slots)
+        self._code.emit(Opcode.HOST, site, names.index(function), len(slots), *slots)
 
     def _add_site(self, node: Node, *request: Any) -> int:
         """Describe the next instruction, at which a frame can wait."""
@@ -304,8 +305,10 @@ class Body:
         shown = node.inputs[len(node.inputs) - len(names) :]
         slots = {name: self._slots[each] for name, each in zip(names, shown)}
         place = node.sources[0] if node.sources else None
-        self._listing.sites.append(Site(self._procedure.name, len(self._code.words), place, slots, *request))
-        return len(self._listing.sites) - 1
+        self._listing.manifest.sites.append(
+            Site(self._procedure.name, len(self._code.words), place, slots, *request)
+        )
+        return len(self._listing.manifest.sites) - 1
 
 
 def _placed(node: Node, text: str) -> str:

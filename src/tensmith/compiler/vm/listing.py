@@ -7,25 +7,21 @@ from tensmith.compiler.vm.program import Buffer
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.nodes import Function
-from tensmith.runtime.manifest import CallEntry, CheckEntry, Port, RegionEntry, Site
+from tensmith.runtime.manifest import CheckEntry, Manifest, Port
 
 
 class Listing:
-    def __init__(self, kernels: Mapping[Function, int], weights: Mapping[Buffer, int]) -> None:
-        self.code = Assembler()
+    def __init__(
+        self, manifest: Manifest, kernels: Mapping[Function, int], weights: Mapping[Buffer, int]
+    ) -> None:
+        self.code, self.manifest = Assembler(), manifest
         self.kernels, self.weights = kernels, weights  # their offsets
         self.place = "a size of the model"  # what is being measured, should it overflow
-        self.max_arguments = 0
-        self.regions: list[RegionEntry] = []
-        self.calls: list[CallEntry] = []
-        self.sites: list[Site] = []
-        self.host_functions: dict[str, int] = {}
-        self.checks: list[CheckEntry] = []
 
     def add_check(self, message: str, registers: Sequence[int]) -> int:
         """The index of a new check, whose message is filled in from `registers`."""
-        self.checks.append(CheckEntry(message, registers))
-        return len(self.checks) - 1
+        self.manifest.checks.append(CheckEntry(message, registers))
+        return len(self.manifest.checks) - 1
 
 
 def plain(size: Size) -> int | str:

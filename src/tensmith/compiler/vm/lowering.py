@@ -13,7 +13,7 @@ from tensmith.runtime.abi import Status
 from tensmith.runtime.manifest import FunctionEntry, StraightEntry
 
 
-def lower(contents: Contents, listing: Listing) -> dict[str, FunctionEntry]:
+def lower(contents: Contents, listing: Listing) -> None:
     try:
         functions = write_procedures(listing, contents.procedures) if contents.procedures else {}
         for name, program in contents.straight.items():
@@ -23,7 +23,7 @@ def lower(contents: Contents, listing: Listing) -> dict[str, FunctionEntry]:
     if contents.donated:
         for entry in functions["main"].inputs or ():
             entry.donated = entry.name in contents.donated
-    return functions
+    listing.manifest.functions = functions
 
 
 def _write_straight(listing: Listing, program: Program, function: FunctionEntry) -> None:

@@ -33,7 +33,7 @@ class RegionWriter:
     def __init__(self, listing: Listing, program: Program) -> None:
         self._listing, self._code, self._program = listing, listing.code, program
         self._code.forget()
-        self.index, self._first_register = len(listing.regions), len(self._code.registers)
+        self.index, self._first_register = len(listing.manifest.regions), len(self._code.registers)
         self._zero = self._code.constant(0)
         # Each buffer's address, as a pair of registers to add.
         self._addresses = {
@@ -57,7 +57,9 @@ class RegionWriter:
         needs = dict.fromkeys(code.size(call.scratch_bytes) for call in program.calls)
         scratch = code.combine(Opcode.MAXIMUM, needs)
         own = self._first_register, len(code.registers)
-        listing.regions.append(entry := RegionEntry(symbols, outputs, temporaries, arena, scratch, own))
+        listing.manifest.regions.append(
+            entry := RegionEntry(symbols, outputs, temporaries, arena, scratch, own)
+        )
         return entry
 
     def write_calls(self) -> None:
@@ -70,7 +72,7 @@ class RegionWriter:
                 code.words[skip + 1] = len(code.words)
 
     def _arena(self) -> tuple[list[Temporary], int]:
-        code, first_call = self._code, len(self._listing.calls)
+        code, first_call = self._code, len(self._listing.manifest.calls)
         ends: dict[Buffer, int] = {}
         covered: set[Buffer] = set()
         temporaries = []
@@ -96,10 +98,10 @@ class RegionWriter:
             *map(self._address, call.buffers),
             *((code.size(size), self._zero) for size in call.sizes),
         ]
-        listing.max_arguments = max(listing.max_arguments, len(arguments))
+        listing.manifest.max_arguments = max(listing.manifest.max_arguments, len(arguments))
         kernel = listing.kernels[call.kernel]
-        self._calls.append((len(listing.calls), kernel, code.size(call.tasks), width, arguments))
-        listing.calls.append(self._describe(call))
+        self._calls.append((len(listing.manifest.calls), kernel, code.size(call.tasks), width, arguments))
+        listing.manifest.calls.append(self._describe(call))
 
     def _address(self, buffer: Buffer) -> tuple[int, int]:
         if buffer.role == "weight":

@@ -15,7 +15,6 @@ from tensmith.compiler.vm.program import Buffer, Contents, Program
 from tensmith.ir.expr.size import forget_results
 from tensmith.ir.graph.node import forget_formulas
 from tensmith.runtime.artifact import ArtifactWriter
-from tensmith.runtime.manifest import Manifest
 
 _PIECE_BYTES = 4 << 20  # of a weight, made contiguous at a time
 
@@ -26,8 +25,8 @@ def write_artifact(source: Program | Contents, backend: Backend, file: BinaryIO,
     code = backend.code(contents, observer)
     writer = ArtifactWriter(file)
     with writer.section("weights"):
-        listing = Listing(code.kernels, _write_weights(contents, writer, observer))
-    functions = lower(contents, listing)
+        listing = Listing(code.manifest, code.kernels, _write_weights(contents, writer, observer))
+    lower(contents, listing)
     sections = {
         "program": array("q", listing.code.words).tobytes(),
         "registers": array("q", listing.code.registers).tobytes(),
@@ -37,26 +36,12 @@ def write_artifact(source: Program | Contents, backend: Backend, file: BinaryIO,
         with writer.section(name):
             writer.write(data)
     with writer.section("objects"):
-        extents = [(writer.append([data]), len(data)) for data in code.objects]
+        code.manifest.objects = [(writer.append([data]), len(data)) for data in code.objects]
     calls = (call for program in contents.programs for call in program.calls)
+    code.manifest.scratchpad_bytes = max((call.scratchpad_bytes for call in calls), default=0)
     forget_results()
     forget_formulas()
-    manifest = Manifest(
-        target=backend.target,
-        vm_entry=code.vm_entry,
-        timer_entry=code.timer_entry,
-        pool_entries=code.pool_entries,
-        objects=extents,
-        functions=functions,
-        regions=listing.regions,
-        calls=listing.calls,
-        checks=listing.checks,
-        sites=listing.sites,
-        host_functions=list(listing.host_functions),
-        max_arguments=listing.max_arguments,
-        scratchpad_bytes=max((call.scratchpad_bytes for call in calls), default=0),
-    )
-    writer.finish(manifest)
+    writer.finish(code.manifest)
 
 
 def _write_weights(contents: Contents, writer: ArtifactWriter, observer: Observer) -> dict[Buffer, int]:

@@ -14,20 +14,9 @@ from typing import Any, NoReturn
 from tensmith.base.dtypes import boolean, int64, pointer
 from tensmith.base.errors import ModelError
 from tensmith.ir.expr.size import Atom, Poly, Symbol, leaves
+from tensmith.ir.graph import types
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, Op, require
-from tensmith.ir.graph.types import (
-    FunctionType,
-    TensorType,
-    TupleType,
-    Type,
-    fresh_size,
-    infer,
-    join,
-    lone_symbols,
-    result_of_call,
-    symbols_of,
-)
 
 _kept: ContextVar[list[Node] | None] = ContextVar("kept", default=None)
 
@@ -79,11 +68,11 @@ def nested_nodes(graph: Graph) -> Iterator[Node]:
 
 def outer_symbols(graph: Graph) -> set[Symbol]:
     """The symbols that a graph uses, other than those that its nodes bind."""
-    used: set[Atom] = set(symbols_of(*(node.type for node in graph.inputs)))
+    used: set[Atom] = set(types.symbols_of(*(node.type for node in graph.inputs)))
     bound: set[Atom] = set()
     for node in nested_nodes(graph):
         bound.update(node.binds)
-        used.update(symbols_of(node.type) if node.formula is None else node.formula.atoms)
+        used.update(types.symbols_of(node.type) if node.formula is None else node.formula.atoms)
         used.update(node.attributes["sizes"] if node.op is CLOSURE else ())
         used.update(*(leaves(size) for check in node.checks for size in (check.margin, *check.values)))
     return {atom for atom in used - bound if isinstance(atom, Symbol)}
@@ -109,17 +98,17 @@ def result_of(graph: Graph) -> Node:
     return result
 
 
-def parameter(name: str, type_: Type) -> Node:
+def parameter(name: str, type_: types.Type) -> Node:
     """An input of any type."""
-    if isinstance(type_, TensorType):
+    if isinstance(type_, types.TensorType):
         return Node(None, (), {}, type_.dtype, type_.shape, name=name, sources=())
     return Node(None, (), {}, pointer, (), name=name, sources=(), structure=type_)
 
 
 def _node(
-    op: Op, inputs: Sequence[Node], type_: Type, binds: Sequence[Symbol] = (), **attributes: Any
+    op: Op, inputs: Sequence[Node], type_: types.Type, binds: Sequence[Symbol] = (), **attributes: Any
 ) -> Node:
-    if isinstance(type_, TensorType):
+    if isinstance(type_, types.TensorType):
         node = Node(op, tuple(inputs), attributes, type_.dtype, type_.shape, binds=tuple(binds))
     else:
         node = Node(op, tuple(inputs), attributes, pointer, (), binds=tuple(binds), structure=type_)
@@ -129,11 +118,11 @@ def _node(
 
 
 def make_tuple(*fields: Node) -> Node:
-    return _node(TUPLE, fields, TupleType(tuple(node.type for node in fields)))
+    return _node(TUPLE, fields, types.TupleType(tuple(node.type for node in fields)))
 
 
 def field(value: Node, index: int) -> Node:
-    if not isinstance(value.type, TupleType) or not 0 <= index < len(value.type.fields):
+    if not isinstance(value.type, types.TupleType) or not 0 <= index < len(value.type.fields):
         raise ModelError(f"{value} has no field {index}")
     if value.op is TUPLE:
         return value.inputs[index]
@@ -141,40 +130,43 @@ def field(value: Node, index: int) -> Node:
 
 
 def closure(
-    name: str, type_: FunctionType, captures: Sequence[Node] = (), sizes: Sequence[Symbol] = ()
+    name: str, type_: types.FunctionType, captures: Sequence[Node] = (), sizes: Sequence[Symbol] = ()
 ) -> Node:
     """The module's function as a value. `sizes` are those of its `Function`."""
     return _node(CLOSURE, captures, type_, function=name, sizes=tuple(sizes))
 
 
 def call(
-    name: str, type_: FunctionType, arguments: Sequence[Node], variables: Mapping[str, Node] | None = None
+    name: str,
+    type_: types.FunctionType,
+    arguments: Sequence[Node],
+    variables: Mapping[str, Node] | None = None,
 ) -> Node:
     """Call a function that captures nothing. `variables` are what a `debug` below sees of this frame."""
-    result, binds = result_of_call(type_, [node.type for node in arguments])
+    result, binds = types.result_of_call(type_, [node.type for node in arguments])
     shown = variables or {}
     return _node(CALL, [*arguments, *shown.values()], result, binds, function=name, variables=tuple(shown))
 
 
 def apply(function: Node, arguments: Sequence[Node], variables: Mapping[str, Node] | None = None) -> Node:
-    if not isinstance(function.type, FunctionType):
+    if not isinstance(function.type, types.FunctionType):
         raise ModelError(f"{function} is not a function")
     if function.op is CLOSURE and not function.inputs and not function.attributes["sizes"]:
         return call(function.attributes["function"], function.type, arguments, variables)
-    result, binds = result_of_call(function.type, [node.type for node in arguments])
+    result, binds = types.result_of_call(function.type, [node.type for node in arguments])
     shown = variables or {}
     return _node(APPLY, [function, *arguments, *shown.values()], result, binds, variables=tuple(shown))
 
 
-def require_condition(type_: Type) -> None:
-    require(type_ == TensorType(boolean, ()), f"the condition must be bool[], but is {type_}")
+def require_condition(type_: types.Type) -> None:
+    require(type_ == types.TensorType(boolean, ()), f"the condition must be bool[], but is {type_}")
 
 
 def if_(condition: Node, then: Graph, otherwise: Graph, operands: Sequence[Node] = ()) -> Node:
     """Run one of two bodies, which both take `operands`."""
     require_condition(condition.type)
     local = {atom for graph in (then, otherwise) for node in graph.nodes for atom in node.binds}
-    result, binds = join(result_of(then).type, result_of(otherwise).type, local)
+    result, binds = types.join(result_of(then).type, result_of(otherwise).type, local)
     return _node(IF, [condition, *operands], result, binds, then=then, otherwise=otherwise)
 
 
@@ -189,7 +181,7 @@ def while_(
     require_condition(result_of(condition).type)
     for what, node in (("first", state), ("next", result_of(step))):
         try:
-            infer(type_, node.type, carried, {})
+            types.infer(type_, node.type, carried, {})
         except ModelError as error:
             raise ModelError(f"the loop's {what} state {error}") from None
     return _node(WHILE, [state, *operands], type_, carried, condition=condition, step=step)
@@ -202,18 +194,18 @@ def debug(value: Node, callback: Callable[..., object], variables: Mapping[str, 
 
 
 def host_call(
-    function: str, operands: Sequence[Node], result: Type, settings: Mapping[str, Any] | None = None
+    function: str, operands: Sequence[Node], result: types.Type, settings: Mapping[str, Any] | None = None
 ) -> Node:
     """An effect: the host's `function` fills a tensor, or a tuple of them. `settings` must suit JSON."""
-    fields = result.fields if isinstance(result, TupleType) else (result,)
-    require(all(isinstance(each, TensorType) for each in fields), f"{function} cannot give a {result}")
+    fields = result.fields if isinstance(result, types.TupleType) else (result,)
+    require(all(isinstance(each, types.TensorType) for each in fields), f"{function} cannot give a {result}")
     return _node(HOST, operands, result, function=function, settings=dict(settings or {}))
 
 
 def append(vector: Node, more: Node) -> Node:
     """`vector`, and then the elements of `more`. Growing a vector costs only the time to write those."""
     require(vector.rank == 1 and vector.dtype is more.dtype, f"{more} cannot be appended to {vector}")
-    return _node(APPEND, [vector, more], TensorType(vector.dtype, (vector.size + more.size,)))
+    return _node(APPEND, [vector, more], types.TensorType(vector.dtype, (vector.size + more.size,)))
 
 
 def conceal(value: Node) -> Node:
@@ -223,20 +215,20 @@ def conceal(value: Node) -> Node:
 
 def size_from(value: Node) -> Poly:
     """A new symbol for the value of an int64 scalar, which fails if that is negative."""
-    require(value.type == TensorType(int64, ()), f"a size must be int64[], but is {value}")
+    require(value.type == types.TensorType(int64, ()), f"a size must be int64[], but is {value}")
     assert _kept.get() is not None, "only `recording` can put this node in a graph"
-    size = fresh_size()
-    _node(SIZE, [value], TupleType(()), lone_symbols(TensorType(int64, (size,))))
+    size = types.fresh_size()
+    _node(SIZE, [value], types.TupleType(()), types.lone_symbols(types.TensorType(int64, (size,))))
     return size
 
 
-def match(value: Node, type_: Type, binds: Sequence[Symbol] = (), what: str = "the value") -> Node:
+def match(value: Node, type_: types.Type, binds: Sequence[Symbol] = (), what: str = "the value") -> Node:
     """`value` as a `type_`: its shapes bind the symbols in `binds`, and are checked against the rest."""
     if value.type == type_ and not binds:
         return value
     values: dict[Atom, Any] = {}
     try:
-        infer(type_, value.type, binds, values)
+        types.infer(type_, value.type, binds, values)
     except ModelError as error:
         raise ModelError(f"{what} {error}") from None
     return _node(MATCH, [value], type_, binds, what=what)

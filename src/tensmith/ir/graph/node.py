@@ -177,6 +177,11 @@ def placed(check: Check) -> Check:
     return replace(check, message=escape(f"node {sources[0]!r}: ") + check.message) if sources else check
 
 
+def place_of(node: Node) -> str:
+    """How a message about `node` starts."""
+    return f"node {node.sources[0]!r}: " if node.sources else ""
+
+
 def next_serial() -> int:
     """A number above the serial of every node so far, and below those of all later ones."""
     return next(_serials)

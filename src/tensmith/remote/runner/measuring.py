@@ -86,7 +86,7 @@ class Meter:
         self, artifact: bytes, shape: tuple[int, int], threads: int
     ) -> Iterator[Callable[[int], list[int]]]:
         with (
-            Executable(io.BytesIO(artifact), threads, device=self._device) as model,
+            Executable(io.BytesIO(artifact), threads, device_for=lambda _: self._device) as model,
             closing(self._device.buffers.empty(np.dtype(np.float32), shape, "a probe of its speed")) as x,
         ):
             self._device.runner.tell(Command.FILL, x.address, 0x3F, x.nbytes)  # each float is about 0.75

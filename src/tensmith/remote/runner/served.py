@@ -12,27 +12,18 @@ from tensmith.api.timing import Timing
 from tensmith.backends.cpu.host.runner import Command
 from tensmith.base.errors import UnsupportedError
 from tensmith.profiling import Report
+from tensmith.remote import served
 from tensmith.remote.runner.device import RunnerDevice
 from tensmith.remote.runner.invocation import Invocation
 from tensmith.remote.runner.measuring import Meter
 from tensmith.remote.runner.process import Runner
 from tensmith.remote.runner.tensors import RunnerTensor
-from tensmith.remote.served import (
-    Acquire,
-    BenchmarkPlan,
-    Feeds,
-    KeptTensor,
-    ProfilePlan,
-    ServedDevice,
-    ServedModel,
-    as_values,
-)
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.signature import require_tensors
 
 
-class ServedRunner(ServedDevice):
-    def resources(self) -> Sequence[tuple[str, Acquire]]:
+class ServedRunner(served.ServedDevice):
+    def resources(self) -> Sequence[tuple[str, served.Acquire]]:
         return [
             ("the runner", self._start),
             ("the worker threads", self._worker_threads),
@@ -40,14 +31,14 @@ class ServedRunner(ServedDevice):
             ("the scratchpad", self._scratchpad_memory),
         ]
 
-    def load(self, path: Path, threads: int | None) -> ServedModel:
+    def load(self, path: Path, threads: int | None) -> served.ServedModel:
         with ExitStack() as stack:
-            executable = stack.enter_context(Executable(path, threads, device=self._device))
+            executable = stack.enter_context(Executable(path, threads, device_for=lambda _: self._device))
             require_tensors((*executable.inputs, *executable.outputs), "a remote device")
             self.scratchpad.lend(executable, self._scratchpad_address, stack)
             return _RunnerModel(executable, stack.pop_all(), self._device, self._meter)
 
-    def store(self, array: NDArray[Any], scratchpad: bool) -> KeptTensor:
+    def store(self, array: NDArray[Any], scratchpad: bool) -> served.KeptTensor:
         if not scratchpad:
             return self._device.buffers.store(array, "a tensor")
         offset = self.scratchpad.reserve(array.nbytes, "a tensor")
@@ -81,29 +72,31 @@ class ServedRunner(ServedDevice):
         self._runner.free(self._scratchpad_address)
 
 
-class _RunnerModel(ServedModel):
+class _RunnerModel(served.ServedModel):
     def __init__(self, executable: Executable, stack: ExitStack, device: RunnerDevice, meter: Meter) -> None:
         super().__init__(executable, stack)
         self._device, self._meter = device, meter
 
-    def run(self, feeds: Feeds, outputs: Sequence[str] | None, keep: bool) -> Sequence[Any]:
+    def run(self, feeds: served.Feeds, outputs: Sequence[str] | None, keep: bool) -> Sequence[Any]:
         with self._feeding(feeds, outputs) as call:  # what was not picked never crosses the link
             return [self._taken(result, keep) for result in call.result()]
 
-    def benchmark(self, feeds: Feeds, plan: BenchmarkPlan) -> Timing:
+    def benchmark(self, feeds: served.Feeds, plan: served.BenchmarkPlan) -> Timing:
         with self._feeding(feeds) as call:
             return self._meter.benchmark(call, plan)
 
-    def profile(self, feeds: Feeds, plan: ProfilePlan) -> Report:
+    def profile(self, feeds: served.Feeds, plan: served.ProfilePlan) -> Report:
         with self._feeding(feeds) as call:
             return self._meter.profile(call, plan)
 
     def call(self, function: object, arguments: Sequence[object], keep: bool) -> object:
-        perform = partial(self.executable.call, as_values(function), as_values(tuple(arguments)))
+        perform = partial(
+            self.executable.call, served.as_values(function), served.as_values(tuple(arguments))
+        )
         with self._device.invocation(perform, self.threads) as call:
             return self._taken(call.result(), keep)
 
-    def _feeding(self, feeds: Feeds, outputs: Sequence[str] | None = None) -> Invocation:
+    def _feeding(self, feeds: served.Feeds, outputs: Sequence[str] | None = None) -> Invocation:
         return self._device.invocation(partial(self.executable.run, feeds, outputs), self.threads)
 
     def _taken(self, value: object, keep: bool) -> object:

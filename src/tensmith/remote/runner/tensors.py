@@ -1,7 +1,6 @@
 """Tensors in the runner's memory."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any
@@ -13,28 +12,18 @@ from tensmith.backends.cpu.host.runner import Command
 from tensmith.remote.runner.process import Runner
 from tensmith.remote.served import KeptTensor
 from tensmith.runtime.conversion import DeviceTensor
+from tensmith.runtime.signature import Shape
 
 
-@dataclass(eq=False)
-class RunnerTensor(DeviceTensor, KeptTensor):
-    runner: Runner
-    address: int
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    free: Callable[[], None]
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
-
-    def read(self) -> NDArray[Any]:
-        return self.runner.read(self.address, self.shape, self.dtype)
+class RunnerTensor(KeptTensor, DeviceTensor):
+    def __init__(
+        self, runner: Runner, address: int, dtype: Any, shape: Shape, free: Callable[[], None]
+    ) -> None:
+        super().__init__(dtype, shape, partial(runner.read, address, shape, dtype), free)
+        self.address, self.nbytes = address, prod(shape) * dtype.itemsize
 
     def __array__(self, dtype: object = None, copy: object = None) -> NDArray[Any]:
         return self.read()
-
-    def close(self) -> None:
-        self.free()
 
 
 class BufferPool:
@@ -44,7 +33,7 @@ class BufferPool:
         self._runner = runner
         self._addresses: set[int] = set()
 
-    def empty(self, dtype: np.dtype[Any], shape: tuple[int, ...], what: str | None) -> RunnerTensor:
+    def empty(self, dtype: np.dtype[Any], shape: Shape, what: str | None) -> RunnerTensor:
         address = self._runner.allocate(prod(shape) * dtype.itemsize, what)
         self._addresses.add(address)
         return RunnerTensor(self._runner, address, dtype, shape, partial(self._free, address))

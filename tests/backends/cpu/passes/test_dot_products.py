@@ -19,7 +19,7 @@ from tensmith.ops.elementwise import add, cast, div, mul, sub
 from tensmith.ops.movement import transpose
 from tensmith.ops.products import conv, matmul
 from tensmith.ops.quantization import dequantize, saturate
-from tests.backends.cpu.kernels.test_conv import convolve, windows_for
+from tests.backends.cpu.kernels.conv.test_conv import convolve, windows_for
 from tests.compiler.harness import TARGETS, check, normal, program_of, run_program, tensor
 from tests.native import assembly_of
 

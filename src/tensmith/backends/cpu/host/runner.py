@@ -6,15 +6,7 @@ import tempfile
 from enum import IntEnum, auto
 from pathlib import Path
 
-from tensmith.backends.cpu.host.sources import (
-    C_OPTIONS,
-    abi_macros,
-    c_string,
-    enum_macros,
-    fixed_sources,
-    macros,
-    write_sources,
-)
+from tensmith.backends.cpu.host import sources
 from tensmith.backends.cpu.isa import baseline
 from tensmith.backends.cpu.link.toolchain import run_tool
 from tensmith.backends.cpu.vm import pool
@@ -51,9 +43,9 @@ class Command(IntEnum):
 def runner_key(architecture: str) -> str:
     """A hash of all that goes into the runner."""
     parts = (
-        fixed_sources(),
+        sources.fixed_sources(),
         baseline(architecture).c_source,
-        abi_macros(),
+        sources.abi_macros(),
         _definitions(),
         inspect.getsource(pool),
     )
@@ -64,7 +56,7 @@ def build_runner(architecture: str) -> bytes:
     command, (image, entries) = _command(architecture), pool_image(architecture)
     with tempfile.TemporaryDirectory(prefix="tensmith-") as name:
         folder = Path(name)
-        write_sources(
+        sources.write_sources(
             folder, baseline(architecture), "tensmith_", entries, {"pool_image": image}, _definitions()
         )
         run_tool(command, folder)
@@ -73,8 +65,10 @@ def build_runner(architecture: str) -> bytes:
 
 def _command(architecture: str) -> list[str]:
     compiler = baseline(architecture).toolchain.c_compiler(standalone=True)
-    return [*compiler, *C_OPTIONS, "-static", "-s", "runner.c", "embedded.s", "-o", "runner"]
+    return [*compiler, *sources.C_OPTIONS, "-static", "-s", "runner.c", "embedded.s", "-o", "runner"]
 
 
 def _definitions() -> str:
-    return enum_macros(Command) + macros({"GREETING": c_string(GREETING), "COMMAND_WORDS": COMMAND_WORDS})
+    return sources.enum_macros(Command) + sources.macros(
+        {"GREETING": sources.c_string(GREETING), "COMMAND_WORDS": COMMAND_WORDS}
+    )

@@ -5,6 +5,7 @@ import pkgutil
 from functools import cache
 
 from tensmith.backends.cpu.isa.base import InstructionSet
+from tensmith.base.errors import UnsupportedError
 from tensmith.base.target import Target
 
 
@@ -17,9 +18,15 @@ def instruction_sets() -> dict[str, type[InstructionSet]]:
 
 
 def isa_of(target: Target) -> InstructionSet:
-    return instruction_sets()[target.architecture](target)
+    return _named(target.architecture)(target)
 
 
 def baseline(architecture: str) -> InstructionSet:
     """For code that must run on every CPU of the architecture."""
-    return isa_of(instruction_sets()[architecture].targets[0])
+    return isa_of(_named(architecture).targets[0])
+
+
+def _named(architecture: str) -> type[InstructionSet]:
+    if architecture not in instruction_sets():
+        raise UnsupportedError(f"this needs a CPU, and {architecture!r} is not the architecture of one")
+    return instruction_sets()[architecture]

@@ -1,11 +1,7 @@
 """Importing this fills the table of converters."""
 
-from tensmith.frontend.aten.operators import (  # noqa: F401
-    creation,
-    elementwise,
-    images,
-    indexing,
-    layers,
-    movement,
-    reduction,
-)
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -12,21 +12,11 @@ from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import SUB_BYTE_TYPES, dtype_of
 from tensmith.ir.expr.size import ceil_div
 from tensmith.ir.graph.node import Node, require
-from tensmith.ops import products
+from tensmith.ops import movement, products
 from tensmith.ops import quantization as ops
 from tensmith.ops.block_formats import FORMATS
 from tensmith.ops.creation import scalar, settle
 from tensmith.ops.elementwise import add, cast, div, mul
-from tensmith.ops.movement import (
-    along,
-    channels_first,
-    channels_last,
-    pad_axis,
-    replaced,
-    reshaped,
-    sliced,
-    transpose,
-)
 from tensmith.ops.precision import convert
 
 
@@ -43,15 +33,17 @@ def _by_granularity(
     if block == 0:
         require(scale.rank == 1, f"without a block_size, its scale cannot be {scale}")
         shape = (extent, *(1,) * (x.rank - axis - 1))
-        return apply(x, settle(reshaped(scale, shape)), zero and settle(reshaped(zero, shape)))
+        return apply(
+            x, settle(movement.reshaped(scale, shape)), zero and settle(movement.reshaped(zero, shape))
+        )
     count, head, tail = ceil_div(extent, block), x.shape[:axis], x.shape[axis + 1 :]
     require(scale.rank == x.rank, f"its scale {scale} does not fit blocks of {x}")
     require_fits(scale, (*head, count, *tail), "scale")
-    whole = pad_axis(x, scalar(0, x.dtype), axis, 0, count * block - extent)
+    whole = movement.pad_axis(x, scalar(0, x.dtype), axis, 0, count * block - extent)
     shape = (*head, count, 1, *tail)
-    blocks = reshaped(whole, replaced(shape, axis + 1, block))
-    result = apply(blocks, reshaped(scale, shape), zero and reshaped(zero, shape))
-    return sliced(reshaped(result, whole.shape), axis, 0, extent)
+    blocks = movement.reshaped(whole, movement.replaced(shape, axis + 1, block))
+    result = apply(blocks, movement.reshaped(scale, shape), zero and movement.reshaped(zero, shape))
+    return movement.sliced(movement.reshaped(result, whole.shape), axis, 0, extent)
 
 
 @converts("QuantizeLinear", refuses="floats of 8 bits or fewer")
@@ -94,15 +86,15 @@ def dequantize_packed(call: OnnxCall, x: Node) -> Node:
         len(shape) > 0 and shape[-1] % form.elements == 0,
         f"{list(shape)} is not in blocks of {form.elements}",
     )
-    blocks = reshaped(x, (math.prod(shape) // form.elements, form.size))
-    return convert(reshaped(form.decode(blocks), shape), dtype_of(call["output_dtype"]))
+    blocks = movement.reshaped(x, (math.prod(shape) // form.elements, form.size))
+    return convert(movement.reshaped(form.decode(blocks), shape), dtype_of(call["output_dtype"]))
 
 
 def _per_row(parameter: Node) -> Node:
     """A vector has an element for each row of the left operand. It already suits the right's columns."""
     if parameter.size == 1:
         return single(parameter)
-    return along(parameter, 0, 2) if parameter.rank == 1 else parameter
+    return movement.along(parameter, 0, 2) if parameter.rank == 1 else parameter
 
 
 def _per_column(parameter: Node) -> Node:
@@ -149,8 +141,8 @@ def _convolved(call: OnnxCall, x: Node, w: Node, x_zero: Node | None, w_zero: No
     """The integer sums, channels-last. Padding follows centring, so it stands for real zeros."""
     require(x.rank == w.rank, f"its input {x} and its weights {w} differ in rank")
     windows, _ = read_windows(call, x, call.get("kernel_shape") or w.shape[2:])
-    image = _centred(channels_last(x), x_zero and single(x_zero))
-    weights = _centred(transpose(w, order=(*range(2, w.rank), 1, 0)), w_zero and _per_column(w_zero))
+    image = _centred(movement.channels_last(x), x_zero and single(x_zero))
+    weights = _centred(movement.transpose(w, order=(*range(2, w.rank), 1, 0)), w_zero and _per_column(w_zero))
     return products.conv(image, weights, windows=windows, groups=call["group"])
 
 
@@ -158,7 +150,7 @@ def _convolved(call: OnnxCall, x: Node, w: Node, x_zero: Node | None, w_zero: No
 def conv_integer(
     call: OnnxCall, x: Node, w: Node, x_zero: Node | None = None, w_zero: Node | None = None
 ) -> Node:
-    return channels_first(_convolved(call, x, w, x_zero, w_zero))
+    return movement.channels_first(_convolved(call, x, w, x_zero, w_zero))
 
 
 @converts("QLinearConv")
@@ -176,7 +168,7 @@ def qlinear_conv(
 ) -> Node:
     sums = _convolved(call, x, w, x_zero, w_zero)
     if bias is not None:
-        sums = add(sums, reshaped(bias, sums.shape[-1:]))
-    return channels_first(
+        sums = add(sums, movement.reshaped(bias, sums.shape[-1:]))
+    return movement.channels_first(
         _requantized(sums, single(x_scale), _per_column(w_scale), single(scale), single(zero))
     )

@@ -55,6 +55,14 @@ def test_a_run_that_does_not_fit_is_refused(session):
         model.run({"a": np.ones((1 << 20, 1), np.float32), "b": np.ones((1, 1 << 20), np.float32)})
 
 
+def test_the_output_that_is_refused_is_the_one_named(session):
+    two = parse("""g (float[n, 1] a, float[1, n] b) => (float[n, n] y, double[n, n] z) {
+        y = Mul(a, b)  z = Cast<to = 11>(y)
+    }""")
+    with session.compile(two) as model, pytest.raises(InputError, match=f"output 'y': {4 << 40} bytes"):
+        model.run({"a": np.ones((1 << 20, 1), np.float32), "b": np.ones((1, 1 << 20), np.float32)})
+
+
 def test_a_size_may_depend_on_the_data(session):
     source, feeds = models.data_dependent()
     with session.compile(source) as model:

@@ -14,7 +14,7 @@ from tensmith.ir.graph.node import constant
 from tensmith.ops.elementwise import cast
 from tensmith.ops.products import conv, matmul
 from tensmith.ops.quantization import centred
-from tests.backends.cpu.kernels.test_conv import convolve, windows_for
+from tests.backends.cpu.kernels.conv.test_conv import convolve, windows_for
 from tests.compiler.harness import SHAPED_TARGETS, check, tensor
 
 on_targets = pytest.mark.parametrize(
