@@ -71,7 +71,7 @@ class ProcedureFunction:
         return self._call(driver, arguments, threads)
 
     def _call(self, driver: Driver, arguments: Sequence[Any], threads: int) -> Value:
-        host = self._host.on_this_thread()
+        host = self._host.on_this_thread() if self._host.is_incomplete else self._host
         return driver.call(self._procedure, self._closure, arguments, self._marshaller, host, threads)
 
 

@@ -81,7 +81,7 @@ class HostFunctions:
         self._sites_by_position = {site.position: site for site in self._sites}
         self._functions: dict[str, HostCallable] = {}
         self._table = np.zeros((len(self._names), len(HostFunction)), np.int64)
-        self.address = address_of(self._table)
+        self.address, self.is_incomplete = address_of(self._table), bool(self._names)
 
     def bind(self, name: str, function: HostCallable) -> None:
         """Not while a run may call `name`. A name that the program never calls is ignored."""
@@ -89,11 +89,10 @@ class HostFunctions:
             self._functions[name] = function
             native = (function.address, function.state) if isinstance(function, NativeFunction) else (0, 0)
             self._table[self._names.index(name)] = native
+            self.is_incomplete = len(self._functions) < len(self._names)
 
     def on_this_thread(self) -> "HostFunctions":
         """These functions, and those that the calling thread provides."""
-        if len(self._functions) == len(self._names):
-            return self
         result = copy.copy(self)
         result._functions, result._table = dict(self._functions), self._table.copy()
         result.address = address_of(result._table)

@@ -139,11 +139,10 @@ class ExpressionWriter:
         return self._atoms[atom]
 
     def _primitive(self, node: Primitive) -> str:
-        for expand in (self.lowering.expand, self._expand):
-            if (expansion := expand(node)) is not None:
-                return self.value(expansion)
-        if selected := self.lowering.select(self, node):
-            return selected
+        if node.name in self.lowering.custom and (value := self.lowering.lower(self, node)):
+            return value
+        if (expansion := self._expand(node)) is not None:
+            return self.value(expansion)
         result, arguments = type_text(node.dtype, node.lanes), node.arguments
         match node.name:
             case "iota":

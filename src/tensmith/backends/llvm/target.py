@@ -8,7 +8,7 @@ from tensmith.backends.llvm.machine import Machine
 from tensmith.base.dtypes import DType
 from tensmith.base.target import Target
 from tensmith.ir.expr.dots import Dot
-from tensmith.ir.expr.scalar import Expr, Primitive
+from tensmith.ir.expr.scalar import Primitive
 from tensmith.ir.loop.nodes import Function
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class TargetLowering(ABC):
     may_abort = False  # LLVM aborts on some of its code, and so runs only in workers
     has_rounding = False  # instructions for floor, ceil and round
     converts_float16 = False
+    custom: tuple[str, ...] = ()  # the operations that `lower` is asked about
     spin_hint: tuple[str, tuple[tuple[str, str], ...]] | None = None  # an intrinsic, and its arguments
 
     def __init__(self, target: Target) -> None:
@@ -52,12 +53,8 @@ class TargetLowering(ABC):
         """The elements to allocate for an array, and their alignment."""
         return count, min(self.target.vector_bytes, 1 << (count * dtype.itemsize - 1).bit_length())
 
-    def expand(self, node: Primitive) -> Expr | None:
-        """`node` in other terms, if the target needs that."""
-        return None
-
-    def select(self, writer: "ExpressionWriter", node: Primitive) -> str | None:
-        """Write `node` with an instruction that LLVM would not select, and give its value."""
+    def lower(self, writer: "ExpressionWriter", node: Primitive) -> str | None:
+        """Write one of the `custom` operations and give its value, or leave it to the common code."""
         return None
 
     def dot_instruction(self, dot: Dot) -> DotInstruction | None:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from tensmith.backends.cpu.isa.base import InstructionSet
 from tensmith.backends.cpu.link.relocations import Field, add_to_word, signed
 from tensmith.backends.cpu.link.toolchain import Toolchain
+from tensmith.backends.llvm.expressions import ExpressionWriter
 from tensmith.backends.llvm.machine import Machine
 from tensmith.base.dtypes import int32, int64, uint64
 from tensmith.base.target import Target, named_cpu
-from tensmith.ir.expr.scalar import Expr, Primitive, cast, primitive, select
+from tensmith.ir.expr.scalar import Primitive, cast, primitive, select
 
 _LEVEL = Target("riscv64", "riscv64", ("v",), 16, 31)  # v0 holds the mask
 _RV64GC = ("m", "a", "f", "d", "c")
@@ -34,6 +35,7 @@ class ISA(InstructionSet):
     toolchain = Toolchain("riscv64", "riscv64-linux-gnu.2.27")
     c_source = _C_SOURCE
     has_rounding = True
+    custom = ("cast",)
 
     def machine(self) -> Machine:
         features = self.target.features
@@ -41,9 +43,9 @@ class ISA(InstructionSet):
         length = (f"zvl{8 * self.target.vector_bytes}b",) if "v" in features else ()
         return Machine("riscv64-unknown-linux-gnu", "generic-rv64", (*_RV64GC, *features, *length), "lp64d")
 
-    def expand(self, node: Primitive) -> Expr | None:
+    def lower(self, writer: ExpressionWriter, node: Primitive) -> str | None:
         """Cast a vector to integers without the truncating instructions, on which QEMU before 8.0 aborts."""
-        if node.name != "cast" or node.lanes == 1 or node.dtype not in (int32, int64, uint64):
+        if node.lanes == 1 or node.dtype not in (int32, int64, uint64):
             return None
         source = node.arguments[0]
         if not source.dtype.is_float or source.dtype.is_half:
@@ -51,7 +53,7 @@ class ISA(InstructionSet):
         if isinstance(source, Primitive) and source.name in ("floor", "ceil", "round"):
             return None  # LLVM makes the two into one conversion
         up, down = (cast(primitive(name, source), node.dtype) for name in ("ceil", "floor"))
-        return select(source < 0, up, 0) | select(source < 0, 0, down)
+        return writer.value(select(source < 0, up, 0) | select(source < 0, 0, down))
 
     def relocate(self, image: bytearray, fields: Sequence[Field]) -> None:
         uppers = {place: target for kind, place, target in fields if kind == _PCREL_HI20}

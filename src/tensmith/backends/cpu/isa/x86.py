@@ -59,6 +59,7 @@ class ISA(InstructionSet):
     targets = X86_TARGETS
     toolchain = Toolchain("x86-64", "x86_64-linux-gnu.2.17")
     c_source = _C_SOURCE
+    custom = ("cast",)
     spin_hint = "x86.sse2.pause", ()
 
     def __init__(self, target: Target) -> None:
@@ -83,9 +84,9 @@ class ISA(InstructionSet):
         writer.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", wanted))
         return [f"  call void @llvm.x86.sse.ldmxcsr(ptr {saved})"]
 
-    def select(self, writer: ExpressionWriter, node: Primitive) -> str | None:
+    def lower(self, writer: ExpressionWriter, node: Primitive) -> str | None:
         """LLVM would not make a rounding and a cast into one instruction."""
-        source = node.arguments[0] if node.name == "cast" and node.dtype is int32 else None
+        source = node.arguments[0] if node.dtype is int32 else None
         if not (isinstance(source, Primitive) and source.name == "round" and source.dtype is float32):
             return None
         name = f"lrint.{type_suffix(int32, node.lanes)}.{type_suffix(float32, node.lanes)}"
