@@ -11,6 +11,7 @@ from tensmith.ir.expr.size import Size, ceil_div, minimum, product, variable
 from tensmith.ir.graph.node import Node, require, require_at_most
 from tensmith.ir.graph.types import TensorType
 from tensmith.ir.loop.builder import Array, Builder
+from tensmith.ir.schedule.accumulator import is_long_sum
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
 from tensmith.ops.creation import scalar
 from tensmith.ops.indexing import gather_elements
@@ -188,7 +189,8 @@ def scan(kernel: Loops, node: Node) -> None:
         row, block = unflatten(task, tasks)
 
         def run(lanes: Lanes) -> None:
-            start = identity("max", float64) if logarithmic else identity(combiner, x.dtype.arithmetic)
+            dtype = float64 if is_long_sum(combiner, x.dtype.arithmetic, count) else x.dtype.arithmetic
+            start = identity("max", float64) if logarithmic else identity(combiner, dtype)
             total = b.cell(splat(start, width))
             with b.loop(count) as i:
                 index = (*unflatten(row, outer), i, *unflatten(column, inner))

@@ -16,9 +16,10 @@ from tensmith.base.errors import ModelError
 from tensmith.ir.expr.formula import Fail, Guard, Read, Reduce, identity
 from tensmith.ir.expr.index import Shape
 from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue
-from tensmith.ir.expr.size import Atom, Operation, Poly, Size, Symbol, Variable, atom_of, fold, terms
+from tensmith.ir.expr.size import Atom, Operation, Poly, Size, Symbol, Variable, atom_of, fold, product, terms
 from tensmith.ir.graph.graph import ancestors
 from tensmith.ir.graph.node import Node
+from tensmith.ir.schedule.accumulator import is_long_sum
 
 Array: TypeAlias = NDArray[Any]
 
@@ -175,7 +176,9 @@ class _Grid:
         extents = [extent if place in places else 1 for place, extent in enumerate(self._extents)]
         body = self.value(part.body, active)
         body = np.broadcast_to(body, np.broadcast_shapes(body.shape, tuple(extents)))
-        return _COMBINERS[part.combiner].reduce(body, places, keepdims=True, initial=start)
+        wide = np.float64 if is_long_sum(part.combiner, part.dtype, product(part.extents)) else None
+        total = _COMBINERS[part.combiner].reduce(body, places, wide, keepdims=True, initial=start)
+        return total.astype(np.float32) if wide else total
 
     def _read(self, part: Read, active: Array | None) -> Any:
         source = self._operands[part.slot]

@@ -13,14 +13,14 @@ from tensmith.ir.expr.formula import (
     Guard,
     Read,
     Reduce,
-    combine,
     data_indices,
     identity,
 )
 from tensmith.ir.expr.index import Index
-from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue, any_lane, select, splat, with_arguments
-from tensmith.ir.expr.size import Atom, Poly, Size, atom_of, substitute, variable
+from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue, any_lane, select, with_arguments
+from tensmith.ir.expr.size import Atom, Poly, Size, atom_of, ceil_div, product, substitute, variable
 from tensmith.ir.loop.builder import Builder
+from tensmith.ir.schedule.accumulator import Accumulator
 from tensmith.ir.schedule.lanes import Lanes, across_lanes, vector_loop
 
 
@@ -34,15 +34,15 @@ def reduce_lanes(
     start: Expr,
     width: int,
     loop: Callable[[Callable[[Expr, Lanes], None]], None],
+    terms: Size = 0,
 ) -> Expr:
-    """Combine, into a scalar, all that `loop` passes to the function that it is given."""
-    total = b.cell(splat(start, width), "total")
+    """Combine, into a scalar, all that `loop` passes to the function that it is given.
 
-    def include(term: Expr, lanes: Lanes) -> None:
-        total.value = combine(combiner, total.value, select(lanes.active, term, start))
-
-    loop(include)
-    return b.let(across_lanes(combiner, total.value))
+    A sum that may be long needs `terms`, the count of those calls.
+    """
+    total = Accumulator(b, combiner, start, width, terms)
+    loop(lambda term, lanes: total.include(select(lanes.active, term, start)))
+    return b.let(across_lanes(combiner, total.result()))
 
 
 @dataclass(frozen=True)
@@ -138,13 +138,9 @@ class _Point:
         loops = [(axis, self._size(extent)) for axis, extent in zip(part.axes, part.extents) if extent != 1]
         width = self.lowering.reduction_width
         if self.lanes.axis is not None or width == 1 or not loops:
-            total = b.cell(splat(start, self.lanes.width), "total")
-
-            def include(point: _Point) -> None:
-                total.value = combine(part.combiner, total.value, point.value(part.body))
-
-            self._nest(loops, include)
-            return total.value
+            total = Accumulator(b, part.combiner, start, self.lanes.width, product(n for _, n in loops))
+            self._nest(loops, lambda point: total.include(point.value(part.body)))
+            return total.result()
 
         axis, extent = loops[-1]
         inner = variable("r", extent)
@@ -158,7 +154,8 @@ class _Point:
 
             self._nest(loops[:-1], innermost)
 
-        return reduce_lanes(b, part.combiner, start, width, loop)
+        terms = product(n for _, n in loops[:-1]) * ceil_div(extent, width)
+        return reduce_lanes(b, part.combiner, start, width, loop, terms)
 
     def _nest(self, loops: Sequence[tuple[Size, Size]], body: Callable[[_Point], None]) -> None:
         if not loops:

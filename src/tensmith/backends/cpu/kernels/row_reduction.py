@@ -7,7 +7,7 @@ from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.ir.expr.formula import identity
 from tensmith.ir.expr.index import Index, unflatten
 from tensmith.ir.expr.scalar import Expr, cast
-from tensmith.ir.expr.size import Size, product, round_up, variable
+from tensmith.ir.expr.size import Size, ceil_div, product, round_up, variable
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
@@ -69,7 +69,8 @@ class RowPasses:
                     combiner = node.attributes["combiner"]
                     start = identity(combiner, node.dtype.arithmetic)
                     loop = partial(self._pass, node, row, ready)
-                    total = reduce_lanes(kernel.b, combiner, start, self._width, loop)
+                    terms = ceil_div(self._shape[-1], self._width)
+                    total = reduce_lanes(kernel.b, combiner, start, self._width, loop, terms)
                     values[node] = cast(total, node.dtype)
                 elif node.shape != self._shape:
                     values[node] = kernel.read(node, (*row, 0), SCALAR)

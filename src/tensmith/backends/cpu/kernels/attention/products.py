@@ -105,7 +105,7 @@ class Packed(Products):
             microkernel(self.b, tile, height, self._heights, panels, corner)
 
     def add(self, group: Size, start: Size, span: Span, height: Size, weights: Rows, sums: Rows) -> None:
-        tile, width = self._tile, self._tile.width
+        tile, width = self._tile.over(self.operands.keys), self._tile.width
         left = Rows(weights.first.shifted(span.first), weights.pitch)
         count, always = self.b.index(span.count, "count"), Const(True, boolean)
         with self.b.loop(ceil_div(self.operands.width, width), "panel") as number:

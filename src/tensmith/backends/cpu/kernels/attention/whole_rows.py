@@ -8,7 +8,13 @@ from functools import partial
 from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.backends.cpu.kernels.even_split import split_evenly
 from tensmith.backends.cpu.kernels.gemm.blocking import finish_tile
-from tensmith.backends.cpu.kernels.gemm.microkernel import MicroPanels, Rows, choose_tile, microkernel
+from tensmith.backends.cpu.kernels.gemm.microkernel import (
+    MicroPanels,
+    Rows,
+    choose_tile,
+    microkernel,
+    whole_microkernel,
+)
 from tensmith.backends.cpu.kernels.gemm.packing import pack_panel
 from tensmith.backends.cpu.kernels.gemm.problems import Matmul
 from tensmith.backends.cpu.kernels.row_reduction import RowPasses
@@ -97,7 +103,7 @@ class _WholeRows:
         with b.loop(ceil_div(self.pv.columns, tile.width), "panel") as panel, b.loop(count, "tile") as nth:
             first, length = self.tiles.part(b, first_tile + nth)
             panels = self._panels(self.scores.beyond(first - top), self.pv.depth, self.values, panel)
-            microkernel(b, tile, length, heights, panels, Rows(sums, tile.width))
+            whole_microkernel(b, tile.over(self.pv.depth), length, heights, panels, Rows(sums, tile.width))
             finish_tile(self.kernel, self.pv, tile, head, (first, length), panel, sums)
 
     def _copy_query(self, head: Size, row: Size, line: Array) -> None:

@@ -17,7 +17,14 @@ from typing import Protocol
 from tensmith.backends.cpu.kernels.builder import CpuBuilder, Prefetch
 from tensmith.backends.cpu.kernels.even_split import split_evenly
 from tensmith.backends.cpu.kernels.gemm.int16_accumulation import BoundedPanels, Int16Accumulator
-from tensmith.backends.cpu.kernels.gemm.microkernel import MicroPanels, Rows, Tile, choose_tile, microkernel
+from tensmith.backends.cpu.kernels.gemm.microkernel import (
+    MicroPanels,
+    Rows,
+    Tile,
+    choose_tile,
+    microkernel,
+    whole_microkernel,
+)
 from tensmith.backends.cpu.kernels.gemm.packing import Panels, pack_panel
 from tensmith.backends.cpu.kernels.gemm.problems import GemmProblem, IndirectConvolution, Matmul
 from tensmith.compiler.kernels.builder import Packing
@@ -59,7 +66,8 @@ class _Gemm:
 
     def __init__(self, kernel: CpuBuilder, problem: GemmProblem) -> None:
         self.kernel, self.b, self.problem = kernel, kernel.b, problem
-        self.tile = tile = choose_tile(kernel, problem.node.dtype, problem.rows, problem.columns, problem.dot)
+        tile = choose_tile(kernel, problem.node.dtype, problem.rows, problem.columns, problem.dot)
+        self.tile = tile = tile.over(problem.segments * problem.depth)
         self.tiles = split_evenly(problem.rows, tile.rows)
         self.heights = self.tiles.lengths(tile.rows)
         if kernel.is_weight(problem.right) and at_most(LEAST_STREAMED_DEPTH, problem.depth):
@@ -101,8 +109,7 @@ class _Gemm:
     def emit_kc_blocked(self) -> None:
         """A task is one MC block by one panel of weights. Every tile meets a KC block before the next."""
         b, problem, tile = self.b, self.problem, self.tile
-        by_segment = problem.segments != 1
-        units, unit_depth = (problem.segments, problem.depth) if by_segment else (problem.depth, 1)
+        units, unit_depth = (problem.depth, 1) if problem.segments == 1 else (problem.segments, problem.depth)
         kc_blocks = split_evenly(units, maximum(self.nc_size // (unit_depth * tile.width), 1))
         mc_blocks = split_evenly(self.tiles.count, LONG_TASK_TILES)
         held = self.kernel.scratch(tile.dtype, mc_blocks.longest * tile.rows * tile.width)
@@ -111,7 +118,7 @@ class _Gemm:
             batch, mc_block, panel = unflatten(task, shape)
             first_tile, tile_count = mc_blocks.part(b, mc_block)
             start, length = kc_blocks.part(b, kc_block)
-            weights = self._weights(batch, panel).shifted(start * unit_depth * tile.width)
+            whole = self._weights(batch, panel)
             size = length * unit_depth * tile.width
             trips = b.index(length * unit_depth // tile.unroll, "trips")
             pace = b.index(tile.prefetch_pace(size, tile_count * trips), "pace")
@@ -119,13 +126,8 @@ class _Gemm:
                 first, height = self.tiles.part(b, first_tile + nth)
                 rows = problem.tile_rows(tile, batch, first)
                 sums = held.shifted(nth * tile.rows * tile.width)
-                if by_segment:
-                    panels = MicroPanels(lambda at, row: rows(start + at, row), unit_depth, weights, length)
-                else:
-                    panels = MicroPanels(
-                        lambda _, row: rows(0, row).view(tile.dtype).shifted(start), length, weights
-                    )
-                resume, ahead = less(0, kc_block), (weights.shifted(size + nth * trips * pace), pace)
+                panels = MicroPanels(rows, problem.depth, whole, problem.segments).part(tile, start, length)
+                resume, ahead = less(0, kc_block), (panels.right.shifted(size + nth * trips * pace), pace)
                 microkernel(b, tile, height, self.heights, panels, Rows(sums, tile.width), resume, ahead)
                 with b.if_(equal(kc_block, kc_blocks.count - 1)):
                     finish_tile(self.kernel, problem, tile, batch, (first, height), panel, sums)
@@ -173,7 +175,7 @@ class _Gemm:
 
         def multiply(panel: Array, sums: Array, ahead: Prefetch) -> None:
             panels = MicroPanels(rows, self.problem.depth, panel, self.problem.segments)
-            microkernel(self.b, tile, height, self.heights, panels, Rows(sums, tile.width), prefetch=ahead)
+            whole_microkernel(self.b, tile, height, self.heights, panels, Rows(sums, tile.width), ahead)
 
         return multiply
 

@@ -13,15 +13,16 @@ from dataclasses import dataclass, replace
 
 from tensmith.backends.cpu.isa import isa_of
 from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder, Prefetch
-from tensmith.base.dtypes import DType
+from tensmith.base.dtypes import DType, float32
 from tensmith.base.target import Target
 from tensmith.ir.expr.dots import BYTE_PAIRS, Dot
-from tensmith.ir.expr.scalar import Const, Expr, equal, fma, shuffle
-from tensmith.ir.expr.size import Size, ceil_div, estimate, maximum, minimum, round_up
+from tensmith.ir.expr.scalar import Const, Expr, equal, fma, less, shuffle
+from tensmith.ir.expr.size import Size, at_most, ceil_div, estimate, maximum, minimum, round_up
 from tensmith.ir.loop.builder import Array, Builder
 
 MOST_ROWS = 8  # each row needs a general register for its address
 MOST_VECTORS = 4
+MOST_PLAIN_DEPTH, BLOCK_DEPTH = 8192, 1024
 MOST_OFFERED = 4
 RUN = 4  # steps of the depth that int16 accumulation bounds together
 STREAMS = 4  # the CPU fetches several streams of memory at once faster than one, or than by prefetches
@@ -39,11 +40,16 @@ class Tile:
     dot: Dot | None = None  # with one, an element of an operand is a lane of low-precision numbers
     by_lane: bool = False  # the CPU multiplies by a lane of a register, so rows are loaded as vectors
     streamed_rows: int = 0  # with no more rows than this, the time goes in reading each panel once
+    sums_in_blocks: bool = False  # each block of K starts from zero, and is then added to those before
 
     @property
     def width(self) -> int:
         """Columns in a panel."""
         return self.vectors * self.lanes
+
+    def over(self, depth: Size) -> "Tile":
+        """For sums of this many terms. One float32 total of millions would be 1% off."""
+        return replace(self, sums_in_blocks=self.dtype is float32 and not at_most(depth, MOST_PLAIN_DEPTH))
 
     @property
     def unroll(self) -> int:
@@ -117,6 +123,18 @@ class MicroPanels:
     right: Array  # `[segment, depth, tile.width]`
     segments: Size = 1
 
+    @property
+    def units(self) -> tuple[Size, Size]:
+        """What K is cut between, which is segments if it has several: their count, and the depth of each."""
+        return (self.depth, 1) if self.segments == 1 else (self.segments, self.depth)
+
+    def part(self, tile: Tile, start: Size, length: Size) -> "MicroPanels":
+        """Some of the `units`."""
+        left, right = self.left, self.right.shifted(start * self.units[1] * tile.width)
+        if self.segments == 1:
+            return MicroPanels(lambda _, row: left(0, row).view(tile.dtype).shifted(start), length, right)
+        return MicroPanels(lambda at, row: left(start + at, row), self.depth, right, length)
+
 
 def by_height(b: Builder, height: Size, heights: Sequence[int], emit: Callable[[int], None]) -> None:
     """Emit code for each of `heights`, and run the one for `height`."""
@@ -143,6 +161,26 @@ def microkernel(
     by_height(b, height, heights, lambda fixed: _of_height(b, tile, fixed, panels, sums, resume, prefetch))
 
 
+def whole_microkernel(
+    b: Builder,
+    tile: Tile,
+    height: Size,
+    heights: Sequence[int],
+    panels: MicroPanels,
+    sums: Rows,
+    prefetch: Prefetch = None,
+) -> None:
+    """The same over all of K, in blocks if the tile's sums are."""
+    if not tile.sums_in_blocks:
+        microkernel(b, tile, height, heights, panels, sums, prefetch=prefetch)
+        return
+    units, depth = panels.units
+    step = maximum(BLOCK_DEPTH // depth, 1)
+    with b.loop(maximum(ceil_div(units, step), 1), "block") as block:
+        part = panels.part(tile, block * step, b.index(minimum(units - block * step, step), "length"))
+        microkernel(b, tile, height, heights, part, sums, less(0, block), prefetch)
+
+
 def _of_height(
     b: Builder,
     tile: Tile,
@@ -154,7 +192,7 @@ def _of_height(
 ) -> None:
     places = [(row, vector * tile.lanes) for row in range(height) for vector in range(tile.vectors)]
     totals = {place: b.cell(Const(0, tile.dtype, tile.lanes), "sum") for place in places}
-    if resume is not None:
+    if resume is not None and not tile.sums_in_blocks:
         with b.if_(resume):
             for (row, column), total in totals.items():
                 total.value = sums[row].load(column, tile.lanes)
@@ -193,5 +231,9 @@ def _of_height(
         with b.loop(panels.depth, "k", begin=panels.depth // unroll * unroll) as k:
             steps(k, 1)
 
+    if resume is not None and tile.sums_in_blocks:
+        with b.if_(resume):
+            for (row, column), total in totals.items():
+                total.value += sums[row].load(column, tile.lanes)
     for (row, column), total in totals.items():
         sums[row].store(column, total.value)
