@@ -42,7 +42,8 @@ A size that only a run can tell has a name like `?7` |
 | Axes at run time | `Slice` and `Pad` take any. Other operators are compiled for each possible set of axes, \
 up to {MOST_CHOICES} sets |
 | Branches and loops | An `If` whose condition is known is folded. Sizes may differ between branches and \
-between steps, but ranks may not. A branch that cannot work on its operands is an error only when it is \
+between steps. Ranks may differ only between the branches of an `If` on sizes, as the \
+[guide](guide.md#symbolic-sizes) explains. A branch that cannot work on its operands is an error only when it is \
 taken. `Loop` obeys its body's condition even if it is given none to start with |
 | Sequences, optionals | Callers pass and get lists and `None`, and may leave an optional out. A sequence \
 whose length is known costs nothing. Adding to the end of any other costs only the copy of that tensor |

@@ -1,5 +1,6 @@
 """Runs the front end and the compiler. Only a real compilation imports this, and with it ONNX and LLVM."""
 
+from collections.abc import Collection
 from typing import BinaryIO
 
 from tensmith.api.options import Options, Shapes
@@ -8,8 +9,10 @@ from tensmith.base.errors import TensmithError
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.pipeline import compile_graph
 from tensmith.frontend.onnx import ModelFile, import_model
+from tensmith.frontend.onnx.redeclaring import redeclared
 from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS
 from tensmith.ir.graph.digest import digest_nodes
+from tensmith.ir.graph.graph import Graph
 
 
 def build(model: ModelFile, options: Options, file: BinaryIO, observer: Observer | None) -> None:
@@ -17,7 +20,7 @@ def build(model: ModelFile, options: Options, file: BinaryIO, observer: Observer
     observer = observer or Observer()
     try:
         observer.progress("importing", 0, 1)
-        graph = import_model(model, widen_lone_sizes(model, options.shapes), options.donate)
+        graph = _imported(model, options, options.donate)
         compile_graph(graph, backend_for(options.target), file, observer, options.tuning, options.donate)
     except MemoryError as error:
         raise TensmithError(f"there is not enough memory to compile the model: {error}") from None
@@ -28,8 +31,20 @@ def digest_definitions(model: ModelFile, options: Options) -> str | None:
     domains = {each.domain for each in (*model.outline.opset_import, *model.outline.graph.node)}
     if not any(domain in domains for domain, _ in CUSTOM_OPERATORS):
         return None
-    graph = import_model(model, widen_lone_sizes(model, options.shapes))
+    graph = _imported(model, options)
     return digest_nodes((*graph.inputs, *graph.nodes, *graph.outputs.values()), graph.checks)
+
+
+def _imported(model: ModelFile, options: Options, donated: Collection[str] = ()) -> Graph:
+    shapes = widen_lone_sizes(model, options.shapes)
+    if (variant := options.variant) is None:
+        return import_model(model, shapes, donated)
+    model = redeclared(model, dict(variant.shapes), dict(variant.values))
+    named = {
+        size.dim_param for value in model.outline.graph.input for size in value.type.tensor_type.shape.dim
+    }
+    shapes = {name: pin for name, pin in shapes.items() if name in named}  # `variant` holds the others
+    return import_model(model, shapes, donated, dict(variant.answers))
 
 
 def widen_lone_sizes(model: ModelFile, shapes: Shapes) -> Shapes:

@@ -16,6 +16,15 @@ Shapes: TypeAlias = Mapping[str, int | Sequence[int]]
 
 
 @dataclass(frozen=True)
+class Variant:
+    """How a drop-in's compilation departs from what an ONNX model declares."""
+
+    shapes: tuple[tuple[str, tuple[int | str, ...]], ...] = ()  # see `frontend.onnx.redeclaring`
+    values: tuple[tuple[str, bytes], ...] = ()
+    answers: tuple[tuple[str, bool], ...] = ()  # see `frontend.onnx.rank_guards`
+
+
+@dataclass(frozen=True)
 class Options:
     """All that decides the generated code, besides the model. Its `repr` is part of the cache's key."""
 
@@ -23,6 +32,7 @@ class Options:
     target: Target
     tuning: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # see `compiler.kernels.choices`
     donate: tuple[str, ...] = ()  # the inputs that a run may overwrite
+    variant: Variant | None = None  # None is strict
 
 
 def checked_options(

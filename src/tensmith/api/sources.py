@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 SourceLike: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto"
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
+def file_stamp(path: Path) -> tuple[int, ...] | None:
     try:
         status = path.stat()
     except OSError:
@@ -87,7 +87,7 @@ class Source:
     def require_unchanged(self) -> None:
         """Refuse what was built from other content than was hashed, as it would poison the cache."""
         for path, stamp in self._stamps.items():
-            if _stamp(path) != stamp:
+            if file_stamp(path) != stamp:
                 raise ModelError(f"'{path}' changed while it was being compiled")
 
     def _fetch(self, location: str) -> None:
@@ -98,7 +98,7 @@ class Source:
         try:
             if not path.is_file():  # opening a pipe would block, or use up its content
                 return None
-            self._stamps[path] = _stamp(path)
+            self._stamps[path] = file_stamp(path)
             return digest_file(path)
         except OSError:
             return None

@@ -20,6 +20,7 @@ from tensmith.ops.movement import expand, reshaped, same_shape
 from tensmith.ops.precision import convert
 
 Branch: TypeAlias = Callable[[], Sequence[Node]]
+Choose: TypeAlias = Callable[[Sequence[Node], Sequence[Node]], bool]
 # Each is given the number of steps so far, and the state.
 Proceeds: TypeAlias = Callable[[Size, Sequence[Node]], Node]
 Step: TypeAlias = Callable[[Size, Sequence[Node]], tuple[Sequence[Node], Sequence[Node]]]
@@ -36,10 +37,11 @@ def insist_on(condition: Node, message: str) -> None:
     insist(1, as_size(settle(convert(condition, int64))), escape(message))
 
 
-def branch(condition: Node, then: Branch, otherwise: Branch) -> Sequence[Node]:
+def branch(condition: Node, then: Branch, otherwise: Branch, choose: Choose | None = None) -> Sequence[Node]:
     """The results of one of two bodies, which may differ in their sizes.
 
-    A body that cannot work on operands of these shapes is an error only when it is chosen.
+    A body that cannot work on operands of these shapes is an error only when it is chosen. If their
+    results differ in rank, `choose` says whether to keep the first alone, and must guard that.
     """
     if (truth := truth_of(condition)) is not None:
         return (then if truth else otherwise)()
@@ -57,7 +59,13 @@ def branch(condition: Node, then: Branch, otherwise: Branch) -> Sequence[Node]:
         insist_on(*faults[0])
         current_block().adopt(drafts[0][0])
         return drafts[0][1].inputs
-    _require_alike(drafts[0][1].inputs, drafts[1][1].inputs, "the branches")
+    results = drafts[0][1].inputs, drafts[1][1].inputs
+    if choose and any(a.rank != b.rank for a, b in zip(*results)):
+        _require_same_types(*results, "the branches")
+        block, result = drafts[0 if choose(*results) else 1]
+        current_block().adopt(block)
+        return result.inputs
+    _require_alike(*results, "the branches")
     operands = _captures(drafts)
     first, second = (_body(block, result, operands) for block, result in drafts)
     return _fields(control.if_(condition, first, second, operands))
@@ -135,10 +143,15 @@ def _draft_step(
         shapes = widened
 
 
-def _require_alike(first: Sequence[Node], second: Sequence[Node], what: str) -> None:
+def _require_same_types(first: Sequence[Node], second: Sequence[Node], what: str) -> None:
     require(len(first) == len(second), f"{what} differ in their number of values")
     for a, b in zip(first, second):
         require(a.dtype is b.dtype, f"{what} differ in a value's type: {a} and {b}")
+
+
+def _require_alike(first: Sequence[Node], second: Sequence[Node], what: str) -> None:
+    _require_same_types(first, second, what)
+    for a, b in zip(first, second):
         if a.rank != b.rank:
             raise UnsupportedError(
                 f"{what} differ in a value's rank, which must be known at compile time: {a} and {b}"

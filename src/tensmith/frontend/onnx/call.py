@@ -59,6 +59,10 @@ class OnnxCall:
         """An attribute that must be 0 or 1: engines disagree on what other values mean."""
         return bool(self.choice(name, 0, 1))
 
+    @property
+    def result_name(self) -> str:
+        return next(filter(None, self.outputs), "")
+
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and self.outputs[output] != ""
 

@@ -13,10 +13,11 @@ from tensmith.frontend.onnx.functions import inline_functions
 from tensmith.frontend.onnx.idioms import recognise_idioms
 from tensmith.frontend.onnx.inputs import as_donated, import_inputs
 from tensmith.frontend.onnx.ordering import execution_order, node_name
+from tensmith.frontend.onnx.rank_choice import Imported, import_with_ranks
 from tensmith.frontend.onnx.registry import OPERATORS
 from tensmith.frontend.onnx.schemas import find_schemas
 from tensmith.frontend.onnx.scope import Budget, Scope
-from tensmith.frontend.onnx.subgraphs import count_nodes
+from tensmith.frontend.onnx.subgraphs import count_nodes, own_names
 from tensmith.frontend.onnx.tensors import TensorReader, dtype_of
 from tensmith.frontend.onnx.values import Value, from_interface, to_interface
 from tensmith.frontend.pins import Pins
@@ -24,18 +25,29 @@ from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, constant, require
 from tensmith.ops.blocks import Block
 
-_FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer had to be listed as an input
+FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer had to be listed as an input
 _REIMPORTS = 32  # how often the average node in a loop may be imported
 
 
-def import_model(model: ModelFile, shapes: Pins | None = None, donated: Collection[str] = ()) -> Graph:
-    """The model's graph. `shapes` maps inputs to shapes, or symbolic sizes to values."""
-    return import_values(model, shapes, donated)[0]
+def import_model(
+    model: ModelFile,
+    shapes: Pins | None = None,
+    donated: Collection[str] = (),
+    answers: Mapping[str, bool] | None = None,
+) -> Graph:
+    """The model's graph. `shapes` maps inputs to shapes, or symbolic sizes to values.
+
+    With `answers`, even empty, ranks that the model leaves open are guessed: see `rank_guards`.
+    """
+    return import_values(model, shapes, donated, answers)[0]
 
 
 def import_values(
-    model: ModelFile, shapes: Pins | None = None, donated: Collection[str] = ()
-) -> tuple[Graph, Mapping[str, Node]]:
+    model: ModelFile,
+    shapes: Pins | None = None,
+    donated: Collection[str] = (),
+    answers: Mapping[str, bool] | None = None,
+) -> Imported:
     """The model's graph, and the node behind each of its named tensors, whether or not an output needs it."""
     count_nodes(model.outline)
     model = recognise_idioms(inline_functions(model))
@@ -47,21 +59,33 @@ def import_values(
     require(len(graph.output) > 0, "the model has no outputs")
 
     fixed = set(arrays)
-    if model.outline.ir_version >= _FIRST_IR_WITH_DEFAULTS:  # a default gives way, unless it decides a shape
+    if model.outline.ir_version >= FIRST_IR_WITH_DEFAULTS:  # a default gives way, unless it decides a shape
         fixed &= _needed_at_compile_time([(graph.node[position], schemas[position]) for position in order])
     declared = [value for value in graph.input if value.name not in fixed and value.name not in sub_byte]
     inputs = import_inputs(declared, arrays, {} if shapes is None else shapes)
     inputs = [as_donated(node) if node.name in donated else node for node in inputs]
 
-    values: dict[str, Value] = {**{name: constant(array) for name, array in arrays.items()}, **sub_byte}
-    scope = Scope(model.outline, tensors, Budget(_REIMPORTS * (size + 10)), ChainMap(values))
-    with Block().open() as block:
-        values |= {value.name: from_interface(node) for value, node in zip(declared, inputs)}
-        for position in order:
-            scope.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
-        outputs = {value.name: _output(value, values) for value in graph.output}
-    named = {name: value for name, value in values.items() if isinstance(value, Node)}
-    return trace(inputs, outputs, block.checks, block.kept), named
+    def attempt() -> Imported:
+        values: dict[str, Value] = {**{name: constant(array) for name, array in arrays.items()}, **sub_byte}
+        scope = Scope(model.outline, tensors, Budget(_REIMPORTS * (size + 10)), ChainMap(values))
+        with Block().open() as block:
+            values |= {value.name: from_interface(node) for value, node in zip(declared, inputs)}
+            for position in order:
+                scope.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
+            outputs = {value.name: _output(value, values) for value in graph.output}
+        named = {name: value for name, value in values.items() if isinstance(value, Node)}
+        return trace(inputs, outputs, block.checks, block.kept), named
+
+    return import_with_ranks(attempt, graph, answers)
+
+
+def folded_defaults(model: ModelFile) -> set[str]:
+    """The initializers that are listed as inputs, but that decide a shape, and so are constants."""
+    outline = inline_functions(model).outline
+    graph, schemas = outline.graph, find_schemas(outline, outline.graph)
+    order = execution_order(graph.node, own_names(graph))
+    needed = _needed_at_compile_time([(graph.node[position], schemas[position]) for position in order])
+    return needed.intersection(value.name for value in graph.input)
 
 
 def _needed_at_compile_time(steps: Sequence[tuple[NodeProto, OpSchema | None]]) -> set[str]:

@@ -14,7 +14,7 @@ from tensmith.ir.graph.evaluate import Array
 from tensmith.ir.graph.node import Node, placeholder, require
 
 # Exporters write these for "any size", with no promise that two of them are equal.
-_ANONYMOUS = ("", "?", "*", "None", "-1")
+ANONYMOUS_SIZES = ("", "?", "*", "None", "-1")
 
 
 def import_inputs(values: Sequence[ValueInfoProto], defaults: Mapping[str, Array], pins: Pins) -> list[Node]:
@@ -42,7 +42,10 @@ def import_inputs(values: Sequence[ValueInfoProto], defaults: Mapping[str, Array
                 raise UnsupportedError(f"input {name!r} has no declared rank: give its shape in `shapes`")
             shape = pinned_shape(name, pins[name])
         sizes = tuple(size if isinstance(size, int) else pinned.get(size, symbol(size)) for size in shape)
-        inputs[name] = placeholder(name, dtypes[name], sizes, defaults.get(name))
+        if (default := defaults.get(name)) is not None:  # it is stored with its shape, which a feed must have
+            sizes = tuple(size if isinstance(size, int) else n for size, n in zip(sizes, default.shape))
+            default = default if sizes == default.shape else None
+        inputs[name] = placeholder(name, dtypes[name], sizes, default)
     return [inputs[value.name] for value in values]
 
 
@@ -76,7 +79,7 @@ def _declared_shape(value: ValueInfoProto, taken: set[str]) -> Declared:
     for axis, dimension in enumerate(value.type.tensor_type.shape.dim):
         if dimension.HasField("dim_value") and dimension.dim_value >= 0:
             shape.append(dimension.dim_value)
-        elif isinstance(dimension.dim_param, str) and dimension.dim_param not in _ANONYMOUS:
+        elif isinstance(dimension.dim_param, str) and dimension.dim_param not in ANONYMOUS_SIZES:
             shape.append(dimension.dim_param)
         else:
             name = f"{value.name}_{axis}"

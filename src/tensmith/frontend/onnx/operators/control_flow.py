@@ -5,6 +5,7 @@ from functools import partial
 
 from tensmith.base.dtypes import boolean, int64
 from tensmith.frontend.onnx.call import Body, OnnxCall, axis_of
+from tensmith.frontend.onnx.rank_guards import Predicate, rank_guards
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.values import (
     Form,
@@ -21,9 +22,9 @@ from tensmith.ir.expr.size import Size, maximum
 from tensmith.ir.graph.known import known_elements
 from tensmith.ir.graph.node import Node, require
 from tensmith.ops import flow
-from tensmith.ops.blocks import insist
+from tensmith.ops.blocks import Block, current_block, insist
 from tensmith.ops.creation import scalar, settle
-from tensmith.ops.elementwise import less, logical_and
+from tensmith.ops.elementwise import less, logical_and, logical_not
 from tensmith.ops.movement import flip, moved, pad_axis, replaced, reshaped, row, same_shape, sliced
 
 _RANKS = "whose rank depends on the run"
@@ -35,7 +36,7 @@ def _condition(value: Value) -> Node:
     return settle(reshaped(x, ()))
 
 
-@converts("If", refuses=f"a result {_RANKS}")
+@converts("If", refuses="a result whose rank depends on data")
 def if_(call: OnnxCall, condition: Node) -> list[Value]:
     condition, then, otherwise = _condition(condition), call["then_branch"], call["else_branch"]
     counts = {len(body.graph.output) for body in (then, otherwise)}
@@ -43,13 +44,32 @@ def if_(call: OnnxCall, condition: Node) -> list[Value]:
     if (truth := flow.truth_of(condition)) is not None:
         return list((then if truth else otherwise)())
     forms: list[list[Form]] = []
+    guards, known = rank_guards(), known_elements(condition)
+    predicate = Predicate(known[0] if known else None, f"the condition that gives {call.result_name!r}")
 
-    def run(body: Body) -> list[Node]:
-        values = body()
+    def attempt(body: Body) -> tuple[Block, list[Value]]:
+        with Block().open() as block:
+            return block, body()
+
+    def run(body: Body, truth: bool) -> list[Node]:
+        # A branch's error is put off until it runs, so it must not come from a wrong guess at a rank.
+        with guards.inside(predicate, truth):
+            block, values = next(guards.solutions(partial(attempt, body)))
+        current_block().adopt(block)
         forms.append(list(map(form_of, values)))
         return to_tensors(values)
 
-    results = flow.branch(condition, partial(run, then), partial(run, otherwise))
+    def choose(first: Sequence[Node], second: Sequence[Node]) -> bool:
+        """Exporters branch where an axis is meant to be squeezed, so the lower rank is the likely one."""
+        likely = sum(x.rank for x in first) <= sum(x.rank for x in second)
+        truth = guards.decide(predicate, likely, f"the If's result {call.result_name!r}")
+        if not known:
+            flow.insist_on(condition if truth else logical_not(condition), guards.message(predicate, truth))
+        return truth
+
+    may_choose = known or guards.given is not None
+    branches = partial(run, then, True), partial(run, otherwise, False)
+    results = flow.branch(condition, *branches, choose if may_choose else None)
     return from_tensors([a | b for a, b in zip(forms[0], forms[-1])], results)
 
 

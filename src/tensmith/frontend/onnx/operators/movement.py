@@ -7,11 +7,11 @@ from functools import partial
 from itertools import accumulate
 
 from tensmith.base.dtypes import int64
-from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import Axes, OnnxCall, axes_of, axis_of, by_axis, length_of, single
+from tensmith.frontend.onnx.rank_guards import Predicate, is_zero, rank_guards
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.index import Shape
-from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product
+from tensmith.ir.expr.size import Size, ceil_div, maximum, product
 from tensmith.ir.graph.control import size_from
 from tensmith.ir.graph.node import Node, require
 from tensmith.ops import movement as ops
@@ -62,16 +62,20 @@ def flatten(call: OnnxCall, x: Node) -> Node:
     return reshaped(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
-@converts("Squeeze", fixed=("axes",), refuses="no `axes`, when a symbolic size might be 1")
+@converts("Squeeze", fixed=("axes",), refuses="no `axes`, when the model leaves an output's rank open")
 def squeeze(call: OnnxCall, x: Node, axes: Node | None = None) -> Node:
-    return call.with_axes(axes, x.rank, partial(_squeezed, x))
+    return call.with_axes(axes, x.rank, partial(_squeezed, call.result_name, x))
 
 
-def _squeezed(x: Node, chosen: Axes | None) -> Node:
+def _squeezed(name: str, x: Node, chosen: Axes | None) -> Node:
     if chosen is None:
-        if not all(isinstance(size, int) or at_most(2, size) for size in x.shape):
-            raise UnsupportedError(f"without axes, the rank of squeezed {x} is not known at compile time")
-        chosen = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+        ones = (
+            Predicate(is_zero(size - 1), f"axis {axis} is squeezed to give {name!r}")
+            for axis, size in enumerate(x.shape)
+        )
+        chosen = tuple(
+            axis for axis, one in enumerate(ones) if rank_guards().decide(one, False, f"squeezed {x}")
+        )
     x = reshaped(x, [1 if axis in chosen else size for axis, size in enumerate(x.shape)])
     return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in chosen])
 
