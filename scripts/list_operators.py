@@ -43,8 +43,8 @@ A size that only a run can tell has a name like `?7` |
 up to {MOST_CHOICES} sets |
 | Branches and loops | An `If` whose condition is known is folded. Sizes may differ between branches and \
 between steps. Ranks may differ only between the branches of an `If` on sizes, as the \
-[guide](guide.md#symbolic-sizes) explains. A branch that cannot work on its operands is an error only when it is \
-taken. `Loop` obeys its body's condition even if it is given none to start with |
+[guide](guide.md#symbolic-sizes) explains. A branch that cannot work on its operands is an error only when \
+it is taken. `Loop` obeys its body's condition even if it is given none to start with |
 | Sequences, optionals | Callers pass and get lists and `None`, and may leave an optional out. A sequence \
 whose length is known costs nothing. Adding to the end of any other costs only the copy of that tensor |
 | Defaults | An input that has an initializer may be fed or left out. If a shape operand depends on it, it \

@@ -60,6 +60,11 @@ def test_branches_on_one_size_share_their_variants():
     )
 
 
+def test_gemm_takes_a_squeezed_batch_of_one_as_a_row():
+    text = "(float[n, 3, 1] x, float[3, 2] w) => (float[n, 2] y) { s = Squeeze (x) y = Gemm (s, w) }"
+    assert variants_for(text, *xs((4, 3, 1), (1, 3, 1), w=numbers(3, 2))) == 2
+
+
 def test_nested_branches_may_give_three_ranks():
     text = f"""(float[n, t] x) => (float[] y) <int64 zero = {{0}}, int64 two = {{2}}> {{
         shape = Shape (x)  n = Gather (shape, zero)  large = Greater (n, two)

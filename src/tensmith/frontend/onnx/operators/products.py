@@ -3,6 +3,7 @@
 from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall, require_fits
 from tensmith.frontend.onnx.operators.windows import read_spread, read_windows
+from tensmith.frontend.onnx.rank_guards import rank_guards
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.size import maximum, product
 from tensmith.ir.graph.node import Node, require
@@ -40,6 +41,8 @@ def matmul(call: OnnxCall, a: Node, b: Node) -> Node:
 @converts("Gemm", refuses="integers with an `alpha` or `beta` that their type cannot hold")
 @rounds_once
 def gemm(call: OnnxCall, a: Node, b: Node, c: Node | None = None) -> Node:
+    if a.rank == 1 and call.version < 29 and rank_guards().given is not None:
+        a = reshaped(a, (1, *a.shape))  # for the drop-ins: ONNX Runtime takes a squeezed batch as one row
     require(b.rank == 2 and (a.rank == 2 or call.version >= 29), f"it needs matrices, but has {a} and {b}")
     if call["transA"] and a.rank > 1:
         a = transpose(a, order=(*range(a.rank - 2), a.rank - 1, a.rank - 2))
