@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import onnx
 import pytest
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
 from numpy.testing import assert_array_equal
 
 import tensmith
@@ -66,6 +66,15 @@ def test_being_offline_is_named(monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(tensmith.ModelError, match="cannot be reached"):
+        tensmith.compile(ADDRESS)
+
+
+def test_a_gated_repository_is_not_called_missing(monkeypatch):
+    def download(*arguments, **options):
+        raise GatedRepoError.__new__(GatedRepoError)  # its constructor differs between the client's versions
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(tensmith.ModelError, match=r"is gated.*huggingface\.co/owner/repo.*HF_TOKEN"):
         tensmith.compile(ADDRESS)
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import huggingface_hub.constants
 import numpy as np
 import pytest
+from huggingface_hub.errors import GatedRepoError
 
 import tensmith
 from tensmith.llm.checkpoint import Checkpoint, locate
@@ -150,6 +151,16 @@ def hub(tmp_path, monkeypatch, empty_cache):
     monkeypatch.setattr(huggingface_hub.HfApi, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     return hub
+
+
+@pytest.mark.parametrize("call", ["HfApi.model_info", "hf_hub_download"])
+def test_a_gated_model_is_not_called_missing(hub, monkeypatch, call):
+    def refuse(*arguments, **options):
+        raise GatedRepoError.__new__(GatedRepoError)  # its constructor differs between the client's versions
+
+    monkeypatch.setattr(f"huggingface_hub.{call}", refuse)
+    with pytest.raises(tensmith.ModelError, match=r"is gated.*huggingface\.co/owner/model"):
+        locate("owner/model")
 
 
 def test_only_what_is_needed_is_fetched_and_only_once(hub):

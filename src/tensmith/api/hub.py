@@ -30,6 +30,13 @@ def download(address: str) -> HubFile:
     return HubFile(repository, name, download_file(repository, name))
 
 
+def gated(repository: str) -> str:
+    return (
+        f"the repository is gated: ask for access at https://huggingface.co/{repository}, "
+        f"and log in (set HF_TOKEN)"
+    )
+
+
 def download_file(repository: str, name: str, commit: str | None = None) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
@@ -44,6 +51,8 @@ def download_file(repository: str, name: str, commit: str | None = None) -> Path
                 reason = "the hub cannot be reached, and there is no copy in its cache"
             case errors.EntryNotFoundError():
                 reason = "the repository has no such file"
+            case errors.GatedRepoError():  # a kind of RepositoryNotFoundError
+                reason = gated(repository)
             case errors.RepositoryNotFoundError():
                 reason = "the repository does not exist, or needs you to log in (set HF_TOKEN)"
             case _:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tensmith.api.cache import Cache
-from tensmith.api.hub import download_file
+from tensmith.api.hub import download_file, gated
 from tensmith.base.errors import ModelError, TensmithError
 from tensmith.llm.architectures import read_settings
 from tensmith.llm.config import CONFIG
@@ -87,7 +87,9 @@ def _list_files(name: str) -> list[str]:
     try:
         return [file.rfilename for file in HfApi().model_info(name, timeout=_PATIENCE_SECONDS).siblings or ()]
     except Exception as error:  # the client's HTTP libraries raise classes of their own
-        if isinstance(error, errors.RepositoryNotFoundError):
+        if isinstance(error, errors.GatedRepoError):  # a kind of RepositoryNotFoundError
+            reason = gated(name)
+        elif isinstance(error, errors.RepositoryNotFoundError):
             reason = "the hub has no such model, or needs you to log in (set HF_TOKEN)"
         elif status := getattr(getattr(error, "response", None), "status_code", None):
             reason = f"the hub answered with HTTP status {status}; check the name and your access"

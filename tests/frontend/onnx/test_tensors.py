@@ -49,6 +49,31 @@ def test_the_links_of_a_hub_cache_are_followed(tmp_path):
     assert weights(path) == [1, 2, 3]
 
 
+@pytest.mark.parametrize(
+    ("target", "marked", "followed"),
+    [
+        ("hub/blobs/ab/abcd", True, True),
+        ("hub/blobs/ab/abcd", False, False),
+        ("hub/token", True, False),
+        ("elsewhere/blobs/ab/abcd", True, False),
+    ],
+)
+def test_links_are_followed_into_the_hubs_shared_store_and_no_further(tmp_path, target, marked, followed):
+    path = external(tmp_path / "hub/models--a--b/snapshots/main/onnx", "w.bin")
+    for folder in (tmp_path / "hub/blobs", tmp_path / "hub/models--a--b/blobs", (tmp_path / target).parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    if marked:
+        (tmp_path / "hub/blobs/.huggingface-shared-blobs").write_text("1\n")
+    (tmp_path / target).write_bytes(WEIGHTS.tobytes())
+    (tmp_path / "hub/models--a--b/blobs/a").symlink_to(f"../../../{target}")
+    path.with_name("w.bin").symlink_to("../../../blobs/a")
+    if followed:
+        assert weights(path) == [1, 2, 3]
+    else:
+        with pytest.raises(ModelError, match="outside the model's folder"):
+            imported(path)
+
+
 @pytest.mark.parametrize("location", ["../w.bin", "{root}/w.bin", "link", "inner/../../w.bin"])
 def test_data_outside_the_folder_is_refused(tmp_path, location):
     (tmp_path / "w.bin").write_bytes(WEIGHTS.tobytes())

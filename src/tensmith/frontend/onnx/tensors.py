@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 
@@ -159,10 +160,20 @@ def external_path(folder: Path | None, location: str) -> Path:
     target, home = (Path(os.path.realpath(path)) for path in (folder / location, folder))
     allowed = [home]
     if Path(os.path.normpath(home / location)).is_relative_to(home):
-        # A Hugging Face cache links ENTRY/snapshots/REVISION/FILE to ENTRY/blobs/HASH.
-        allowed += [parent.parent / "blobs" for parent in home.parents if parent.name == "snapshots"]
+        allowed += _hub_stores(home)
     require(
         not os.path.isabs(location) and any(map(target.is_relative_to, allowed)),
         f"its external data {location!r} is outside the model's folder",
     )
     return folder / location
+
+
+def _hub_stores(folder: Path) -> Iterator[Path]:
+    """A Hugging Face cache links ENTRY/snapshots/REVISION/FILE to ENTRY/blobs/HASH.
+
+    That may link on to a store beside ENTRY, which all entries share and which the hub's client marks.
+    """
+    for entry in (parent.parent for parent in folder.parents if parent.name == "snapshots"):
+        yield entry / "blobs"
+        if os.path.isfile(entry.parent / "blobs" / ".huggingface-shared-blobs"):
+            yield entry.parent / "blobs"
