@@ -4,6 +4,7 @@ import contextlib
 import random
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
@@ -93,6 +94,15 @@ def test_unsupported_operators_are_listed_together_before_any_other_fault():
     )
 
 
+def test_a_newer_opset_is_warned_of(recwarn):
+    newest = min(schemas.NEWEST_OPSET, onnx.defs.onnx_opset_version())
+    imported(graph_of("y = Sqrt(x)", newest))
+    assert not recwarn
+    with pytest.warns(UserWarning, match=f"has opset {newest + 1}, .* up to {newest}"):
+        assert imported(graph_of("y = Sqrt(x)", newest + 1)).outputs["y"].shape == (2, 3)
+
+
+@pytest.mark.filterwarnings("ignore:the model has opset")
 def test_an_opset_out_of_range_matters_only_to_operators_that_changed(monkeypatch):
     monkeypatch.setattr(schemas, "NEWEST_OPSET", 17)
     for opset in (6, 20, 1000):

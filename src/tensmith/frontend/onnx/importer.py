@@ -15,7 +15,7 @@ from tensmith.frontend.onnx.inputs import as_donated, import_inputs
 from tensmith.frontend.onnx.ordering import execution_order, node_name
 from tensmith.frontend.onnx.rank_choice import Imported, import_with_ranks
 from tensmith.frontend.onnx.registry import OPERATORS
-from tensmith.frontend.onnx.schemas import find_schemas
+from tensmith.frontend.onnx.schemas import find_schemas, warn_of_newer_opset
 from tensmith.frontend.onnx.scope import Budget, Scope
 from tensmith.frontend.onnx.subgraphs import count_nodes, own_names
 from tensmith.frontend.onnx.tensors import TensorReader, dtype_of
@@ -50,6 +50,7 @@ def import_values(
 ) -> Imported:
     """The model's graph, and the node behind each of its named tensors, whether or not an output needs it."""
     count_nodes(model.outline)
+    warn_of_newer_opset(model.outline)
     model = recognise_idioms(inline_functions(model))
     graph, size = model.outline.graph, count_nodes(model.outline)
     schemas = find_schemas(model.outline, graph)

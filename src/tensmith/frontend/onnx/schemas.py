@@ -1,5 +1,6 @@
 """Holds nodes to ONNX's own schemas, so that a converter meets only well-formed operands and attributes."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -52,6 +53,19 @@ def find_schemas(model: ModelProto, graph: GraphProto) -> list[OpSchema | None]:
             raise ModelError(f"node {node_name(node, position)!r}: {node.op_type} {reason}")
         schemas.append(schema)
     return schemas
+
+
+def warn_of_newer_opset(model: ModelProto) -> None:
+    """An operator that is known to have changed is refused, but our schemas may be too old to tell."""
+    entries = (entry for owner in (model, *model.functions) for entry in owner.opset_import)
+    opset = max((entry.version for entry in entries if entry.domain in STANDARD_DOMAINS), default=0)
+    if opset > (newest := min(NEWEST_OPSET, defs.onnx_opset_version())):
+        knower = "Tensmith" if newest == NEWEST_OPSET else "the installed `onnx` package"
+        warnings.warn(
+            f"the model has opset {opset}, and {knower} knows opsets up to {newest}: "
+            f"its operators are read as opset {newest} defines them",
+            stacklevel=2,
+        )
 
 
 def _refusal(node: NodeProto, opset: int) -> str | None:

@@ -66,6 +66,25 @@ def test_transposed_convolution(attributes):
     )
 
 
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+def test_transposed_convolution_with_a_kernel_smaller_than_its_stride(mode):
+    forms = ["", ", output_padding=[1,1]", ", output_padding=[2,3]", ", dilations=[1,2]"]
+    nodes = (
+        f'y{n} = ConvTranspose<auto_pad="{mode}", strides=[3,4]{form}>(x, w, b)'
+        for n, form in enumerate(forms)
+    )
+    check(18, "float[N,2,M,K] x, float[2,3,1,2] w, float[3] b", " ".join(nodes))
+
+
+@pytest.mark.parametrize("mode", ["NOTSET", "SAME_UPPER", "SAME_LOWER"])
+def test_transposed_convolution_to_a_given_shape(mode):
+    nodes = (
+        f'y{n} = ConvTranspose<auto_pad="{mode}", strides=[3], output_shape=[{n}]>(x, w, b)'
+        for n in range(7, 11)
+    )
+    check(18, "float[1,2,3] x, float[2,3,2] w, float[3] b", " ".join(nodes))
+
+
 def test_einsum():
     check(
         18,

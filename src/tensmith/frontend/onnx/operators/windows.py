@@ -57,7 +57,9 @@ def read_spread(call: OnnxCall, x: Node, kernel: Shape) -> tuple[tuple[Window, .
         before, after = (0, 0) if mode == "VALID" else (window.before, after)
         size = whole - before - after
         if wanted or mode.startswith("SAME"):
-            size = wanted[axis - rank] if wanted else extent * window.stride
+            # SAME only ever crops, as in ONNX's shape inference and in ONNX Runtime.
+            excess = maximum((window.size - 1) * window.dilation + 1 + extra - window.stride, 0)
+            size = wanted[axis - rank] if wanted else whole - excess
             padding = maximum(whole - size, 0)
             before = padding // 2 if mode == "SAME_UPPER" else padding - padding // 2
         spread.append(replace(window, count=extent, before=before))
