@@ -84,6 +84,22 @@ def test_run_prints_valid_json():
     assert first == {"name": "y", "dtype": "float32", "shape": [1, 3], "values": [[2, "nan", "inf"]]}
 
 
+@pytest.mark.parametrize("values", [[[2, "-inf", "nan"]], [["inf", "-inf", "nan"]]])
+def test_what_json_writes_is_read_back(values):
+    Path("in.json").write_text(json.dumps({"x": values}))
+    Path("x.json").write_text(json.dumps(values))
+    doubled = [[4 if value == 2 else value for value in values[0]]]
+    for option in ("--inputs in.json", "--input x=x.json"):
+        assert json.loads(succeed(f"run scaler.onnx {option} --json"))["outputs"][0]["values"] == doubled
+
+
+@pytest.mark.parametrize("command", ["run", "bench", "profile", "compare", "tune"])
+@pytest.mark.parametrize(("value", "shown"), [(None, "None (null)"), ("5", "the str '5'")])
+def test_what_is_no_number_is_refused_by_position(command, value, shown):
+    Path("in.json").write_text(json.dumps({"x": [[1, "inf", 3], [4, value, 6]]}))
+    assert f"has {shown} at index (1, 1)" in " ".join(fail(f"{command} scaler.onnx --inputs in.json").split())
+
+
 def test_any_name_stays_text():
     model = scaler()
     for node, output, name in zip(model.graph.node, model.graph.output, ["file", "[/bold]\x1b[2J"]):

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensmith.base.errors import InputError
 from tensmith.base.npz import read_arrays
+from tensmith.runtime.conversion import FloatName
 
 
 def _read_npy(path: Path) -> Any:
@@ -19,7 +20,16 @@ def _read_npy(path: Path) -> Any:
 
 def _read_json(path: Path) -> Any:
     """From bytes, `loads` finds the encoding and skips a byte-order mark."""
-    return json.loads(path.read_bytes(), object_pairs_hook=_distinct)
+    return _with_float_names(json.loads(path.read_bytes(), object_pairs_hook=_distinct))
+
+
+def _with_float_names(value: Any) -> Any:
+    """Marks what `--json` writes where JSON has no number."""
+    if isinstance(value, list):
+        return [item if isinstance(item, int | float) else _with_float_names(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _with_float_names(item) for name, item in value.items()}
+    return FloatName(value) if value in ("nan", "inf", "-inf") else value
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Makes whatever a caller passes into the dense array that generated code reads, or says why not."""
 
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ class DeviceTensor:
     address: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+
+
+class FloatName(str):
+    """JSON's "nan", "inf" or "-inf", which is a number to an input that takes numbers."""
 
 
 class Converter:
@@ -74,12 +79,30 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
             if str(value.dtype) == "torch.bfloat16":
                 value = value.float()
         array = np.asarray(value)
+        if array.dtype.kind in "OU" and isinstance(value, list | tuple | FloatName):
+            array = np.asarray(_numbers(name, value, ()))
+    except InputError:
+        raise
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input '{name}' cannot be read as an array: {error}") from None
     if array.dtype.kind not in "biuf" and array.dtype.name != bfloat16.name:
         found = f"dtype {array.dtype}" if array.ndim or array.dtype != object else type(value).__name__
         raise InputError(f"input '{name}' must be an array of real numbers of at most 64 bits, not {found}")
     return array
+
+
+def _numbers(name: str, value: object, position: tuple[int, ...]) -> object:
+    """Nested lists with a float for each `FloatName`. Other text, and None, are refused by their position."""
+    if isinstance(value, list | tuple):
+        return [_numbers(name, item, (*position, place)) for place, item in enumerate(value)]
+    if isinstance(value, FloatName):
+        return float(value)
+    if value is None or isinstance(value, str | dict):
+        found = "None (null)" if value is None else f"the {type(value).__name__} {reprlib.repr(value)}"
+        raise InputError(
+            f"input '{name}' must be an array of real numbers, but has {found} at index {position}"
+        )
+    return value
 
 
 def _cast(name: str, array: NDArray[Any], dtype: DType) -> NDArray[Any]:
