@@ -5,6 +5,7 @@ from pathlib import Path
 
 from onnx import defs
 
+from tensmith.base.byte_types import BYTE_TYPES
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.frontend.onnx.call import MOST_CHOICES
 from tensmith.frontend.onnx.functions import DEEPEST_CALLS
@@ -29,13 +30,14 @@ INTRODUCTION = f"""\
 Tensmith imports {STANDARD} standard ONNX operators, in opsets {OLDEST_OPSET} to {NEWEST_OPSET}, and \
 {len(OPERATORS) - STANDARD} of ONNX Runtime's own.
 Each takes every attribute, rank and broadcast that its schema allows, apart from what the tables refuse.
-A model with an older or a newer opset is accepted if its operators are the same in that opset.
+A model with an older or a newer opset is accepted if its operators are the same in that opset; a newer \
+one gives a warning.
 `make conformance` runs ONNX's node tests on them.
 
 | Topic | Rule |
 |---|---|
-| Element types | {", ".join(TENSOR_DTYPES)}. Integers of 4 and 2 bits may be initializers, and \
-results of `QuantizeLinear` that stay inside the model |
+| Element types | {", ".join(TENSOR_DTYPES)}. Also {", ".join(BYTE_TYPES)}: see \
+[the guide](guide.md#float8-and-smaller-types) |
 | Shape operands | Shapes, bounds, pads, counts, scales and axes may be inputs or come from data, but their \
 number must be fixed. Those that follow from constants and the inputs' sizes cost nothing at run time. \
 A size that only a run can tell has a name like `?7` |
@@ -69,7 +71,7 @@ REFUSED = """\
 ## Refused
 
 `UnsupportedError` lists all of a model's unsupported operators at once, with their nodes' names. Also refused
-are other domains, maps, strings, complex numbers, and floats of 8 bits or fewer.
+are other domains, maps, strings, complex numbers, and floats of 6 bits.
 These standard operators are not supported:
 """
 

@@ -69,7 +69,8 @@ def compile_graph(
     _require_inputs(graph, donated)
     observer = observer or Observer()
     program = lower(optimise(graph, backend, observer), Shared(backend, tuning, graph.nodes), observer)
-    write_artifact(Contents({"main": program}, donated=donated), backend, file, observer)
+    contents = Contents({"main": program}, donated=donated, byte_types=graph.byte_types)
+    write_artifact(contents, backend, file, observer)
 
 
 def compile_module(
@@ -89,7 +90,8 @@ def compile_module(
         return lower(optimise(region.graph, backend, observer, region.symbols), shared, observer)
 
     contents = compile_regions(module, compile_region, shared.weights)
-    write_artifact(replace(contents, donated=donated), backend, file, observer)
+    byte_types = main.graph.byte_types if (main := module.functions.get("main")) else {}
+    write_artifact(replace(contents, donated=donated, byte_types=byte_types), backend, file, observer)
     return debug_functions(module)
 
 

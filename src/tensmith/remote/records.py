@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from tensmith.base.dtypes import TENSOR_DTYPES
-from tensmith.runtime.signature import TensorInfo, require_tensors
+from tensmith.runtime.signature import TensorInfo, require_common_types, require_tensors
 
 
 def info_records(infos: Iterable[TensorInfo]) -> list[Any]:
     require_tensors(infos := list(infos), "a remote device")
+    require_common_types(infos, "a remote device")
     return [(info.name, info.dtype.name, info.shape) for info in infos]
 
 

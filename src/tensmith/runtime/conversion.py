@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensmith.base.byte_types import BYTE_TYPES
 from tensmith.base.dtypes import DType, bfloat16, boolean
 from tensmith.base.errors import InputError
 
@@ -85,9 +86,11 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
         raise
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input '{name}' cannot be read as an array: {error}") from None
-    if array.dtype.kind not in "biuf" and array.dtype.name != bfloat16.name:
+    if array.dtype.kind not in "biuf" and array.dtype.name not in (bfloat16.name, *BYTE_TYPES):
         found = f"dtype {array.dtype}" if array.ndim or array.dtype != object else type(value).__name__
         raise InputError(f"input '{name}' must be an array of real numbers of at most 64 bits, not {found}")
+    if form := BYTE_TYPES.get(array.dtype.name) if array.itemsize == 1 and array.dtype.kind in "Vf" else None:
+        return array.astype(np.float32 if form.is_float else np.int8)
     return array
 
 

@@ -60,6 +60,8 @@ class ProcedureFunction:
         results = [result] if len(signature.outputs) == 1 else [*result]
         for place, container in signature.containers:
             results[place] = container.unpack(results[place])
+        for place in signature.byte_outputs:
+            results[place] = results[place].view(signature.outputs[place].dtype)
         return results
 
     def call(self, driver: Driver, arguments: Sequence[object], threads: int) -> Value:

@@ -6,9 +6,11 @@ from typing import Any, cast
 
 import numpy as np
 
+from tensmith.base.byte_types import BYTE_TYPES
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.runtime.artifact import Artifact
+from tensmith.runtime.byte_inputs import ByteConverter
 from tensmith.runtime.containers import Container
 from tensmith.runtime.conversion import Converter
 from tensmith.runtime.manifest import FunctionEntry, Port
@@ -41,6 +43,12 @@ def require_tensors(infos: Iterable[TensorInfo], user: str) -> None:
             )
 
 
+def require_common_types(infos: Iterable[TensorInfo], user: str) -> None:
+    for info in infos:
+        if info.dtype.name in BYTE_TYPES:
+            raise UnsupportedError(f"{user} does not handle {info.dtype}, which is the type of '{info.name}'")
+
+
 class _Default(np.ndarray[Any, Any]):
     """A view of the artifact, which a traceback may still hold once that is unmapped."""
 
@@ -69,11 +77,12 @@ class Signature:
         self.inputs = tuple(info for info in self._all_inputs if info.name not in self._defaults)
         self.outputs = tuple(map(_info, outputs))
         self._output_positions = {info.name: index for index, info in enumerate(self.outputs)}
-        self.converters = [Converter(entry.name, TENSOR_DTYPES[entry.dtype]) for entry in entries]
+        self.converters = [*map(_converter, entries)]
         self._readers = [
             own if x.kind == "tensor" else Container(x) for x, own in zip(entries, self.converters)
         ]
         self.containers = [(place, Container(x)) for place, x in enumerate(outputs) if x.kind != "tensor"]
+        self.byte_outputs = [place for place, x in enumerate(outputs) if x.dtype in BYTE_TYPES]
         # For `bind`: each distinct shape with its first input, and which of those each input has.
         self._forms: dict[tuple[int | str, ...], int] = {}
         self._models = [self._forms.setdefault(x.shape, place) for place, x in enumerate(self._all_inputs)]
@@ -152,8 +161,15 @@ class Signature:
         return InputError(f"{' and '.join(problems)}; the model takes {expected or 'no inputs'}")
 
 
+def _converter(port: Port) -> Converter:
+    if port.dtype in BYTE_TYPES:
+        return ByteConverter(port.name, BYTE_TYPES[port.dtype])
+    return Converter(port.name, TENSOR_DTYPES[port.dtype])
+
+
 def _info(port: Port) -> TensorInfo:
-    return TensorInfo(port.name, TENSOR_DTYPES[port.dtype].numpy, tuple(port.shape), port.kind)
+    dtype = BYTE_TYPES.get(port.dtype) or TENSOR_DTYPES[port.dtype]
+    return TensorInfo(port.name, dtype.numpy, tuple(port.shape), port.kind)
 
 
 def _names(names: Iterable[object]) -> str:

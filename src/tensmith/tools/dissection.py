@@ -54,6 +54,8 @@ class Dissection:
         self.file = inline_functions(self.original)
         self.graph, values = import_values(self.file, widen_lone_sizes(self.file, shapes))
         outline = self.file.outline.graph
+        for name, form in self.graph.byte_types.items():
+            raise UnsupportedError(f"this does not handle {form}, which is the type of {name!r}")
         if other := [each.name for each in (*outline.input, *outline.output) if each.name not in values]:
             raise UnsupportedError(f"this needs tensors for inputs and outputs, and {other[0]!r} is not one")
         nodes = outline.node

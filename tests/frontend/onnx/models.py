@@ -48,7 +48,9 @@ def folded(model: ModelProto, feeds: Feeds) -> list[np.ndarray] | None:
     graph = imported(with_constants(model, feeds))
     if any(node.is_routine or node.is_control for node in graph.nodes):
         return None
-    return [evaluate(graph.outputs[value.name]) for value in model.graph.output]
+    results = {name: np.asarray(evaluate(node)) for name, node in graph.outputs.items()}
+    results |= {name: results[name].view(form.numpy) for name, form in graph.byte_types.items()}
+    return [results[value.name] for value in model.graph.output]
 
 
 def compiled(model: ModelProto, feeds: Feeds) -> list[np.ndarray]:

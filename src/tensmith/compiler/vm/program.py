@@ -1,11 +1,12 @@
 """Compiled code before assembly: buffers, the kernel calls that fill them, and the control flow around."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+from tensmith.base.byte_types import ByteType
 from tensmith.base.dtypes import DType
 from tensmith.ir.expr.size import Check, Size
 from tensmith.ir.graph.control import Module
@@ -79,6 +80,7 @@ class Contents:
     straight: Mapping[str, Program]  # the functions that the host can run with no heap and no frame
     procedures: Procedures | None = None
     donated: Collection[str] = ()  # the inputs of "main" that a run may overwrite
+    byte_types: Mapping[str, ByteType] = field(default_factory=dict)  # as in its `Graph`
 
     @property
     def programs(self) -> list[Program]:

@@ -1,12 +1,13 @@
 """Writes an artifact: the weights, the VM's program, the back end's code and the manifest."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensmith.base.byte_types import ByteType
 from tensmith.compiler.backend import Backend
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.vm.listing import Listing
@@ -14,7 +15,8 @@ from tensmith.compiler.vm.lowering import lower
 from tensmith.compiler.vm.program import Buffer, Contents, Program
 from tensmith.ir.expr.size import forget_results
 from tensmith.ir.graph.node import forget_formulas
-from tensmith.runtime.artifact import ArtifactWriter
+from tensmith.runtime.artifact import BYTE_TYPES_FORMAT, FIRST_FORMAT, ArtifactWriter
+from tensmith.runtime.manifest import FunctionEntry
 
 _PIECE_BYTES = 4 << 20  # of a weight, made contiguous at a time
 
@@ -23,10 +25,12 @@ def write_artifact(source: Program | Contents, backend: Backend, file: BinaryIO,
     """A lone program becomes the function "main"."""
     contents = source if isinstance(source, Contents) else Contents({"main": source})
     code = backend.code(contents, observer)
-    writer = ArtifactWriter(file)
+    writer = ArtifactWriter(file, BYTE_TYPES_FORMAT if contents.byte_types else FIRST_FORMAT)
     with writer.section("weights"):
         listing = Listing(code.manifest, code.kernels, _write_weights(contents, writer, observer))
     lower(contents, listing)
+    if contents.byte_types:
+        _name_byte_types(code.manifest.functions["main"], contents.byte_types)
     sections = {
         "program": array("q", listing.code.words).tobytes(),
         "registers": array("q", listing.code.registers).tobytes(),
@@ -42,6 +46,13 @@ def write_artifact(source: Program | Contents, backend: Backend, file: BinaryIO,
     forget_results()
     forget_formulas()
     writer.finish(code.manifest)
+
+
+def _name_byte_types(main: FunctionEntry, byte_types: Mapping[str, ByteType]) -> None:
+    """Only the ports say what their bytes stand for."""
+    for port in (*(main.inputs or ()), *(main.outputs or ())):
+        if port.name in byte_types:
+            port.dtype = byte_types[port.name].name
 
 
 def _write_weights(contents: Contents, writer: ArtifactWriter, observer: Observer) -> dict[Buffer, int]:

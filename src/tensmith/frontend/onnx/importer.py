@@ -2,12 +2,14 @@
 
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from onnx import NodeProto, ValueInfoProto
 from onnx.defs import OpSchema
 
 from tensmith.base.errors import ModelError, TensmithError
 from tensmith.frontend.onnx import operators  # noqa: F401  (fills the registry)
+from tensmith.frontend.onnx.encoded import Named, from_bytes, to_bytes, widened
 from tensmith.frontend.onnx.files import ModelFile
 from tensmith.frontend.onnx.functions import inline_functions
 from tensmith.frontend.onnx.idioms import recognise_idioms
@@ -18,8 +20,8 @@ from tensmith.frontend.onnx.registry import OPERATORS
 from tensmith.frontend.onnx.schemas import find_schemas, warn_of_newer_opset
 from tensmith.frontend.onnx.scope import Budget, Scope
 from tensmith.frontend.onnx.subgraphs import count_nodes, own_names
-from tensmith.frontend.onnx.tensors import TensorReader, dtype_of
-from tensmith.frontend.onnx.values import Value, from_interface, to_interface
+from tensmith.frontend.onnx.tensors import BYTE_TYPES, Encoded, TensorReader, dtype_of
+from tensmith.frontend.onnx.values import from_interface, to_interface
 from tensmith.frontend.pins import Pins
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, constant, require
@@ -55,27 +57,30 @@ def import_values(
     graph, size = model.outline.graph, count_nodes(model.outline)
     schemas = find_schemas(model.outline, graph)
     tensors = TensorReader(model)
-    arrays, sub_byte = tensors.initializers(), tensors.sub_byte_initializers()
-    order = execution_order(graph.node, {*arrays, *sub_byte, *(value.name for value in graph.input)})
+    arrays, encoded = tensors.initializers(), tensors.encoded_initializers()
+    order = execution_order(graph.node, {*arrays, *encoded, *(value.name for value in graph.input)})
     require(len(graph.output) > 0, "the model has no outputs")
 
     fixed = set(arrays)
     if model.outline.ir_version >= FIRST_IR_WITH_DEFAULTS:  # a default gives way, unless it decides a shape
         fixed &= _needed_at_compile_time([(graph.node[position], schemas[position]) for position in order])
-    declared = [value for value in graph.input if value.name not in fixed and value.name not in sub_byte]
+    declared = [value for value in graph.input if value.name not in fixed and value.name not in encoded]
     inputs = import_inputs(declared, arrays, {} if shapes is None else shapes)
     inputs = [as_donated(node) if node.name in donated else node for node in inputs]
 
     def attempt() -> Imported:
-        values: dict[str, Value] = {**{name: constant(array) for name, array in arrays.items()}, **sub_byte}
+        values: dict[str, Named] = {**{name: constant(array) for name, array in arrays.items()}, **encoded}
         scope = Scope(model.outline, tensors, Budget(_REIMPORTS * (size + 10)), ChainMap(values))
         with Block().open() as block:
-            values |= {value.name: from_interface(node) for value, node in zip(declared, inputs)}
+            values |= {value.name: _input(value, node) for value, node in zip(declared, inputs)}
             for position in order:
                 scope.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
-            outputs = {value.name: _output(value, values) for value in graph.output}
-        named = {name: value for name, value in values.items() if isinstance(value, Node)}
-        return trace(inputs, outputs, block.checks, block.kept), named
+            results = {value.name: _output(value, values) for value in graph.output}
+            outputs = {name: to_bytes(x) if isinstance(x, Encoded) else x for name, x in results.items()}
+        named = {name: x for name, value in values.items() if isinstance(x := widened(value), Node)}
+        ports = {**{value.name: values[value.name] for value in declared}, **results}
+        byte_types = {name: x.dtype for name, x in ports.items() if isinstance(x, Encoded)}
+        return replace(trace(inputs, outputs, block.checks, block.kept), byte_types=byte_types), named
 
     return import_with_ranks(attempt, graph, answers)
 
@@ -89,6 +94,11 @@ def folded_defaults(model: ModelFile) -> set[str]:
     return needed.intersection(value.name for value in graph.input)
 
 
+def _input(declared: ValueInfoProto, node: Node) -> Named:
+    form = BYTE_TYPES.get(declared.type.tensor_type.elem_type)
+    return from_bytes(node, form) if form else from_interface(node)
+
+
 def _needed_at_compile_time(steps: Sequence[tuple[NodeProto, OpSchema | None]]) -> set[str]:
     """The values whose contents decide a shape, or an operator's form."""
     needed: set[str] = set()
@@ -100,15 +110,15 @@ def _needed_at_compile_time(steps: Sequence[tuple[NodeProto, OpSchema | None]]) 
     return needed
 
 
-def _output(declared: ValueInfoProto, values: Mapping[str, Value]) -> Node:
+def _output(declared: ValueInfoProto, values: Mapping[str, Named]) -> Node | Encoded:
     """Declared shapes are often stale, and are ignored. A wrong type is an error."""
     name, code = declared.name, declared.type.tensor_type.elem_type
     require(isinstance(name, str) and name in values, f"nothing defines the output {name!r}")
-    value = values[name]
+    value = values[name] if code in BYTE_TYPES else widened(values[name])
     try:
-        dtype = dtype_of(code) if code else value.dtype
+        dtype = BYTE_TYPES.get(code) or dtype_of(code) if code else value.dtype
     except TensmithError as error:
         raise type(error)(f"output {name!r}: {error}") from None
     if dtype is not value.dtype:
         raise ModelError(f"output {name!r} is declared as {dtype}, but is {value.dtype}")
-    return to_interface(value)
+    return value if isinstance(value, Encoded) else to_interface(value)

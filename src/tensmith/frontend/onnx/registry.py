@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from onnx import NodeProto, helper
+from onnx import GraphProto, NodeProto, helper
 from onnx.defs import OpSchema
 
 from tensmith.frontend.onnx.tensors import SCHEMA_TYPES
@@ -22,7 +22,7 @@ C = TypeVar("C", bound=Converter)
 
 _Option = OpSchema.FormalParameterOption
 _MOST_VARIADIC = 192
-_ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", tuple: "INTS"}
+_ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", tuple: "INTS", GraphProto: "GRAPH"}
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from tensmith.frontend.onnx.registry import (
     operator_name,
 )
 from tensmith.frontend.onnx.subgraphs import all_graphs
-from tensmith.frontend.onnx.tensors import TensorReader
-from tensmith.frontend.onnx.values import Value, form_of
+from tensmith.frontend.onnx.tensors import BYTE_TYPES, Encoded, TensorReader
+from tensmith.frontend.onnx.values import Form, Value, form_of
 from tensmith.ir.graph.node import Node, require
 
 _Option = OpSchema.FormalParameterOption
@@ -96,7 +96,7 @@ def _schema(name: str, opset: int) -> OpSchema | None:
         return None
 
 
-def check_operands(schema: OpSchema, inputs: Sequence[Value | None], output_count: int) -> None:
+def check_operands(schema: OpSchema, inputs: Sequence[Value | Encoded | None], output_count: int) -> None:
     for what, count, least, most in (
         ("inputs", len(inputs), schema.min_input, schema.max_input),
         ("outputs", output_count, schema.min_output, schema.max_output),
@@ -110,8 +110,8 @@ def check_operands(schema: OpSchema, inputs: Sequence[Value | None], output_coun
         if operand is None:
             require(formal.option == _Option.Optional, f"its input {formal.name} is missing")
             continue
-        form = form_of(operand)
-        shown = operand.dtype if isinstance(operand, Node) else form
+        form = Form(operand.dtype) if isinstance(operand, Encoded) else form_of(operand)
+        shown = operand.dtype if isinstance(operand, Node | Encoded) else form
         require(str(form) in formal.types, f"its input {formal.name} cannot be {shown}")
         if not formal.is_homogeneous:
             continue
@@ -142,6 +142,8 @@ def read_attributes(schema: OpSchema | None, node: NodeProto, tensors: TensorRea
 
 def _value(attribute: AttributeProto, tensors: TensorReader) -> Any:
     match attribute.type:
+        case AttributeProto.TENSOR if attribute.t.data_type in BYTE_TYPES:
+            return tensors.encoded(attribute.t)
         case AttributeProto.TENSOR:
             return tensors.dense(attribute.t)
         case AttributeProto.SPARSE_TENSOR:

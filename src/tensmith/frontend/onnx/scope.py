@@ -14,13 +14,23 @@ from onnx.defs import OpSchema
 
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.frontend.onnx.call import Body, OnnxCall
+from tensmith.frontend.onnx.encoded import (
+    Crossing,
+    Named,
+    Results,
+    apply,
+    form_in,
+    held,
+    plain,
+    typed,
+    widened,
+)
 from tensmith.frontend.onnx.functions import standard_body
 from tensmith.frontend.onnx.ordering import execution_order, node_name
 from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS
 from tensmith.frontend.onnx.schemas import check_operands, find_schemas, read_attributes
 from tensmith.frontend.onnx.subgraphs import outer_names, own_names
 from tensmith.frontend.onnx.tensors import TensorReader
-from tensmith.frontend.onnx.values import Value
 from tensmith.ir.graph.node import Node, next_serial, origin, require
 from tensmith.ops.blocks import current_block, made_since
 from tensmith.ops.creation import settle
@@ -46,7 +56,7 @@ class Scope:
     model: ModelProto  # gives the opsets
     tensors: TensorReader
     budget: Budget
-    values: ChainMap[str, Value]
+    values: ChainMap[str, Named]
 
     def add(self, node: NodeProto, name: str, schema: OpSchema | None) -> None:
         place = f"node {name!r} ({node.op_type})"
@@ -64,29 +74,32 @@ class Scope:
     def _convert(self, node: NodeProto, schema: OpSchema | None) -> None:
         start = next_serial()
         operands = [self.values[name] if name else None for name in node.input]
-        attributes = self._with_bodies(read_attributes(schema, node, self.tensors))
+        crossing = Crossing(schema.name if schema else "", operands)
+        attributes = self._with_bodies(read_attributes(schema, node, self.tensors), crossing)
         if schema is None:
+            operands, attributes = [*map(plain, operands)], {key: plain(x) for key, x in attributes.items()}
             require(all(isinstance(x, Node | None) for x in operands), "its inputs must be tensors")
             self._define(node, start, CUSTOM_OPERATORS[node.domain, node.op_type](*operands, **attributes))
             return
-        check_operands(schema, operands, len(node.output))
+        check_operands(schema, [*map(widened, operands)], len(node.output))
         if convert := OPERATORS[schema.name].convert:
-            self._define(
-                node, start, convert(OnnxCall(schema.since_version, attributes, node.output), *operands)
-            )
+            call = OnnxCall(schema.since_version, attributes, node.output)
+            self._define(node, start, crossing.results(apply(schema.name, convert, call, operands)))
             return
-        body = standard_body(node, schema, [x if isinstance(x, Node) else None for x in operands])
+        body = standard_body(node, schema, [x if isinstance(x, Node) else None for x in map(plain, operands)])
         inner = Scope(body, self.tensors, self.budget, self.values)
         for each, its_schema in zip(body.graph.node, find_schemas(body, body.graph)):
             inner._convert(each, its_schema)
 
-    def _with_bodies(self, attributes: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _with_bodies(self, attributes: Mapping[str, Any], crossing: Crossing) -> Mapping[str, Any]:
         return {
-            name: Body(value, partial(self._import_body, value)) if isinstance(value, GraphProto) else value
+            name: Body(value, partial(crossing.through, partial(self._import_body, value)))
+            if isinstance(value, GraphProto)
+            else value
             for name, value in attributes.items()
         }
 
-    def _import_body(self, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
+    def _import_body(self, graph: GraphProto, arguments: Sequence[Named]) -> list[Named]:
         self.budget.spend(len(graph.node) + 1)
         names = [value.name for value in graph.input]
         initializers = self.tensors.inner_initializers(graph)
@@ -98,18 +111,18 @@ class Scope:
             inner.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
         return [values[value.name] for value in graph.output]
 
-    def _define(self, node: NodeProto, start: int, converted: Value | Sequence[Value]) -> None:
+    def _define(self, node: NodeProto, start: int, converted: Results) -> None:
         results = converted if isinstance(converted, Sequence) else [converted]
         for position, name in enumerate(node.output):
             if name:
                 require(position < len(results), f"it does not give the output {name!r}")
-                if isinstance(result := results[position], Node):
+                if isinstance(result := held(results[position]), Node):
                     _require_addressable(result)
                     # Later sizes rest on these checks, even where only the result's shape is ever used.
                     made = (each for each in made_since(start, [result]) if each.serial >= start)
                     current_block().checks += (check for each in made for check in each.checks)
                     result = settle(result)
-                self.values[name] = result
+                self.values[name] = typed(result, form_in(results[position]))
 
 
 def _require_addressable(node: Node) -> None:

@@ -3,13 +3,15 @@
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 from onnx import GraphProto, SparseTensorProto, TensorProto, numpy_helper
 
-from tensmith.base import dtypes
+from tensmith.base import byte_types, dtypes
+from tensmith.base.byte_types import ByteType
 from tensmith.base.dtypes import DType
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.frontend.onnx.files import ModelFile, map_file
@@ -32,17 +34,41 @@ _DTYPES: dict[int, DType] = {
     TensorProto.FLOAT: dtypes.float32,
     TensorProto.DOUBLE: dtypes.float64,
 }
-# Initializers may have these types too. Each is held in a wider one, and has this many bits.
+# No graph has these: see `Encoded`.
+BYTE_TYPES: dict[int, ByteType] = {
+    code: byte_types.BYTE_TYPES[name]
+    for code, name in {
+        TensorProto.FLOAT8E4M3FN: "float8_e4m3fn",
+        TensorProto.FLOAT8E4M3FNUZ: "float8_e4m3fnuz",
+        TensorProto.FLOAT8E5M2: "float8_e5m2",
+        TensorProto.FLOAT8E5M2FNUZ: "float8_e5m2fnuz",
+        TensorProto.FLOAT8E8M0: "float8_e8m0fnu",
+        TensorProto.FLOAT4E2M1: "float4_e2m1fn",
+        TensorProto.INT4: "int4",
+        TensorProto.UINT4: "uint4",
+        TensorProto.INT2: "int2",
+        TensorProto.UINT2: "uint2",
+    }.items()
+}
+# The integers among them. Each is held in a wider type, and has this many bits.
 SUB_BYTE_TYPES: dict[int, tuple[DType, int]] = {
-    TensorProto.INT4: (dtypes.int8, 4),
-    TensorProto.UINT4: (dtypes.uint8, 4),
-    TensorProto.INT2: (dtypes.int8, 2),
-    TensorProto.UINT2: (dtypes.uint8, 2),
+    code: (dtypes.int8 if form.kind == "int" else dtypes.uint8, form.width)
+    for code, form in BYTE_TYPES.items()
+    if form.is_integer
 }
 # How operators' schemas spell each type.
 SCHEMA_TYPES = {
-    dtype: f"tensor({TensorProto.DataType.Name(code).lower()})" for code, dtype in _DTYPES.items()
+    dtype: f"tensor({TensorProto.DataType.Name(code).lower()})"
+    for code, dtype in (*_DTYPES.items(), *BYTE_TYPES.items())
 }
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A tensor of a `ByteType`. A float is held as its code in uint8, and an integer widened to 8 bits."""
+
+    held: Node
+    dtype: ByteType
 
 
 def dtype_of(code: int) -> DType:
@@ -66,27 +92,26 @@ class TensorReader:
         graph = self._model.outline.graph
         stored = zip_longest(graph.initializer, self._model.weights)
         arrays = {
-            each.name: self.dense(each, raw) for each, raw in stored if each.data_type not in SUB_BYTE_TYPES
+            each.name: self.dense(each, raw) for each, raw in stored if each.data_type not in BYTE_TYPES
         }
         return arrays | {tensor.values.name: self.sparse(tensor) for tensor in graph.sparse_initializer}
 
-    def sub_byte_initializers(self) -> dict[str, Node]:
-        """Those of fewer than 8 bits, as recipes that unpack them."""
+    def encoded_initializers(self) -> dict[str, Encoded]:
+        """Those of a `ByteType`. Where that has fewer than 8 bits, they are recipes that unpack them."""
         stored = zip_longest(self._model.outline.graph.initializer, self._model.weights)
-        return {
-            each.name: self.sub_byte(each, raw) for each, raw in stored if each.data_type in SUB_BYTE_TYPES
-        }
+        return {each.name: self.encoded(each, raw) for each, raw in stored if each.data_type in BYTE_TYPES}
 
-    def inner_initializers(self, graph: GraphProto) -> dict[str, Node]:
+    def inner_initializers(self, graph: GraphProto) -> dict[str, Node | Encoded]:
         """All those of a graph inside a node."""
         nodes = {tensor.values.name: constant(self.sparse(tensor)) for tensor in graph.sparse_initializer}
         return nodes | {
-            each.name: self.sub_byte(each) if each.data_type in SUB_BYTE_TYPES else constant(self.dense(each))
+            each.name: self.encoded(each) if each.data_type in BYTE_TYPES else constant(self.dense(each))
             for each in graph.initializer
         }
 
-    def sub_byte(self, tensor: TensorProto, raw: memoryview | None = None) -> Node:
-        dtype, bits = SUB_BYTE_TYPES[tensor.data_type]
+    def encoded(self, tensor: TensorProto, raw: memoryview | None = None) -> Encoded:
+        form = BYTE_TYPES[tensor.data_type]
+        dtype, bits = SUB_BYTE_TYPES.get(tensor.data_type, (dtypes.uint8, form.width))
         require(min(tensor.dims, default=0) >= 0, f"tensor {tensor.name!r} has a negative size")
         packed = TensorProto()
         packed.CopyFrom(tensor)
@@ -94,7 +119,10 @@ class TensorReader:
             TensorProto.UINT8,
             [min(-(-math.prod(tensor.dims) * bits // 8), 2**62)],
         )
-        return unpacked(self.dense(packed, raw), bits, dtype, tuple(tensor.dims))
+        codes, shape = self.dense(packed, raw), tuple(tensor.dims)
+        return Encoded(
+            constant(codes.reshape(shape)) if bits == 8 else unpacked(codes, bits, dtype, shape), form
+        )
 
     def dense(self, tensor: TensorProto, raw: memoryview | None = None) -> Array:
         try:

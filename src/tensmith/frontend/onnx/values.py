@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 from onnx import TypeProto
 
-from tensmith.base.dtypes import DType, boolean, int64
+from tensmith.base.dtypes import DType, boolean, int64, uint8
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.onnx.tensors import SCHEMA_TYPES, dtype_of
+from tensmith.frontend.onnx.tensors import BYTE_TYPES, SCHEMA_TYPES, dtype_of
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph import control
 from tensmith.ir.graph.node import Node, require
@@ -81,9 +81,9 @@ def declared_form(type_: TypeProto) -> Form:
     sizes = tuple(
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor.shape.dim
     )
-    return Form(
-        dtype_of(tensor.elem_type), is_sequence, is_optional, (sizes if tensor.HasField("shape") else None,)
-    )
+    is_bytes = tensor.elem_type in BYTE_TYPES and not (is_sequence or is_optional)
+    dtype = uint8 if is_bytes else dtype_of(tensor.elem_type)
+    return Form(dtype, is_sequence, is_optional, (sizes if tensor.HasField("shape") else None,))
 
 
 def to_tensors(values: Iterable[Value]) -> list[Node]:

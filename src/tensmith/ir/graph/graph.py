@@ -1,10 +1,11 @@
 """A whole model, and the one way in which passes transform it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
+from tensmith.base.byte_types import ByteType
 from tensmith.ir.expr.size import Atom, Check, Size, Symbol, leaves
 from tensmith.ir.graph.node import Node, origin
 from tensmith.ir.graph.types import extents
@@ -18,6 +19,8 @@ class Graph:
     nodes: tuple[Node, ...]  # constants and operators, each after its inputs
     outputs: Mapping[str, Node]
     checks: tuple[Check, ...]
+    # What the bytes of a model's inputs and outputs stand for, by name. Passes need not keep it.
+    byte_types: Mapping[str, ByteType] = field(default_factory=dict)
 
     @cached_property
     def users(self) -> Mapping[Node, Sequence[Node]]:

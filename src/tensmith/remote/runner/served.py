@@ -19,7 +19,7 @@ from tensmith.remote.runner.measuring import Meter
 from tensmith.remote.runner.process import Runner
 from tensmith.remote.runner.tensors import RunnerTensor
 from tensmith.runtime.executable import Executable
-from tensmith.runtime.signature import require_tensors
+from tensmith.runtime.signature import require_common_types, require_tensors
 
 
 class ServedRunner(served.ServedDevice):
@@ -35,6 +35,7 @@ class ServedRunner(served.ServedDevice):
         with ExitStack() as stack:
             executable = stack.enter_context(Executable(path, threads, device_for=lambda _: self._device))
             require_tensors((*executable.inputs, *executable.outputs), "a remote device")
+            require_common_types((*executable.inputs, *executable.outputs), "a remote device")
             self.scratchpad.lend(executable, self._scratchpad_address, stack)
             return _RunnerModel(executable, stack.pop_all(), self._device, self._meter)
 

@@ -2,18 +2,25 @@
 
 import math
 
+from onnx import GraphProto
+
 from tensmith.base.dtypes import boolean, float64, int64
 from tensmith.frontend.onnx.call import OnnxCall, axis_of, require_fits
-from tensmith.frontend.onnx.registry import converts
+from tensmith.frontend.onnx.registry import converts, extension
 from tensmith.frontend.onnx.tensors import dtype_of
+from tensmith.frontend.onnx.values import only_tensors
+from tensmith.ir.expr.size import maximum
 from tensmith.ir.graph.node import Node, require
 from tensmith.ops import attention as ops
-from tensmith.ops.creation import iota, scalar
-from tensmith.ops.elementwise import less, sub
+from tensmith.ops.arithmetic import reciprocal
+from tensmith.ops.creation import iota, scalar, settle
+from tensmith.ops.elementwise import less, mul, sqrt, sub
 from tensmith.ops.indexing import gather
-from tensmith.ops.movement import concat, pad_axis, reshaped
+from tensmith.ops.movement import concat, pad_axis, reshaped, same_shape, transpose
+from tensmith.ops.normalization import softmax
 from tensmith.ops.overwriting import overwrite, overwrite_at
-from tensmith.ops.precision import convert
+from tensmith.ops.precision import convert, widen
+from tensmith.ops.products import matmul
 
 
 @converts("Attention")
@@ -70,6 +77,42 @@ def _reach(call: OnnxCall, name: str) -> int | None:
     reach: int = call.get(name, -1)
     require(reach >= -1, f"its {name} is {reach}")
     return None if reach == -1 else reach
+
+
+@extension(
+    "ai.onnx.preview.FlexAttention",
+    scale=float,
+    softmax_precision=int,
+    score_mod=GraphProto,
+    prob_mod=GraphProto,
+)
+def flex_attention(call: OnnxCall, q: Node, k: Node, v: Node) -> Node:
+    require(q.rank == k.rank == v.rank == 4, f"it needs four axes in each of {q}, {k} and {v}")
+    require(
+        q.dtype is k.dtype is v.dtype and q.dtype.is_float, f"{q}, {k} and {v} must be floats of one type"
+    )
+    precision = dtype_of(call["softmax_precision"]) if call.get("softmax_precision") else q.dtype.arithmetic
+    require(precision.is_float, f"its softmax_precision cannot be {precision}")
+    batch, heads, queries, width = q.shape
+    groups = k.shape[1]
+
+    def product(a: Node, b: Node) -> Node:
+        """Neighbouring heads of `a` share one of `b`."""
+        grouped = reshaped(a, (batch, groups, heads // maximum(groups, 1), queries, a.shape[3]))
+        result = matmul(grouped, reshaped(convert(b, a.dtype), (b.shape[0], groups, 1, *b.shape[2:])))
+        return reshaped(result, (batch, heads, queries, b.shape[3]))
+
+    def modified(x: Node, name: str) -> Node:
+        x = convert(x, precision)
+        results = only_tensors(call[name](x), f"the results of {name}") if call.get(name) else [x]
+        require([y.dtype for y in results] == [precision], f"its {name} must give one tensor of {precision}")
+        return same_shape(results[0], x.shape)
+
+    scores = product(widen(q), transpose(k, order=(0, 1, 3, 2)))
+    scale = call.get("scale")
+    factor = reciprocal(sqrt(scalar(width, scores.dtype))) if scale is None else scalar(scale, scores.dtype)
+    weights = softmax(widen(modified(mul(scores, settle(factor)), "score_mod")), 3)
+    return convert(product(widen(modified(weights, "prob_mod")), v), q.dtype)
 
 
 @converts("RotaryEmbedding")

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 
 from tensmith.base.dtypes import DType, boolean, float64, int64
-from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.tensors import dtype_of
@@ -16,7 +15,6 @@ from tensmith.ops import elementwise as ops
 from tensmith.ops.creation import scalar
 from tensmith.ops.movement import expand
 from tensmith.ops.precision import as_float, convert, rounds_once, widen
-from tensmith.ops.quantization import stored_bits
 
 _DIRECT: dict[str, Callable[..., Node]] = {
     "Abs": ops.absolute,
@@ -94,8 +92,6 @@ def cast(call: OnnxCall, x: Node) -> Node:
 
 @converts("CastLike")
 def cast_like(call: OnnxCall, x: Node, like: Node) -> Node:
-    if stored_bits(like) < like.dtype.bits:
-        raise UnsupportedError("casting to a type of fewer than 8 bits is not supported")
     return convert(x, like.dtype)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from tensmith.base.dtypes import float32, float64, uint8
+from tensmith.base.dtypes import DType, float32, float64, uint8
 from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall, axis_of, require_fits, single
 from tensmith.frontend.onnx.operators.products import matmul
@@ -16,8 +16,8 @@ from tensmith.ops import movement, products
 from tensmith.ops import quantization as ops
 from tensmith.ops.block_formats import FORMATS
 from tensmith.ops.creation import scalar, settle
-from tensmith.ops.elementwise import add, cast, div, mul
-from tensmith.ops.precision import convert
+from tensmith.ops.elementwise import add, cast, div, mul, round_, sub
+from tensmith.ops.precision import convert, widen
 
 
 def _by_granularity(
@@ -46,19 +46,18 @@ def _by_granularity(
     return movement.sliced(movement.reshaped(result, whole.shape), axis, 0, extent)
 
 
-@converts("QuantizeLinear", refuses="floats of 8 bits or fewer")
+@converts("QuantizeLinear", refuses="floats of 6 bits")
 def quantize_linear(call: OnnxCall, x: Node, scale: Node, zero: Node | None = None) -> Node:
     code = call.get("output_dtype")
-    if zero is not None:
-        dtype, bits = zero.dtype, ops.stored_bits(zero)
-    elif code in SUB_BYTE_TYPES:
+    if code in SUB_BYTE_TYPES:
         dtype, bits = SUB_BYTE_TYPES[code]
+    elif zero is not None:
+        dtype, bits = zero.dtype, zero.dtype.bits
     else:
         dtype = dtype_of(code) if code else uint8
         bits = dtype.bits
     require(dtype.is_integer and bits <= 16, f"it cannot quantise to {dtype}")
-    precision = dtype_of(call["precision"]) if call.get("precision") else scale.dtype
-    precision = precision if precision.is_float else float64
+    precision = _precision(call, scale)
 
     def quantize(x: Node, scale: Node, zero: Node | None) -> Node:
         return ops.saturate(div(convert(x, precision), convert(scale, precision)), zero, dtype, bits)
@@ -66,10 +65,32 @@ def quantize_linear(call: OnnxCall, x: Node, scale: Node, zero: Node | None = No
     return _by_granularity(call, x, scale, zero, quantize)
 
 
-@converts("DequantizeLinear", refuses="floats of 8 bits or fewer")
+def _precision(call: OnnxCall, scale: Node) -> DType:
+    precision = dtype_of(call["precision"]) if call.get("precision") else scale.dtype
+    return precision if precision.is_float else float64
+
+
+def float_steps(call: OnnxCall, x: Node, scale: Node, zero: Node | None) -> Node:
+    """What `QuantizeLinear` rounds to a float."""
+    precision = _precision(call, scale)
+
+    def steps(x: Node, scale: Node, zero: Node | None) -> Node:
+        quotient = widen(div(convert(x, precision), convert(scale, precision)))
+        return quotient if zero is None else add(quotient, convert(zero, quotient.dtype))
+
+    return _by_granularity(call, x, scale, zero, steps)
+
+
+def _dequantized(q: Node, scale: Node, zero: Node | None) -> Node:
+    if not q.dtype.is_float:
+        return ops.dequantize(q, scale, zero)
+    return mul(q if zero is None else sub(q, zero), convert(scale, float32))
+
+
+@converts("DequantizeLinear", refuses="floats of 6 bits")
 def dequantize_linear(call: OnnxCall, x: Node, scale: Node, zero: Node | None = None) -> Node:
     dtype = dtype_of(call["output_dtype"]) if call.get("output_dtype") else scale.dtype
-    return convert(_by_granularity(call, x, scale, zero, ops.dequantize), dtype)
+    return convert(_by_granularity(call, x, scale, zero, _dequantized), dtype)
 
 
 @converts("DynamicQuantizeLinear")
@@ -121,7 +142,7 @@ def _requantized(sums: Node, left: Node, right: Node, scale: Node, zero: Node) -
     return ops.saturate(mul(cast(sums, dtype=float32), factor), zero, zero.dtype)
 
 
-@converts("QLinearMatMul", refuses="floats of 8 bits")
+@converts("QLinearMatMul")
 def qlinear_matmul(
     call: OnnxCall,
     a: Node,
@@ -135,6 +156,15 @@ def qlinear_matmul(
 ) -> Node:
     sums = matmul_integer(call, a, b, a_zero, b_zero)
     return _requantized(sums, _per_row(a_scale), _per_column(b_scale), _per_row(scale), _per_row(zero))
+
+
+def float_qlinear_matmul(call: OnnxCall, *operands: Node) -> Node:
+    """What `QLinearMatMul` rounds, zero point included, where some of its tensors are floats."""
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = (convert(x, float32) for x in operands)
+    left = _dequantized(a, _per_row(a_scale), _per_row(a_zero))
+    right = _dequantized(b, _per_column(b_scale), _per_column(b_zero))
+    steps = div(matmul(call, left, right), _per_row(scale))
+    return add(steps if operands[-1].dtype.is_float else round_(steps), _per_row(zero))
 
 
 def _convolved(call: OnnxCall, x: Node, w: Node, x_zero: Node | None, w_zero: Node | None) -> Node:
