@@ -4,8 +4,9 @@ VENV ?= .venv
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN := $(VENV)/bin
+LOWEST := $(VENV)-lowest
 
-.PHONY: help demo test test-cross test-distributed test-llm conformance lint bench bench-llm verify
+.PHONY: help demo test test-cross test-distributed test-llm test-lowest conformance lint bench bench-llm verify
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
@@ -15,6 +16,7 @@ help:
 	@echo "make test-cross   run models on aarch64, riscv64 and hexagon under QEMU"
 	@echo "make test-distributed   test every kind and size of session, MPI included"
 	@echo "make test-llm     check language models, SmolLM2 and GPT-2 among them, against transformers"
+	@echo "make test-lowest  run a sample of the tests with the lowest declared version of each dependency"
 	@echo "make lint     run ruff, mypy and import-linter"
 	@echo "make verify   check real models against ONNX Runtime"
 	@echo "make bench    race ONNX Runtime and OpenVINO on those models"
@@ -39,6 +41,12 @@ test-distributed: $(VENV)/.installed-test $(VENV)/.installed-mpi
 test-llm: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m llm tests/llm $(ARGS)
 
+# Between them, these tests use every core dependency.
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/python -m pytest --quiet tests/api/test_hub.py tests/cli/test_commands.py \
+		tests/distributed/test_payloads.py tests/frontend/onnx/test_encoded.py \
+		tests/frontend/onnx/test_tensors.py tests/llm/test_checkpoints.py $(ARGS)
+
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -56,6 +64,13 @@ bench-llm: $(VENV)/.installed-bench-llm
 
 $(BIN)/pip:
 	$(or $(PYTHON),$(error Tensmith needs Python 3.11 or later: install it, or pass PYTHON=/path/to/python)) -m venv $(VENV)
+
+$(LOWEST)/.installed: pyproject.toml scripts/lowest_versions.py | $(BIN)/pip
+	$(BIN)/python -m venv --clear $(LOWEST)
+	$(BIN)/python scripts/lowest_versions.py > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check --requirement $(LOWEST)/pins.txt \
+		--editable . onnxruntime pytest
+	@touch $@
 
 # One stamp for each of the extras in pyproject.toml.
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
