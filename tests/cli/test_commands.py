@@ -241,3 +241,17 @@ def test_a_terminal_sees_progress_while_stdout_stays_clean(empty_cache):
         os.close(terminal)
         assert json.load(process.stdout)["output"] == "scaler.tsm"
     assert b"importing" in seen
+
+
+def test_float8_and_small_integers_go_in_and_out():
+    text = (
+        "g (float8e5m2[2] x, int4[2] n) => (float8e5m2[2] y, int4[2] m) { y = Identity(x) m = Identity(n) }"
+    )
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}'), "small.onnx")
+    Path("in.json").write_text('{"x": [1.5, "-inf"], "n": [-8, 7]}')
+    outputs = json.loads(succeed("run small.onnx --inputs in.json --json"))["outputs"]
+    assert [(x["dtype"], x["values"]) for x in outputs] == [("float8_e5m2", [1.5, "-inf"]), ("int4", [-8, 7])]
+    succeed("run small.onnx --inputs in.json -o out.npz")
+    with np.load("out.npz") as saved:
+        assert (saved["y"].tolist(), saved["m"].tolist()) == ([1.5, -np.inf], [-8, 7])
+    assert "does not handle float8_e5m2" in " ".join(fail("compare small.onnx --inputs in.json").split())

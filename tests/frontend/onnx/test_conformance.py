@@ -17,7 +17,7 @@ from onnx.backend.test.case.node import collect_testcases
 from tensmith.base.errors import UnsupportedError
 from tests.frontend.onnx.models import assert_same, compiled, folded, imported, with_constants
 
-LEAST_IMPORTED = 2110
+LEAST_IMPORTED = 2135
 ONE_IN = 1 if os.environ.get("TENSMITH_CONFORMANCE") == "all" else 18
 
 # The outputs are one draw of NumPy's generator.
