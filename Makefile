@@ -28,7 +28,7 @@ test: $(VENV)/.installed-test
 
 conformance: $(VENV)/.installed-test
 	TENSMITH_CONFORMANCE=all $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal \
-		--quiet tests/frontend/onnx/test_conformance.py $(ARGS)
+		--quiet tests/frontend/onnx/test_conformance.py tests/frontend/onnx/test_onnx_runtime_tools.py $(ARGS)
 
 test-cross: $(VENV)/.installed-test $(VENV)/.installed-cross
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m cross tests/backends tests/remote/runner tests/releases $(ARGS)

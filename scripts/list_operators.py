@@ -17,6 +17,7 @@ STANDARD = sum(entry.schema is None for entry in OPERATORS.values())
 TITLES = {
     "control_flow": "Control flow",
     "microsoft": "ONNX Runtime's own",
+    "microsoft_activation": "ONNX Runtime's activations, and products fused with them",
     "microsoft_quantization": "ONNX Runtime's quantised operators",
     "microsoft_attention": "ONNX Runtime's attention",
 }

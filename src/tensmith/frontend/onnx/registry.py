@@ -22,7 +22,8 @@ C = TypeVar("C", bound=Converter)
 
 _Option = OpSchema.FormalParameterOption
 _MOST_VARIADIC = 192
-_ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", tuple: "INTS"}
+_ATTRIBUTE_TYPES: dict[object, str] = {int: "INT", float: "FLOAT", str: "STRING", tuple: "INTS"}
+_ATTRIBUTE_TYPES |= {list[float]: "FLOATS", list[str]: "STRINGS"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def extension(
         types = [(each, list(SCHEMA_TYPES.values()), "") for each in (*(x.name for x in inputs), "y")]
         formals = [
             OpSchema.Attribute(key, getattr(OpSchema.AttrType, _ATTRIBUTE_TYPES[value]), required=False)
-            if isinstance(value, type)
+            if value in _ATTRIBUTE_TYPES
             else OpSchema.Attribute(key, helper.make_attribute(key, value))
             for key, value in attributes.items()
         ]

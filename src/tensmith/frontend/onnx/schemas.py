@@ -24,6 +24,8 @@ from tensmith.frontend.onnx.values import Value, form_of
 from tensmith.ir.graph.node import Node, require
 
 _Option = OpSchema.FormalParameterOption
+# ONNX Runtime has these before the opset that made them standard, and its optimisers write the first.
+_EARLY = {"LayerNormalization": 17, "ThresholdedRelu": 10}
 
 
 def find_schemas(model: ModelProto, graph: GraphProto) -> list[OpSchema | None]:
@@ -76,6 +78,7 @@ def same_in_opsets(name: str, first: int, second: int) -> bool:
 
 @lru_cache(maxsize=1024)
 def _schema(name: str, opset: int) -> OpSchema | None:
+    opset = max(opset, _EARLY.get(name, 0))
     try:
         return defs.get_schema(name, min(max(opset, 0), defs.onnx_opset_version()))
     except defs.SchemaError:

@@ -1,10 +1,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import TensorProto
 
-from tensmith.base.errors import UnsupportedError
-from tests.frontend.onnx.models import imported
-from tests.frontend.onnx.operators.oracle import check, model_of
+from tensmith.base.errors import ModelError, UnsupportedError
+from tests.frontend.onnx.models import agrees, folded, imported
+from tests.frontend.onnx.operators.oracle import check, model_of, random_feeds
 
 MS = "com.microsoft"
 TWO = ({"N": 2, "M": 5, "K": 3}, {"N": 1, "M": 1, "K": 6})
@@ -183,3 +184,133 @@ def test_operators_between_quantised_tensors():
         """float s = {0.313}, float t = {0.171}, float u = {0.0041}, uint8 z = {5},
         float[3] ss = {0.51, 0.113, 0.29}, int8[3] zs = {0, 0, 0}, int32[3] bias = {100, -7, 0}""",
     )
+
+
+GQA = f"{MS}.GroupQueryAttention<num_heads=2, kv_num_heads=1, do_rotary=1>"
+GQA_INPUTS = (
+    "float[N,M,32] q, float[N,L,16] k, float[N,L,16] v, float[N,1,K,16] old_k, float[N,1,K,16] old_v,"
+    "int32[N] last, int32 total, float[16,8] c, float[16,8] s"
+)
+
+
+def test_group_query_attention_with_no_new_keys_reads_the_past_ones():
+    cases = [(2, 4, 0, 4, 4), (2, 1, 0, 5, 5), (1, 2, 0, 7, 5), (1, 3, 3, 2, 5)]
+    check(
+        17,
+        GQA_INPUTS,
+        f"y1, y2, y3 = {GQA}(q, k, v, old_k, old_v, last, total, c, s)",
+        sizes=[dict(zip("NMLKT", case)) for case in cases],
+        given=lambda N, T, **_: {"last": np.int32([T - 1, T - 2][:N]), "total": np.array(T, np.int32)},
+    )
+
+
+def test_group_query_attention_counts_a_first_prompt_from_its_first_position():
+    cases = [(2, 4, 4, 0, 4), (1, 3, 3, 2, 5), (2, 1, 1, 3, 4), (2, 1, 1, 0, 1)]
+    check(
+        17,
+        f"{GQA_INPUTS}, int64[N,M] places",
+        f"y1, y2, y3 = {GQA}(q, k, v, old_k, old_v, last, total, c, s, places)",
+        sizes=[dict(zip("NMLKT", case)) for case in cases],
+        given=lambda N, M, T, **_: {
+            "last": np.int32([T - 1] * N),
+            "total": np.array(T, np.int32),
+            "places": np.int64([[5, 1, 0, 1], [9, 8, 7, 2]])[:N, :M].copy(),
+        },
+    )
+
+
+def test_group_query_attention_with_packed_inputs_a_bias_and_sinks():
+    check(
+        17,
+        "float[2,3,32] x, float[1,2,3,3] bias, float[2] sink",
+        f"""y1, y2, y3 = {MS}.GroupQueryAttention<num_heads=2, kv_num_heads=1, causal=0>
+            (x, , , , , last, total, , , , bias, sink)""",
+        "int32[2] last = {2, 2}, int32 total = {3}",
+    )
+
+
+@pytest.mark.parametrize(
+    ("fresh", "past", "extra", "error", "message"),
+    [
+        (1, 4, "", ModelError, "has 1 new keys, but takes none or 2"),
+        (0, 3, "", ModelError, "has no new keys, and 3 past ones of 4"),
+        (2, 2, ", , , , , , c, c", UnsupportedError, "q_norm_weight and k_norm_weight are not"),
+        (2, 2, ", , , , , , , , last", UnsupportedError, "query_seqlens is not"),
+    ],
+)
+def test_group_query_attention_names_what_it_cannot_do(fresh, past, extra, error, message):
+    model = model_of(
+        17,
+        f"float[1,2,32] q, float[1,{fresh},16] k, float[1,1,{past},16] old, float[16,8] c",
+        f"y = {GQA}(q, k, k, old, old, last, total, c, c{extra})",
+        "int32[1] last = {3}, int32 total = {4}",
+    )
+    with pytest.raises(error, match=message):
+        imported(model)
+
+
+def test_attention_takes_every_form_of_mask():
+    masks = {2: [3, 2], 4: [3, 2, 1, 0], 8: [3, 2, 0, 3, 6, 0, 3, 6]}
+    check(
+        17,
+        "float[2,3,4] x, float[4,12] w, float[12] b, int32[K] mask, int32[2,3,3] i, int32[1,1] i1",
+        f"""y1 = {MS}.Attention<num_heads=2>(x, w, b, mask)
+        y2 = {MS}.Attention<num_heads=2, mask_filter_value=-2.0>(x, w, b, i)
+        y3 = {MS}.Attention<num_heads=2>(x, w, b, i1)""",
+        sizes=[{"K": count} for count in masks],
+        given=lambda K: {"mask": np.int32(masks[K])},
+    )
+
+
+@pytest.mark.parametrize("shape", ["3", "3,2"])
+def test_a_mask_that_does_not_fit_is_refused(shape):
+    inputs = f"float[2,3,4] x, float[4,12] w, int32[{shape}] mask"
+    with pytest.raises(ModelError, match=r"does not fit|must be"):
+        imported(model_of(17, inputs, f"y = {MS}.Attention<num_heads=2>(x, w, , mask)"))
+
+
+def test_multi_head_attention_gives_its_scores():
+    model = model_of(
+        17,
+        "float[2,3,4] q, float[2,5,4] k, int32[2,5] i, float[2,1,3,5] bias",
+        f"y1, y2, y3, y4 = {MS}.MultiHeadAttention<num_heads=2, mask_filter_value=-3.0>(q, k, k, , i, bias)",
+    )
+    model.graph.output[3].type.tensor_type.elem_type = TensorProto.FLOAT  # ONNX Runtime cannot infer it
+    agrees(model, random_feeds(model, {}))
+
+
+@pytest.mark.parametrize("zeros", ["", "real"])
+def test_products_whose_columns_name_their_blocks(zeros):
+    random = np.random.default_rng(0)
+    constants = {
+        "w": random.integers(256, size=(5, 4, 8), dtype=np.uint8),
+        "real": random.uniform(0, 15, (5, 4)).astype(np.float32),
+        "s": random.uniform(0, 0.1, (5, 4)).astype(np.float32),
+        "g": random.permutation(64).astype(np.int32) // 16,
+    }
+    body = f"y = {MS}.MatMulNBits<K=64, N=5, block_size=16>(a, w, s, {zeros}, g)"
+    check(17, "float[3,64] a", body, given=lambda **_: constants, atol=1e-4)
+
+
+def test_named_blocks_keep_their_packed_zero_points():
+    """ONNX Runtime 1.32 drops them, against its specification."""
+    model = model_of(17, "float[32,32] a", f"y = {MS}.MatMulNBits<K=32, N=1, block_size=16>(a, w, s, z, g)")
+    constants = {
+        "w": np.full((1, 2, 8), 0x99, np.uint8),
+        "s": np.float32([[1, 10]]),
+        "z": np.uint8([[0x52]]),
+        "g": np.int32([1, 0] * 16),
+    }
+    (y,) = folded(model, {"a": np.eye(32, dtype=np.float32), **constants})
+    assert y.ravel().tolist() == [40, 7] * 16
+
+
+def test_products_with_bitsandbytes_weights():
+    constants = {"w": np.arange(53, dtype=np.uint8) * 37, "s": np.linspace(1, 2, 7, dtype=np.float32)}
+    product = f"{MS}.MatMulBnb4<K=21, N=5, block_size=16,"
+    body = f"y1 = {product} quant_type=0>(a, w, s)  y2 = {product} quant_type=1>(a, w, s)"
+    check(17, "float[2,3,21] a", body, given=lambda **_: constants)
+
+
+def test_layer_normalisation_before_it_was_standard():
+    check(11, "float[3,8] x, float[8] g", "y = LayerNormalization<epsilon=0.01>(x, g, g)")

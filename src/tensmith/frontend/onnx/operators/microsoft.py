@@ -1,6 +1,8 @@
 """ONNX Runtime's fused activations, normalisations and products, which its optimisers write into files."""
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from tensmith.ops import elementwise, normalization
 from tensmith.ops.activation import silu, tanh_gelu
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import add, cast, equal, less, less_equal, logical_and, mul, where
-from tensmith.ops.indexing import gather
+from tensmith.ops.indexing import checked, gather
 from tensmith.ops.linear import FLOATS, Coding, decode_blocks, quantized_linear
 from tensmith.ops.movement import expand, moved, pad_axis, replaced, reshaped, same_shape, sliced
 from tensmith.ops.precision import convert, rounds_once, widen
@@ -23,6 +25,15 @@ from tensmith.ops.quantization import quantize_dynamically, stored_bits, unpacke
 from tensmith.ops.reduction import total
 
 _INT8_ACCURACY = 4  # the `accuracy_level` at which MatMulNBits may round its input to int8
+
+# What the 16 codes of bitsandbytes stand for: FP4, and NF4, which are quantiles of the normal distribution.
+_BNB_LEVELS = (
+    [sign * level / 12 for sign in (1, -1) for level in (0, 0.0625, 8, 12, 4, 6, 2, 3)],
+    [
+        *(-1, -0.69619280, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0),
+        *(0.07958030, 0.16093020, 0.24611230, 0.33791524, 0.44070983, 0.56261700, 0.72295684, 1),
+    ],
+)
 
 
 def plus(x: Node, term: Node | None) -> Node:
@@ -96,9 +107,19 @@ def embed_layer_normalization(
     positions: Node | None = None,
 ) -> list[Node]:
     require(ids.rank == 2, f"its ids must be a matrix, but are {ids}")
+    require((segments is None) == (segment_table is None), "it needs both segments and a table, or neither")
     places = positions or iota(count=ids.shape[1], dtype=int64)
-    summed = plus(widen(gather(word_table, ids, axis=0)), gather(position_table, places, axis=0))
-    summed = plus(summed, segments and segment_table and gather(segment_table, segments, axis=0))
+    rows = [gather(word_table, ids, axis=0), gather(position_table, places, axis=0)]
+    if segments is not None and segment_table is not None:
+        rows.append(gather(segment_table, segments, axis=0))
+    return normalized_embeddings(call, ids, rows, scale, shift, mask)
+
+
+def normalized_embeddings(
+    call: OnnxCall, ids: Node, rows: Sequence[Node], scale: Node, shift: Node, mask: Node | None
+) -> list[Node]:
+    """The normalised sum of the tables' rows, each sequence's length, and the sum itself."""
+    summed = reduce(plus, rows[1:], widen(rows[0]))
     result = normalization.layer_norm(summed, scale, shift, 2, call["epsilon"])[0]
     lengths = expand(scalar(0, int32), shape=ids.shape[:1])
     if mask is not None:
@@ -106,11 +127,12 @@ def embed_layer_normalization(
     return [convert(result, scale.dtype), lengths, convert(summed, scale.dtype)]
 
 
+@extension("com.microsoft.TransposeMatMul", alpha=1.0, transA=0, transB=0)
 @extension("com.microsoft.FusedMatMul", alpha=1.0, transA=0, transB=0, transBatchA=0, transBatchB=0)
 @rounds_once
 def fused_matmul(call: OnnxCall, a: Node, b: Node) -> Node:
     def arranged(x: Node, side: str) -> Node:
-        if call[f"transBatch{side}"] and x.rank > 2:
+        if call.get(f"transBatch{side}") and x.rank > 2:
             x = moved(x, 0, x.rank - 2)
         return moved(x, x.rank - 2, x.rank - 1) if call[f"trans{side}"] and x.rank > 1 else x
 
@@ -144,7 +166,7 @@ def dynamic_quantize_matmul(
 @extension(
     "com.microsoft.MatMulNBits",
     fixed=("weights", "zeros"),
-    refuses="`g_idx`, and weights that are prepacked for a GPU",
+    refuses="weights that are prepacked for a GPU",
     K=int,
     N=int,
     bits=4,
@@ -161,8 +183,8 @@ def matmul_n_bits(
     order: Node | None = None,
     bias: Node | None = None,
 ) -> Node:
-    if order is not None or call["weight_prepacked"]:
-        raise UnsupportedError("g_idx and prepacked weights are not supported")
+    if call["weight_prepacked"]:
+        raise UnsupportedError("prepacked weights are not supported")
     depth, width, block, bits = call["K"], call["N"], call["block_size"], call.choice("bits", 4, 2, 8)
     require(min(depth, width, block) > 0 and block % 8 == 0, "its K, N or block_size is not valid")
     count = -(-depth // block)
@@ -174,8 +196,44 @@ def matmul_n_bits(
     if zeros is not None and not zeros.dtype.is_float:
         zeros = _zero_points(call, zeros, bits, (width, count))
     scales, zeros = reshaped(scales, (width, count)), zeros and reshaped(zeros, (width, count))
-    product = quantized_linear(widen(a), codes, scales, zeros, bits, call["accuracy_level"] == _INT8_ACCURACY)
-    return convert(plus(product, bias), a.dtype)
+    if order is None:
+        rounds = call["accuracy_level"] == _INT8_ACCURACY
+        return convert(plus(quantized_linear(widen(a), codes, scales, zeros, bits, rounds), bias), a.dtype)
+    # Each column names its own block, so the kernels that take whole blocks do not apply.
+    require(order.rank == 1, f"its g_idx must be a vector, but is {order}")
+    blocks = checked(sliced(order, 0, 0, depth), extent=count, from_end=False)
+    levels = unpacked(call.array(weights, "weights"), bits, uint8, (width, count * block))
+    middle = convert(gather(zeros, blocks, axis=1), float32) if zeros else scalar(1 << bits - 1, float32)
+    steps = elementwise.sub(convert(sliced(levels, 1, 0, depth), float32), middle)
+    real = mul(steps, convert(gather(scales, blocks, axis=1), float32))
+    return convert(plus(matmul(call, widen(a), moved(real, 1, 0)), bias), a.dtype)
+
+
+@extension(
+    "com.microsoft.MatMulBnb4",
+    fixed=("weights",),
+    refuses="`transB` of 0, which is for training",
+    K=int,
+    N=int,
+    block_size=int,
+    quant_type=int,
+    transB=1,
+    training_mode=0,
+)
+def matmul_bnb4(call: OnnxCall, a: Node, weights: Node, peaks: Node) -> Node:
+    """Blocks run on from row to row, and each byte has its first code in its high half."""
+    if not call["transB"]:
+        raise UnsupportedError("transB of 0 is not supported")
+    depth, width, block = call["K"], call["N"], call["block_size"]
+    require(min(depth, width, block) > 0, "its K, N or block_size is not valid")
+    size, count = depth * width, -(-depth * width // block)
+    require(weights.dtype is uint8 and weights.size == -(-size // 2), f"its weights cannot be {weights}")
+    packed = call.array(weights, "weights").ravel()
+    codes = np.pad(np.stack([packed >> 4, packed & 15], axis=1).ravel()[:size], (0, count * block - size))
+    levels = np.array(_BNB_LEVELS[call.choice("quant_type", 0, 1)], np.float32)[codes.reshape(count, block)]
+    real = mul(constant(levels), convert(reshaped(peaks, (count, 1)), float32))
+    rows = reshaped(sliced(reshaped(real, (count * block,)), 0, 0, size), (width, depth))
+    return convert(matmul(call, widen(a), moved(rows, 1, 0)), a.dtype)
 
 
 def _zero_points(call: OnnxCall, zeros: Node, bits: int, shape: tuple[int, ...]) -> Node:

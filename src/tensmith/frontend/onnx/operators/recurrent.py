@@ -20,6 +20,7 @@ from tensmith.ops.precision import convert, widen
 from tensmith.ops.products import matmul
 
 Activation: TypeAlias = Callable[[Node], Node]
+Product: TypeAlias = Callable[[int, Node, Node], Node]  # of a direction's values and its weights
 
 # Each one's operator, and the defaults of the values that it takes from activation_alpha and activation_beta.
 _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
@@ -67,13 +68,15 @@ class _Cell:
     bias: Node  # that goes with them
     peepholes: Node | None
     activations: Sequence[Activation]
+    multiply: Callable[[Node, Node], Node]
 
     def gates(self, x: Node, first: int, count: int = 1) -> Node:
         width = self.weights.shape[0]
         return sliced(x, x.rank - 1, first * width, count * width)
 
     def product(self, h: Node, first: int, count: int) -> Node:
-        return add(matmul(h, self.gates(self.weights, first, count)), self.gates(self.bias, first, count))
+        weights, bias = (self.gates(x, first, count) for x in (self.weights, self.bias))
+        return add(self.multiply(h, weights), bias)
 
     def activate(self, which: int, x: Node) -> Node:
         if (limit := self.call.get("clip")) is not None:
@@ -133,6 +136,10 @@ def _run(
     return [flip(outputs, [0] if backward else []), *last]
 
 
+def _plain(side: int, x: Node, weights: Node) -> Node:
+    return matmul(x, weights)
+
+
 def _layer(
     call: OnnxCall,
     step: Callable[..., list[Node]],
@@ -141,6 +148,7 @@ def _layer(
     operands: tuple[Node, Node, Node, Node | None, Node | None],
     initial: Sequence[Node | None],
     peepholes: Node | None = None,
+    products: tuple[Product, Product] = (_plain, _plain),
 ) -> list[Node]:
     x, w, r, bias, lengths = operands
     require(x.rank == r.rank == 3, f"its X and R must have three axes, but are {x} and {r}")
@@ -165,10 +173,11 @@ def _layer(
     results = []
     for side, backward in enumerate(backwards):
         biases = reshaped(own(bias, side, 2 * gates * width), (2, gates * width))
-        inputs = add(matmul(x, moved(own(w, side, gates * width, depth), 1, 0)), row(biases, 0))
+        inputs = add(products[0](side, x, moved(own(w, side, gates * width, depth), 1, 0)), row(biases, 0))
         weights = moved(own(r, side, gates * width, width), 1, 0)
         looks = peepholes and own(peepholes, side, 3 * width)
-        cell = _Cell(call, weights, row(biases, 1), looks, activations[side * len(defaults) :])
+        functions, multiply = activations[side * len(defaults) :], partial(products[1], side)
+        cell = _Cell(call, weights, row(biases, 1), looks, functions, multiply)
         first = [own(each and moved(each, batch_first, 0), side, batch, width) for each in initial]
         results.append(_run(partial(step, cell), inputs, first, lengths, backward))
     joined = (concat(*(reshaped(y, (1, *y.shape)) for y in sides), axis=0) for sides in zip(*results))
@@ -206,7 +215,9 @@ def lstm(
     h: Node | None = None,
     c: Node | None = None,
     peepholes: Node | None = None,
+    *,
+    products: tuple[Product, Product] = (_plain, _plain),
 ) -> list[Node]:
-    return _layer(
-        call, _lstm_step, 4, ("sigmoid", "tanh", "tanh"), (x, w, r, bias, lengths), [h, c], peepholes
-    )
+    """`products` multiply by W and by R."""
+    operands = (x, w, r, bias, lengths)
+    return _layer(call, _lstm_step, 4, ("sigmoid", "tanh", "tanh"), operands, [h, c], peepholes, products)
