@@ -36,9 +36,20 @@ class Model(Closeable):
         """The outputs in graph order, described as the inputs are."""
         return list(self._executable.outputs)
 
-    def run(self, feeds: Mapping[str, object], outputs: Iterable[str] | None = None) -> list[NDArray[Any]]:
-        """Compute every output in graph order, or those named in `outputs`. The caller owns the arrays."""
-        return self._executable.run(feeds, outputs)
+    def run(
+        self,
+        feeds: Mapping[str, object],
+        outputs: Iterable[str] | None = None,
+        *,
+        out: Mapping[str, NDArray[Any]] | None = None,
+    ) -> list[NDArray[Any]]:
+        """Compute every output in graph order, or those named in `outputs`. The caller owns the arrays.
+
+        `out` maps outputs' names to arrays, which are written and given back in place of new ones.
+        """
+        if out is None:
+            return self._executable.run(feeds, outputs)
+        return self._executable.run_into(feeds, outputs, out)
 
     def benchmark(
         self,

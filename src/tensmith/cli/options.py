@@ -161,7 +161,7 @@ def refuse_overwriting(output: Path, *sources: str | Path | None) -> None:
 def watch_on_terminal() -> "AbstractContextManager[Observer | None]":
     if not sys.stderr.isatty():
         return nullcontext()
-    from tensmith.cli.progress import progress_bar
+    from tensmith.api.progress import progress_bar
 
     return progress_bar()
 

@@ -1,12 +1,38 @@
 """Settings. Most steer parts of ONNX Runtime that Tensmith lacks, and are only kept."""
 
+import logging
+import operator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NoReturn
 
-from tensmith.base.errors import InputError, UnsupportedError
+from tensmith.base.errors import UnsupportedError
+from tensmith.ort.errors import InvalidCall, raised
+from tensmith.ort.watching import LOG
 
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "RunOptions",
+    "SessionOptions",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_build_info",
+    "get_device",
+    "get_version_string",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_seed",
+]
+
+VERSION = "1.32.0"  # the release whose interface this follows, since programs compare it
 CPU_PROVIDER = "CPUExecutionProvider"
+_LOG_LEVELS = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL  # by severity
+
+_seed: int | None = None
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -40,7 +66,7 @@ class _Settings:
 
     def _entry(self, key: str) -> str:
         if key not in self._entries:
-            raise InputError(f"there is no configuration entry {key!r}")
+            raise raised(InvalidCall, f"there is no configuration entry {key!r}")
         return self._entries[key]
 
 
@@ -96,15 +122,38 @@ def get_device() -> str:
     return "CPU"
 
 
+def get_version_string() -> str:
+    return VERSION
+
+
+def get_build_info() -> str:
+    return f"Tensmith, with the interface of ONNX Runtime {VERSION}"
+
+
+def set_seed(seed: int) -> None:
+    """Sessions that are made from now on draw from this, in random operators with no seed of their own."""
+    global _seed
+    _seed = operator.index(seed)
+
+
+def current_seed() -> int | None:
+    return _seed
+
+
 def set_default_logger_severity(level: int) -> None:
-    """Tensmith writes no log."""
+    """Set the level of the logger "tensmith.ort": 0 logs everything, and 4 only what is fatal."""
+    LOG.setLevel(_LOG_LEVELS[min(max(level, 0), len(_LOG_LEVELS) - 1)])
 
 
-set_default_logger_verbosity = set_default_logger_severity
+def set_default_logger_verbosity(level: int) -> None:
+    """Tensmith's log has no finer levels."""
 
 
 def disable_telemetry_events() -> None:
     """Tensmith sends none."""
+
+
+enable_telemetry_events = disable_telemetry_events
 
 
 def preload_dlls(*libraries: object, **choices: object) -> None:

@@ -6,18 +6,25 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from onnx import helper
 
 from tensmith.api.any_rank import AnyRankModel
 from tensmith.api.sources import SourceLike
-from tensmith.base.errors import InputError, TensmithError
+from tensmith.base.errors import TensmithError, UnsupportedError
 from tensmith.base.files import atomic_write
 from tensmith.base.resources import Closeable
 from tensmith.ort.descriptions import ModelMetadata, NodeArg, tensor_type_text
-from tensmith.ort.options import CPU_PROVIDER, RunOptions, SessionOptions
+from tensmith.ort.errors import Fail, InvalidArgument, InvalidCall, load_error, raised, run_error
+from tensmith.ort.fallback import RealSession, fall_back
+from tensmith.ort.options import CPU_PROVIDER, RunOptions, SessionOptions, current_seed
+from tensmith.ort.saved import SavedModel, save
 from tensmith.ort.values import IOBinding, OrtValue
+from tensmith.ort.watching import compile_watched
+from tensmith.runtime.artifact import is_artifact
+from tensmith.runtime.out_arrays import UnfitArray
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 Names = Sequence[str] | None
@@ -35,22 +42,66 @@ class InferenceSession(Closeable):
     ) -> None:
         self._options = options = sess_options or SessionOptions()
         self.set_providers(providers)
-        if options.optimized_model_filepath:
-            warnings.warn("optimized_model_filepath is not written: Tensmith has a cache", stacklevel=2)
+        self._source = source = path_or_bytes
+        self._model_path = path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        self._model_bytes = source if isinstance(source, bytes) else None
+        self._name = "a model in memory" if path is None else f"'{path}'"
         self._started_ns = time.time_ns()
         self._runs: list[dict[str, object]] | None = [] if options.enable_profiling else None
-        self._model = AnyRankModel(
-            path_or_bytes, options._sizes, threads=options.intra_op_num_threads or None
-        )
+        self._real: RealSession | None = None
+        self._model: AnyRankModel | SavedModel
+        threads, seed = options.intra_op_num_threads or None, current_seed()
+        try:
+            if path is not None and is_artifact(path):
+                self._model = SavedModel(path, threads, seed)
+            else:
+                compiler = partial(compile_watched, name=self._name, seed=seed)
+                self._model = AnyRankModel(source, options._sizes, compiler, threads=threads)
+        except TensmithError as error:
+            self._real = fall_back(load_error(error, source), source, self._name, options)
+            return
+        if options.optimized_model_filepath:
+            self._save(os.fspath(options.optimized_model_filepath))
+
+    def _save(self, path: str) -> None:
+        if self._model.compiled is None:
+            reason = "the model is compiled only when it is run, for the shapes that it is given"
+            warnings.warn(f"optimized_model_filepath is not written: {reason}", stacklevel=3)
+            return
+        try:
+            save(self._model.compiled, self._model.outline, self._model.defaults, path)
+        except TensmithError as error:
+            self.close()
+            raise raised(Fail, error) from None
 
     def run(self, output_names: Names, input_feed: Feeds, run_options: RunOptions | None = None) -> list[Any]:
+        return self._run(output_names, input_feed, run_options, None)
+
+    def _run(
+        self, names: Names, given: Feeds, run_options: RunOptions | None, out: Mapping[str, Any] | None
+    ) -> list[Any]:
+        """The results go into `out` if its arrays can all take them. If not, none is written."""
         if run_options is not None and run_options.terminate:
-            raise TensmithError("the run was not started, since RunOptions.terminate is set")
-        if not isinstance(input_feed, Mapping):
-            raise InputError(f"input_feed must map names to arrays, but is a {type(input_feed).__name__}")
-        feeds = {name: x.numpy() if isinstance(x, OrtValue) else x for name, x in input_feed.items()}
+            raise raised(Fail, "the run was not started, since RunOptions.terminate is set")
+        if not isinstance(given, Mapping):
+            kind = type(given).__name__
+            raise raised(InvalidArgument, f"input_feed must map names to arrays, but is a {kind}")
+        feeds = {name: x.numpy() if isinstance(x, OrtValue) else x for name, x in given.items()}
         start = time.time_ns()
-        results = self._model.run(feeds, output_names or None)
+        try:
+            results = (
+                self._real.run(feeds, names) if self._real else self._model.run(feeds, names or None, out)
+            )
+        except UnfitArray:
+            return self._run(names, feeds, run_options, None)
+        except TensmithError as error:
+            if self._real:
+                raise
+            if not isinstance(error, UnsupportedError):
+                raise run_error(error) from None
+            # A model that is compiled for the shapes that it is given is refused only now.
+            self._real = fall_back(run_error(error), self._source, self._name, self._options)
+            return self._run(names, feeds, run_options, None)
         if (runs := self._runs) is not None:
             times = {"ts": (start - self._started_ns) // 1000, "dur": (time.time_ns() - start) // 1000}
             place = {"pid": os.getpid(), "tid": threading.get_native_id()}
@@ -86,19 +137,29 @@ class InferenceSession(Closeable):
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         if not iobinding._buffers:
-            raise InputError("no output is bound")
-        iobinding._deliver(self.run(list(iobinding._buffers), iobinding._inputs, run_options))
+            raise raised(InvalidCall, "no output is bound")
+        try:
+            results = self._run([*iobinding._buffers], iobinding._inputs, run_options, iobinding._out())
+        except InvalidArgument as error:
+            raise raised(InvalidCall, error) from None
+        iobinding._deliver(results)
 
     def get_inputs(self) -> list[NodeArg]:
+        if self._real:
+            return list(self._real.inputs)
         return [self._pinned(NodeArg._declared(value)) for value in self._model.inputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        if self._real:
+            return list(self._real.defaults)
         return list(
             map(NodeArg._declared, self._model.defaults if self._model.outline.ir_version >= 4 else ())
         )
 
     def get_outputs(self) -> list[NodeArg]:
         """As declared, or else as compiled."""
+        if self._real:
+            return list(self._real.outputs)
         found = {info.name: info for info in self._model.compiled.outputs} if self._model.compiled else {}
         outputs = []
         for value in self._model.outline.graph.output:
@@ -115,7 +176,7 @@ class InferenceSession(Closeable):
         return NodeArg(value.name, value.type, sizes)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata._of(self._model.outline)
+        return self._real.metadata if self._real else ModelMetadata._of(self._model.outline)
 
     def get_session_options(self) -> SessionOptions:
         return self._options
@@ -125,6 +186,12 @@ class InferenceSession(Closeable):
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {CPU_PROVIDER: {}}
+
+    # ONNX Runtime's private names for these, which optimum and others read.
+    _sess_options = _sess_options_initial = property(get_session_options)
+    _providers, _provider_options = property(get_providers), property(get_provider_options)
+    _inputs_meta, _outputs_meta = property(get_inputs), property(get_outputs)
+    _model_meta, _overridable_initializers = property(get_modelmeta), property(get_overridable_initializers)
 
     def set_providers(self, providers: Providers = None, provider_options: object = None) -> None:
         """Like ONNX Runtime, it warns of a provider that it lacks, and uses the CPU."""
@@ -152,4 +219,7 @@ class InferenceSession(Closeable):
 
     def close(self) -> None:
         """Free the model now. ONNX Runtime has no such method."""
-        self._model.close()
+        if self._real:
+            self._real.close()
+        if hasattr(self, "_model"):
+            self._model.close()

@@ -3,19 +3,22 @@
 import ctypes
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from onnx import helper
 
-from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.ort.descriptions import tensor_type_text
+from tensmith.ort.errors import InvalidCall, MissingInput, Refused, WrongSource, raised
+
+_DLPACK_CPU = 1, 0
 
 
 def _require_cpu(device_type: str) -> None:
     if device_type.lower() != "cpu":
-        raise UnsupportedError(f"the device {device_type!r} is not supported; choose 'cpu'")
+        raise raised(Refused, f"the device {device_type!r} is not supported; choose 'cpu'")
 
 
 def _dtype(element_type: Any) -> np.dtype[Any]:
@@ -27,8 +30,44 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> NDArray[
     dtype = _dtype(element_type)
     length = math.prod(shape) * dtype.itemsize
     if length and not address:
-        raise InputError("buffer_ptr is null")
+        raise raised(InvalidCall, "buffer_ptr is null")
     return np.frombuffer(memoryview((ctypes.c_char * length).from_address(address)), dtype).reshape(shape)
+
+
+class _Capsule:
+    """A bare DLPack capsule, as the producer that NumPy asks for."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **options: object) -> object:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+
+class _Writable:
+    """The base of a writable array. NumPy takes as read-only whatever comes by DLPack's first version."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+@dataclass(frozen=True)
+class OrtDevice:
+    """The CPU."""
+
+    @staticmethod
+    def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> "OrtDevice":
+        _require_cpu(ort_device_name)
+        return OrtDevice()
+
+    def device_id(self) -> int:
+        return 0
+
+    device_type = device_id
 
 
 class OrtValue:
@@ -38,18 +77,71 @@ class OrtValue:
         self._value = value
 
     @classmethod
-    def ortvalue_from_numpy(cls, numpy_obj: Any, device_type: str = "cpu", device_id: int = 0) -> Self:
+    def ortvalue_from_numpy(
+        cls, numpy_obj: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> Self:
         _require_cpu(device_type)
         return cls(np.asarray(numpy_obj, order="C"))
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
     ) -> Self:
         return cls.ortvalue_from_numpy(np.zeros(shape, _dtype(element_type)), device_type)
 
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], /, onnx_element_type: int) -> Self:
+        """The same bits as another type, such as one that NumPy lacks."""
+        if (dtype := _dtype(onnx_element_type)).itemsize != data.itemsize:
+            raise raised(InvalidCall, f"{data.dtype} cannot be read as {dtype}, whose size differs")
+        return cls(np.asarray(data, order="C").view(dtype))
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> Self:
+        """Shares the memory of a tensor, or of a capsule."""
+        if not hasattr(data, "__dlpack__") and type(data).__name__ != "PyCapsule":
+            raise raised(WrongSource, f"a {type(data).__name__} is neither a DLPack tensor nor a capsule")
+        try:
+            # Asked like this, a producer refuses to give memory that is read-only.
+            array = np.from_dlpack(_Capsule(data.__dlpack__() if hasattr(data, "__dlpack__") else data))  # type: ignore[arg-type]
+        except (BufferError, RuntimeError, ValueError) as error:
+            raise raised(InvalidCall, f"the tensor cannot be shared by DLPack: {error}") from None
+        return cls(np.asarray(_Writable(array)) if array.size else np.empty(array.shape, array.dtype))
+
     def numpy(self) -> Any:
         return self._value
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self._tensor(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._tensor().__dlpack__(**options)
+
+    to_dlpack = __dlpack__
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    @property
+    def _ortvalue(self) -> Self:
+        """In ONNX Runtime the native value, whose `to_dlpack` programs call."""
+        return self
+
+    def _tensor(self) -> NDArray[Any]:
+        if not isinstance(self._value, np.ndarray):
+            raise raised(InvalidCall, "the OrtValue holds no tensor")
+        return self._value
+
+    def tensor_size_in_bytes(self) -> int:
+        return self._tensor().nbytes
+
+    def is_sparse_tensor(self) -> bool:
+        return False
 
     def shape(self) -> list[int]:
         return list(self._value.shape)
@@ -75,19 +167,40 @@ class OrtValue:
     def is_tensor_sequence(self) -> bool:
         return isinstance(self._value, list)
 
-    def update_inplace(self, np_arr: NDArray[Any]) -> None:
-        if (np_arr.dtype, np_arr.shape) != (self._value.dtype, self._value.shape):
-            held = f"{self._value.dtype}{self.shape()}"
-            raise InputError(f"{np_arr.dtype}{list(np_arr.shape)} does not fit a buffer of {held}")
-        self._value[...] = np_arr
+    def update_inplace(self, np_arr: "NDArray[Any] | OrtValue") -> None:
+        array = np_arr._tensor() if isinstance(np_arr, OrtValue) else np_arr
+        if not isinstance(array, np.ndarray):
+            raise raised(WrongSource, f"an OrtValue cannot be updated from a {type(array).__name__}")
+        self._require_room(array)
+        self._value[...] = array
+
+    def _fits(self, value: Any) -> bool:
+        if not (isinstance(value, np.ndarray) and self.is_tensor()):
+            return False
+        return (value.dtype, value.shape, True) == (
+            self._value.dtype,
+            self._value.shape,
+            self._value.flags.writeable,
+        )
+
+    def _require_room(self, value: Any) -> None:
+        if not self._fits(value):
+            own, is_array = self._tensor(), isinstance(value, np.ndarray)
+            given = f"{value.dtype}{list(value.shape)}" if is_array else f"a {type(value).__name__}"
+            buffer = "buffer" if own.flags.writeable else "read-only buffer"
+            raise raised(InvalidCall, f"{given} does not fit a {buffer} of {own.dtype}{self.shape()}")
 
 
 class IOBinding:
-    """Inputs are read where they are. An output with a buffer of its own is copied there."""
+    """Inputs are read where they are, and outputs are written where they are bound.
+
+    An output with no buffer keeps that of its first run, until it is bound again or its shape changes.
+    """
 
     def __init__(self, session: object = None) -> None:
         self._inputs: dict[str, object] = {}
         self._buffers: dict[str, OrtValue | None] = {}
+        self._given: set[str] = set()  # the outputs whose buffers are the caller's
         self._results: list[OrtValue] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: object) -> None:
@@ -120,13 +233,15 @@ class IOBinding:
         _require_cpu(device_type)
         if buffer_ptr is None:
             self._buffers[name] = None
+            self._given.discard(name)
         elif element_type is None or shape is None:
-            raise InputError("an output with a buffer_ptr needs its element_type and shape")
+            raise raised(MissingInput, "an output with a buffer_ptr needs its element_type and shape")
         else:
-            self._buffers[name] = OrtValue(_array_at(buffer_ptr, element_type, shape))
+            self.bind_ortvalue_output(name, OrtValue(_array_at(buffer_ptr, element_type, shape)))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._buffers[name] = ortvalue
+        self._given.add(name)
 
     def get_outputs(self) -> list[OrtValue]:
         return list(self._results)
@@ -139,6 +254,7 @@ class IOBinding:
 
     def clear_binding_outputs(self) -> None:
         self._buffers.clear()
+        self._given.clear()
         self._results = []
 
     def synchronize_inputs(self) -> None:
@@ -146,8 +262,22 @@ class IOBinding:
 
     synchronize_outputs = synchronize_inputs
 
+    def _out(self) -> dict[str, Any] | None:
+        return {name: x.numpy() for name, x in self._buffers.items() if x and x.is_tensor()} or None
+
     def _deliver(self, results: Sequence[Any]) -> None:
-        for buffer, result in zip(self._buffers.values(), results):
-            if buffer is not None:
+        """Copy the results that could not be written in place, as when a buffer is also an input."""
+        rest = [
+            (name, buffer, result)
+            for (name, buffer), result in zip(self._buffers.items(), results)
+            if buffer is None or buffer.numpy() is not result
+        ]
+        for name, buffer, result in rest:
+            if buffer and name in self._given:
+                buffer._require_room(result)
+        for name, buffer, result in rest:
+            if buffer and buffer._fits(result):
                 buffer.update_inplace(result)
-        self._results = [buffer or OrtValue(each) for buffer, each in zip(self._buffers.values(), results)]
+            else:
+                self._buffers[name] = OrtValue(result)
+        self._results = [buffer for buffer in self._buffers.values() if buffer]

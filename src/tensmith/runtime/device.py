@@ -33,6 +33,7 @@ class Vm(ABC):
     heap: Heap
     threads = 0  # that the arena is laid out for. While it is 0, no run skips its prologue
     arena_bytes = 0
+    seed: int | None = None  # for random operators that have none, if it is set before the first run
     # Each runs from a position, and gives the `Status`. They are attributes, so native code needs no wrapper.
     prepare: Callable[[int], int]  # a straight function's prologue
     launch: Callable[[int], int]  # until the VM is done, has failed, or needs the host

@@ -12,6 +12,7 @@ from tensmith.runtime.device import Device, Refusal, Vm
 from tensmith.runtime.failures import explain, out_of_memory, shape_of, tensors_of, too_large
 from tensmith.runtime.manifest import Manifest, RegionEntry, StraightEntry
 from tensmith.runtime.marshalling import Marshaller, Packed, Procedure
+from tensmith.runtime.out_arrays import OutArrays, UnfitArray
 from tensmith.runtime.requests import Callers, HostFunctions
 from tensmith.runtime.signature import Shape, Signature
 from tensmith.runtime.trace import Recorder
@@ -35,6 +36,7 @@ class Binding:
         # Each other output: its register, its entry in the region, and its dtype.
         outputs = zip(registers, region.outputs, (info.dtype for info in signature.outputs))
         self.fresh = [output for place, output in enumerate(outputs) if place not in olds]
+        self.fresh_places = [place for place in range(len(registers)) if place not in olds]
         self.names = [x.name for _, x, _ in self.fresh] + [region.outputs[new].name for new in sorted(olds)]
 
 
@@ -93,6 +95,23 @@ class Driver:
         finally:
             if changed:
                 self.vm.settle(function.region.arena_register)
+
+    def run_into(self, function: Binding, tensors: Sequence[Any], threads: int, out: OutArrays) -> list[Any]:
+        """`run` asks for each output's memory in turn, before any call. It is handed the caller's."""
+        for place, _, _ in function.updates:
+            if place in out.arrays:
+                raise UnfitArray(f"{out.name(place)} is for an output that updates a donated input in place")
+        places, allocate = iter(function.fresh_places), self._allocate
+
+        def supply(shape: Shape, dtype: np.dtype[Any]) -> Any:
+            place = next(places, -1)
+            return out.of_shape(place, shape) if place in out.arrays else allocate(shape, dtype)
+
+        try:
+            self._allocate = supply
+            return self.run(function, tensors, threads)
+        finally:
+            self._allocate = allocate
 
     def call(
         self,

@@ -1,5 +1,6 @@
 """A loaded artifact that any number of threads may run."""
 
+import itertools
 import os
 import threading
 import time
@@ -21,7 +22,9 @@ from tensmith.runtime.cpu.pool import checked_threads
 from tensmith.runtime.device import Device, LoadedCode
 from tensmith.runtime.driver import Driver
 from tensmith.runtime.functions import ProcedureFunction, StraightFunction, load_functions
+from tensmith.runtime.manifest import Manifest
 from tensmith.runtime.marshalling import Marshaller
+from tensmith.runtime.out_arrays import OutArrays
 from tensmith.runtime.requests import HostCallable, HostFunctions, require_no_callbacks
 from tensmith.runtime.signature import Signature
 from tensmith.runtime.trace import CallHook, Recorder, Trace
@@ -32,6 +35,7 @@ T = TypeVar("T")
 _MAX_IDLE_DRIVERS = 8
 _MAX_SPARE_ARENA_BYTES = 64 << 20  # of an idle driver that is not the next to be lent
 _CLOSE_POLL_SECONDS = 0.0005
+_SEED_STEP = 0x2545F4914F6CDD1D  # between drivers, so that runs which overlap draw different numbers
 
 
 class Executable(Closeable):
@@ -55,6 +59,7 @@ class Executable(Closeable):
         self._users: list[int] = []  # the threads that are inside a method now
         self._closing, self._refusal = False, ""
         self._drivers = _Drivers()
+        self.seed: int | None = None  # for random operators that have none, if it is set before any run
         with ExitStack() as stack:
             self._artifact = Artifact(source)
             stack.callback(self._artifact.close)
@@ -98,12 +103,28 @@ class Executable(Closeable):
     ) -> list[NDArray[Any]]:
         """Run "main", and give new arrays for all its outputs in order, or for those named."""
         if (main := self._main) is None:
-            raise UnsupportedError("the program has no function 'main' that takes and gives only tensors")
+            raise self._no_main()
         if outputs is None:
             return self._perform(main.run, feeds, recorder)
         picks = main.signature.output_positions(outputs)
         results = self._perform(main.run, feeds, recorder)
         return [results[position] for position in picks]
+
+    def run_into(
+        self, feeds: Mapping[str, object], outputs: Iterable[str] | None, out: Mapping[str, object]
+    ) -> list[NDArray[Any]]:
+        """Like `run`, but the outputs that `out` names go into its arrays."""
+        if (main := self._main) is None:
+            raise self._no_main()
+        picks = None if outputs is None else main.signature.output_positions(outputs)
+        arrays = OutArrays(main.signature, out)
+        if isinstance(feeds, Mapping):  # anything else is refused by the run
+            arrays.require_apart(feeds)
+        if isinstance(main, StraightFunction) and self._device is CPU:
+            results = self._perform(partial(main.run_into, arrays), feeds, None)
+        else:  # the results are on the VM's heap, or on a device
+            results = arrays.fill(self._perform(main.run, feeds, None))
+        return results if picks is None else [results[position] for position in picks]
 
     def call(self, closure: Closure, arguments: Sequence[object], recorder: Recorder | None = None) -> Value:
         """Call any of the artifact's functions. The caller owns the result."""
@@ -168,6 +189,25 @@ class Executable(Closeable):
             time.sleep(_CLOSE_POLL_SECONDS)
         self._host.clear()
         self._resource.close()
+        self._forget_manifest()
+
+    def _forget_manifest(self) -> None:
+        """It describes every call and tensor, and a program may keep many closed models."""
+        old = self.manifest
+        self.manifest = self._artifact.manifest = Manifest(old.target, 0, 0, old.pool_entries)
+        self._main, self._functions, self._marshaller = None, {}, Marshaller(self.manifest)
+        self._host = HostFunctions(self.manifest, self._marshaller)
+
+    def _no_main(self) -> TensmithError:
+        if self._closing:
+            return ClosedError("the model is closed")
+        return UnsupportedError("the program has no function 'main' that takes and gives only tensors")
+
+    def _open_driver(self) -> Driver:
+        vm = self._runnable_code().open_vm()
+        if self.seed is not None:
+            vm.seed = (self.seed + _SEED_STEP * next(self._drivers.serials) + 2**63) % 2**64 - 2**63
+        return Driver(self.manifest, self._device, vm)
 
     def _runnable_code(self) -> LoadedCode:
         if self._refusal:
@@ -176,11 +216,14 @@ class Executable(Closeable):
 
     def _function(self, closure: Closure) -> StraightFunction | ProcedureFunction:
         name, plain = closure.function, not (closure.captures or closure.sizes)
-        if plain and name in self._functions:
-            return self._functions[name]
-        if plain or name not in self._marshaller.procedures:
+        if plain and (function := self._functions.get(name)):
+            return function
+        marshaller = self._marshaller
+        if self._closing:
+            raise ClosedError("the model is closed")
+        if plain or name not in marshaller.procedures:
             raise InputError(f"the program has no function '{name}'")
-        return ProcedureFunction(self._marshaller.procedures[name], closure, self._marshaller, self._host)
+        return ProcedureFunction(marshaller.procedures[name], closure, marshaller, self._host)
 
     def _perform(
         self, action: Callable[[Driver, Any, int], T], inputs: object, recorder: Recorder | None
@@ -196,7 +239,7 @@ class Executable(Closeable):
             try:
                 driver = drivers.idle.pop()
             except IndexError:
-                driver = Driver(self.manifest, self._device, self._runnable_code().open_vm())
+                driver = self._open_driver()
                 drivers.all.add(driver)
             try:
                 if recorder is not None:
@@ -243,6 +286,7 @@ class _Drivers:
     def __init__(self) -> None:
         self.idle: list[Driver] = []
         self.all: set[Driver] = set()
+        self.serials = itertools.count()
 
     def trim(self) -> None:
         """Free what a burst of concurrent runs has left behind."""

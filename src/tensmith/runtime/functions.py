@@ -11,6 +11,7 @@ from tensmith.runtime.conversion import Converter
 from tensmith.runtime.driver import Binding, Driver
 from tensmith.runtime.manifest import StraightEntry
 from tensmith.runtime.marshalling import Marshaller, Procedure
+from tensmith.runtime.out_arrays import OutArrays
 from tensmith.runtime.requests import HostFunctions
 from tensmith.runtime.signature import Signature
 from tensmith.runtime.values import Closure, Value
@@ -27,6 +28,11 @@ class StraightFunction:
 
     def run(self, driver: Driver, feeds: Mapping[str, object], threads: int) -> list[NDArray[Any]]:
         return driver.run(self._binding, self.signature.arrays(feeds), threads)
+
+    def run_into(
+        self, out: OutArrays, driver: Driver, feeds: Mapping[str, object], threads: int
+    ) -> list[NDArray[Any]]:
+        return driver.run_into(self._binding, self.signature.arrays(feeds), threads, out)
 
     def call(self, driver: Driver, arguments: Sequence[object], threads: int) -> Value:
         converters = self.signature.converters

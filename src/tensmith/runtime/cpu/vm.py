@@ -120,7 +120,11 @@ class CpuVm(Vm):
         records[:, Context.SCRATCHPAD] = address + share * np.arange(threads)
         records[:, Context.ERROR] = registers[Register.ERROR]
         records[:, Context.REGISTERS] = self._address
-        records[0, _RANDOM] = self._contexts[0][0, _RANDOM] if self._contexts else (0, _entropy())
+        records[0, _RANDOM] = (
+            self._contexts[0][0, _RANDOM]
+            if self._contexts
+            else (0, _entropy() if self.seed is None else self.seed)
+        )
         addresses = address_of(records) + records.strides[0] * np.arange(threads)
         self._contexts, registers[Register.CONTEXTS] = (records, addresses), address_of(addresses)
         registers[Register.ARENA] = start + threads * scratch
