@@ -1,17 +1,19 @@
 # Each target installs what it needs into a virtual environment. Pass options on with ARGS="...".
 
 VENV ?= .venv
+CLIENTS_VENV ?= $(VENV)-clients
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-cross test-distributed test-llm conformance lint bench bench-llm verify
+.PHONY: help demo test test-clients test-cross test-distributed test-llm conformance lint bench bench-llm verify
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
 	@echo "make demo     rank sentences by meaning with MiniLM"
 	@echo "make test     run the tests"
 	@echo "make conformance  compile and run all of ONNX's node tests"
+	@echo "make test-clients   run published programs on Tensmith and on ONNX Runtime, and compare"
 	@echo "make test-cross   run models on aarch64, riscv64 and hexagon under QEMU"
 	@echo "make test-distributed   test every kind and size of session, MPI included"
 	@echo "make test-llm     check language models, SmolLM2 and GPT-2 among them, against transformers"
@@ -29,6 +31,11 @@ test: $(VENV)/.installed-test
 conformance: $(VENV)/.installed-test
 	TENSMITH_CONFORMANCE=all $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal \
 		--quiet tests/frontend/onnx/test_conformance.py $(ARGS)
+
+# In an environment of its own, since these programs pin other releases than the rest of the tests use.
+test-clients:
+	$(MAKE) VENV=$(CLIENTS_VENV) $(CLIENTS_VENV)/.installed-clients
+	$(CLIENTS_VENV)/bin/python -m pytest -m clients tests/clients $(ARGS)
 
 test-cross: $(VENV)/.installed-test $(VENV)/.installed-cross
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m cross tests/backends tests/remote/runner tests/releases $(ARGS)

@@ -95,7 +95,7 @@ class Refused(NotImplemented, Fail): ...
 def raised(kind: type[TensmithError], message: object) -> TensmithError:
     """If the real package is loaded too, a program may hold its classes, so the error is also one of them."""
     extension = loaded_extension()
-    return (kind if extension is None else _with_real_bases(kind, extension))(str(message))
+    return (kind if extension is None else _with_real_bases(kind, extension))(str(message))  # type: ignore[arg-type]
 
 
 @cache
