@@ -1,7 +1,7 @@
 """For the drop-ins, whose callers cannot be asked to fix a rank or to keep to what a model declares."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ from tensmith.api import hub
 from tensmith.api.compiling import Compilation
 from tensmith.api.input_variants import InputVariants
 from tensmith.api.model import Model
-from tensmith.api.options import Variant, checked_options
+from tensmith.api.options import Options, Variant, checked_options
 from tensmith.api.sources import Source, SourceLike, file_stamp
 from tensmith.base.assumptions import broken_assumption
 from tensmith.base.errors import ClosedError, InputError, ModelError, TensmithError, UnsupportedError
@@ -19,6 +19,13 @@ from tensmith.frontend.onnx import ModelFile
 MOST_VARIANTS = 8  # besides the model as declared
 _AS_DECLARED = Variant()
 
+Compiler = Callable[[SourceLike, Options, int | None], Model]
+Buffers = Mapping[str, Any] | None
+
+
+def _compiled(source: SourceLike, options: Options, threads: int | None) -> Model:
+    return Compilation(source, options, threads).model()
+
 
 class AnyRankModel:
     """An ONNX model, compiled at once if it declares every rank, and again for feeds which that refuses.
@@ -27,8 +34,14 @@ class AnyRankModel:
     Only compiling takes the lock.
     """
 
-    def __init__(self, source: SourceLike, sizes: Mapping[str, int] | None = None, **options: Any) -> None:
-        opened = Source(source)
+    def __init__(
+        self,
+        source: SourceLike,
+        sizes: Mapping[str, int] | None = None,
+        compiler: Compiler = _compiled,
+        **options: Any,
+    ) -> None:
+        opened, self._compiler = Source(source), compiler
         self._path = opened.path and opened.path.absolute()
         self._stamp = self._path and file_stamp(self._path)
         self._digest = None if self._path or isinstance(source, bytes) else opened.digest()
@@ -49,13 +62,15 @@ class AnyRankModel:
         self.compiled = None if forms.unranked else self._compile(_AS_DECLARED)
         self._first_choice = self.compiled
 
-    def run(self, feeds: Mapping[str, Any], outputs: Iterable[str] | None = None) -> list[Any]:
+    def run(
+        self, feeds: Mapping[str, Any], outputs: Iterable[str] | None = None, out: Buffers = None
+    ) -> list[Any]:
         if outputs is not None and type(outputs) is not list and isinstance(outputs, Iterator):
             outputs = list(outputs)  # it may be read twice
         refusal = None
         if (model := self._first_choice) is not None:
             try:
-                return model.run(feeds, outputs)
+                return model.run(feeds, outputs, out=out)
             except InputError as error:
                 if not isinstance(feeds, Mapping):
                     raise
@@ -67,7 +82,7 @@ class AnyRankModel:
         variant = forms.variant_for(feeds)
         if variant not in self._needs_constants:
             try:
-                return self._run_guarded(variant, feeds, outputs, refusal)
+                return self._run_guarded(variant, feeds, outputs, out, refusal)
             except UnsupportedError:
                 if not forms.with_constants(variant, feeds).values:
                     raise
@@ -77,7 +92,7 @@ class AnyRankModel:
         variant = forms.with_constants(variant, feeds)
         constants = dict(variant.values)
         return self._run_guarded(
-            variant, {k: v for k, v in feeds.items() if k not in constants}, outputs, None
+            variant, {k: v for k, v in feeds.items() if k not in constants}, outputs, out, None
         )
 
     def _run_guarded(
@@ -85,6 +100,7 @@ class AnyRankModel:
         variant: Variant,
         feeds: Mapping[str, Any],
         outputs: Iterable[str] | None,
+        out: Buffers,
         refusal: tuple[Model, str] | None,
     ) -> list[Any]:
         """Each guard that fails settles one claim, until a variant runs. `refusal` saves a repeated run."""
@@ -95,7 +111,7 @@ class AnyRankModel:
                 message = refusal[1]
             else:
                 try:
-                    results = model.run(feeds, outputs)
+                    results = model.run(feeds, outputs, out=out)
                 except InputError as error:
                     message = str(error)
                 except ClosedError:  # another thread has evicted it, or closed them all
@@ -135,7 +151,7 @@ class AnyRankModel:
             if self._file.external_files or (stamp and self._stamp and stamp[0] == self._stamp[0]):
                 raise TensmithError(f"these inputs need '{self._path}' compiled again, but it has changed")
             source = self._file.proto  # deleted or replaced, which leaves the mapping of the old file whole
-        return Compilation(source, replace(self._options, variant=variant), self._threads).model()
+        return self._compiler(source, replace(self._options, variant=variant), self._threads)
 
     def close(self) -> None:
         with self._lock:
