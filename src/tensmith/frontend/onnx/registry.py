@@ -15,6 +15,8 @@ from tensmith.ir.graph.node import Node
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # every converter has been checked against its schemas up to this one
 STANDARD_DOMAINS = ("", "ai.onnx")
+ML_DOMAIN = "ai.onnx.ml"  # has opsets of its own
+NEWEST_ML_OPSET = 5
 
 # Takes the `OnnxCall`, then the node's inputs with None for an omitted one. Gives the outputs in order.
 Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
@@ -55,7 +57,7 @@ def _family(convert: Converter) -> str:
 
 
 def converts(name: str, *, fixed: tuple[str, ...] = (), refuses: str = "") -> Callable[[C], C]:
-    """Register the converter of an operator in ONNX's standard domain."""
+    """Register the converter of one of ONNX's operators: "Relu", or "ai.onnx.ml.Scaler"."""
 
     def register(convert: C) -> C:
         _add(name, Entry(convert, _family(convert), fixed, refuses))

@@ -12,6 +12,8 @@ from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.frontend.onnx.ordering import node_name
 from tensmith.frontend.onnx.registry import (
     CUSTOM_OPERATORS,
+    ML_DOMAIN,
+    NEWEST_ML_OPSET,
     NEWEST_OPSET,
     OLDEST_OPSET,
     OPERATORS,
@@ -46,6 +48,9 @@ def find_schemas(model: ModelProto, graph: GraphProto) -> list[OpSchema | None]:
         if operator_name(node) not in OPERATORS:
             schemas.append(None)
             continue
+        if node.domain == ML_DOMAIN:
+            schemas.append(_ml_schema(model, node, position))
+            continue
         schema = OPERATORS[operator_name(node)].schema or _schema(node.op_type, opset)
         if schema is None:
             reason = f"does not exist in opset {opset}" if versions else "needs the standard operator set"
@@ -54,11 +59,23 @@ def find_schemas(model: ModelProto, graph: GraphProto) -> list[OpSchema | None]:
     return schemas
 
 
+def _ml_schema(model: ModelProto, node: NodeProto, position: int) -> OpSchema:
+    opset = max((entry.version for entry in model.opset_import if entry.domain == ML_DOMAIN), default=0)
+    where = f"node {node_name(node, position)!r}: {node.op_type}"
+    if opset > NEWEST_ML_OPSET:
+        raise UnsupportedError(f"{where} is of {ML_DOMAIN} opset {opset}; the newest is {NEWEST_ML_OPSET}")
+    try:
+        # As in ONNX Runtime, a model that does not import the domain gets its newest opset.
+        return defs.get_schema(node.op_type, opset if opset > 0 else NEWEST_ML_OPSET, ML_DOMAIN)
+    except defs.SchemaError:
+        raise ModelError(f"{where} does not exist in {ML_DOMAIN} opset {opset}") from None
+
+
 def _refusal(node: NodeProto, opset: int) -> str | None:
     entry = OPERATORS.get(operator_name(node))
     if entry is None:
         return None if (node.domain, node.op_type) in CUSTOM_OPERATORS else str(operator_name(node)) or "''"
-    if entry.schema is not None:
+    if entry.schema is not None or node.domain == ML_DOMAIN:
         return None
     # An opset outside the known range is fine for the operators that are the same in it.
     schema = _schema(node.op_type, opset)
