@@ -69,7 +69,7 @@ def compile_graph(
     _require_inputs(graph, donated)
     observer = observer or Observer()
     program = lower(optimise(graph, backend, observer), Shared(backend, tuning, graph.nodes), observer)
-    write_artifact(Contents({"main": program}, donated=donated), backend, file, observer)
+    write_artifact(Contents({"main": program}, donated=donated, text=graph.text), backend, file, observer)
 
 
 def compile_module(
@@ -89,11 +89,14 @@ def compile_module(
         return lower(optimise(region.graph, backend, observer, region.symbols), shared, observer)
 
     contents = compile_regions(module, compile_region, shared.weights)
-    write_artifact(replace(contents, donated=donated), backend, file, observer)
+    text = main.graph.text if (main := module.functions.get("main")) else None
+    write_artifact(replace(contents, donated=donated, text=text), backend, file, observer)
     return debug_functions(module)
 
 
 def _require_inputs(graph: Graph, donated: Collection[str]) -> None:
     tensors = [node.name for node in graph.inputs if node.structure is None]
+    if text := [name for name in donated if graph.text and name in graph.text.inputs]:
+        raise InputError(f"donate names {text[0]!r}, but only arrays of numbers can be overwritten")
     if unknown := [name for name in donated if name not in tensors]:
         raise InputError(f"donate names {unknown[0]!r}, but the inputs that are tensors are {tensors}")

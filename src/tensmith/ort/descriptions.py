@@ -15,6 +15,9 @@ def _type_text(declared: TypeProto) -> str:
         return f"seq({_type_text(declared.sequence_type.elem_type)})"
     if declared.HasField("optional_type"):
         return f"optional({_type_text(declared.optional_type.elem_type)})"
+    if declared.HasField("map_type"):
+        keys = TensorProto.DataType.Name(declared.map_type.key_type).lower()
+        return f"map({keys},{_type_text(declared.map_type.value_type)})"
     return tensor_type_text(declared.tensor_type.elem_type)
 
 

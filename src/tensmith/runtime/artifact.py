@@ -19,7 +19,9 @@ from tensmith.base.target import target_from
 from tensmith.runtime.abi import ALIGNMENT
 from tensmith.runtime.manifest import Manifest
 
-FORMAT = 1
+# An artifact has the oldest format that can hold it, so that as many releases as possible can read it.
+PLAIN_FORMAT, TEXT_FORMAT = 1, 2
+FORMAT = TEXT_FORMAT  # the newest
 
 _MAGIC = b"\x89TSM\r\n\x1a\n"  # as in PNG, a transfer in text mode would change it
 _HEADER = struct.Struct("<8sQ")  # the magic and the format
@@ -42,12 +44,13 @@ class ArtifactWriter:
     Linux caches a file in pages as large as the aligned writes that made it, so each write is one huge page.
     """
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, has_text: bool = False) -> None:
         self._file, self._checksum = file, xxhash.xxh3_128()
+        self._format = TEXT_FORMAT if has_text else PLAIN_FORMAT
         self._block = memoryview(bytearray(HUGE_PAGE))
         self._position = self._section_start = 0
         self._sections: dict[str, tuple[int, int]] = {}
-        self.write(_HEADER.pack(_MAGIC, FORMAT))
+        self.write(_HEADER.pack(_MAGIC, self._format))
 
     def write(self, data: bytes | memoryview) -> None:
         self._checksum.update(data)
@@ -78,7 +81,9 @@ class ArtifactWriter:
     def finish(self, manifest: Manifest) -> None:
         # Users' names and numbers may be of subclasses, such as NumPy's, which only `json` takes.
         fields = msgspec.to_builtins(manifest, enc_hook=lambda value: json.loads(json.dumps(value)))
-        text = json.dumps({"format": FORMAT, **fields, "sections": self._sections}, separators=(",", ":"))
+        text = json.dumps(
+            {"format": self._format, **fields, "sections": self._sections}, separators=(",", ":")
+        )
         self.write(text.encode() + _MANIFEST_EXTENT.pack(self._position, len(text)))
         self._file.write(self._block[: self._position % HUGE_PAGE])
         self._file.write(self._checksum.digest())

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from numpy.typing import NDArray
 
@@ -26,6 +26,9 @@ from tensmith.runtime.requests import HostCallable, HostFunctions, require_no_ca
 from tensmith.runtime.signature import Signature
 from tensmith.runtime.trace import CallHook, Recorder, Trace
 from tensmith.runtime.values import Closure, Value
+
+if TYPE_CHECKING:
+    from tensmith.runtime.text.function import TextFunction
 
 T = TypeVar("T")
 
@@ -73,7 +76,7 @@ class Executable(Closeable):
             for name, function in (host_functions or {}).items():
                 self.bind(name, function)
             self._functions = load_functions(self._artifact, self._marshaller, self._host)
-            self._main = main if (main := self._functions.get("main")) and main.signature.exists else None
+            self._main = self._load_main()
             signature = self._main.signature if self._main else Signature()
             self.inputs, self.outputs = signature.inputs, signature.outputs
             self._resource = Resource(
@@ -168,6 +171,15 @@ class Executable(Closeable):
             time.sleep(_CLOSE_POLL_SECONDS)
         self._host.clear()
         self._resource.close()
+
+    def _load_main(self) -> "StraightFunction | ProcedureFunction | TextFunction | None":
+        if (main := self._functions.get("main")) is None or not main.signature.exists:
+            return None
+        if not self.manifest.text:
+            return main
+        from tensmith.runtime.text.function import TextFunction  # keeps `import tensmith` quick
+
+        return TextFunction(main, self.manifest.text)
 
     def _runnable_code(self) -> LoadedCode:
         if self._refusal:

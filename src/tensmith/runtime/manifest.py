@@ -10,6 +10,8 @@ from msgspec import UNSET, Struct, UnsetType
 
 from tensmith.base.target import Target
 
+TEXT_FUNCTION = "text"  # the host function that the runtime itself provides
+
 
 class Port(Struct, omit_defaults=True, kw_only=True):
     """An input or an output of a function that can run as a model."""
@@ -126,6 +128,27 @@ class PoolEntries(Struct):
     stop: int
 
 
+class TextPort(Struct, omit_defaults=True):
+    """What an input or an output is to callers, where compiled code has numbers."""
+
+    strings: bool = False  # its elements, or a map's values
+    keys: str = ""  # "string" or "int64", for an input that is a map or an output that is a list of them
+    labels: Sequence[int | str] = ()  # of such an output: the key of each column
+
+
+class Text(Struct):
+    """The strings and maps of "main". Compiled code holds a string as an int64 id."""
+
+    constants: Sequence[str]  # those with the first ids
+    inputs: dict[str, TextPort]
+    outputs: dict[str, TextPort]
+
+
+def values_name(name: str) -> str:
+    """The input that takes a map's values. The one with the map's own name takes its keys."""
+    return f"{name}.values()"
+
+
 class Manifest(Struct):
     target: Target
     vm_entry: int
@@ -140,4 +163,5 @@ class Manifest(Struct):
     host_functions: list[str] = []
     max_arguments: int = 0
     scratchpad_bytes: int = 0  # for each thread
+    text: Text | UnsetType = UNSET  # from format 2
     sections: dict[str, tuple[int, int]] = {}  # the offset and the size of each, which the writer adds

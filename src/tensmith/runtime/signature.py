@@ -11,7 +11,7 @@ from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.containers import Container
 from tensmith.runtime.conversion import Converter
-from tensmith.runtime.manifest import FunctionEntry, Port
+from tensmith.runtime.manifest import TEXT_FUNCTION, FunctionEntry, Manifest, Port
 
 Shape = tuple[int, ...]
 
@@ -21,6 +21,7 @@ class TensorInfo:
     """An input or an output. A size that is bound at each call is a string.
 
     The `dtype` and `shape` of a "sequence", an "optional" or an "optional sequence" are those of its tensors.
+    Strings have the dtype `object`. A "map" or a "sequence of maps" has the dtype of its values.
     """
 
     name: str
@@ -39,6 +40,23 @@ def require_tensors(infos: Iterable[TensorInfo], user: str) -> None:
             raise UnsupportedError(
                 f"{user} handles only tensors, and '{info.name}' is of the kind '{info.kind}'"
             )
+        if info.dtype == object:
+            raise UnsupportedError(f"{user} handles only numbers, and '{info.name}' holds strings")
+
+
+def require_no_text(manifest: Manifest, user: str) -> None:
+    """Refuse strings and maps, which need Python."""
+    if not (text := manifest.text):
+        return
+    causes = [
+        f"{side} '{name}' holds {'maps' if port.labels else 'a map' if port.keys else 'strings'}"
+        for side, ports in (("input", text.inputs), ("output", text.outputs))
+        for name, port in ports.items()
+    ]
+    causes += (
+        f"node '{x.place}' works on strings" for x in manifest.sites if x.host_function == TEXT_FUNCTION
+    )
+    raise UnsupportedError(f"{user} has no Python, which strings and maps need: {causes[0]}")
 
 
 class _Default(np.ndarray[Any, Any]):

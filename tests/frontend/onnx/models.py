@@ -44,9 +44,9 @@ def with_constants(model: ModelProto, feeds: Feeds) -> ModelProto:
 
 
 def folded(model: ModelProto, feeds: Feeds) -> list[np.ndarray] | None:
-    """The outputs as constant folding computes them. None if some node always needs generated code."""
+    """The outputs as constant folding computes them. None if they need generated code or the host."""
     graph = imported(with_constants(model, feeds))
-    if any(node.is_routine or node.is_control for node in graph.nodes):
+    if graph.text or any(node.is_routine or node.is_control for node in graph.nodes):
         return None
     return [evaluate(graph.outputs[value.name]) for value in model.graph.output]
 
@@ -61,7 +61,7 @@ def compiled(model: ModelProto, feeds: Feeds) -> list[np.ndarray]:
 def assert_same(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], rtol=1e-4, atol=1e-5) -> None:
     assert [(x.dtype, x.shape) for x in actual] == [(x.dtype, x.shape) for x in expected]
     for got, wanted in zip(actual, expected):
-        if wanted.dtype.kind in "biu":
+        if wanted.dtype.kind in "biuO":
             np.testing.assert_array_equal(got, wanted)
         else:
             np.testing.assert_allclose(got.astype(np.float64), wanted.astype(np.float64), rtol, atol)

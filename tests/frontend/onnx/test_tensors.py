@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from tensmith.base.errors import ModelError, UnsupportedError
+from tensmith.base.errors import ModelError
 from tensmith.frontend.onnx import read_model
 from tests.frontend.onnx.models import imported, parse
 
@@ -91,9 +91,9 @@ def test_inline_data_must_fit_its_shape(fields):
             imported(source)
 
 
-def test_strings_are_refused():
-    with pytest.raises(UnsupportedError, match=r"tensor 'w'.*string"):
-        imported(holding(helper.make_tensor("w", TensorProto.STRING, [1], [b"text"])))
+def test_strings_must_fill_their_shape():
+    with pytest.raises(ModelError, match=r"tensor 'w'.*1 strings, but the shape \[2\]"):
+        imported(holding(TensorProto(name="w", data_type=TensorProto.STRING, dims=[2], string_data=[b"a"])))
 
 
 @pytest.mark.parametrize("indices", [[0, 1, 3], [[0, 0], [0, 1], [1, 1]]])

@@ -13,6 +13,7 @@ from tensmith.ir.graph.graph import Graph
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.regions import Region
 from tensmith.ir.loop.nodes import Function
+from tensmith.runtime.manifest import Text
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +80,7 @@ class Contents:
     straight: Mapping[str, Program]  # the functions that the host can run with no heap and no frame
     procedures: Procedures | None = None
     donated: Collection[str] = ()  # the inputs of "main" that a run may overwrite
+    text: Text | None = None
 
     @property
     def programs(self) -> list[Program]:

@@ -23,7 +23,7 @@ def write_artifact(source: Program | Contents, backend: Backend, file: BinaryIO,
     """A lone program becomes the function "main"."""
     contents = source if isinstance(source, Contents) else Contents({"main": source})
     code = backend.code(contents, observer)
-    writer = ArtifactWriter(file)
+    writer = ArtifactWriter(file, contents.text is not None)
     with writer.section("weights"):
         listing = Listing(code.manifest, code.kernels, _write_weights(contents, writer, observer))
     lower(contents, listing)
@@ -39,6 +39,8 @@ def write_artifact(source: Program | Contents, backend: Backend, file: BinaryIO,
         code.manifest.objects = [(writer.append([data]), len(data)) for data in code.objects]
     calls = (call for program in contents.programs for call in program.calls)
     code.manifest.scratchpad_bytes = max((call.scratchpad_bytes for call in calls), default=0)
+    if contents.text:
+        code.manifest.text = contents.text
     forget_results()
     forget_formulas()
     writer.finish(code.manifest)

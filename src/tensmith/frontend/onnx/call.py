@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import combinations
 from typing import Any, TypeAlias, cast
@@ -13,6 +13,7 @@ from onnx import GraphProto
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
+from tensmith.frontend.onnx.strings import StringConstants
 from tensmith.frontend.onnx.values import Value
 from tensmith.ir.expr.index import Index, Shape
 from tensmith.ir.expr.size import Size, Symbol
@@ -41,6 +42,8 @@ class OnnxCall:
     version: int  # the opset in which this form of the operator first appeared
     attributes: Mapping[str, Any]
     outputs: Sequence[str]  # empty where the model does not want one
+    strings: StringConstants = field(default_factory=StringConstants)  # the model's
+    string_operands: Collection[int] = ()  # the places of those whose int64 elements stand for strings
 
     def __getitem__(self, name: str) -> Any:
         return self.attributes[name]
@@ -58,6 +61,12 @@ class OnnxCall:
     def flag(self, name: str) -> bool:
         """An attribute that must be 0 or 1: engines disagree on what other values mean."""
         return bool(self.choice(name, 0, 1))
+
+    def one_of(self, *names: str) -> Any:
+        """The one of these list attributes that is given and is not empty."""
+        given = [self[name] for name in names if len(self.get(name, ()))]
+        require(len(given) == 1, f"it needs exactly one of {', '.join(names)}")
+        return given[0]
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and self.outputs[output] != ""

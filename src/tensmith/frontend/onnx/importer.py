@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from onnx import NodeProto, ValueInfoProto
 from onnx.defs import OpSchema
@@ -13,15 +14,17 @@ from tensmith.frontend.onnx.functions import inline_functions
 from tensmith.frontend.onnx.idioms import recognise_idioms
 from tensmith.frontend.onnx.inputs import as_donated, import_inputs
 from tensmith.frontend.onnx.ordering import execution_order, node_name
-from tensmith.frontend.onnx.registry import OPERATORS
+from tensmith.frontend.onnx.registry import OPERATORS, operator_name
 from tensmith.frontend.onnx.schemas import find_schemas
 from tensmith.frontend.onnx.scope import Budget, Scope
+from tensmith.frontend.onnx.string_types import describe_text, marked_inputs, output_value, without_maps
+from tensmith.frontend.onnx.strings import Marked, Strings
 from tensmith.frontend.onnx.subgraphs import count_nodes
 from tensmith.frontend.onnx.tensors import TensorReader, dtype_of
-from tensmith.frontend.onnx.values import Value, from_interface, to_interface
+from tensmith.frontend.onnx.values import from_interface, to_interface
 from tensmith.frontend.pins import Pins
 from tensmith.ir.graph.graph import Graph, trace
-from tensmith.ir.graph.node import Node, constant, require
+from tensmith.ir.graph.node import Node, require
 from tensmith.ops.blocks import Block
 
 _FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer had to be listed as an input
@@ -50,18 +53,23 @@ def import_values(
     if model.outline.ir_version >= _FIRST_IR_WITH_DEFAULTS:  # a default gives way, unless it decides a shape
         fixed &= _needed_at_compile_time([(graph.node[position], schemas[position]) for position in order])
     declared = [value for value in graph.input if value.name not in fixed and value.name not in sub_byte]
-    inputs = import_inputs(declared, arrays, {} if shapes is None else shapes)
+    flat = without_maps(declared)
+    defaults = {x.name: tensors.strings.encoded(arrays[x.name]) for x in flat if x.name in arrays}
+    inputs = import_inputs(flat, defaults, {} if shapes is None else shapes)
     inputs = [as_donated(node) if node.name in donated else node for node in inputs]
 
-    values: dict[str, Value] = {**{name: constant(array) for name, array in arrays.items()}, **sub_byte}
+    values: dict[str, Marked] = {name: tensors.strings.constant(array) for name, array in arrays.items()}
+    values |= sub_byte
     scope = Scope(model.outline, tensors, Budget(_REIMPORTS * (size + 10)), ChainMap(values))
     with Block().open() as block:
-        values |= {value.name: from_interface(node) for value, node in zip(declared, inputs)}
+        values |= {value.name: from_interface(node) for value, node in zip(flat, inputs)}
+        values |= (marked := marked_inputs(declared, values))
         for position in order:
             scope.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
         outputs = {value.name: _output(value, values) for value in graph.output}
     named = {name: value for name, value in values.items() if isinstance(value, Node)}
-    return trace(inputs, outputs, block.checks, block.kept), named
+    traced = trace(inputs, outputs, block.checks, block.kept)
+    return replace(traced, text=describe_text(traced, marked, values, tensors.strings)), named
 
 
 def _needed_at_compile_time(steps: Sequence[tuple[NodeProto, OpSchema | None]]) -> set[str]:
@@ -70,18 +78,18 @@ def _needed_at_compile_time(steps: Sequence[tuple[NodeProto, OpSchema | None]]) 
     for node, schema in reversed(steps):
         if not needed.isdisjoint(filter(None, node.output)) and node.op_type not in ("Shape", "Size"):
             needed.update(node.input)
-        elif schema is not None and (fixed := OPERATORS[schema.name].fixed):
+        elif schema is not None and (fixed := OPERATORS[operator_name(node)].fixed):
             needed.update(name for name, formal in zip(node.input, schema.inputs) if formal.name in fixed)
     return needed
 
 
-def _output(declared: ValueInfoProto, values: Mapping[str, Value]) -> Node:
+def _output(declared: ValueInfoProto, values: Mapping[str, Marked]) -> Node:
     """Declared shapes are often stale, and are ignored. A wrong type is an error."""
     name, code = declared.name, declared.type.tensor_type.elem_type
     require(isinstance(name, str) and name in values, f"nothing defines the output {name!r}")
-    value = values[name]
+    value = output_value(name, declared.type, values[name])
     try:
-        dtype = dtype_of(code) if code else value.dtype
+        dtype = dtype_of(code) if code and not isinstance(values[name], Strings) else value.dtype
     except TensmithError as error:
         raise type(error)(f"output {name!r}: {error}") from None
     if dtype is not value.dtype:

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 from onnx import NodeProto, helper
 from onnx.defs import OpSchema
 
+from tensmith.frontend.onnx.strings import Marked
 from tensmith.frontend.onnx.tensors import SCHEMA_TYPES
-from tensmith.frontend.onnx.values import Value
 from tensmith.ir.graph.node import Node
 
 OLDEST_OPSET = 7
@@ -19,7 +19,7 @@ ML_DOMAIN = "ai.onnx.ml"  # has opsets of its own
 NEWEST_ML_OPSET = 5
 
 # Takes the `OnnxCall`, then the node's inputs with None for an omitted one. Gives the outputs in order.
-Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
+Converter: TypeAlias = Callable[..., Marked | Sequence[Marked]]
 C = TypeVar("C", bound=Converter)
 
 _Option = OpSchema.FormalParameterOption

@@ -7,7 +7,6 @@ from typing import Any
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs, helper
 from onnx.defs import OpSchema
 
-from tensmith.base.dtypes import DType
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.frontend.onnx.ordering import node_name
 from tensmith.frontend.onnx.registry import (
@@ -20,9 +19,10 @@ from tensmith.frontend.onnx.registry import (
     STANDARD_DOMAINS,
     operator_name,
 )
+from tensmith.frontend.onnx.string_types import type_text
+from tensmith.frontend.onnx.strings import Map, Maps, Marked, Strings, decoded
 from tensmith.frontend.onnx.subgraphs import all_graphs
 from tensmith.frontend.onnx.tensors import TensorReader
-from tensmith.frontend.onnx.values import Value, form_of
 from tensmith.ir.graph.node import Node, require
 
 _Option = OpSchema.FormalParameterOption
@@ -99,7 +99,7 @@ def _schema(name: str, opset: int) -> OpSchema | None:
         return None
 
 
-def check_operands(schema: OpSchema, inputs: Sequence[Value | None], output_count: int) -> None:
+def check_operands(schema: OpSchema, inputs: Sequence[Marked | None], output_count: int) -> None:
     for what, count, least, most in (
         ("inputs", len(inputs), schema.min_input, schema.max_input),
         ("outputs", output_count, schema.min_output, schema.max_output),
@@ -107,21 +107,28 @@ def check_operands(schema: OpSchema, inputs: Sequence[Value | None], output_coun
         bound = f"at least {least}" if count < least else f"at most {most}"
         require(least <= count <= most, f"it has {count} {what}, but takes {bound}")
     formals = schema.inputs
-    first_of_type: dict[str, tuple[str, DType]] = {}
+    first_of_type: dict[str, tuple[str, object]] = {}
     for position, operand in enumerate(inputs):
         formal = formals[min(position, len(formals) - 1)]
         if operand is None:
             require(formal.option == _Option.Optional, f"its input {formal.name} is missing")
             continue
-        form = form_of(operand)
+        form = type_text(operand)
         shown = operand.dtype if isinstance(operand, Node) else form
-        require(str(form) in formal.types, f"its input {formal.name} cannot be {shown}")
+        require(form in formal.types, f"its input {formal.name} cannot be {shown}")
         if not formal.is_homogeneous:
             continue
-        name, dtype = first_of_type.setdefault(formal.type_str, (formal.name, operand.dtype))
+        own = (
+            "string"
+            if isinstance(operand, Strings)
+            else form
+            if isinstance(operand, Map | Maps)
+            else operand.dtype
+        )
+        name, dtype = first_of_type.setdefault(formal.type_str, (formal.name, own))
         require(
-            dtype is operand.dtype,
-            f"its inputs {name} and {formal.name} must have one type, but are {dtype} and {operand.dtype}",
+            dtype == own,
+            f"its inputs {name} and {formal.name} must have one type, but are {dtype} and {own}",
         )
 
 
@@ -150,8 +157,8 @@ def _value(attribute: AttributeProto, tensors: TensorReader) -> Any:
         case AttributeProto.SPARSE_TENSOR:
             return tensors.sparse(attribute.sparse_tensor)
         case AttributeProto.STRING:
-            return attribute.s.decode(errors="replace")
+            return decoded(attribute.s)
         case AttributeProto.STRINGS:
-            return tuple(text.decode(errors="replace") for text in attribute.strings)
+            return tuple(map(decoded, attribute.strings))
     value = helper.get_attribute_value(attribute)
     return tuple(value) if isinstance(value, list) else value

@@ -16,8 +16,10 @@ from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.frontend.onnx.call import Body, OnnxCall
 from tensmith.frontend.onnx.functions import standard_body
 from tensmith.frontend.onnx.ordering import execution_order, node_name
-from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS
+from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS, operator_name
 from tensmith.frontend.onnx.schemas import check_operands, find_schemas, read_attributes
+from tensmith.frontend.onnx.string_types import BodyMarks, marked_results, plain, string_operands
+from tensmith.frontend.onnx.strings import Map, Maps, Marked, Strings
 from tensmith.frontend.onnx.subgraphs import outer_names, own_names
 from tensmith.frontend.onnx.tensors import TensorReader
 from tensmith.frontend.onnx.values import Value
@@ -46,7 +48,7 @@ class Scope:
     model: ModelProto  # gives the opsets
     tensors: TensorReader
     budget: Budget
-    values: ChainMap[str, Value]
+    values: ChainMap[str, Marked]
 
     def add(self, node: NodeProto, name: str, schema: OpSchema | None) -> None:
         place = f"node {name!r} ({node.op_type})"
@@ -64,52 +66,73 @@ class Scope:
     def _convert(self, node: NodeProto, schema: OpSchema | None) -> None:
         start = next_serial()
         operands = [self.values[name] if name else None for name in node.input]
-        attributes = self._with_bodies(read_attributes(schema, node, self.tensors))
+        marks, stored = BodyMarks(operands), read_attributes(schema, node, self.tensors)
+        attributes = self._with_bodies(stored, marks)
         if schema is None:
-            require(all(isinstance(x, Node | None) for x in operands), "its inputs must be tensors")
+            require(
+                all(isinstance(x, Node | None) for x in operands), "its inputs must be tensors of numbers"
+            )
             self._define(node, start, CUSTOM_OPERATORS[node.domain, node.op_type](*operands, **attributes))
             return
+        if node.op_type == "Identity" and len(operands) == 1 and isinstance(operands[0], Map | Maps):
+            self._define(node, start, operands[0])  # exporters write this, though no schema allows it
+            return
         check_operands(schema, operands, len(node.output))
-        if convert := OPERATORS[schema.name].convert:
-            self._define(
-                node, start, convert(OnnxCall(schema.since_version, attributes, node.output), *operands)
-            )
+        strings = string_operands(schema, operands)
+        operands = [x.ids if isinstance(x, Strings) else x for x in operands]
+        if convert := OPERATORS[operator_name(node)].convert:
+            call = OnnxCall(schema.since_version, attributes, node.output, self.tensors.strings, strings)
+            converted = convert(call, *operands)
+            results = converted if isinstance(converted, Sequence) else [converted]
+            if any(isinstance(value, Body) for value in attributes.values()):
+                results = marks.results(results)
+            elif strings:
+                results = marked_results(schema, strings, results)
+            self._define(node, start, results)
             return
         body = standard_body(node, schema, [x if isinstance(x, Node) else None for x in operands])
         inner = Scope(body, self.tensors, self.budget, self.values)
         for each, its_schema in zip(body.graph.node, find_schemas(body, body.graph)):
             inner._convert(each, its_schema)
 
-    def _with_bodies(self, attributes: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _with_bodies(self, attributes: Mapping[str, Any], marks: BodyMarks) -> Mapping[str, Any]:
         return {
-            name: Body(value, partial(self._import_body, value)) if isinstance(value, GraphProto) else value
+            name: Body(value, partial(self._import_body, value, marks))
+            if isinstance(value, GraphProto)
+            else value
             for name, value in attributes.items()
         }
 
-    def _import_body(self, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
+    def _import_body(self, graph: GraphProto, marks: BodyMarks, arguments: Sequence[Value]) -> list[Value]:
         self.budget.spend(len(graph.node) + 1)
         names = [value.name for value in graph.input]
         initializers = self.tensors.inner_initializers(graph)
         fits = len(arguments) <= len(names) and initializers.keys() >= set(names[len(arguments) :])
         require(fits, f"its body must take {len(arguments)} inputs, but takes {len(names)}")
-        values = self.values.new_child({**initializers, **dict(zip(names, arguments))})
+        values = self.values.new_child({**initializers, **dict(zip(names, marks.enter(arguments)))})
         inner, schemas = Scope(self.model, self.tensors, self.budget, values), find_schemas(self.model, graph)
         for position in execution_order(graph.node, own_names(graph).union(outer_names(graph))):
             inner.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
-        return [values[value.name] for value in graph.output]
+        return marks.leave([values[value.name] for value in graph.output])
 
-    def _define(self, node: NodeProto, start: int, converted: Value | Sequence[Value]) -> None:
+    def _define(self, node: NodeProto, start: int, converted: Marked | Sequence[Marked]) -> None:
         results = converted if isinstance(converted, Sequence) else [converted]
         for position, name in enumerate(node.output):
             if name:
                 require(position < len(results), f"it does not give the output {name!r}")
-                if isinstance(result := results[position], Node):
-                    _require_addressable(result)
-                    # Later sizes rest on these checks, even where only the result's shape is ever used.
-                    made = (each for each in made_since(start, [result]) if each.serial >= start)
-                    current_block().checks += (check for each in made for check in each.checks)
-                    result = settle(result)
-                self.values[name] = result
+                self.values[name] = _settled(results[position], start)
+
+
+def _settled(result: Marked, start: int) -> Marked:
+    if isinstance(result, Strings) and isinstance(result.ids, Node):
+        return Strings(plain(_settled(result.ids, start)))
+    if not isinstance(result, Node):
+        return result
+    _require_addressable(result)
+    # Later sizes rest on these checks, even where only the result's shape is ever used.
+    made = (each for each in made_since(start, [result]) if each.serial >= start)
+    current_block().checks += (check for each in made for check in each.checks)
+    return settle(result)
 
 
 def _require_addressable(node: Node) -> None:

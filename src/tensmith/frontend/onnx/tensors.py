@@ -12,8 +12,9 @@ from tensmith.base import dtypes
 from tensmith.base.dtypes import DType
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.frontend.onnx.files import ModelFile, map_file
+from tensmith.frontend.onnx.strings import StringConstants, Strings, decoded
 from tensmith.ir.graph.evaluate import Array
-from tensmith.ir.graph.node import Node, constant, require
+from tensmith.ir.graph.node import Node, require
 from tensmith.ops.quantization import unpacked
 
 _DTYPES: dict[int, DType] = {
@@ -60,6 +61,7 @@ class TensorReader:
     def __init__(self, model: ModelFile) -> None:
         self._model = model
         self._files: dict[str, memoryview] = {}
+        self.strings = StringConstants()
 
     def initializers(self) -> dict[str, Array]:
         graph = self._model.outline.graph
@@ -76,8 +78,9 @@ class TensorReader:
             each.name: self.sub_byte(each, raw) for each, raw in stored if each.data_type in SUB_BYTE_TYPES
         }
 
-    def inner_initializers(self, graph: GraphProto) -> dict[str, Node]:
+    def inner_initializers(self, graph: GraphProto) -> dict[str, Node | Strings]:
         """All those of a graph inside a node."""
+        constant = self.strings.constant
         nodes = {tensor.values.name: constant(self.sparse(tensor)) for tensor in graph.sparse_initializer}
         return nodes | {
             each.name: self.sub_byte(each) if each.data_type in SUB_BYTE_TYPES else constant(self.dense(each))
@@ -107,6 +110,8 @@ class TensorReader:
             if indices.dtype.kind != "i" or (indices < 0).any():
                 raise IndexError("its indices must be whole numbers from 0 up")
             result = np.zeros(tuple(tensor.dims), values.dtype)
+            if values.dtype == object:
+                result[...] = ""
             if indices.ndim == 1:
                 result.reshape(-1)[indices] = values
             else:
@@ -116,6 +121,8 @@ class TensorReader:
         return result
 
     def _dense(self, tensor: TensorProto, raw: memoryview | None) -> Array:
+        if tensor.data_type == TensorProto.STRING:
+            return _strings(tensor)
         dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
         require(all(extent >= 0 for extent in shape), f"its shape {shape} has a negative size")
         needed = math.prod(shape) * dtype.itemsize
@@ -146,6 +153,13 @@ class TensorReader:
             f"{location!r} is truncated: it has {len(contents)} bytes, and needs {offset + length}",
         )
         return contents[offset : offset + length]
+
+
+def _strings(tensor: TensorProto) -> Array:
+    shape, count = tuple(tensor.dims), len(tensor.string_data)
+    fits = min(shape, default=0) >= 0 and math.prod(shape) == count
+    require(fits, f"it has {count} strings, but the shape {list(shape)}")
+    return np.fromiter(map(decoded, tensor.string_data), object, count).reshape(shape)
 
 
 def external_path(folder: Path | None, location: str) -> Path:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from onnx import TypeProto
+from onnx import TensorProto, TypeProto
 
 from tensmith.base.dtypes import DType, boolean, int64
 from tensmith.base.errors import UnsupportedError
@@ -81,9 +81,14 @@ def declared_form(type_: TypeProto) -> Form:
     sizes = tuple(
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in tensor.shape.dim
     )
-    return Form(
-        dtype_of(tensor.elem_type), is_sequence, is_optional, (sizes if tensor.HasField("shape") else None,)
-    )
+    dtype = int64 if holds_strings(type_) else dtype_of(tensor.elem_type)
+    return Form(dtype, is_sequence, is_optional, (sizes if tensor.HasField("shape") else None,))
+
+
+def holds_strings(type_: TypeProto) -> bool:
+    while (kind := type_.WhichOneof("value")) in ("optional_type", "sequence_type"):
+        type_ = getattr(type_, kind).elem_type
+    return type_.tensor_type.elem_type == TensorProto.STRING
 
 
 def to_tensors(values: Iterable[Value]) -> list[Node]:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from tensmith.ir.expr.size import Atom, Check, Size, Symbol, leaves
 from tensmith.ir.graph.node import Node, origin
 from tensmith.ir.graph.types import extents
+from tensmith.runtime.manifest import Text
 
 T = TypeVar("T")
 
@@ -18,6 +19,7 @@ class Graph:
     nodes: tuple[Node, ...]  # constants and operators, each after its inputs
     outputs: Mapping[str, Node]
     checks: tuple[Check, ...]
+    text: Text | None = None  # of an imported model that has strings or maps. Passes do not keep it
 
     @cached_property
     def users(self) -> Mapping[Node, Sequence[Node]]:

@@ -18,6 +18,7 @@ from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.device import Device, LoadedCode, Refusal, Vm, require_runnable
 from tensmith.runtime.heap import Heap, dtype_of
 from tensmith.runtime.marshalling import Packed
+from tensmith.runtime.signature import require_no_text
 from tensmith.runtime.trace import Recorder, Trace
 
 _WORD = np.dtype(np.int64)
@@ -40,6 +41,7 @@ class RunnerDevice(Device):
         return Invocation(perform, threads)
 
     def load(self, artifact: Artifact, threads: int | None, stack: ExitStack) -> LoadedCode:
+        require_no_text(artifact.manifest, "a runner")
         target = artifact.manifest.target
         require_runnable(artifact, self.target, self.runner.cpu_problem(target.features, target.vector_bytes))
         if names := artifact.manifest.host_functions:

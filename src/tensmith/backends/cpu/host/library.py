@@ -15,7 +15,7 @@ from tensmith.base.files import atomic_write
 from tensmith.runtime.abi import DTYPE_NAMES
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.manifest import Manifest
-from tensmith.runtime.signature import Signature, require_tensors, shape_text
+from tensmith.runtime.signature import Signature, require_no_text, require_tensors, shape_text
 
 # The weights go last, so that all else is near the code.
 _EMBEDDED = {"pool_image": "pool", "image": "image"} | {
@@ -36,6 +36,7 @@ def export_library(artifact: Artifact, path: Path) -> Path:
     manifest, name = artifact.manifest, library_name(path)
     if not (main := Signature(artifact)).exists:
         raise UnsupportedError("a library needs a function 'main' that takes and gives only tensors")
+    require_no_text(manifest, "a library")
     require_tensors((*main.inputs, *main.outputs), "a library")
     if manifest.host_functions:
         raise UnsupportedError(f"the program calls '{manifest.host_functions[0]}', which needs Python")

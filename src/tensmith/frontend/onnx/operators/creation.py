@@ -1,9 +1,11 @@
 """Constants, and tensors made from sizes."""
 
+import numpy as np
+
 from tensmith.base.dtypes import float32, int64
-from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall, axis_of
 from tensmith.frontend.onnx.registry import converts
+from tensmith.frontend.onnx.strings import Strings
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.expr.size import ceil_div, maximum
 from tensmith.ir.graph.node import Node, constant, require
@@ -14,13 +16,13 @@ from tensmith.ops.movement import along, expand, reshaped, sliced
 from tensmith.ops.precision import convert, rounds_once
 
 
-@converts("Constant", refuses="strings")
-def constant_(call: OnnxCall) -> Node:
+@converts("Constant")
+def constant_(call: OnnxCall) -> Node | Strings:
     require(len(call.attributes) == 1, f"it needs one value, but has {len(call.attributes)}")
     ((name, value),) = call.attributes.items()
-    if "string" in name:
-        raise UnsupportedError("strings are not supported")
-    return constant(value, float32 if "float" in name else int64 if "int" in name else None)
+    if "string" in name or name.endswith("value"):
+        return call.strings.constant(np.array(value, object) if "string" in name else value)
+    return constant(value, float32 if "float" in name else int64)
 
 
 @converts("ConstantOfShape", fixed=("input",))

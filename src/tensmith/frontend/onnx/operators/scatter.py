@@ -1,5 +1,6 @@
 """Operators that write at indices."""
 
+from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall, axis_of
 from tensmith.frontend.onnx.operators.windows import read_spread
 from tensmith.frontend.onnx.registry import converts
@@ -20,6 +21,8 @@ _REDUCTIONS: dict[str, ops.Reduction] = {
 
 
 def _reduction(call: OnnxCall) -> ops.Reduction:
+    if call.string_operands and call.get("reduction", "none") != "none":
+        raise UnsupportedError("a reduction of strings is not supported")
     return _REDUCTIONS[call.choice("reduction", *_REDUCTIONS)]
 
 

@@ -2,11 +2,14 @@
 
 from itertools import accumulate
 
+from onnx import TensorProto
+
 from tensmith.base.dtypes import boolean, float32, int64
 from tensmith.frontend.onnx.call import OnnxCall, axis_of
 from tensmith.frontend.onnx.registry import converts
+from tensmith.frontend.onnx.strings import Strings
 from tensmith.frontend.onnx.tensors import dtype_of
-from tensmith.frontend.onnx.values import Maybe, Value, contents, declared_form, only_tensors
+from tensmith.frontend.onnx.values import Maybe, Value, contents, declared_form, holds_strings, only_tensors
 from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum
 from tensmith.ir.graph.node import Node, require
 from tensmith.ops import sequences as ops
@@ -30,7 +33,9 @@ def _position(call: OnnxCall, position: Node | None, length: Size, limit: Size) 
 
 
 @converts("SequenceEmpty")
-def sequence_empty(call: OnnxCall) -> Items:
+def sequence_empty(call: OnnxCall) -> Items | Strings:
+    if call.get("dtype") == TensorProto.STRING:
+        return Strings(Listed(int64))
     return Listed(dtype_of(call["dtype"]) if call.get("dtype") else float32)
 
 
@@ -111,14 +116,15 @@ def sequence_map(call: OnnxCall, first: Items, *others: Items | Node) -> list[It
 
 
 @converts("Optional")
-def optional(call: OnnxCall, value: Items | Node | None = None) -> Maybe:
+def optional(call: OnnxCall, value: Items | Node | None = None) -> Maybe | Strings:
     if isinstance(value, Node):
         return Maybe(scalar(1, boolean), Listed(value.dtype, (value,)), False)
     if value is not None:
         return Maybe(scalar(1, boolean), value, True)
     require(call.get("type") is not None, "it needs an input or a type")
     form = declared_form(call["type"])
-    return Maybe(scalar(0, boolean), Listed(form.dtype), form.is_sequence)
+    empty = Maybe(scalar(0, boolean), Listed(form.dtype), form.is_sequence)
+    return Strings(empty) if holds_strings(call["type"]) else empty
 
 
 @converts("OptionalHasElement")

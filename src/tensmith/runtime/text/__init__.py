@@ -1,0 +1,1 @@
+"""Strings and maps, which compiled code knows only as numbers. Only a model that has some imports this."""
