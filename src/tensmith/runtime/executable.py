@@ -21,6 +21,7 @@ from tensmith.runtime.cpu.pool import checked_threads
 from tensmith.runtime.device import Device, LoadedCode
 from tensmith.runtime.driver import Driver
 from tensmith.runtime.functions import ProcedureFunction, StraightFunction, load_functions
+from tensmith.runtime.manifest import TEXT_FUNCTION
 from tensmith.runtime.marshalling import Marshaller
 from tensmith.runtime.requests import HostCallable, HostFunctions, require_no_callbacks
 from tensmith.runtime.signature import Signature
@@ -178,7 +179,9 @@ class Executable(Closeable):
         if not self.manifest.text:
             return main
         from tensmith.runtime.text.function import TextFunction  # keeps `import tensmith` quick
+        from tensmith.runtime.text.host import serve
 
+        self._host.bind(TEXT_FUNCTION, partial(serve, self.manifest.sites))
         return TextFunction(main, self.manifest.text)
 
     def _runnable_code(self) -> LoadedCode:

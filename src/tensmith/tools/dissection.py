@@ -53,6 +53,8 @@ class Dissection:
         self.original = Source(source).read()
         self.file = inline_functions(self.original)
         self.graph, values = import_values(self.file, widen_lone_sizes(self.file, shapes))
+        if self.graph.text:
+            raise UnsupportedError("this handles only numbers, and the model has strings or maps")
         outline = self.file.outline.graph
         if other := [each.name for each in (*outline.input, *outline.output) if each.name not in values]:
             raise UnsupportedError(f"this needs tensors for inputs and outputs, and {other[0]!r} is not one")

@@ -73,7 +73,7 @@ def test_a_malformed_graph_is_reported_with_its_node(body, message):
     ("body", "message"),
     [
         ("y = Squeeze(open)", "rank of squeezed"),
-        ("y = Cast <to = 8> (x)", "string is not supported"),
+        ("y = Cast <to = 14> (x)", "complex64 is not supported"),
         ("y = ConstantOfShape(huge)", "too large"),
         (f"s = Constant <value_ints = {[1] * 17}> () y = Expand(x, s)", "17 axes"),
         (f"y = MaxPool <kernel_shape = [1, 1], strides = [1, {2**40}]> (image)", "strides.*too large"),

@@ -24,7 +24,7 @@ C = TypeVar("C", bound=Converter)
 
 _Option = OpSchema.FormalParameterOption
 _MOST_VARIADIC = 192
-_ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", tuple: "INTS"}
+_ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", tuple: "INTS", list: "STRINGS"}
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,18 @@ def _formals(parameter: inspect.Parameter) -> list[OpSchema.FormalParameter]:
 
 
 def extension(
-    name: str, *, outputs: int = 1, fixed: tuple[str, ...] = (), refuses: str = "", **attributes: Any
+    name: str,
+    *,
+    outputs: int = 1,
+    fixed: tuple[str, ...] = (),
+    refuses: str = "",
+    strings: bool = False,
+    **attributes: Any,
 ) -> Callable[[C], C]:
     """Register one of ONNX Runtime's own operators. Each attribute is a default, or a type if it has none.
 
-    The converter's parameters are its inputs, and one whose type includes None is optional.
+    The converter's parameters are its inputs, and one whose type includes None is optional. They hold
+    numbers, unless it takes `strings`.
     """
 
     def register(convert: C) -> C:
@@ -93,7 +100,8 @@ def extension(
             OpSchema.FormalParameter(f"y{n}", "y", param_option=_Option.Optional if n else _Option.Single)
             for n in range(outputs)
         ]
-        types = [(each, list(SCHEMA_TYPES.values()), "") for each in (*(x.name for x in inputs), "y")]
+        allowed = ["tensor(string)"] if strings else list(SCHEMA_TYPES.values())
+        types = [(each, allowed, "") for each in (*(x.name for x in inputs), "y")]
         formals = [
             OpSchema.Attribute(key, getattr(OpSchema.AttrType, _ATTRIBUTE_TYPES[value]), required=False)
             if isinstance(value, type)

@@ -16,7 +16,7 @@ from tensmith.runtime.manifest import TEXT_FUNCTION, Text, TextPort, values_name
 
 _STRING = "tensor(string)"
 # Their schemas take strings, but they would do arithmetic on the ids.
-_COMPUTING = ("Col2Im", "GridSample", "Resize", "Upsample", "Cast", "CastLike", "Unique", "TfIdfVectorizer")
+_COMPUTING = ("Col2Im", "GridSample", "Resize", "Upsample")
 
 
 def type_text(value: Marked) -> str:

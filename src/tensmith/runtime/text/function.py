@@ -12,6 +12,7 @@ from tensmith.runtime.functions import ProcedureFunction, StraightFunction
 from tensmith.runtime.manifest import Text, TextPort, values_name
 from tensmith.runtime.signature import TensorInfo
 from tensmith.runtime.text import ports
+from tensmith.runtime.text.host import TABLE
 from tensmith.runtime.text.table import Constants, StringTable
 
 _OBJECT = np.dtype(object)
@@ -35,7 +36,11 @@ class TextFunction:
         table = StringTable(self._constants)
         if self._text.inputs and isinstance(feeds, Mapping):
             feeds = self._encoded(feeds, table)
-        results: list[Any] = self._inner.run(driver, feeds, threads)
+        token = TABLE.set(table)
+        try:
+            results: list[Any] = self._inner.run(driver, feeds, threads)
+        finally:
+            TABLE.reset(token)
         for place in self._strings:
             results[place] = ports.decode(results[place], table)
         for place, zipper in self._maps:

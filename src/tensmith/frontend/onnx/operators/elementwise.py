@@ -4,11 +4,14 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
+from onnx import TensorProto
 
 from tensmith.base.dtypes import DType, boolean, float64, int64
 from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.registry import converts
+from tensmith.frontend.onnx.string_requests import to_numbers, to_strings
+from tensmith.frontend.onnx.strings import Strings
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.graph.node import Node
 from tensmith.ops import arithmetic, bits, remainder, transcendental
@@ -88,15 +91,21 @@ def bit_shift(call: OnnxCall, x: Node, distance: Node) -> Node:
 
 
 @converts("Cast")
-def cast(call: OnnxCall, x: Node) -> Node:
+def cast(call: OnnxCall, x: Node) -> Node | Strings:
+    if call["to"] == TensorProto.STRING:
+        return Strings(x if call.string_operands else to_strings(x))
+    if call.string_operands:
+        return to_numbers(x, dtype_of(call["to"]))
     return convert(x, dtype_of(call["to"]))
 
 
 @converts("CastLike")
-def cast_like(call: OnnxCall, x: Node, like: Node) -> Node:
+def cast_like(call: OnnxCall, x: Node, like: Node) -> Node | Strings:
+    if 1 in call.string_operands:
+        return Strings(x if 0 in call.string_operands else to_strings(x))
     if stored_bits(like) < like.dtype.bits:
         raise UnsupportedError("casting to a type of fewer than 8 bits is not supported")
-    return convert(x, like.dtype)
+    return to_numbers(x, like.dtype) if call.string_operands else convert(x, like.dtype)
 
 
 @converts("Erf")

@@ -3,6 +3,7 @@
 from tensmith.base.dtypes import float32, int64
 from tensmith.frontend.onnx.call import OnnxCall, axis_of
 from tensmith.frontend.onnx.registry import converts
+from tensmith.frontend.onnx.string_requests import for_each
 from tensmith.ir.expr.size import product
 from tensmith.ir.graph.node import Node, require
 from tensmith.ops import data_sizes, ordering
@@ -41,7 +42,7 @@ def compress(call: OnnxCall, x: Node, condition: Node) -> Node:
 @converts("Unique")
 def unique(call: OnnxCall, x: Node) -> list[Node]:
     x, axis = _with_axis(call, x)
-    rows = moved(x, axis, 0)
+    rows = moved(for_each("rank", x) if call.string_operands and call.flag("sorted") else x, axis, 0)
     firsts, groups, counts = data_sizes.distinct_rows(
         reshaped(rows, (rows.shape[0], product(rows.shape[1:])))
     )
