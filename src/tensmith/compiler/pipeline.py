@@ -69,7 +69,7 @@ def compile_graph(
     _require_inputs(graph, donated)
     observer = observer or Observer()
     program = lower(optimise(graph, backend, observer), Shared(backend, tuning, graph.nodes), observer)
-    contents = Contents({"main": program}, donated=donated, byte_types=graph.byte_types)
+    contents = Contents({"main": program}, donated=donated, byte_types=graph.byte_types, text=graph.text)
     write_artifact(contents, backend, file, observer)
 
 
@@ -90,12 +90,15 @@ def compile_module(
         return lower(optimise(region.graph, backend, observer, region.symbols), shared, observer)
 
     contents = compile_regions(module, compile_region, shared.weights)
-    byte_types = main.graph.byte_types if (main := module.functions.get("main")) else {}
-    write_artifact(replace(contents, donated=donated, byte_types=byte_types), backend, file, observer)
+    if main := module.functions.get("main"):
+        contents = replace(contents, byte_types=main.graph.byte_types, text=main.graph.text)
+    write_artifact(replace(contents, donated=donated), backend, file, observer)
     return debug_functions(module)
 
 
 def _require_inputs(graph: Graph, donated: Collection[str]) -> None:
     tensors = [node.name for node in graph.inputs if node.structure is None]
+    if text := [name for name in donated if graph.text and name in graph.text.inputs]:
+        raise InputError(f"donate names {text[0]!r}, but only arrays of numbers can be overwritten")
     if unknown := [name for name in donated if name not in tensors]:
         raise InputError(f"donate names {unknown[0]!r}, but the inputs that are tensors are {tensors}")

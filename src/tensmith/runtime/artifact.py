@@ -22,7 +22,7 @@ from tensmith.runtime.manifest import Manifest
 FORMAT = 2  # the newest that this release reads
 # An artifact has the oldest format that can describe it.
 FIRST_FORMAT = 1
-BYTE_TYPES_FORMAT = 2  # an input or an output may have a `ByteType`
+SECOND_FORMAT = 2  # adds `ByteType`s, strings and maps
 
 _MAGIC = b"\x89TSM\r\n\x1a\n"  # as in PNG, a transfer in text mode would change it
 _HEADER = struct.Struct("<8sQ")  # the magic and the format

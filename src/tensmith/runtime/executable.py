@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from numpy.typing import NDArray
 
@@ -22,13 +22,16 @@ from tensmith.runtime.cpu.pool import checked_threads
 from tensmith.runtime.device import Device, LoadedCode
 from tensmith.runtime.driver import Driver
 from tensmith.runtime.functions import ProcedureFunction, StraightFunction, load_functions
-from tensmith.runtime.manifest import Manifest
+from tensmith.runtime.manifest import TEXT_FUNCTION, Manifest
 from tensmith.runtime.marshalling import Marshaller
 from tensmith.runtime.out_arrays import OutArrays
 from tensmith.runtime.requests import HostCallable, HostFunctions, require_no_callbacks
 from tensmith.runtime.signature import Signature
 from tensmith.runtime.trace import CallHook, Recorder, Trace
 from tensmith.runtime.values import Closure, Value
+
+if TYPE_CHECKING:
+    from tensmith.runtime.text.function import TextFunction
 
 T = TypeVar("T")
 
@@ -78,7 +81,7 @@ class Executable(Closeable):
             for name, function in (host_functions or {}).items():
                 self.bind(name, function)
             self._functions = load_functions(self._artifact, self._marshaller, self._host)
-            self._main = main if (main := self._functions.get("main")) and main.signature.exists else None
+            self._main = self._load_main()
             signature = self._main.signature if self._main else Signature()
             self.inputs, self.outputs = signature.inputs, signature.outputs
             self._resource = Resource(
@@ -208,6 +211,17 @@ class Executable(Closeable):
         if self.seed is not None:
             vm.seed = (self.seed + _SEED_STEP * next(self._drivers.serials) + 2**63) % 2**64 - 2**63
         return Driver(self.manifest, self._device, vm)
+
+    def _load_main(self) -> "StraightFunction | ProcedureFunction | TextFunction | None":
+        if (main := self._functions.get("main")) is None or not main.signature.exists:
+            return None
+        if not self.manifest.text:
+            return main
+        from tensmith.runtime.text.function import TextFunction  # keeps `import tensmith` quick
+        from tensmith.runtime.text.host import serve
+
+        self._host.bind(TEXT_FUNCTION, partial(serve, self.manifest.sites))
+        return TextFunction(main, self.manifest.text)
 
     def _runnable_code(self) -> LoadedCode:
         if self._refusal:

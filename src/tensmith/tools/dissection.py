@@ -53,6 +53,8 @@ class Dissection:
         self.original = Source(source).read()
         self.file = inline_functions(self.original)
         self.graph, values = import_values(self.file, widen_lone_sizes(self.file, shapes))
+        if self.graph.text:
+            raise UnsupportedError("this handles only numbers, and the model has strings or maps")
         outline = self.file.outline.graph
         for name, form in self.graph.byte_types.items():
             raise UnsupportedError(f"this does not handle {form}, which is the type of {name!r}")

@@ -14,6 +14,7 @@ from tensmith.ir.graph.graph import Graph
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.regions import Region
 from tensmith.ir.loop.nodes import Function
+from tensmith.runtime.manifest import Text
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +82,7 @@ class Contents:
     procedures: Procedures | None = None
     donated: Collection[str] = ()  # the inputs of "main" that a run may overwrite
     byte_types: Mapping[str, ByteType] = field(default_factory=dict)  # as in its `Graph`
+    text: Text | None = None
 
     @property
     def programs(self) -> list[Program]:

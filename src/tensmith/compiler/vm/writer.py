@@ -15,7 +15,7 @@ from tensmith.compiler.vm.lowering import lower
 from tensmith.compiler.vm.program import Buffer, Contents, Program
 from tensmith.ir.expr.size import forget_results
 from tensmith.ir.graph.node import forget_formulas
-from tensmith.runtime.artifact import BYTE_TYPES_FORMAT, FIRST_FORMAT, ArtifactWriter
+from tensmith.runtime.artifact import FIRST_FORMAT, SECOND_FORMAT, ArtifactWriter
 from tensmith.runtime.manifest import FunctionEntry
 
 _PIECE_BYTES = 4 << 20  # of a weight, made contiguous at a time
@@ -25,7 +25,7 @@ def write_artifact(source: Program | Contents, backend: Backend, file: BinaryIO,
     """A lone program becomes the function "main"."""
     contents = source if isinstance(source, Contents) else Contents({"main": source})
     code = backend.code(contents, observer)
-    writer = ArtifactWriter(file, BYTE_TYPES_FORMAT if contents.byte_types else FIRST_FORMAT)
+    writer = ArtifactWriter(file, SECOND_FORMAT if contents.byte_types or contents.text else FIRST_FORMAT)
     with writer.section("weights"):
         listing = Listing(code.manifest, code.kernels, _write_weights(contents, writer, observer))
     lower(contents, listing)
@@ -43,6 +43,8 @@ def write_artifact(source: Program | Contents, backend: Backend, file: BinaryIO,
         code.manifest.objects = [(writer.append([data]), len(data)) for data in code.objects]
     calls = (call for program in contents.programs for call in program.calls)
     code.manifest.scratchpad_bytes = max((call.scratchpad_bytes for call in calls), default=0)
+    if contents.text:
+        code.manifest.text = contents.text
     forget_results()
     forget_formulas()
     writer.finish(code.manifest)

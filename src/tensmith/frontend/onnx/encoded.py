@@ -16,6 +16,7 @@ from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.operators import quantization
 from tensmith.frontend.onnx.registry import Converter
+from tensmith.frontend.onnx.strings import Marked
 from tensmith.frontend.onnx.tensors import BYTE_TYPES, Encoded
 from tensmith.frontend.onnx.values import Value
 from tensmith.ir.graph.evaluate import evaluate
@@ -26,7 +27,7 @@ from tensmith.ops.elementwise import bitwise_and
 from tensmith.ops.precision import convert
 from tensmith.ops.quantization import saturate
 
-Named: TypeAlias = Value | Encoded  # what a name in a graph stands for
+Named: TypeAlias = Marked | Encoded  # what a name in a graph stands for
 Results: TypeAlias = Named | Sequence[Named]
 
 _CODES = {form: code for code, form in BYTE_TYPES.items()}
@@ -140,7 +141,7 @@ def _dequantize(usual: Converter, call: OnnxCall, *operands: Named | None) -> Re
     return usual(call, *map(_number, operands))
 
 
-def _qlinear_matmul(usual: Converter, call: OnnxCall, *operands: Named) -> Results:
+def _qlinear_matmul(usual: Converter, call: OnnxCall, *operands: Node | Encoded) -> Results:
     steps, dtype = quantization.float_qlinear_matmul(call, *map(_number, operands)), operands[-1].dtype
     return _as(call, steps, dtype) if isinstance(dtype, ByteType) else saturate(steps, None, dtype)
 

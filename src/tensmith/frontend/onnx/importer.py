@@ -16,15 +16,17 @@ from tensmith.frontend.onnx.idioms import recognise_idioms
 from tensmith.frontend.onnx.inputs import as_donated, import_inputs
 from tensmith.frontend.onnx.ordering import execution_order, node_name
 from tensmith.frontend.onnx.rank_choice import Imported, import_with_ranks
-from tensmith.frontend.onnx.registry import OPERATORS
+from tensmith.frontend.onnx.registry import OPERATORS, operator_name
 from tensmith.frontend.onnx.schemas import find_schemas, warn_of_newer_opset
 from tensmith.frontend.onnx.scope import Budget, Scope
+from tensmith.frontend.onnx.string_types import describe_text, marked_inputs, output_value, without_maps
+from tensmith.frontend.onnx.strings import Strings
 from tensmith.frontend.onnx.subgraphs import count_nodes, own_names
 from tensmith.frontend.onnx.tensors import BYTE_TYPES, Encoded, TensorReader, dtype_of
 from tensmith.frontend.onnx.values import from_interface, to_interface
 from tensmith.frontend.pins import Pins
 from tensmith.ir.graph.graph import Graph, trace
-from tensmith.ir.graph.node import Node, constant, require
+from tensmith.ir.graph.node import Node, require
 from tensmith.ops.blocks import Block
 
 FIRST_IR_WITH_DEFAULTS = 4  # before it, every initializer had to be listed as an input
@@ -65,14 +67,18 @@ def import_values(
     if model.outline.ir_version >= FIRST_IR_WITH_DEFAULTS:  # a default gives way, unless it decides a shape
         fixed &= _needed_at_compile_time([(graph.node[position], schemas[position]) for position in order])
     declared = [value for value in graph.input if value.name not in fixed and value.name not in encoded]
-    inputs = import_inputs(declared, arrays, {} if shapes is None else shapes)
+    flat = without_maps(declared)
+    defaults = {x.name: tensors.strings.encoded(arrays[x.name]) for x in flat if x.name in arrays}
+    inputs = import_inputs(flat, defaults, {} if shapes is None else shapes)
     inputs = [as_donated(node) if node.name in donated else node for node in inputs]
 
     def attempt() -> Imported:
-        values: dict[str, Named] = {**{name: constant(array) for name, array in arrays.items()}, **encoded}
+        values: dict[str, Named] = {name: tensors.strings.constant(array) for name, array in arrays.items()}
+        values |= encoded
         scope = Scope(model.outline, tensors, Budget(_REIMPORTS * (size + 10)), ChainMap(values))
         with Block().open() as block:
-            values |= {value.name: _input(value, node) for value, node in zip(declared, inputs)}
+            values |= {value.name: _input(value, node) for value, node in zip(flat, inputs)}
+            values |= (marked := marked_inputs(declared, values))
             for position in order:
                 scope.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
             results = {value.name: _output(value, values) for value in graph.output}
@@ -80,7 +86,9 @@ def import_values(
         named = {name: x for name, value in values.items() if isinstance(x := widened(value), Node)}
         ports = {**{value.name: values[value.name] for value in declared}, **results}
         byte_types = {name: x.dtype for name, x in ports.items() if isinstance(x, Encoded)}
-        return replace(trace(inputs, outputs, block.checks, block.kept), byte_types=byte_types), named
+        traced = trace(inputs, outputs, block.checks, block.kept)
+        text = describe_text(traced, marked, values, tensors.strings)
+        return replace(traced, byte_types=byte_types, text=text), named
 
     return import_with_ranks(attempt, graph, answers)
 
@@ -105,7 +113,7 @@ def _needed_at_compile_time(steps: Sequence[tuple[NodeProto, OpSchema | None]]) 
     for node, schema in reversed(steps):
         if not needed.isdisjoint(filter(None, node.output)) and node.op_type not in ("Shape", "Size"):
             needed.update(node.input)
-        elif schema is not None and (fixed := OPERATORS[schema.name].fixed):
+        elif schema is not None and (fixed := OPERATORS[operator_name(node)].fixed):
             needed.update(name for name, formal in zip(node.input, schema.inputs) if formal.name in fixed)
     return needed
 
@@ -114,9 +122,12 @@ def _output(declared: ValueInfoProto, values: Mapping[str, Named]) -> Node | Enc
     """Declared shapes are often stale, and are ignored. A wrong type is an error."""
     name, code = declared.name, declared.type.tensor_type.elem_type
     require(isinstance(name, str) and name in values, f"nothing defines the output {name!r}")
-    value = values[name] if code in BYTE_TYPES else widened(values[name])
+    given = values[name] if code in BYTE_TYPES else widened(values[name])
+    value = given if isinstance(given, Encoded) else output_value(name, declared.type, given)
     try:
-        dtype = BYTE_TYPES.get(code) or dtype_of(code) if code else value.dtype
+        dtype = (
+            BYTE_TYPES.get(code) or dtype_of(code) if code and not isinstance(given, Strings) else value.dtype
+        )
     except TensmithError as error:
         raise type(error)(f"output {name!r}: {error}") from None
     if dtype is not value.dtype:

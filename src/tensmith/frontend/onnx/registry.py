@@ -8,16 +8,18 @@ from typing import Any, TypeAlias, TypeVar
 from onnx import GraphProto, NodeProto, helper
 from onnx.defs import OpSchema
 
+from tensmith.frontend.onnx.strings import Marked
 from tensmith.frontend.onnx.tensors import SCHEMA_TYPES
-from tensmith.frontend.onnx.values import Value
 from tensmith.ir.graph.node import Node
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # every converter has been checked against its schemas up to this one
 STANDARD_DOMAINS = ("", "ai.onnx")
+ML_DOMAIN = "ai.onnx.ml"  # has opsets of its own
+NEWEST_ML_OPSET = 5
 
 # Takes the `OnnxCall`, then the node's inputs with None for an omitted one. Gives the outputs in order.
-Converter: TypeAlias = Callable[..., Value | Sequence[Value]]
+Converter: TypeAlias = Callable[..., Marked | Sequence[Marked]]
 C = TypeVar("C", bound=Converter)
 
 _Option = OpSchema.FormalParameterOption
@@ -56,7 +58,7 @@ def _family(convert: Converter) -> str:
 
 
 def converts(name: str, *, fixed: tuple[str, ...] = (), refuses: str = "") -> Callable[[C], C]:
-    """Register the converter of an operator in ONNX's standard domain."""
+    """Register the converter of one of ONNX's operators: "Relu", or "ai.onnx.ml.Scaler"."""
 
     def register(convert: C) -> C:
         _add(name, Entry(convert, _family(convert), fixed, refuses))
@@ -78,11 +80,18 @@ def _formals(parameter: inspect.Parameter) -> list[OpSchema.FormalParameter]:
 
 
 def extension(
-    name: str, *, outputs: int = 1, fixed: tuple[str, ...] = (), refuses: str = "", **attributes: Any
+    name: str,
+    *,
+    outputs: int = 1,
+    fixed: tuple[str, ...] = (),
+    refuses: str = "",
+    strings: bool = False,
+    **attributes: Any,
 ) -> Callable[[C], C]:
     """Register one of ONNX Runtime's own operators. Each attribute is a default, or a type if it has none.
 
-    The converter's parameters are its inputs, and one whose type includes None is optional.
+    The converter's parameters are its inputs, and one whose type includes None is optional. They hold
+    numbers, unless it takes `strings`.
     """
 
     def register(convert: C) -> C:
@@ -92,7 +101,8 @@ def extension(
             OpSchema.FormalParameter(f"y{n}", "y", param_option=_Option.Optional if n else _Option.Single)
             for n in range(outputs)
         ]
-        types = [(each, list(SCHEMA_TYPES.values()), "") for each in (*(x.name for x in inputs), "y")]
+        allowed = ["tensor(string)"] if strings else list(SCHEMA_TYPES.values())
+        types = [(each, allowed, "") for each in (*(x.name for x in inputs), "y")]
         formals = [
             OpSchema.Attribute(key, getattr(OpSchema.AttrType, _ATTRIBUTE_TYPES[value]), required=False)
             if value in _ATTRIBUTE_TYPES

@@ -8,20 +8,23 @@ from typing import Any
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs, helper
 from onnx.defs import OpSchema
 
-from tensmith.base.dtypes import DType
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.frontend.onnx.ordering import node_name
 from tensmith.frontend.onnx.registry import (
     CUSTOM_OPERATORS,
+    ML_DOMAIN,
+    NEWEST_ML_OPSET,
     NEWEST_OPSET,
     OLDEST_OPSET,
     OPERATORS,
     STANDARD_DOMAINS,
     operator_name,
 )
+from tensmith.frontend.onnx.string_types import type_text
+from tensmith.frontend.onnx.strings import Map, Maps, Marked, Strings, decoded
 from tensmith.frontend.onnx.subgraphs import all_graphs
 from tensmith.frontend.onnx.tensors import BYTE_TYPES, Encoded, TensorReader
-from tensmith.frontend.onnx.values import Form, Value, form_of
+from tensmith.frontend.onnx.values import Form
 from tensmith.ir.graph.node import Node, require
 
 _Option = OpSchema.FormalParameterOption
@@ -49,6 +52,9 @@ def find_schemas(model: ModelProto, graph: GraphProto) -> list[OpSchema | None]:
         if operator_name(node) not in OPERATORS:
             schemas.append(None)
             continue
+        if node.domain == ML_DOMAIN:
+            schemas.append(_ml_schema(model, node, position))
+            continue
         schema = OPERATORS[operator_name(node)].schema or _schema(node.op_type, opset)
         if schema is None:
             reason = f"does not exist in opset {opset}" if versions else "needs the standard operator set"
@@ -70,11 +76,23 @@ def warn_of_newer_opset(model: ModelProto) -> None:
         )
 
 
+def _ml_schema(model: ModelProto, node: NodeProto, position: int) -> OpSchema:
+    opset = max((entry.version for entry in model.opset_import if entry.domain == ML_DOMAIN), default=0)
+    where = f"node {node_name(node, position)!r}: {node.op_type}"
+    if opset > NEWEST_ML_OPSET:
+        raise UnsupportedError(f"{where} is of {ML_DOMAIN} opset {opset}; the newest is {NEWEST_ML_OPSET}")
+    try:
+        # As in ONNX Runtime, a model that does not import the domain gets its newest opset.
+        return defs.get_schema(node.op_type, opset if opset > 0 else NEWEST_ML_OPSET, ML_DOMAIN)
+    except defs.SchemaError:
+        raise ModelError(f"{where} does not exist in {ML_DOMAIN} opset {opset}") from None
+
+
 def _refusal(node: NodeProto, opset: int) -> str | None:
     entry = OPERATORS.get(operator_name(node))
     if entry is None:
         return None if (node.domain, node.op_type) in CUSTOM_OPERATORS else str(operator_name(node)) or "''"
-    if entry.schema is not None:
+    if entry.schema is not None or node.domain == ML_DOMAIN:
         return None
     # An opset outside the known range is fine for the operators that are the same in it.
     schema = _schema(node.op_type, opset)
@@ -99,7 +117,7 @@ def _schema(name: str, opset: int) -> OpSchema | None:
         return None
 
 
-def check_operands(schema: OpSchema, inputs: Sequence[Value | Encoded | None], output_count: int) -> None:
+def check_operands(schema: OpSchema, inputs: Sequence[Marked | Encoded | None], output_count: int) -> None:
     for what, count, least, most in (
         ("inputs", len(inputs), schema.min_input, schema.max_input),
         ("outputs", output_count, schema.min_output, schema.max_output),
@@ -107,21 +125,28 @@ def check_operands(schema: OpSchema, inputs: Sequence[Value | Encoded | None], o
         bound = f"at least {least}" if count < least else f"at most {most}"
         require(least <= count <= most, f"it has {count} {what}, but takes {bound}")
     formals = schema.inputs
-    first_of_type: dict[str, tuple[str, DType]] = {}
+    first_of_type: dict[str, tuple[str, object]] = {}
     for position, operand in enumerate(inputs):
         formal = formals[min(position, len(formals) - 1)]
         if operand is None:
             require(formal.option == _Option.Optional, f"its input {formal.name} is missing")
             continue
-        form = Form(operand.dtype) if isinstance(operand, Encoded) else form_of(operand)
+        form = str(Form(operand.dtype)) if isinstance(operand, Encoded) else type_text(operand)
         shown = operand.dtype if isinstance(operand, Node | Encoded) else form
-        require(str(form) in formal.types, f"its input {formal.name} cannot be {shown}")
+        require(form in formal.types, f"its input {formal.name} cannot be {shown}")
         if not formal.is_homogeneous:
             continue
-        name, dtype = first_of_type.setdefault(formal.type_str, (formal.name, operand.dtype))
+        own = (
+            "string"
+            if isinstance(operand, Strings)
+            else form
+            if isinstance(operand, Map | Maps)
+            else operand.dtype
+        )
+        name, dtype = first_of_type.setdefault(formal.type_str, (formal.name, own))
         require(
-            dtype is operand.dtype,
-            f"its inputs {name} and {formal.name} must have one type, but are {dtype} and {operand.dtype}",
+            dtype == own,
+            f"its inputs {name} and {formal.name} must have one type, but are {dtype} and {own}",
         )
 
 
@@ -152,8 +177,8 @@ def _value(attribute: AttributeProto, tensors: TensorReader) -> Any:
         case AttributeProto.SPARSE_TENSOR:
             return tensors.sparse(attribute.sparse_tensor)
         case AttributeProto.STRING:
-            return attribute.s.decode(errors="replace")
+            return decoded(attribute.s)
         case AttributeProto.STRINGS:
-            return tuple(text.decode(errors="replace") for text in attribute.strings)
+            return tuple(map(decoded, attribute.strings))
     value = helper.get_attribute_value(attribute)
     return tuple(value) if isinstance(value, list) else value

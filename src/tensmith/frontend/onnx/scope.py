@@ -27,8 +27,10 @@ from tensmith.frontend.onnx.encoded import (
 )
 from tensmith.frontend.onnx.functions import standard_body
 from tensmith.frontend.onnx.ordering import execution_order, node_name
-from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS
+from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS, operator_name
 from tensmith.frontend.onnx.schemas import check_operands, find_schemas, read_attributes
+from tensmith.frontend.onnx.string_types import BodyMarks, marked_results, string_operands
+from tensmith.frontend.onnx.strings import Map, Maps, Strings
 from tensmith.frontend.onnx.subgraphs import outer_names, own_names
 from tensmith.frontend.onnx.tensors import TensorReader
 from tensmith.ir.graph.node import Node, next_serial, origin, require
@@ -74,55 +76,77 @@ class Scope:
     def _convert(self, node: NodeProto, schema: OpSchema | None) -> None:
         start = next_serial()
         operands = [self.values[name] if name else None for name in node.input]
-        crossing = Crossing(schema.name if schema else "", operands)
-        attributes = self._with_bodies(read_attributes(schema, node, self.tensors), crossing)
+        crossing, marks = Crossing(schema.name if schema else "", operands), BodyMarks(operands)
+        attributes = self._with_bodies(read_attributes(schema, node, self.tensors), crossing, marks)
         if schema is None:
             operands, attributes = [*map(plain, operands)], {key: plain(x) for key, x in attributes.items()}
-            require(all(isinstance(x, Node | None) for x in operands), "its inputs must be tensors")
+            are_numbers = all(isinstance(x, Node | None) for x in operands)
+            require(are_numbers, "its inputs must be tensors of numbers")
             self._define(node, start, CUSTOM_OPERATORS[node.domain, node.op_type](*operands, **attributes))
             return
+        if node.op_type == "Identity" and len(operands) == 1 and isinstance(operands[0], Map | Maps):
+            self._define(node, start, operands[0])  # exporters write this, though no schema allows it
+            return
         check_operands(schema, [*map(widened, operands)], len(node.output))
-        if convert := OPERATORS[schema.name].convert:
-            call = OnnxCall(schema.since_version, attributes, node.output)
-            self._define(node, start, crossing.results(apply(schema.name, convert, call, operands)))
+        strings = string_operands(schema, operands)
+        operands = [x.ids if isinstance(x, Strings) else x for x in operands]
+        if convert := OPERATORS[operator_name(node)].convert:
+            call = OnnxCall(schema.since_version, attributes, node.output, self.tensors.strings, strings)
+            converted = apply(schema.name, convert, call, operands)
+            results: Sequence[Any] = converted if isinstance(converted, Sequence) else [converted]
+            if any(isinstance(value, Body) for value in attributes.values()):
+                results = marks.results(results)
+            elif strings:
+                results = marked_results(schema, strings, results)
+            self._define(node, start, crossing.results(results))
             return
         body = standard_body(node, schema, [x if isinstance(x, Node) else None for x in map(plain, operands)])
         inner = Scope(body, self.tensors, self.budget, self.values)
         for each, its_schema in zip(body.graph.node, find_schemas(body, body.graph)):
             inner._convert(each, its_schema)
 
-    def _with_bodies(self, attributes: Mapping[str, Any], crossing: Crossing) -> Mapping[str, Any]:
+    def _with_bodies(
+        self, attributes: Mapping[str, Any], crossing: Crossing, marks: BodyMarks
+    ) -> Mapping[str, Any]:
         return {
-            name: Body(value, partial(crossing.through, partial(self._import_body, value)))
+            name: Body(value, partial(crossing.through, partial(self._import_body, value, marks)))
             if isinstance(value, GraphProto)
             else value
             for name, value in attributes.items()
         }
 
-    def _import_body(self, graph: GraphProto, arguments: Sequence[Named]) -> list[Named]:
+    def _import_body(self, graph: GraphProto, marks: BodyMarks, arguments: Sequence[Any]) -> list[Any]:
         self.budget.spend(len(graph.node) + 1)
         names = [value.name for value in graph.input]
         initializers = self.tensors.inner_initializers(graph)
         fits = len(arguments) <= len(names) and initializers.keys() >= set(names[len(arguments) :])
         require(fits, f"its body must take {len(arguments)} inputs, but takes {len(names)}")
-        values = self.values.new_child({**initializers, **dict(zip(names, arguments))})
+        values = self.values.new_child({**initializers, **dict(zip(names, marks.enter(arguments)))})
         inner, schemas = Scope(self.model, self.tensors, self.budget, values), find_schemas(self.model, graph)
         for position in execution_order(graph.node, own_names(graph).union(outer_names(graph))):
             inner.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
-        return [values[value.name] for value in graph.output]
+        return marks.leave([values[value.name] for value in graph.output])
 
     def _define(self, node: NodeProto, start: int, converted: Results) -> None:
         results = converted if isinstance(converted, Sequence) else [converted]
         for position, name in enumerate(node.output):
             if name:
                 require(position < len(results), f"it does not give the output {name!r}")
-                if isinstance(result := held(results[position]), Node):
-                    _require_addressable(result)
-                    # Later sizes rest on these checks, even where only the result's shape is ever used.
-                    made = (each for each in made_since(start, [result]) if each.serial >= start)
-                    current_block().checks += (check for each in made for check in each.checks)
-                    result = settle(result)
-                self.values[name] = typed(result, form_in(results[position]))
+                self.values[name] = _settled(results[position], start)
+
+
+def _settled(result: Any, start: int) -> Any:
+    if isinstance(result, Strings):
+        return Strings(_settled(result.ids, start))
+    if form := form_in(result):
+        return typed(_settled(held(result), start), form)
+    if not isinstance(result, Node):
+        return result
+    _require_addressable(result)
+    # Later sizes rest on these checks, even where only the result's shape is ever used.
+    made = (each for each in made_since(start, [result]) if each.serial >= start)
+    current_block().checks += (check for each in made for check in each.checks)
+    return settle(result)
 
 
 def _require_addressable(node: Node) -> None:

@@ -9,6 +9,7 @@ from tensmith.base.byte_types import ByteType
 from tensmith.ir.expr.size import Atom, Check, Size, Symbol, leaves
 from tensmith.ir.graph.node import Node, origin
 from tensmith.ir.graph.types import extents
+from tensmith.runtime.manifest import Text
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ class Graph:
     checks: tuple[Check, ...]
     # What the bytes of a model's inputs and outputs stand for, by name. Passes need not keep it.
     byte_types: Mapping[str, ByteType] = field(default_factory=dict)
+    text: Text | None = None  # of an imported model that has strings or maps. Passes do not keep it
 
     @cached_property
     def users(self) -> Mapping[Node, Sequence[Node]]:

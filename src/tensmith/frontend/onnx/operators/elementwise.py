@@ -4,10 +4,13 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
+from onnx import TensorProto
 
 from tensmith.base.dtypes import DType, boolean, float64, int64
 from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.registry import converts
+from tensmith.frontend.onnx.string_requests import to_numbers, to_strings
+from tensmith.frontend.onnx.strings import Strings
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.ir.graph.node import Node
 from tensmith.ops import arithmetic, bits, remainder, transcendental
@@ -86,13 +89,19 @@ def bit_shift(call: OnnxCall, x: Node, distance: Node) -> Node:
 
 
 @converts("Cast")
-def cast(call: OnnxCall, x: Node) -> Node:
+def cast(call: OnnxCall, x: Node) -> Node | Strings:
+    if call["to"] == TensorProto.STRING:
+        return Strings(x if call.string_operands else to_strings(x))
+    if call.string_operands:
+        return to_numbers(x, dtype_of(call["to"]))
     return convert(x, dtype_of(call["to"]))
 
 
 @converts("CastLike")
-def cast_like(call: OnnxCall, x: Node, like: Node) -> Node:
-    return convert(x, like.dtype)
+def cast_like(call: OnnxCall, x: Node, like: Node) -> Node | Strings:
+    if 1 in call.string_operands:
+        return Strings(x if 0 in call.string_operands else to_strings(x))
+    return to_numbers(x, like.dtype) if call.string_operands else convert(x, like.dtype)
 
 
 @converts("Erf")
