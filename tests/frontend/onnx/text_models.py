@@ -15,6 +15,17 @@ def parse(graph: str, ml: int = 4) -> onnx.ModelProto:
     return onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{opsets}]> g {graph}")
 
 
+def word_counter() -> onnx.ModelProto:
+    return parse("""(string[n] text) => (string[n, m] words, seq(map(string, float)) counts) {
+        words, lengths = StringSplit (text)
+        found = TfIdfVectorizer <
+            mode = "TF", min_gram_length = 1, max_gram_length = 1, max_skip_count = 0,
+            pool_strings = ["a", "é"], ngram_counts = [0], ngram_indexes = [0, 1]
+        > (words)
+        counts = ai.onnx.ml.ZipMap <classlabels_strings = ["a", "é"]> (found)
+    }""")
+
+
 def texts(items) -> np.ndarray:
     return np.array(items, object)
 
