@@ -124,9 +124,10 @@ def output_value(name: str, declared: TypeProto, value: Marked) -> Value:
     """What compiled code gives for an output, which must be text if and only if it is declared so."""
     if isinstance(value, Map):
         raise UnsupportedError(f"output {name!r} is a map, which only an input can be")
-    if declared.tensor_type.elem_type:
+    code = declared.tensor_type.elem_type
+    if code and code in TensorProto.DataType.values():  # the importer refuses any other
         fits = holds_strings(declared) == isinstance(value, Strings) and not isinstance(value, Maps)
-        wanted = TensorProto.DataType.Name(declared.tensor_type.elem_type).lower()
+        wanted = TensorProto.DataType.Name(code).lower()
         require(fits, f"output {name!r} is declared as {wanted}, but is {type_text(value)}")
     return value.rows if isinstance(value, Maps) else plain(value)
 
