@@ -8,6 +8,7 @@ from pathlib import Path
 import tensmith
 from tensmith.base.target import LEVELS
 from tests.frontend.onnx.models import parse
+from tests.frontend.onnx.text_models import word_counter
 from tests.runtime.modules import library_artifact
 from tests.runtime.programs import artifact_bytes, lookup_program
 
@@ -23,4 +24,8 @@ if __name__ == "__main__":
         if not path.exists():
             source = parse("(float8e4m3fn[N] x) => (float8e5m2[N] y) { y = Cast<to=19>(x) }")
             with tensmith.compile(source, target=LEVELS[architecture].name) as model:
+                model.save(path)
+        path = path.with_name(f"format-2-{architecture}-text.tsm")
+        if not path.exists():
+            with tensmith.compile(word_counter(), target=LEVELS[architecture]) as model:
                 model.save(path)
