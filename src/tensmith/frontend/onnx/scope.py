@@ -16,7 +16,7 @@ from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.frontend.onnx.call import Body, OnnxCall
 from tensmith.frontend.onnx.functions import standard_body
 from tensmith.frontend.onnx.ordering import execution_order, node_name
-from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS
+from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS, operator_name
 from tensmith.frontend.onnx.schemas import check_operands, find_schemas, read_attributes
 from tensmith.frontend.onnx.subgraphs import outer_names, own_names
 from tensmith.frontend.onnx.tensors import TensorReader
@@ -70,7 +70,7 @@ class Scope:
             self._define(node, start, CUSTOM_OPERATORS[node.domain, node.op_type](*operands, **attributes))
             return
         check_operands(schema, operands, len(node.output))
-        if convert := OPERATORS[schema.name].convert:
+        if convert := OPERATORS[operator_name(node)].convert:
             self._define(
                 node, start, convert(OnnxCall(schema.since_version, attributes, node.output), *operands)
             )
