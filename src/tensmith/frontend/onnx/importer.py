@@ -13,7 +13,7 @@ from tensmith.frontend.onnx.functions import inline_functions
 from tensmith.frontend.onnx.idioms import recognise_idioms
 from tensmith.frontend.onnx.inputs import as_donated, import_inputs
 from tensmith.frontend.onnx.ordering import execution_order, node_name
-from tensmith.frontend.onnx.registry import OPERATORS
+from tensmith.frontend.onnx.registry import OPERATORS, operator_name
 from tensmith.frontend.onnx.schemas import find_schemas
 from tensmith.frontend.onnx.scope import Budget, Scope
 from tensmith.frontend.onnx.subgraphs import count_nodes
@@ -70,7 +70,7 @@ def _needed_at_compile_time(steps: Sequence[tuple[NodeProto, OpSchema | None]]) 
     for node, schema in reversed(steps):
         if not needed.isdisjoint(filter(None, node.output)) and node.op_type not in ("Shape", "Size"):
             needed.update(node.input)
-        elif schema is not None and (fixed := OPERATORS[schema.name].fixed):
+        elif schema is not None and (fixed := OPERATORS[operator_name(node)].fixed):
             needed.update(name for name, formal in zip(node.input, schema.inputs) if formal.name in fixed)
     return needed
 
