@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from tensmith.base.dtypes import DType
+from tensmith.base.target import Target
 from tensmith.ir.expr.formula import Formula, index_variables
 from tensmith.ir.expr.index import Index
 from tensmith.ir.expr.scalar import Expr
@@ -19,6 +20,7 @@ class Loops(Protocol):
     """What a routine uses of the kernel builder."""
 
     b: Builder
+    target: Target
 
     @property
     def output(self) -> Array: ...
@@ -32,6 +34,8 @@ class Loops(Protocol):
     def task_loop(self, count: Size) -> AbstractContextManager[Size]: ...
 
     def scratch(self, dtype: DType, count: Size) -> Array: ...
+
+    def array(self, node: Node) -> Array: ...
 
     def read(self, node: Node, index: Index, lanes: Lanes) -> Expr: ...
 

@@ -1,0 +1,1 @@
+"""Ensembles of decision trees: `forest` describes one, `tables` packs it and `kernel` evaluates it."""
