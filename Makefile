@@ -5,7 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN := $(VENV)/bin
 
-.PHONY: help demo test test-cross test-distributed test-llm conformance lint bench bench-llm verify
+.PHONY: help demo test test-cross test-distributed test-llm test-ml conformance lint bench bench-llm verify
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
@@ -15,6 +15,7 @@ help:
 	@echo "make test-cross   run models on aarch64, riscv64 and hexagon under QEMU"
 	@echo "make test-distributed   test every kind and size of session, MPI included"
 	@echo "make test-llm     check language models, SmolLM2 and GPT-2 among them, against transformers"
+	@echo "make test-ml      check exports of scikit-learn, LightGBM and XGBoost against ONNX Runtime"
 	@echo "make lint     run ruff, mypy and import-linter"
 	@echo "make verify   check real models against ONNX Runtime"
 	@echo "make bench    race ONNX Runtime and OpenVINO on those models"
@@ -38,6 +39,9 @@ test-distributed: $(VENV)/.installed-test $(VENV)/.installed-mpi
 
 test-llm: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m llm tests/llm $(ARGS)
+
+test-ml: $(VENV)/.installed-test-ml
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m ml tests/frontend/onnx/test_classical_exports.py $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

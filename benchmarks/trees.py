@@ -1,7 +1,9 @@
 """Races ONNX Runtime on tree ensembles, on one thread: `python -m benchmarks.trees [--target TARGET]`."""
 
 import argparse
+import os
 import sys
+import tempfile
 import time
 import timeit
 from functools import partial
@@ -29,8 +31,8 @@ def models() -> dict[str, ModelProto]:
     x = random.standard_normal((8000, FEATURES), np.float32)
     y = np.sin(x @ random.standard_normal((FEATURES, 8)) / 4).sum(axis=1) + random.standard_normal(len(x))
     types = [("X", FloatTensorType([None, FEATURES]))]
-    lightgbm = LGBMClassifier(n_estimators=TREES, n_jobs=1, verbose=-1).fit(x, y > 0)
-    xgboost = XGBClassifier(n_estimators=TREES, learning_rate=0.1, n_jobs=1).fit(x, y > 0)
+    lightgbm = LGBMClassifier(n_estimators=TREES, n_jobs=1, verbose=-1).fit(x, (y > 0) * 1)
+    xgboost = XGBClassifier(n_estimators=TREES, learning_rate=0.1, n_jobs=1).fit(x, (y > 0) * 1)
     boosted = GradientBoostingRegressor(n_estimators=TREES, max_features=3, random_state=0).fit(
         x[:2000], y[:2000]
     )
@@ -56,7 +58,7 @@ def race(runs: list, batch: int) -> np.ndarray:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default="native")
+    parser.add_argument("--target", default="host")
     target, options, passed = parser.parse_args().target, onnxruntime.SessionOptions(), True
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     print("| Model | Nodes | Compile | Batch | Tensmith | ONNX Runtime | Speed-up |\n" + "|---" * 7 + "|")
@@ -65,7 +67,7 @@ def main() -> int:
             len(a.ints) for node in model.graph.node for a in node.attribute if a.name == "nodes_nodeids"
         )
         session, start = onnxruntime.InferenceSession(model.SerializeToString(), options), time.perf_counter()
-        with tensmith.compile(model, target=target, threads=1, cache=False) as compiled:
+        with tensmith.compile(model, target=target, threads=1) as compiled:
             seconds = time.perf_counter() - start
             passed &= seconds < MOST_COMPILE_SECONDS
             for batch, least in LEAST_SPEEDUPS.items():
@@ -77,4 +79,6 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["TENSMITH_CACHE_DIR"] = empty
+        sys.exit(main())

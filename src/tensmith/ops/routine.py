@@ -40,15 +40,19 @@ class Loops(Protocol):
     def read(self, node: Node, index: Index, lanes: Lanes) -> Expr: ...
 
 
-def routine(type_rule: Callable[..., TensorType]) -> Callable[[Callable[[Loops, Node], None]], Op]:
+def routine(
+    type_rule: Callable[..., TensorType], flops: Callable[..., Size] | None = None
+) -> Callable[[Callable[[Loops, Node], None]], Op]:
     """Make an operator from a function that builds a node's kernel. It is never fused or folded.
 
     `type_rule` takes what an operator's definition takes. The kernel knows the symbols in the shapes of the
-    operands and the result, and does not run if the result is empty.
+    operands and the result, and does not run if the result is empty. `flops` takes the same, and
+    gets more threads for a routine that does much with few bytes.
     """
 
     def define(*operands: object, **attributes: object) -> Formula:
         result = type_rule(*operands, **attributes)
-        return Formula(result.shape, index_variables(result.shape), Expr(result.dtype))
+        work = flops(*operands, **attributes) if flops else 0
+        return Formula(result.shape, index_variables(result.shape), Expr(result.dtype), work)
 
     return lambda build: Op(build.__name__.rstrip("_"), define, kernel=build)

@@ -14,7 +14,8 @@ def test_the_operators_page_is_current():
 
 def test_fixed_operands_have_their_schemas_names():
     for name, entry in OPERATORS.items():
-        schema = entry.schema or defs.get_schema(name, NEWEST_OPSET)
+        domain, _, operator = name.rpartition(".")
+        schema = entry.schema or defs.get_schema(operator, NEWEST_OPSET, domain)
         assert set(entry.fixed) <= {formal.name for formal in schema.inputs}, name
 
 

@@ -5,10 +5,12 @@ Where the specification is silent, as it is on nearly all of the binary cases, t
 
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall
+from tensmith.frontend.onnx.strings import Strings
 from tensmith.ir.graph.node import Node, constant, require
 from tensmith.ops.creation import scalar
 from tensmith.ops.elementwise import absolute, add, div, exp, less, log, mul, neg, sigmoid, sqrt, sub, where
@@ -19,7 +21,8 @@ from tensmith.ops.precision import convert
 from tensmith.ops.reduction import position_of_extreme, reduce, total
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")  # as TreeEnsemble numbers them
-Labels = Sequence[int] | Sequence[str]
+Labels: TypeAlias = Sequence[int] | Sequence[str]
+Classified: TypeAlias = tuple[Node | Strings, Node]  # the labels and the scores
 
 
 def as_rows(x: Node) -> Node:
@@ -32,14 +35,16 @@ def class_labels(call: OnnxCall) -> Labels:
     integers = call.get("classlabels_ints") or call.get("classlabels_int64s", ())
     strings = call.get("classlabels_strings", ())
     require(not (integers and strings), "it has both integers and strings as class labels")
+    require(bool(integers or strings), "it has no class labels")
     return tuple(strings or integers)
 
 
-def label_of(chosen: Node, labels: Labels) -> Node:
+def label_of(call: OnnxCall, chosen: Node, labels: Labels) -> Node | Strings:
     """The label of each row, from a column of class numbers or of whether the second class wins."""
+    numbers = reshaped(convert(chosen, int64), chosen.shape[:1])
     if isinstance(labels[0], str):
-        raise UnsupportedError("its classlabels_strings are not supported")
-    return gather(constant(labels, int64), reshaped(convert(chosen, int64), chosen.shape[:1]), axis=0)
+        return call.strings.gather(map(str, labels), numbers)
+    return gather(constant(labels, int64), numbers, axis=0)
 
 
 def best(scores: Node) -> Node:
@@ -65,7 +70,7 @@ def both_classes(score: Node, transform: str, is_probability: bool) -> Node:
     """Two columns, from the second class's."""
     if transform == "PROBIT":
         raise UnsupportedError("PROBIT is not defined for two classes that share one score")
-    if is_probability:
+    if is_probability and transform != "LOGISTIC":
         return concat(sub(scalar(1, score.dtype), score), score, axis=1)
     scores = mul(score, constant([-1, 1], score.dtype))
     return sigmoid(scores) if transform == "LOGISTIC" else scores

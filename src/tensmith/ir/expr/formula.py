@@ -93,6 +93,7 @@ class Formula:
     shape: Shape
     axes: Index  # a variable for each axis, or 0 where the extent is 1
     body: Expr
+    routine_flops: Size = 0  # the work of a routine, which its body does not show
 
     @cached_property
     def parts(self) -> tuple[Expr, ...]:
@@ -119,7 +120,7 @@ class Formula:
         for reduction in self.reductions:
             per_element += (_arithmetic(reduction.body) + 1) * product(reduction.extents)
             per_element -= _arithmetic(reduction.body)
-        return per_element * product(self.shape)
+        return per_element * product(self.shape) + self.routine_flops
 
 
 def index_variables(shape: Sequence[Size], name: str = "i") -> Index:

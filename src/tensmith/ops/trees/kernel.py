@@ -63,7 +63,12 @@ def _scores_type(x: Tensor, *tables: Tensor, plan: Plan) -> TensorType:
     return TensorType(tables[-1].dtype, (x.shape[0], plan.targets))
 
 
-@routine(_scores_type)
+def _operations(x: Tensor, *tables: Tensor, plan: Plan) -> Size:
+    """A step takes a load of the node, one of the feature, a comparison and a choice."""
+    return x.shape[0] * (4 * plan.steps + plan.trees * plan.width)
+
+
+@routine(_scores_type, _operations)
 def tree_ensemble(kernel: Loops, node: Node) -> None:
     b, plan, (rows, features) = kernel.b, node.attributes["plan"], node.inputs[0].shape
     lanes = max(kernel.target.vector_bytes // 4, 1)

@@ -18,7 +18,8 @@ def same(operator, dtype=np.float32, **attributes):
 
 
 @pytest.mark.parametrize(
-    ("scores", "labels", "transform"), [(3, [10, 20, 30], "SOFTMAX"), (1, [7, 4], "NONE"), (1, [7], "NONE")]
+    ("scores", "labels", "transform"),
+    [(3, [10, 20, 30], "SOFTMAX"), (1, [7, 4], "NONE"), (1, [7, 4], "LOGISTIC")],
 )
 def test_linear_classifiers(scores, labels, transform):
     weights = {"coefficients": listed(5 * scores), "intercepts": listed(scores)}

@@ -9,6 +9,7 @@ from onnx import numpy_helper
 
 import tensmith
 from tensmith.base.errors import InputError, ModelError, UnsupportedError
+from tests.frontend.onnx import text_models
 from tests.frontend.onnx.models import agrees, assert_same, imported
 from tests.frontend.onnx.operators.classical import ORDERED, forest, model_of, rows
 
@@ -92,6 +93,7 @@ def classifier(votes, labels, weights, base, transform, dtype=np.float32):
     ("votes", "weights", "base", "transform"),
     [
         ("first", (0, 0.5), [], "NONE"),
+        ("first", (0, 0.5), [], "LOGISTIC"),
         ("first", (-1, 1), [0.2], "LOGISTIC"),
         ("first", (-1, 1), [0.2, 0.3], "SOFTMAX"),
         ("both", (-1, 1), [0.2, 0.3], "NONE"),
@@ -104,6 +106,12 @@ def test_two_classes(votes, weights, base, transform):
 
 def test_a_class_with_no_vote_cannot_win():
     check(classifier("any", [7, 4, 9], (-1, -0.1), [], "SOFTMAX_ZERO", np.int64), np.int64)
+
+
+def test_labels_may_be_strings():
+    attributes = forest(2, 9, VOTES["both"], "class") | {"classlabels_strings": ["no", "yes"]}
+    model = model_of("TreeEnsembleClassifier", **attributes)
+    text_models.agrees(model, rows(9))
 
 
 def newest(dtype=np.float32, **changes):

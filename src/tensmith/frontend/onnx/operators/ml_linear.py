@@ -9,6 +9,7 @@ from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.registry import converts, extension
 from tensmith.frontend.onnx.scores import (
     TRANSFORMS,
+    Classified,
     as_rows,
     best,
     both_classes,
@@ -68,17 +69,15 @@ def linear_regressor(call: OnnxCall, x: Node) -> Node:
 
 
 @converts("ai.onnx.ml.LinearClassifier", refuses="PROBIT for two classes that share one score")
-def linear_classifier(call: OnnxCall, x: Node) -> tuple[Node, Node]:
+def linear_classifier(call: OnnxCall, x: Node) -> Classified:
     labels, transform = class_labels(call), call.choice("post_transform", *TRANSFORMS)
     count = len(call.get("intercepts") or labels)
     scores = _with_intercepts(call, x, count)
     if count > 1:
         require(len(labels) == count, f"it has {len(labels)} class labels for {count} intercepts")
-        return label_of(best(scores), labels), transformed(scores, transform)
-    if len(labels) == 2:
-        return label_of(exceeds(scores, 0), labels), both_classes(scores, transform, is_probability=True)
-    signs = ("0", "1") if call.get("classlabels_strings") else (0, 1)
-    return label_of(exceeds(scores, 0), signs), transformed(scores, transform)
+        return label_of(call, best(scores), labels), transformed(scores, transform)
+    require(len(labels) == 2, f"it has one intercept, and so needs 2 class labels, not {len(labels)}")
+    return label_of(call, exceeds(scores, 0), labels), both_classes(scores, transform, is_probability=True)
 
 
 def _kernel_values(call: OnnxCall, x: Node, count: int) -> Node:
@@ -112,12 +111,12 @@ def svm_regressor(call: OnnxCall, x: Node) -> Node:
 
 
 @converts("ai.onnx.ml.SVMClassifier", refuses="PROBIT for two classes that share one score")
-def svm_classifier(call: OnnxCall, x: Node) -> tuple[Node, Node]:
+def svm_classifier(call: OnnxCall, x: Node) -> Classified:
     labels, transform = class_labels(call), call.choice("post_transform", *TRANSFORMS)
     classes, counts = len(labels), call.get("vectors_per_class", ())
     if not any(counts):
         scores = add(_linear(call, x, classes), _first_rho(call))
-        return label_of(_linear_choice(call, scores), labels), transformed(scores, transform)
+        return label_of(call, _linear_choice(call, scores), labels), transformed(scores, transform)
     fits = len(counts) == classes > 1 and min(counts) >= 0
     require(fits, f"its vectors_per_class, {list(counts)}, does not fit {classes} classes")
     scores, votes = _one_against_one(call, x, counts)
@@ -130,7 +129,7 @@ def svm_classifier(call: OnnxCall, x: Node) -> tuple[Node, Node]:
         scores = both_classes(scores, transform, is_probability=transform != "NONE")
     else:
         scores = transformed(scores, transform)
-    return label_of(best(votes), labels), scores
+    return label_of(call, best(votes), labels), scores
 
 
 def _linear_choice(call: OnnxCall, scores: Node) -> Node:
