@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := $(VENV)/bin
 LOWEST := $(VENV)-lowest
 
-.PHONY: help demo test test-clients test-cross test-distributed test-llm test-lowest conformance lint bench bench-llm verify
+.PHONY: help demo test test-clients test-cross test-distributed test-llm test-lowest test-ml conformance lint bench bench-llm verify
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
@@ -19,6 +19,7 @@ help:
 	@echo "make test-distributed   test every kind and size of session, MPI included"
 	@echo "make test-llm     check language models, SmolLM2 and GPT-2 among them, against transformers"
 	@echo "make test-lowest  run a sample of the tests with the lowest declared version of each dependency"
+	@echo "make test-ml      check exports of scikit-learn, LightGBM and XGBoost against ONNX Runtime"
 	@echo "make lint     run ruff, mypy and import-linter"
 	@echo "make verify   check real models against ONNX Runtime"
 	@echo "make bench    race ONNX Runtime and OpenVINO on those models"
@@ -53,6 +54,9 @@ test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/python -m pytest --quiet tests/api/test_hub.py tests/cli/test_commands.py \
 		tests/distributed/test_payloads.py tests/frontend/onnx/test_encoded.py \
 		tests/frontend/onnx/test_tensors.py tests/llm/test_checkpoints.py $(ARGS)
+
+test-ml: $(VENV)/.installed-test-ml
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m ml tests/frontend/onnx/test_classical_exports.py $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
