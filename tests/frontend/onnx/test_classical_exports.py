@@ -66,7 +66,9 @@ def data(target: str, missing: bool = False):
 
 
 def assert_matches(model, x):
-    sessions = [each.InferenceSession(model.SerializeToString()) for each in (tensmith.ort, onnxruntime)]
+    options, source = onnxruntime.SessionOptions(), model.SerializeToString()
+    options.intra_op_num_threads = 1  # with more it adds the trees in another order, which decides tied votes
+    sessions = tensmith.ort.InferenceSession(source), onnxruntime.InferenceSession(source, options)
     for rows in (x, x[:1]):
         for got, wanted in zip(*(session.run(None, {"X": rows}) for session in sessions), strict=True):
             if isinstance(wanted, list):
@@ -94,7 +96,7 @@ def test_scikit_learn(case):
         if "random_state" in steps[-1].get_params():
             steps[-1].set_params(random_state=0)
     x, y, fresh = data(case[0], missing="impute.SimpleImputer" in case)
-    fitted = make_pipeline(*steps).fit(x, y)
+    fitted = (make_pipeline(*steps) if steps[1:] else steps[0]).fit(x, y)
     assert_matches(to_onnx(fitted, x[:1], target_opset={"": 18, "ai.onnx.ml": 3}), fresh)
 
 

@@ -19,7 +19,7 @@ def floats(call: OnnxCall, name: str) -> Table:
     listed, tensor = call.get(name, ()), call.get(f"{name}_as_tensor")
     require(tensor is None or not listed, f"it has both {name} and {name}_as_tensor")
     given = listed if tensor is None else tensor
-    values = np.ravel(given.data) if isinstance(given, Node) else np.asarray(given).ravel()
+    values = np.asarray(given.data if isinstance(given, Node) else given).ravel()
     is_double = values.dtype == np.float64 and not isinstance(given, tuple)
     return values.astype(np.float64 if is_double else np.float32)
 
@@ -145,7 +145,7 @@ def forest_by_positions(call: OnnxCall, x: Node) -> Forest:
     _require_below(modes, Mode.LEAF, "nodes_modes")
     _require_below(roots, branches, "tree_roots")
     children = []
-    for name, places, is_leaf in (("nodes_truenodeids", *sides[:2]), ("nodes_falsenodeids", *sides[2:])):
+    for name, places, is_leaf in zip(("nodes_truenodeids", "nodes_falsenodeids"), sides[::2], sides[1::2]):
         _require_below(places, np.where(is_leaf, leaves, branches), name)
         children.append(np.where(is_leaf, branches + places, places))
 
