@@ -14,9 +14,12 @@ from tensmith.frontend.onnx.subgraphs import DEEPEST_GRAPHS, MOST_NODES
 from tensmith.ir.graph.evaluate import MOST_GROWTH
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
-STANDARD = sum(entry.schema is None for entry in OPERATORS.values())
+STANDARD = sum(entry.schema is None or name.startswith("ai.onnx.") for name, entry in OPERATORS.items())
 TITLES = {
     "control_flow": "Control flow",
+    "ml_features": "Classical features",
+    "ml_linear": "Linear models and SVMs",
+    "ml_trees": "Tree ensembles",
     "microsoft": "ONNX Runtime's own",
     "microsoft_activation": "ONNX Runtime's activations, and products fused with them",
     "microsoft_quantization": "ONNX Runtime's quantised operators",
@@ -37,7 +40,7 @@ one gives a warning.
 
 | Topic | Rule |
 |---|---|
-| Element types | {", ".join(TENSOR_DTYPES)}. Also {", ".join(BYTE_TYPES)}: see \
+| Element types | {", ".join(TENSOR_DTYPES)}. Also {", ".join(BYTE_TYPES)}, strings and maps: see \
 [the guide](guide.md#float8-and-smaller-types) |
 | Shape operands | Shapes, bounds, pads, counts, scales and axes may be inputs or come from data, but their \
 number must be fixed. Those that follow from constants and the inputs' sizes cost nothing at run time. \
@@ -72,7 +75,7 @@ REFUSED = """\
 ## Refused
 
 `UnsupportedError` lists all of a model's unsupported operators at once, with their nodes' names. Also refused
-are other domains, maps, strings, complex numbers, and floats of 6 bits.
+are other domains, complex numbers, and floats of 6 bits.
 These standard operators are not supported:
 """
 

@@ -157,13 +157,15 @@ def test_a_session_writes_an_artifact_that_opens_as_the_same_session(tmp_path):
             values = session.get_inputs(), session.get_outputs()
             return values, session.get_overridable_initializers(), session.get_modelmeta()
 
-    first, second, plain = (tmp_path / name for name in ("first.tsm", "second.onnx", "plain.tsm"))
+    first, second, plain = (tmp_path / name for name in ("first.tsm", "second.tsm", "plain.tsm"))
     expected = shown(DOUBLE, str(first))
     assert shown(first, str(second)) == shown(str(second)) == expected
     with tensmith.load(first) as loaded, tensmith.compile(DOUBLE) as compiled:
         assert loaded.run({"x": ones()})[0].tolist() == [2, 2]
         compiled.save(plain)
     assert shown(plain)[0] == expected[0]
+    with pytest.raises(tensmith.InputError, match="holds machine code, not ONNX"):
+        shown(plain.rename(tmp_path / "disguised.onnx"))
     with pytest.raises(tensmith.ort.capi._pybind_state.Fail, match="cannot write"):
         shown(DOUBLE, str(tmp_path / "absent" / "model.tsm"))
 

@@ -13,7 +13,7 @@ from onnx import helper
 
 from tensmith.api.any_rank import AnyRankModel
 from tensmith.api.sources import SourceLike
-from tensmith.base.errors import TensmithError, UnsupportedError
+from tensmith.base.errors import InputError, TensmithError, UnsupportedError
 from tensmith.base.files import atomic_write
 from tensmith.base.resources import Closeable
 from tensmith.ort.descriptions import ModelMetadata, NodeArg, tensor_type_text
@@ -53,6 +53,7 @@ class InferenceSession(Closeable):
         threads, seed = options.intra_op_num_threads or None, current_seed()
         try:
             if path is not None and is_artifact(path):
+                _require_suffix(path)
                 self._model = SavedModel(path, threads, seed)
             else:
                 compiler = partial(compile_watched, name=self._name, seed=seed)
@@ -223,3 +224,9 @@ class InferenceSession(Closeable):
             self._real.close()
         if hasattr(self, "_model"):
             self._model.close()
+
+
+def _require_suffix(path: str) -> None:
+    """Programs open downloaded `.onnx` files freely, and none of those may bring machine code to run."""
+    if not path.endswith(".tsm"):
+        raise InputError(f"'{path}' holds machine code, not ONNX. If you trust it, rename it to end in .tsm")
