@@ -15,6 +15,7 @@ from tensmith.base.assumptions import broken_assumption
 from tensmith.base.errors import ClosedError, InputError, ModelError, TensmithError, UnsupportedError
 from tensmith.base.resources import close_all
 from tensmith.frontend.onnx import ModelFile
+from tensmith.runtime.out_arrays import UnfitArray
 
 MOST_VARIANTS = 8  # besides the model as declared
 _AS_DECLARED = Variant()
@@ -72,7 +73,7 @@ class AnyRankModel:
             try:
                 return model.run(feeds, outputs, out=out)
             except InputError as error:
-                if not isinstance(feeds, Mapping):
+                if not isinstance(feeds, Mapping) or isinstance(error, UnfitArray):
                     raise
                 refusal = model, str(error)
             except ClosedError:  # perhaps only evicted

@@ -46,7 +46,7 @@ def test_regions_take_turns_in_one_arena():
             trace = program.trace_call(Closure("cube"), [2, shift])
             np.testing.assert_array_equal(trace.outputs, np.linalg.matrix_power(shift, 9))
             assert [(buffer.offset, buffer.shape) for buffer in trace.buffers] == [(0, (n, n))] * 2
-            assert all(trace.calls[buffer.last_call].name == "matmul" for buffer in trace.buffers)
+            assert all(trace.calls[buffer.last_launch].name == "matmul" for buffer in trace.buffers)
         with pytest.raises(UnsupportedError, match="no function 'main'"):
             program.run({})
 
