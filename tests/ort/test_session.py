@@ -98,6 +98,17 @@ def test_a_program_sees_what_onnx_runtime_shows(program):
     assert program(tensmith.ort) == program(onnxruntime)
 
 
+def test_a_bound_output_follows_its_rank_from_one_variant_to_another():
+    source = model("(float[N, 2] x) => (float y) { y = Squeeze(x) }")
+    with tensmith.ort.InferenceSession(source) as session:
+        binding = session.io_binding()
+        binding.bind_output("y")
+        for rows in (3, 1, 4, 1):
+            binding.bind_cpu_input("x", x := np.ones((rows, 2), np.float32))
+            session.run_with_iobinding(binding)
+            assert binding.copy_outputs_to_cpu()[0].shape == x.squeeze().shape
+
+
 def test_an_output_with_no_buffer_follows_its_shape():
     with tensmith.ort.InferenceSession(DOUBLE) as session:
         binding = session.io_binding()

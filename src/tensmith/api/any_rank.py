@@ -113,6 +113,8 @@ class AnyRankModel:
             else:
                 try:
                     results = model.run(feeds, outputs, out=out)
+                except UnfitArray:
+                    raise
                 except InputError as error:
                     message = str(error)
                 except ClosedError:  # another thread has evicted it, or closed them all
