@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import torch
+
 from tensmith.base.dtypes import DType
 from tensmith.frontend.aten.sizes import Sizes
 from tensmith.frontend.aten.tensors import dtype_of
@@ -30,6 +32,17 @@ def converts(*names: str) -> Callable[[F], F]:
         return converter
 
     return register
+
+
+def converter_of(target: Any) -> Callable[..., Any] | None:
+    if getattr(target, "namespace", None) != "aten":
+        return CONVERTERS.get(str(target))
+    return CONVERTERS.get(target.__name__) or CONVERTERS.get(target.__name__.partition(".")[0])
+
+
+def label(target: Any) -> str:
+    """What a node calls, as messages name it."""
+    return str(target if isinstance(target, torch._ops.OpOverload) else getattr(target, "__name__", target))
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,16 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tensmith.base.dtypes import boolean
 from tensmith.base.errors import TensmithError, UnsupportedError
-from tensmith.frontend.aten import operators  # noqa: F401  (fills the table)
-from tensmith.frontend.aten.call import CONVERTERS, AtenCall, tensor
-from tensmith.frontend.aten.sizes import SYMBOLIC, Sizes
+from tensmith.frontend.aten.call import AtenCall, converter_of, label, tensor
+from tensmith.frontend.aten.sizes import Sizes
+from tensmith.frontend.aten.support import refusal
 from tensmith.frontend.aten.tensors import array_of, dtype_of
 from tensmith.ir.expr.size import Check, Size, at_most
 from tensmith.ir.graph.control import field, if_, make_tuple, parameter, recording
@@ -22,37 +22,28 @@ from tensmith.ops.movement import reshaped
 
 # Where and how a result is stored, which its type and the compiler decide.
 _STORAGE = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
-_STRUCTURAL = ("getitem", "cond", "aten._assert_scalar.default")
 
 
-def _converter(target: Any) -> Callable[..., Any] | None:
-    if getattr(target, "namespace", None) != "aten":
-        return CONVERTERS.get(str(target))
-    return CONVERTERS.get(target.__name__) or CONVERTERS.get(target.__name__.partition(".")[0])
+class UnsupportedNodeError(UnsupportedError):
+    """A converter has refused the form in which it found its operator."""
 
-
-def _label(target: Any) -> str:
-    return str(target if isinstance(target, torch._ops.OpOverload) else getattr(target, "__name__", target))
-
-
-def _is_number(node: Any) -> bool:
-    return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
+    node_name: str = ""  # in the outermost graph
 
 
 def require_supported(module: Any) -> None:
-    """Name all the operators that have no converter, and not only the first."""
-    missing = Counter(
-        _label(node.target)
-        for part in module.modules()
-        if isinstance(part, torch.fx.GraphModule)
-        for node in part.graph.nodes
-        if node.op.startswith("call")
-        and not (_converter(node.target) or _label(node.target) in _STRUCTURAL)
-        and not (_is_number(node) and getattr(node.target, "namespace", "aten") == "aten")
-    )
-    if missing:
-        listed = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in missing.items())
+    """Name all the operators that are refused, and not only the first."""
+    refused = Counter((label(node.target), why) for node in module.graph.nodes if (why := refusal(node)))
+    if refused:
+        listed = "; ".join(
+            f"{name} ({count} node{'s' * (count > 1)}): {why}" for (name, why), count in refused.items()
+        )
         raise UnsupportedError(f"these PyTorch operators are not supported: {listed}")
+
+
+def _refused(node: Any, reason: str) -> UnsupportedNodeError:
+    error = UnsupportedNodeError(f"node {node.name!r} ({label(node.target)}): {reason}")
+    error.node_name = node.name
+    return error
 
 
 class Importer:
@@ -78,14 +69,13 @@ class Importer:
                     with origin([node.name]):
                         values[node] = self._typed(node.meta.get("val"), self._convert(node, *given))
                 except TensmithError as error:
-                    raise type(error)(f"node {node.name!r} ({_label(node.target)}): {error}") from None
+                    raise _refused(node, str(error)) from None
                 except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-                    place = f"node {node.name!r} ({_label(node.target)})"
-                    raise UnsupportedError(f"{place} cannot be imported in this form: {error!r}") from error
+                    raise _refused(node, f"it cannot be imported in this form: {error!r}") from error
         return list(torch.fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__))
 
     def _convert(self, node: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        match _label(node.target):
+        match label(node.target):
             case "getitem":
                 if (item := arguments[0][arguments[1]]) is None and node.users:
                     raise UnsupportedError(f"result {arguments[1]} of {node.args[0].target} is not supported")
@@ -95,7 +85,7 @@ class Importer:
             case "aten._assert_scalar.default":
                 self.require(arguments[0] - 1, escape(arguments[1]))
                 return None
-        if converter := _converter(node.target):
+        if converter := converter_of(node.target):
             options = {name: value for name, value in keywords.items() if name not in _STORAGE}
             return converter(AtenCall(node, self.sizes), *arguments, **options)
         number = node.meta["val"]
