@@ -19,6 +19,7 @@ from tensmith.api.targets import open_executable
 from tensmith.base.errors import ModelError, TensmithError
 from tensmith.base.target import Target
 from tensmith.runtime.cpu.pool import checked_threads
+from tensmith.runtime.executable import Executable
 from tensmith.runtime.requests import HostCallable
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from tensmith.compiler.observer import Observer
     from tensmith.frontend.onnx import ModelFile
 
+Opener: TypeAlias = Callable[..., Executable]  # as `open_executable`
 Write: TypeAlias = Callable[[BinaryIO], None]
 Watch: TypeAlias = "Callable[[], AbstractContextManager[Observer | None]]"  # entered only to really compile
 
@@ -73,16 +75,18 @@ def compile(
     return Compilation(source, options, threads).model()
 
 
-def cached_model(content: str, options: Options, threads: int | None, write: Write) -> Model:
+def cached_model(
+    content: str, options: Options, threads: int | None, write: Write, opener: Opener = open_executable
+) -> Model:
     """For a model that is in memory, and whose hash is `content`."""
     threads = checked_threads(threads)
     cache, key = Cache(), _request(content, options)
     with cache.lock(key) as writable:
         with suppress(OSError, ModelError):  # absent or damaged
-            return _open_entry(cache, key, key, threads)
+            return _open_entry(cache, key, key, threads, opener)
         if writable:
-            return _add_entry(cache, key, threads, write)
-    return _uncached(threads, write)
+            return _add_entry(cache, key, threads, write, opener)
+    return _uncached(threads, write, opener)
 
 
 def is_cached(content: str, options: Options) -> bool:
@@ -94,25 +98,33 @@ def _request(content: str, options: Options) -> str:
     return _hash(content, options, digest_compiler())
 
 
-def _open_entry(cache: Cache, request: str, key: str, threads: int | None) -> Model:
+def _open_entry(
+    cache: Cache, request: str, key: str, threads: int | None, opener: Opener = open_executable
+) -> Model:
     with _reader(os.open(cache.entry(key), os.O_RDONLY)) as file:
         cache.mark_used(request, key)
-        return Model(open_executable(file, threads, foreign=True))
+        return Model(opener(file, threads, foreign=True))
 
 
-def _add_entry(cache: Cache, key: str, threads: int | None, write: Write) -> Model:
+def _add_entry(
+    cache: Cache, key: str, threads: int | None, write: Write, opener: Opener = open_executable
+) -> Model:
     with ExitStack() as stack:
         with cache.write(key) as file:
             write(file)
             # Once it has its name, any process may evict it.
             entry = stack.enter_context(_reader(os.dup(file.fileno())))
         cache.trim()
-        return Model(open_executable(entry, threads, foreign=True))
+        return Model(opener(entry, threads, foreign=True))
 
 
-def _uncached(threads: int | None, write: Callable[[BinaryIO], Mapping[str, HostCallable] | None]) -> Model:
+def _uncached(
+    threads: int | None,
+    write: Callable[[BinaryIO], Mapping[str, HostCallable] | None],
+    opener: Opener = open_executable,
+) -> Model:
     with scratch_file() as file:
-        return Model(open_executable(file, threads, write(file), foreign=True))
+        return Model(opener(file, threads, write(file), foreign=True))
 
 
 def _hash(*parts: object) -> str:
