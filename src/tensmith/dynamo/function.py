@@ -1,35 +1,41 @@
-"""A Core ATen graph as a function of tensors, among which are its parameters and buffers.
+"""A functional ATen graph as a function of tensors, among which are its parameters and buffers.
 
-Those are compiled in, and so packed. One that is later found changed becomes an ordinary input for good,
-at the cost of one more compilation, and the others stay packed.
+Some of those are compiled in, and so packed. One that is later found changed becomes an ordinary input for
+good, at the cost of one more compilation, and the others stay packed.
 """
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
+from torch.fx import map_arg
 
-from tensmith.api.compiling import cached_model
-from tensmith.api.model import Model
-from tensmith.api.options import Options
-from tensmith.api.traced import traced_writer
 from tensmith.dynamo.checksums import Snapshot, checksum_model
-from tensmith.frontend.aten.tensors import array_of, tensor_of
-from tensmith.frontend.aten.traced import Traced
-from tensmith.ops.movement import inverse
+from tensmith.dynamo.fallback import name_of, report
+from tensmith.dynamo.nodes import is_item, value_of
+from tensmith.dynamo.partition import Partition
+from tensmith.dynamo.randomness import detach_draws
+from tensmith.dynamo.region import Region
+from tensmith.dynamo.settings import Settings
+from tensmith.dynamo.stitching import stitched
+from tensmith.dynamo.storage import rebase_strided_views
+from tensmith.dynamo.subgraphs import Subgraph
+from tensmith.dynamo.weights import worth_packing
 
 _MOST_VARIANTS = 64
 
 
 @dataclass(frozen=True)
 class _Variant:
-    model: Model
+    run: Callable[..., Any]
     packed: dict[int, Snapshot]  # by the argument's position
-    fed: dict[str, int]
     owners: list[weakref.ref[Any]]
+
+
+class _Refused(Exception):
+    """A region did not compile, and its nodes that are to blame have been noted."""
 
 
 class CompiledFunction:
@@ -37,45 +43,26 @@ class CompiledFunction:
 
     _boxed_call = True  # PyTorch passes the arguments as one list
 
-    def __init__(
-        self, module: Any, static: Sequence[int], options: Options, threads: int | None, reads_contents: bool
-    ) -> None:
-        self._options, self._threads = options, threads
-        self._results = [
-            x.meta["val"] if hasattr(x, "meta") else x for x in module.graph.output_node().args[0]
-        ]
-        names = [None if x is None else f"output_{number}" for number, x in enumerate(self._results)]
-        # Code that follows may rely on the strides that PyTorch would have given, as `view` does.
-        orders = {name: _order(x) for name, x in zip(names, self._results) if name and torch.is_tensor(x)}
-        orders = {name: order for name, order in orders.items() if list(order) != sorted(order)}
-        self._traced = Traced(module, {}, names, orders)
-        self._names, examples = list(self._traced.examples), list(self._traced.examples.values())
-        self._static = [place for place in static if _has_fixed_layout(examples[place])]
-        self._summer = checksum_model(threads) if reads_contents and self._static else None
+    def __init__(self, module: Any, weights: Collection[int], settings: Settings) -> None:
+        """`weights` are the positions of the arguments that seldom change."""
+        self._module, self._settings = module, settings
+        detach_draws(module.graph)
+        rebase_strided_views(module.graph)
+        self._inputs = module.graph.find_nodes(op="placeholder")
+        chosen = worth_packing(module.graph, [self._inputs[place] for place in weights], settings)
+        self._static = [place for place, node in enumerate(self._inputs) if node in chosen]
+        self._summer = checksum_model(settings.threads) if settings.reads_contents and self._static else None
+        self._refused: dict[Any, str] = {}
+        self._reported: set[str] = set()
         self._variants: dict[tuple[int, ...], _Variant] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, arguments: list[Any]) -> list[Any]:
-        variant = self._variant(arguments)
-        fed = {name: arguments[place] for name, place in variant.fed.items()}
-        arrays = iter(
-            variant.model.run({name: array_of(x) if torch.is_tensor(x) else x for name, x in fed.items()})
-        )
-        results: list[Any] = []
-        for name, example in zip(self._traced.outputs, self._results):
-            if name is None:
-                results.append(None)
-            elif torch.is_tensor(example):
-                result, order = tensor_of(next(arrays)), self._traced.orders.get(name)
-                results.append(result if order is None else result.permute(inverse(order)))
-            else:
-                number = next(arrays).item()
-                results.append(bool(number) if isinstance(example, torch.SymBool) else number)
-        return results
+    def __call__(self, arguments: list[Any]) -> Any:
+        return self._variant(arguments).run(*arguments)
 
     def _variant(self, arguments: list[Any]) -> _Variant:
         """One that is dropped is not closed, as another thread may be running it: its last user frees it."""
-        key = tuple(id(arguments[place]) for place in self._static)
+        key = tuple([id(arguments[place]) for place in self._static])
         with self._lock:
             if (variant := self._variants.get(key)) and _is_alive(variant):  # or the ids were reused
                 unchanged = [
@@ -101,24 +88,57 @@ class CompiledFunction:
         return self._static
 
     def _compile(self, arguments: list[Any], packed: Sequence[int]) -> _Variant:
-        weights = {self._names[place]: arguments[place] for place in packed}
-        for weight in weights.values():
-            array_of(weight)  # refuses what is not in this CPU's memory, before a snapshot reads it
         snapshots = {place: Snapshot(arguments[place], self._summer) for place in packed}
-        content, write = traced_writer(replace(self._traced, weights=weights), self._options)
-        model = cached_model(content, self._options, self._threads, write)
-        fed = {info.name: self._names.index(info.name) for info in model.inputs}
-        return _Variant(model, snapshots, fed, [weakref.ref(arguments[place]) for place in self._static])
+        run = self._build({self._inputs[place].name: arguments[place] for place in packed})
+        return _Variant(run, snapshots, [weakref.ref(arguments[place]) for place in self._static])
+
+    def _build(self, weights: dict[str, Any]) -> Callable[..., Any]:
+        """Each failure leaves more to PyTorch, until all the rest compiles."""
+
+        def compile_region(subgraph: Subgraph) -> tuple[Callable[..., Any], Sequence[str]]:
+            own = {name: weights[name] for name in subgraph.operands if name in weights}
+            try:
+                region = Region(
+                    replace(subgraph.traced, weights=own), self._settings.options, self._settings.threads
+                )
+            except Exception as error:
+                if not self._settings.fallback:
+                    raise
+                self._blame(subgraph, error)
+                raise _Refused from error
+            return region.run, region.inputs
+
+        while True:
+            partition = Partition(self._module.graph, self._refused)
+            reasons = {name_of(node): reason for node, reason in partition.fallbacks.items()}
+            if not self._settings.fallback:
+                report(reasons, allowed=False)
+            try:
+                run = stitched(self._module, partition, compile_region)
+            except _Refused:
+                continue
+            report({name: why for name, why in reasons.items() if name not in self._reported}, allowed=True)
+            self._reported.update(reasons)
+            return run
+
+    def _blame(self, subgraph: Subgraph, error: Exception) -> None:
+        """The node that the error names, and those like it, or else the whole region."""
+        nodes, name = self._module.graph.nodes, getattr(error, "node_name", None)
+        guilty = next((node for node in nodes if node.name == name), None)
+        if guilty is not None and is_item(guilty):
+            guilty = guilty.args[0]
+        if guilty is None or guilty in self._refused:
+            self._refused |= dict.fromkeys(subgraph.members, f"its region did not compile: {error!r}")
+        else:
+            alike = (node for node in nodes if node.target is guilty.target and _form(node) == _form(guilty))
+            self._refused |= dict.fromkeys(alike, str(error).partition("): ")[2])
+
+
+def _form(node: Any) -> str:
+    """Its arguments, with tensors by their types and shapes, and which of its results are used."""
+    arguments = map_arg((node.args, node.kwargs), value_of)
+    return repr((arguments, sorted(user.args[1] for user in node.users if is_item(user))))
 
 
 def _is_alive(variant: _Variant) -> bool:
     return all(owner() is not None for owner in variant.owners)
-
-
-def _has_fixed_layout(example: Any) -> bool:
-    return torch.is_tensor(example) and all(str(n).isdecimal() for n in (*example.shape, *example.stride()))
-
-
-def _order(example: Any) -> tuple[int, ...]:
-    """Its axes, from the outermost in memory."""
-    return tuple(range(example.ndim)) if example.is_contiguous() else tuple(example.dim_order())

@@ -1,5 +1,7 @@
 """A graph that PyTorch has traced, with its weights and its interface: what both routes compile."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tensmith.base.dtypes import boolean, float64, int64
+from tensmith.base.dtypes import boolean, float64, int64, uint8
 from tensmith.frontend.aten.call import tensor
 from tensmith.frontend.aten.guards import guard_expression
 from tensmith.frontend.aten.importer import Importer, require_supported
@@ -18,7 +20,7 @@ from tensmith.ir.expr.size import Size, symbol
 from tensmith.ir.graph.control import recording
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, constant, escape, placeholder
-from tensmith.ops.movement import same_shape, transpose
+from tensmith.ops.movement import inverse, same_shape, transpose
 
 # Their decompositions would hide them from the kernels and compositions that Tensmith has for them.
 _KEPT_WHOLE = re.compile(
@@ -39,10 +41,14 @@ class Traced:
     module: Any  # an FX module
     weights: Mapping[str, Any]  # the placeholders whose tensors are compiled in
     outputs: Sequence[str | None]  # a name for each result that is wanted
-    orders: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # outputs to give transposed
+    orders: Mapping[str, tuple[int, ...]] = field(
+        default_factory=dict
+    )  # inputs and outputs that are transposed
     size_names: Mapping[str, str] = field(default_factory=dict)  # the user's names for PyTorch's symbols
     ranges: Mapping[Any, Any] = field(default_factory=dict)
     guards: Sequence[str] = ()
+    # An input that is a size then comes as an empty array of shape `(size, 0)`, so that no size is data.
+    passes_extents: bool = False
 
     @property
     def examples(self) -> dict[str, Any]:
@@ -51,6 +57,7 @@ class Traced:
     def contents(self) -> Iterator[Any]:
         """Texts and arrays that together decide what the graph computes."""
         yield repr((torch.__version__, self.outputs, self.orders, self.size_names, self.ranges, self.guards))
+        yield repr(self.passes_extents)
         held = dict(self.weights)
         for path, part in self.module.named_modules():
             for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
@@ -69,29 +76,42 @@ def import_traced(traced: Traced, pins: Pins) -> Graph:
     require_supported(traced.module)
     importer, examples = Importer(), traced.examples
     sizes, inputs = importer.sizes, _tensor_inputs(traced, pins)
-    for name, node in inputs.items():
-        for number, size in zip(examples[name].shape, node.shape):
-            sizes.bind(number, size)
-    _solve_derived(
-        importer, [pair for name, x in inputs.items() for pair in zip(examples[name].shape, x.shape)]
-    )
+    tensors = {
+        name: transpose(node, order=inverse(traced.orders[name])) if name in traced.orders else node
+        for name, node in inputs.items()
+    }
+    dimensions = [pair for name, x in tensors.items() for pair in zip(examples[name].shape, x.shape)]
+    for number, size in dimensions:
+        sizes.bind(number, size)
+    _solve_derived(importer, dimensions)
     values: dict[str, Any] = {name: constant(array_of(weight)) for name, weight in traced.weights.items()}
     with recording() as kept:
         for name, number in examples.items():
             if isinstance(number, SYMBOLIC) and not sizes.can_tell(number):
-                is_real = isinstance(number, torch.SymFloat)
-                inputs[name] = node = placeholder(name, float64 if is_real else int64, ())
-                values[name] = node if is_real else size_of_data(node, may_be_negative(number))
+                inputs[name], values[name] = _number_input(name, number, traced.passes_extents)
                 sizes.bind(number, values[name])
-        for name, example in examples.items():
-            if name not in values and name in inputs:
-                values[name] = same_shape(inputs[name], tuple(map(sizes.value, example.shape)))
+        for name, node in tensors.items():
+            values[name] = same_shape(node, tuple(map(sizes.value, examples[name].shape)))
         _require_assumptions(importer, traced)
         arguments = [values[name] if name in values else sizes.value(x) for name, x in examples.items()]
         results = importer.run(traced.module, arguments)
     outputs = {name: _as_tensor(result) for name, result in zip(traced.outputs, results) if name}
-    outputs |= {name: transpose(outputs[name], order=order) for name, order in traced.orders.items()}
+    outputs |= {
+        name: transpose(x, order=traced.orders[name]) for name, x in outputs.items() if name in traced.orders
+    }
     return trace([inputs[name] for name in examples if name in inputs], outputs, importer.checks, kept)
+
+
+def _number_input(name: str, number: Any, as_extent: bool) -> tuple[Node, Size | Node]:
+    """The input, and the number that it gives."""
+    if isinstance(number, torch.SymFloat):
+        node = placeholder(name, float64, ())
+        return node, node
+    if as_extent and isinstance(number, torch.SymInt) and not may_be_negative(number):
+        node = placeholder(name, uint8, (symbol(name), 0))
+        return node, node.shape[0]
+    node = placeholder(name, int64, ())
+    return node, size_of_data(node, may_be_negative(number))
 
 
 def _as_tensor(result: Any) -> Node:
@@ -108,7 +128,9 @@ def _tensor_inputs(traced: Traced, pins: Pins) -> dict[str, Node]:
 
     examples = {name: x for name, x in traced.examples.items() if torch.is_tensor(x)}
     shapes: dict[str, Declared] = {
-        name: tuple(map(declared, x.shape)) for name, x in examples.items() if name not in traced.weights
+        name: tuple(declared(x.shape[axis]) for axis in traced.orders.get(name, range(x.ndim)))
+        for name, x in examples.items()
+        if name not in traced.weights
     }
     pinned = pinned_sizes(shapes, pins)
     return {

@@ -1,0 +1,49 @@
+"""This CPU, as a device whose tensors are PyTorch's.
+
+NumPy's arrays would do, but PyTorch cannot resize memory that it has shared with them, and eager mode can.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tensmith.base.dtypes import TENSOR_DTYPES
+from tensmith.frontend.aten.tensors import array_of
+from tensmith.runtime.conversion import DeviceTensor
+from tensmith.runtime.cpu.device import CpuDevice
+from tensmith.runtime.executable import Executable
+from tensmith.runtime.memory import address_of
+
+_TORCH_DTYPES = {x.numpy: getattr(torch, name) for name, x in TENSOR_DTYPES.items() if hasattr(torch, name)}
+_NUMPY_DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
+_CPU = torch.device("cpu")  # whatever the default device is
+
+
+class TorchTensor(DeviceTensor):
+    """A contiguous tensor."""
+
+    __slots__ = "address", "dtype", "shape", "tensor"
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, self.address, self.shape = tensor, tensor.data_ptr(), tensor.shape
+        self.dtype = _NUMPY_DTYPES[tensor.dtype]
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NDArray[Any]:
+        return array_of(self.tensor)
+
+
+class _TorchDevice(CpuDevice):
+    @staticmethod
+    def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> TorchTensor:
+        return TorchTensor(torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device=_CPU))
+
+    @staticmethod
+    def address_of(tensor: Any) -> int:  # type: ignore[override]
+        return tensor.address if type(tensor) is TorchTensor else address_of(tensor)
+
+
+_DEVICE = _TorchDevice()
+open_for_torch = partial(Executable, device_for=lambda _: _DEVICE)

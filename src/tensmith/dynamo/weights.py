@@ -1,0 +1,52 @@
+"""Chooses the parameters and buffers to compile in.
+
+Packing a weight makes its products faster, but each call must then check that it has not changed. Any other
+is read where it lies, so it is always current.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from tensmith.dynamo import nodes
+from tensmith.dynamo.nodes import aten, value_of
+from tensmith.dynamo.settings import Settings
+from tensmith.frontend.aten.support import refusal
+
+_RIGHT_OPERANDS = {aten.mm.default: 1, aten.bmm.default: 1, aten.addmm.default: 2}
+_MOST_STREAMED_ROWS = 4
+
+
+def worth_packing(graph: Any, weights: Iterable[Any], settings: Settings) -> set[Any]:
+    origins = {node: {node} for node in weights if _can_pack(node)}  # of values that only weights decide
+    chosen: set[Any] = set()
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if all(x in origins for x in node.all_input_nodes) and not nodes.is_random(node):
+            origins[node] = set().union(*(origins[x] for x in node.all_input_nodes))
+        elif (found := [x for x in _gaining(node, settings) if x in origins]) and refusal(node) is None:
+            chosen.update(*(origins[x] for x in found))
+    return chosen
+
+
+def _can_pack(node: Any) -> bool:
+    example = value_of(node)
+    if not torch.is_tensor(example) or not example.is_cpu or example.layout is not torch.strided:
+        return False
+    is_written = any(nodes.is_mutation(user) and user.args[0] is node for user in node.users)
+    return not (is_written or nodes.symbols_in(example) or example._is_zerotensor())
+
+
+def _gaining(node: Any, settings: Settings) -> Iterator[Any]:
+    """The operands that are worth a check at each call."""
+    if node.target is aten.convolution.default:
+        yield node.args[1]
+    elif node.target is aten._native_batch_norm_legit_no_training.default:
+        yield from node.all_input_nodes  # which fold into a scale and a shift
+    elif (place := _RIGHT_OPERANDS.get(node.target)) is not None:
+        rows = value_of(node).shape[-2]
+        streams = isinstance(rows, int) and rows <= _MOST_STREAMED_ROWS
+        if not streams or settings.rounds_weights or not settings.reads_contents:
+            yield node.args[place]
