@@ -1,0 +1,17 @@
+"""These tests need PyTorch. Without it they are left out, except in CI, where importing it fails them."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+
+
+class WithoutPyTorch(pytest.Module):
+    def collect(self):
+        pytest.skip("PyTorch is not installed")
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if not (find_spec("torch") or os.environ.get("CI")):
+        return WithoutPyTorch.from_parent(parent, path=module_path)
+    return None
