@@ -75,6 +75,24 @@ def test_a_convolution_of_many_taps():
     assert_allclose(y, 0.49 * 2 * taps, rtol=6e-5)
 
 
+@pytest.mark.parametrize(
+    ("weight", "groups"),
+    [((8, 1, 100_003), 8), ((3, 1, 331, 301), 3), ((1, MANY, 1), 1), ((16, 32_771, 3, 3), 2)],
+    ids=str,
+)
+def test_a_direct_convolution_of_many_taps_or_channels(weight, groups):
+    x = alike(1, weight[1] * groups, *weight[2:])
+    y = run(lambda x: lang.conv(x, lang.const(alike(*weight)), groups=groups), x, symbolic=False)
+    assert_allclose(y, 0.49 * np.prod(weight[1:]), rtol=5e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 16])
+def test_a_product_with_a_deep_float16_weight(rows):
+    weight = lang.const(np.ones((3, 2**19), np.float16))
+    y = run(lambda x: lang.linear(x, weight), alike(rows, 2**19), symbolic=False)
+    assert_allclose(y, 0.7 * 2**19, rtol=6e-5)
+
+
 def test_a_sum_of_constants():
     y = run(lambda x: x * lang.const(alike(MANY, 2)).mean(0), np.ones(2, np.float32), symbolic=False)
     assert_allclose(y, 0.7, rtol=5e-6)

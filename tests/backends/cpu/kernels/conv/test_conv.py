@@ -67,6 +67,8 @@ DIRECT_LAYERS = {
     "widening groups": ("static", ((1, 3, 9, 15), (1, 2), 72, 3, 1, 1, (0, 1))),
     "seven filters": ("static", ((1, 4, 19, 11), (3, 3), 7, 1, 1, 1, (1, 1))),
     "two filters": ("static", ((1, 3, 11, 19), (2, 3), 2, 1, 2, 1, (1, 1))),
+    "long depthwise line": ("symbolic", ((1, 90, 5), (37,), 5, 5, 1, 1, (20, 18))),
+    "wide depthwise window": ("static", ((1, 3, 150, 3), (2, 48), 3, 3, 2, 2, (1, 3))),
     "one filter": ("symbolic", ((2, 529, 19), (3,), 1, 1, 1, 1, (2, 2))),
 }
 

@@ -32,6 +32,7 @@ from tensmith.ir.expr.size import (
 )
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
+from tensmith.ir.schedule.accumulator import Blocks, is_long_sum
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, across_lanes, vector_loop
 from tensmith.ops.products import conv
 from tensmith.ops.windows import Window
@@ -40,7 +41,8 @@ MOST_PIXELS = 8
 MOST_UNROLLED_EDGES = 3
 TASK_VECTORS = 4  # of channels, where there is only one line for the threads to share
 TASK_TILES = 32  # along that one line
-MOST_TAPS = 9  # along a line, where they are unrolled
+MOST_TAPS = 9  # along a line, unless the convolution is depthwise
+MOST_UNROLLED_TAPS, TAP_RUN = 32, 16
 FEW_FILTERS = 8
 GROUP_FILTERS = (8, 16, 24, 32)  # each is a whole number of vectors, or of half vectors
 
@@ -129,6 +131,11 @@ class _Operands:
             self.spans_groups = self.depth <= self._per_group and self.width % self._per_group == 0
             self.width = self.width if self.spans_groups else math.gcd(self.width, self._per_group)
 
+    @property
+    def terms(self) -> int:
+        """That one lane adds up."""
+        return math.prod(self.taps) * self.depth
+
     def for_each_channel(self, body: Callable[[Size, Lanes], None], lanes: Lanes) -> None:
         if self.spans_groups:  # each has its own shuffle
             for channel in range(self.depth):
@@ -168,6 +175,10 @@ class _ChannelOperands(_Operands):
     """For filters that would leave half of a vector empty: channels fill it, and `one_filter` is summed."""
 
     one_filter: Size
+
+    @property
+    def terms(self) -> int:
+        return super().terms // self.width
 
     def for_each_channel(self, body: Callable[[Size, Lanes], None], lanes: Lanes) -> None:
         channel = variable("channel", self.depth)
@@ -222,36 +233,50 @@ def _tile(
 def _sums(
     operands: _Operands, line: Sequence[Size], pixels: int, first: Size, inside: bool, lanes: Lanes
 ) -> list[Expr]:
-    """A vector for each pixel of a tile."""
+    """A vector for each pixel of a tile. A long line of taps is a loop over runs of them."""
     b, node = operands.kernel.b, operands.node
     x, (*outer, window) = node.inputs[0], node.attributes["windows"]
     extent = x.shape[-2]
-    uses = defaultdict(list)  # the pixels and taps that need each column of the input
-    for pixel in range(pixels):
-        for tap in range(window.size):
-            uses[pixel * window.stride + tap * window.dilation].append((pixel, tap))
-
+    run = window.size if window.size <= MOST_UNROLLED_TAPS else TAP_RUN
+    runs, rest = divmod(window.size, run)
     totals = [b.cell(Const(0, node.dtype, lanes.width), "sum") for _ in range(pixels)]
+    blocks = Blocks(b, totals, run) if is_long_sum("sum", node.dtype, operands.terms) else None
     with ExitStack() as loops:
         above = [loops.enter_context(b.loop(size, "tap")) for size in operands.taps[:-1]]
         source = [each.position(step, tap) for each, step, tap in zip(outer, line[1:], above)]
         loops.enter_context(b.if_(all_of([*map(in_range, source, x.shape[1:]), less(0, extent)])))
 
-        def include(channel: Size, lanes: Lanes) -> None:
-            weight = cache(lambda tap: operands.weight((*above, tap), channel, lanes))
-            for distance in sorted(uses):
-                column = window.position(first, 0) + distance
+        def include(start: Size, taps: int, channel: Size, lanes: Lanes) -> None:
+            weight = cache(lambda tap: operands.weight((*above, start + tap), channel, lanes))
+            for distance, users in _uses(window, pixels, taps):
+                column = window.position(first, start) + distance
                 if at_most(column, -1) or at_most(extent, column):
                     continue
                 safe = column if inside else maximum(minimum(column, extent - 1), 0)
                 value = operands.input((line[0], *source, safe), channel, lanes)
                 if not inside:
                     value = select(in_range(column, extent), value, 0)
-                for pixel, tap in uses[distance]:
+                for pixel, tap in users:
                     totals[pixel].value = fma(value, weight(tap), totals[pixel].value)
+            if blocks:
+                blocks.step()
 
-        operands.for_each_channel(include, lanes)
+        with b.loop(runs, "run") as number:
+            operands.for_each_channel(partial(include, number * run, run), lanes)
+        if rest:
+            operands.for_each_channel(partial(include, runs * run, rest), lanes)
+    if blocks:
+        blocks.finish()
     return [total.value for total in totals]
+
+
+def _uses(window: Window, pixels: int, taps: int) -> list[tuple[int, list[tuple[int, int]]]]:
+    """Each column of the input, in order, with the pixels and taps that need it."""
+    uses = defaultdict(list)
+    for pixel in range(pixels):
+        for tap in range(taps):
+            uses[pixel * window.stride + tap * window.dilation].append((pixel, tap))
+    return sorted(uses.items())
 
 
 def _prefetch_next_tile(

@@ -29,6 +29,7 @@ from tensmith.ir.expr.scalar import Const, Expr, bitcast, cast, fma, shuffle
 from tensmith.ir.expr.size import Size, estimate, product
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array
+from tensmith.ir.schedule.accumulator import Blocks
 from tensmith.ops.linear import Coding
 from tensmith.ops.rounded_blocks import Rounding, signed_shift
 
@@ -99,6 +100,7 @@ class _FloatMicrokernel(Microkernel):
         self._numbers = 32 // coding.bits if coding else 2 if unpaired else 1  # that a word decodes to
         self.unpacked_size = self._numbers * self.tile.width
         self.row_bytes = 4 * self._numbers * self.steps
+        self.tile = self.tile.over(self._numbers * self.steps)
 
     def row(self, index: Index) -> Array:
         array, offset = self.kernel.locate(self.node.inputs[0], (*index, 0))
@@ -113,8 +115,10 @@ class _FloatMicrokernel(Microkernel):
         places = [*itertools.product(range(len(rows)), range(tile.vectors))]
         totals = {place: [b.cell(zero, "sum") for _ in range(count)] for place in places}
         unrolled = math.gcd(run, count)  # words, enough to use every sum
-        with panel.runs() as start, b.loop(run // unrolled, "step", hot=True) as step:
-            first = start + step * unrolled
+        cells = [cell for each in totals.values() for cell in each]
+        blocks = Blocks(b, cells, -(-run * self._numbers // count)) if tile.sums_in_blocks else None
+
+        def words(first: Size) -> None:
             for k in range(unrolled):
                 decoded = (self._decoded(panel, first + k, vector) for vector in range(tile.vectors))
                 for at, numbers in enumerate(zip(*decoded), k * self._numbers):
@@ -122,8 +126,16 @@ class _FloatMicrokernel(Microkernel):
                     for row, vector in places:
                         total = totals[row, vector][at % count]
                         total.value = (self.dot or fma)(left[row], right[vector], total.value)
-        for (row, vector), cells in totals.items():
-            sums[row].store(vector * tile.lanes, reduce(add, (cell.value for cell in cells)))
+
+        with panel.runs() as start:
+            with b.loop(run // unrolled, "step", hot=True) as step:
+                words(start + step * unrolled)
+            if blocks:
+                blocks.step()
+        if blocks:
+            blocks.finish()
+        for (row, vector), parts in totals.items():
+            sums[row].store(vector * tile.lanes, reduce(add, (cell.value for cell in parts)))
 
     def unpack(self, panel: Panel, step: Size, unpacked: Array) -> None:
         for vector in range(self.tile.vectors):
