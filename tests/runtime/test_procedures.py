@@ -83,14 +83,14 @@ def test_only_the_result_is_left_when_a_procedure_returns(call, heap_at_the_end)
 
 def test_the_heap_grows_while_memory_is_spare(call, monkeypatch):
     asked = []
-    monkeypatch.setattr(vm, "_FIRST_HEAP_BYTES", 0)
+    monkeypatch.setattr(vm, "FIRST_HEAP_BYTES", 0)
     monkeypatch.setattr(vm, "spare_memory", lambda: asked.append(1) or 100)
     assert call("triangle", 1000) == 500500 and len(asked) > 1000
     assert call("twice", call("chain", 20, Closure("successor")), 0) == 42
 
 
 def test_tail_calls_and_loops_run_in_constant_memory(call, monkeypatch):
-    monkeypatch.setattr(vm, "_FIRST_HEAP_BYTES", 4096)
+    monkeypatch.setattr(vm, "FIRST_HEAP_BYTES", 4096)
     monkeypatch.setattr(vm, "spare_memory", lambda: 0)
     assert call("double_down", 50_000, 0 * X).tolist() == [0, 0, 0]
     assert call("main", 200_000, X[:0]).size == 0

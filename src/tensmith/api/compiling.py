@@ -15,11 +15,10 @@ from tensmith.api.digests import digest_compiler
 from tensmith.api.model import Model
 from tensmith.api.options import Options, Shapes, checked_options
 from tensmith.api.sources import Source, SourceLike
-from tensmith.api.targets import open_executable
+from tensmith.api.targets import Opener, open_executable, opener_on
 from tensmith.base.errors import ModelError, TensmithError
 from tensmith.base.target import Target
 from tensmith.runtime.cpu.pool import checked_threads
-from tensmith.runtime.executable import Executable
 from tensmith.runtime.requests import HostCallable
 
 if TYPE_CHECKING:
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
     from tensmith.compiler.observer import Observer
     from tensmith.frontend.onnx import ModelFile
 
-Opener: TypeAlias = Callable[..., Executable]  # as `open_executable`
 Write: TypeAlias = Callable[[BinaryIO], None]
 Watch: TypeAlias = "Callable[[], AbstractContextManager[Observer | None]]"  # entered only to really compile
 
@@ -50,6 +48,7 @@ def compile(
     threads: int | None = None,
     tuning: str | os.PathLike[str] | None = None,
     donate: Iterable[str] = (),
+    device: str | None = None,
 ) -> Model:
     """Compile a model to native code, or take the result from the compile cache.
 
@@ -57,22 +56,23 @@ def compile(
         source: A path, `hf://OWNER/REPO/FILE`, ONNX bytes, an `onnx.ModelProto`, a
             `torch.export.ExportedProgram`, or a `lang` function or module, which is not cached.
         shapes: `{input name: shape}` or `{size name: value}`. Sizes left symbolic are bound at each call.
-        target: The CPU to compile for. Code that this CPU cannot run can still be saved.
-        precision: "exact" computes in the model's own types; "bf16" lets products round their operands.
+        target: The CPU or GPU to compile for. Code that this machine cannot run can still be saved.
+        precision: "exact" computes in the model's own types; "fast" and "bf16" let products round operands.
         threads: The most threads that a run uses.
         tuning: A file of records that `tensmith tune` wrote.
         donate: The inputs whose arrays a run may overwrite, to give them back as outputs with no copy.
+        device: The GPU to run on, if the target is one. The default is "cuda:0".
     """
-    options = checked_options(shapes, target, precision, tuning, donate)
-    threads = checked_threads(threads)
+    options = checked_options(shapes, target, precision, tuning, donate, device)
+    threads, opener = checked_threads(threads), opener_on(device)
     if isinstance(source, LangSource):
-        return _uncached(threads, partial(source._write_model, options))
+        return _uncached(threads, partial(source._write_model, options), opener)
     if (export := sys.modules.get("torch.export")) and isinstance(source, export.ExportedProgram):
         from tensmith.api.traced import exported_writer
 
         content, write = exported_writer(source, options)
-        return cached_model(content, options, threads, write)
-    return Compilation(source, options, threads).model()
+        return cached_model(content, options, threads, write, opener)
+    return Compilation(source, options, threads, opener=opener).model()
 
 
 def cached_model(
@@ -98,17 +98,13 @@ def _request(content: str, options: Options) -> str:
     return _hash(content, options, digest_compiler())
 
 
-def _open_entry(
-    cache: Cache, request: str, key: str, threads: int | None, opener: Opener = open_executable
-) -> Model:
+def _open_entry(cache: Cache, request: str, key: str, threads: int | None, opener: Opener) -> Model:
     with _reader(os.open(cache.entry(key), os.O_RDONLY)) as file:
         cache.mark_used(request, key)
         return Model(opener(file, threads, foreign=True))
 
 
-def _add_entry(
-    cache: Cache, key: str, threads: int | None, write: Write, opener: Opener = open_executable
-) -> Model:
+def _add_entry(cache: Cache, key: str, threads: int | None, write: Write, opener: Opener) -> Model:
     with ExitStack() as stack:
         with cache.write(key) as file:
             write(file)
@@ -138,17 +134,22 @@ def _reader(descriptor: int) -> BinaryIO:
 
 class Compilation:
     def __init__(
-        self, source: SourceLike, options: Options, threads: int | None, watch: Watch = nullcontext
+        self,
+        source: SourceLike,
+        options: Options,
+        threads: int | None,
+        watch: Watch = nullcontext,
+        opener: Opener = open_executable,
     ) -> None:
         self._threads = checked_threads(threads)
-        self._options, self._watch = options, watch
+        self._options, self._watch, self._opener = options, watch, opener
         self._cache = Cache()
         self._source = Source(source)
 
     def model(self) -> Model:
         content = self._source.digest()
         if content is None:
-            return _uncached(self._threads, partial(self._build, self._source.read()))
+            return _uncached(self._threads, partial(self._build, self._source.read()), self._opener)
         request = _request(content, self._options)
         if model := self._look_up(request):
             return model
@@ -162,7 +163,7 @@ class Compilation:
                     return model
             if writable and (key := self._key(request, parsed.external_files)):
                 return self._build_cached(parsed, request, key)
-        return _uncached(self._threads, partial(self._build, parsed))
+        return _uncached(self._threads, partial(self._build, parsed), self._opener)
 
     def _digest_definitions(self, parsed: "ModelFile") -> str | None:
         from tensmith.api.building import digest_definitions
@@ -176,7 +177,9 @@ class Compilation:
     def _look_up(self, request: str) -> Model | None:
         try:
             key = self._key(request, self._cache.external_files(request))
-            return None if key is None else _open_entry(self._cache, request, key, self._threads)
+            return (
+                None if key is None else _open_entry(self._cache, request, key, self._threads, self._opener)
+            )
         except (OSError, ModelError):  # absent or damaged: either way it is built again
             return None
 
@@ -186,7 +189,7 @@ class Compilation:
             self._source.require_unchanged()
             self._cache.record_external_files(request, parsed.external_files)
 
-        return _add_entry(self._cache, key, self._threads, write)
+        return _add_entry(self._cache, key, self._threads, write, self._opener)
 
     def _build(self, parsed: "ModelFile", file: BinaryIO) -> None:
         from tensmith.api.building import build

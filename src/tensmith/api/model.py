@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy.typing import NDArray
 
-from tensmith.api.targets import open_executable
+from tensmith.api.targets import opener_on
 from tensmith.api.timing import Timing, measure
 from tensmith.base.errors import ClosedError, UnsupportedError
 from tensmith.base.files import atomic_write, checked_path
@@ -124,6 +124,6 @@ class Model(Closeable):
         return f"<{'closed ' if self._executable.closed else ''}tensmith.Model {inputs} -> {outputs}>"
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+def load(path: str | os.PathLike[str], *, threads: int | None = None, device: str | None = None) -> Model:
     """Open an artifact that `Model.save` wrote. It holds machine code: trust it like a shared library."""
-    return Model(open_executable(checked_path(path, "a .tsm file"), threads))
+    return Model(opener_on(device)(checked_path(path, "a .tsm file"), threads))

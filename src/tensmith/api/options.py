@@ -13,6 +13,7 @@ from tensmith.base.host import require_supported_host
 from tensmith.base.target import Target
 
 Shapes: TypeAlias = Mapping[str, int | Sequence[int]]
+PRECISIONS = "exact", "fast", "bf16"
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,16 @@ def checked_options(
     precision: str = "exact",
     tuning: str | os.PathLike[str] | None = None,
     donate: Iterable[str] = (),
+    device: str | None = None,
 ) -> Options:
     require_supported_host()
-    if precision not in ("exact", "bf16"):
-        raise UnsupportedError(f"precision {precision!r} is not supported; choose 'exact' or 'bf16'")
+    if precision not in PRECISIONS:
+        raise UnsupportedError(f"precision {precision!r} is not supported; choose 'exact', 'fast' or 'bf16'")
     if shapes is None:
         shapes = {}
     if not isinstance(shapes, Mapping) or not all(isinstance(name, str) for name in shapes):
         raise InputError(f"shapes must map input names to shapes, or size names to values, but is {shapes!r}")
-    chosen = replace(resolve_target(target), bf16_products=precision == "bf16")
+    chosen = replace(resolve_target(target, device), bf16_products=precision != "exact")
     best = {} if tuning is None else best_records(read_records(tuning, chosen)[0])
     pins = {name: _pin(name, shapes[name]) for name in sorted(shapes)}
     return Options(pins, chosen, {key: record.choices for key, record in best.items()}, _names(donate))

@@ -20,19 +20,35 @@ def backend_for(target: Target) -> Backend:
     return cast(Backend, import_module(f"{_package(target)}.backend").BACKEND(target))
 
 
-def device_for(target: Target) -> Device:
-    """`targets.py` has a `device` if its code needs one of its own."""
-    return getattr(import_module(f"{_package(target)}.targets"), "device", lambda _: CPU)(target)
+def device_for(target: Target, name: str | None = None) -> Device:
+    """`targets.py` has a `device` if its code needs one of its own. `name` picks one of several."""
+    if (device := getattr(import_module(f"{_package(target)}.targets"), "device", None)) is None:
+        return CPU
+    return cast(Device, device(target) if name is None else device(target, name))
+
+
+def target_at_hand(family: str, device: str | None) -> Target | None:
+    """`targets.py` has `at_hand` if its folder's name is a target, which a device of this machine decides."""
+    if family in _folders() and (
+        find := getattr(import_module(f"{__name__}.{family}.targets"), "at_hand", None)
+    ):
+        return cast(Target, find(device))
+    return None
 
 
 def _package(target: Target) -> str:
+    if target.architecture in _folders():  # the others need not be imported
+        return f"{__name__}.{target.architecture}"
     packages = {known.architecture: package for package, known in _targets()}
     if (name := target.architecture) not in packages:
         raise UnsupportedError(f"unknown architecture {name!r}; choose from {', '.join(packages)}")
     return packages[name]
 
 
+def _folders() -> list[str]:
+    return sorted(file.parent.name for folder in __path__ for file in Path(folder).glob("*/targets.py"))
+
+
 def _targets() -> Iterator[tuple[str, Target]]:
-    for file in sorted(file for folder in __path__ for file in Path(folder).glob("*/targets.py")):
-        package = f"{__name__}.{file.parent.name}"
+    for package in (f"{__name__}.{folder}" for folder in _folders()):
         yield from ((package, target) for target in import_module(f"{package}.targets").TARGETS)

@@ -14,7 +14,7 @@ import click
 
 from tensmith.api.compiling import Compilation
 from tensmith.api.model import Model
-from tensmith.api.options import Options, Shapes, checked_options
+from tensmith.api.options import PRECISIONS, Options, Shapes, checked_options
 from tensmith.base.errors import InputError
 from tensmith.base.target import Target
 from tensmith.runtime.artifact import is_artifact
@@ -64,13 +64,13 @@ target_option = click.option(
     "--target",
     default="host",
     metavar="CPU",
-    help="host (the default), x86-64, x86-64-v3, aarch64 and so on.",
+    help="host (the default), x86-64-v3, aarch64, cuda, cuda:sm_90 and so on.",
 )
 precision_option = click.option(
     "--precision",
-    type=click.Choice(["exact", "bf16"]),
+    type=click.Choice(PRECISIONS),
     default="exact",
-    help="bf16 lets products round their operands. Default: exact.",
+    help="fast and bf16 let products round their operands. Default: exact.",
 )
 _tuning_option = click.option(
     "--tuning", type=click.Path(path_type=Path), metavar="FILE", help="Records that `tensmith tune` wrote."

@@ -35,7 +35,7 @@ class Code:
 
     sections: Mapping[str, bytes]
     objects: Sequence[bytes]  # that the sections were linked from
-    kernels: Mapping[Function, int]  # their offsets in the section "image"
+    kernels: Mapping[Function, int]  # what the VM knows each by: on a CPU, its offset in the section "image"
     manifest: Manifest  # with the target and the entry points; the compiler adds the rest
 
 

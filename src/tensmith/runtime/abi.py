@@ -77,6 +77,7 @@ class Register(IntEnum):
     ARENA_PEAK = 23  # the most of ARENA_BYTES that this run has used
     DEPTH = 24
     SERIAL = 25  # of the newest block
+    QUEUE = 26  # set by the host, for a GPU: address of a `cuda.abi.Queue` record
 
 
 HOST_REGISTERS = 32  # a program's own registers start here
@@ -101,6 +102,7 @@ class Status(IntEnum):
     TOO_DEEP = 12  # DETAIL is the position of the procedure that was called
     OUT_OF_MEMORY = 13  # DETAIL is the register that holds the tensor's bytes, or 0 if it is no tensor
     NEEDS_HEAP = 14  # DETAIL is as above: raise HEAP_LIMIT and resume, or give up
+    DRIVER_FAILED = 15  # DETAIL is the error that a GPU's driver gave
 
 
 class Kind(IntEnum):

@@ -19,6 +19,7 @@ class DeviceTensor:
     address: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    has_plain_booleans = False  # each is known to be 0 or 1
 
 
 class FloatName(str):
@@ -37,8 +38,9 @@ class Converter:
             flags = value.flags
             if flags.c_contiguous and flags.aligned and (not self._is_boolean or _is_one_truth(value)):
                 return value
-        elif isinstance(value, DeviceTensor) and value.dtype == self.ready and not self._is_boolean:
-            return value
+        elif isinstance(value, DeviceTensor) and value.dtype == self.ready:
+            plain = value.has_plain_booleans or not self._is_boolean
+            return value if plain else convert(self.name, value, self._dtype)
         return convert(self.name, value, self._dtype)
 
 

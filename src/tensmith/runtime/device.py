@@ -14,8 +14,10 @@ from tensmith.base.errors import UnsupportedError
 from tensmith.base.target import Target
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.heap import Heap
+from tensmith.runtime.manifest import Manifest
 
 if TYPE_CHECKING:
+    from tensmith.runtime.driver import Driver
     from tensmith.runtime.marshalling import Packed
 
 Words: TypeAlias = Any  # integers to be read and written by index, such as a `memoryview`
@@ -76,14 +78,8 @@ class LoadedCode(ABC):
     def open_vm(self) -> Vm: ...
 
 
-class Device(ABC):
-    @abstractmethod
-    def load(self, artifact: Artifact, threads: int | None, stack: ExitStack) -> LoadedCode:
-        """Refuse code that it cannot run. `stack` owns what this takes."""
-
-    @abstractmethod
-    def share(self, threads: int | None, /) -> int:
-        """The threads that a model gets if it asks for this many, or for the default."""
+class Allocator(ABC):
+    """Where a run's tensors live."""
 
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
@@ -98,6 +94,20 @@ class Device(ABC):
     ) -> Collection[int]:
         """Which of the `donated` among a run's inputs it must not update in place."""
         return donated
+
+
+class Device(ABC):
+    @abstractmethod
+    def load(self, artifact: Artifact, threads: int | None, stack: ExitStack) -> LoadedCode:
+        """Refuse code that it cannot run. `stack` owns what this takes."""
+
+    @abstractmethod
+    def share(self, threads: int | None, /) -> int:
+        """The threads that a model gets if it asks for this many, or for the default."""
+
+    @abstractmethod
+    def driver(self, manifest: Manifest, vm: Any, /) -> "Driver":
+        """For one of the VMs that its code has opened."""
 
     def worker_ids(self, threads: int) -> list[int]:
         """The system's ids of this process's other threads that a run would use."""

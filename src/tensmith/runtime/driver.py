@@ -1,14 +1,14 @@
 """The calling protocol: how the host passes sizes and tensors to the VM on any device, and serves it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tensmith.base.errors import InputError
 from tensmith.runtime import abi
 from tensmith.runtime.abi import SLOT_BYTES, Failure, Register, Status
-from tensmith.runtime.device import Device, Refusal, Vm
+from tensmith.runtime.device import Allocator, Refusal, Vm
 from tensmith.runtime.failures import explain, out_of_memory, shape_of, tensors_of, too_large
 from tensmith.runtime.manifest import Manifest, RegionEntry, StraightEntry
 from tensmith.runtime.marshalling import Marshaller, Packed, Procedure
@@ -17,6 +17,8 @@ from tensmith.runtime.requests import Callers, HostFunctions
 from tensmith.runtime.signature import Shape, Signature
 from tensmith.runtime.trace import Recorder
 from tensmith.runtime.values import Closure, Value
+
+T = TypeVar("T")
 
 # Plain integers, which are several times faster to look up than members of an enum.
 _CODE, _RESULT, _NEEDS_MEMORY = int(Failure.CODE), int(abi.Value.ITEMS), int(Status.NEEDS_MEMORY)
@@ -43,7 +45,7 @@ class Binding:
 class Driver:
     """Makes one run at a time, on a VM of its own."""
 
-    def __init__(self, manifest: Manifest, device: Device, vm: Vm) -> None:
+    def __init__(self, manifest: Manifest, device: Allocator, vm: Vm) -> None:
         self._manifest, self._device, self.vm = manifest, device, vm
         self._registers, self._failure, self._launch = vm.registers, vm.failure, vm.launch
         self._allocate, self._address_of = device.allocate, device.address_of
@@ -53,6 +55,10 @@ class Driver:
         self._prepared: tuple[Binding, list[Shape]] | None = None
         self._body = 0
         self._outputs: list[tuple[int, Shape, np.dtype[Any]]] = []
+
+    def perform(self, action: Callable[["Driver", Any, int], T], inputs: object, threads: int) -> T:
+        """One whole run, from the caller's inputs to the results. A device may have work around it."""
+        return action(self, inputs, threads)
 
     def start_trace(self, recorder: Recorder) -> None:
         self._recorder, self._registers[Register.TRACE] = recorder, recorder.address
@@ -201,7 +207,7 @@ class Driver:
                 except Refusal as refusal:
                     raise out_of_memory(self._manifest, registers, str(refusal)) from None
             elif host and status == Status.REQUEST:
-                host.serve(detail, registers, callers)
+                host.serve(detail, registers, callers, vm.heap.copies)
             elif host and status == Status.HOST_FUNCTION_FAILED:
                 raise host.failure(detail, self._failure[Failure.CODE])
             elif self._recorder and status in (Status.LOG_FULL, Status.CALL_STARTS, Status.CALL_ENDED):

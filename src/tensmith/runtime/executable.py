@@ -210,7 +210,7 @@ class Executable(Closeable):
         vm = self._runnable_code().open_vm()
         if self.seed is not None:
             vm.seed = (self.seed + _SEED_STEP * next(self._drivers.serials) + 2**63) % 2**64 - 2**63
-        return Driver(self.manifest, self._device, vm)
+        return self._device.driver(self.manifest, vm)
 
     def _load_main(self) -> "StraightFunction | ProcedureFunction | TextFunction | None":
         if (main := self._functions.get("main")) is None or not main.signature.exists:
@@ -258,7 +258,7 @@ class Executable(Closeable):
             try:
                 if recorder is not None:
                     driver.start_trace(recorder)
-                return action(driver, inputs, self._share(self._threads))
+                return driver.perform(action, inputs, self._share(self._threads))
             finally:
                 if recorder is not None:
                     driver.end_trace()

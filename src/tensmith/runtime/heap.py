@@ -27,6 +27,14 @@ class Heap:
     def __init__(self, adopted: list[NDArray[Any]] | None = None) -> None:
         self._adopted = adopted
 
+    @property
+    def copies(self) -> "Heap":
+        """This heap, for a host function, which takes nothing over."""
+        return COPIES
+
+    def fill(self, address: int, array: NDArray[Any]) -> None:
+        view_tensor(address)[...] = array
+
     def take(self, address: int, captured: bool = False) -> Value:
         """A tensor for the caller to own. One that a closure has `captured` must be an array."""
         view = view_tensor(address)
@@ -47,9 +55,15 @@ COPIES = Heap()
 
 def view_tensor(address: int) -> NDArray[Any]:
     """The elements of a tensor, which are valid only as long as it is."""
+    return np.ndarray(*type_of(address), BYTES_FROM_ONE, WORDS[address // SLOT_BYTES + _DATA] - 1)
+
+
+def type_of(address: int) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """A tensor's shape and dtype."""
     start = address // SLOT_BYTES
-    shape = WORDS[start + _ITEMS : start + _ITEMS + WORDS[start + _COUNT]].tolist()
-    return np.ndarray(shape, dtype_of(WORDS[start + _TAG]), BYTES_FROM_ONE, WORDS[start + _DATA] - 1)
+    return tuple(WORDS[start + _ITEMS : start + _ITEMS + WORDS[start + _COUNT]]), dtype_of(
+        WORDS[start + _TAG]
+    )
 
 
 class _Owner:

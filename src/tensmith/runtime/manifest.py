@@ -128,6 +128,13 @@ class PoolEntries(Struct):
     stop: int
 
 
+class GpuKernel(Struct):
+    name: str
+    offset: int  # of its module's text in the section "ptx", which ends at a NUL
+    threads: int  # of a block
+    shared_bytes: int
+
+
 class TextPort(Struct, omit_defaults=True):
     """What an input or an output is to callers, where compiled code has numbers."""
 
@@ -164,4 +171,5 @@ class Manifest(Struct):
     max_arguments: int = 0
     scratchpad_bytes: int = 0  # for each thread
     text: Text | UnsetType = UNSET  # from format 2
+    gpu_kernels: list[GpuKernel] | UnsetType = UNSET
     sections: dict[str, tuple[int, int]] = {}  # the offset and the size of each, which the writer adds

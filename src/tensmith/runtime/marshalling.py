@@ -12,7 +12,7 @@ from tensmith.base.errors import InputError
 from tensmith.runtime import abi
 from tensmith.runtime.abi import DONATED, DTYPE_NAMES, IMMORTAL, SLOT_BYTES, Kind
 from tensmith.runtime.conversion import Converter
-from tensmith.runtime.device import Device
+from tensmith.runtime.device import Allocator
 from tensmith.runtime.heap import COPIES, Heap
 from tensmith.runtime.manifest import FunctionEntry, Manifest, ValueType
 from tensmith.runtime.signature import Shape, shape_text
@@ -76,7 +76,7 @@ class Packed:
         words[_ITEMS] = self.closure_address
         return True
 
-    def donate(self, donated: Sequence[int], device: Device) -> dict[int, NDArray[Any]]:
+    def donate(self, donated: Sequence[int], device: Allocator) -> dict[int, NDArray[Any]]:
         """Let the next call write those of these arrays that it safely can. Gives them by their values."""
         words, arrays, places = self.words, self.arrays, self.places
         refused = device.unwritable(donated, arrays, [words[place] for place in places])

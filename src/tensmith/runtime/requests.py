@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tensmith.base.errors import ClosedError, TensmithError, UnsupportedError
 from tensmith.runtime import abi
 from tensmith.runtime.abi import SLOT_BYTES, Block, HostFunction, Kind, Register
-from tensmith.runtime.heap import view_tensor
+from tensmith.runtime.heap import Heap, type_of
 from tensmith.runtime.manifest import Manifest, Site
 from tensmith.runtime.marshalling import Marshaller
 from tensmith.runtime.memory import WORDS, address_of
@@ -104,27 +104,27 @@ class HostFunctions:
     def clear(self) -> None:
         self._functions.clear()
 
-    def serve(self, index: int, registers: Sequence[int], callers: Callers) -> None:
+    def serve(self, index: int, registers: Sequence[int], callers: Callers, heap: Heap) -> None:
         site, frame = self._sites[index], registers[Register.FRAME]
         values = WORDS[registers[Register.ARGUMENTS] // SLOT_BYTES :]
         name, count = site.host_function, site.operands
         function = python_side(self._functions.get(name), name, _place(site))
-        operands = tuple(map(self._marshaller.unpack, values[:count]))
-        tensors = [view_tensor(address) for address in values[count : count + site.results]]
-        results = tuple(map(np.zeros_like, tensors))
+        operands = tuple(self._marshaller.unpack(address, heap) for address in values[:count])
+        tensors = values[count : count + site.results].tolist()
+        results = tuple(np.zeros(*type_of(address)) for address in tensors)
         waiting = True
 
         def stack() -> list[StackFrame]:
             if not waiting:
                 raise ClosedError("the program has moved on, and that stack is gone")
-            return self._frames(site, frame, callers)
+            return self._frames(site, frame, callers, heap)
 
         try:
             function(HostRequest(index, site.settings, operands, results, stack))
         finally:
             waiting = False
         for tensor, result in zip(tensors, results):
-            tensor[...] = result
+            heap.fill(tensor, result)
 
     def failure(self, index: int, code: int) -> Exception:
         site = self._sites[index]
@@ -133,23 +133,23 @@ class HostFunctions:
             return function.explain(code)
         return TensmithError(f"'{site.host_function}' failed with code {code} {_place(site)}")
 
-    def _frames(self, site: Site, frame: int, callers: Callers) -> list[StackFrame]:
+    def _frames(self, site: Site, frame: int, callers: Callers, heap: Heap) -> list[StackFrame]:
         """Copies only the frames that have changed, or a `debug` at each level of a recursion would crawl."""
-        innermost, fresh = self._frame(site, frame), []
+        innermost, fresh = self._frame(site, frame, heap), []
         while (serial := WORDS[frame // SLOT_BYTES - Block.VALUE + Block.SERIAL]) not in callers:
             frame = WORDS[frame // SLOT_BYTES + abi.Value.DATA]
             if WORDS[frame // SLOT_BYTES + abi.Value.KIND] != Kind.FRAME:
                 break
             waiting_at = self._sites_by_position[WORDS[frame // SLOT_BYTES + abi.Value.TAG]]
-            fresh.append((serial, self._frame(waiting_at, frame)))
+            fresh.append((serial, self._frame(waiting_at, frame, heap)))
         while callers and next(reversed(callers)) != serial:
             callers.popitem()
         callers.update(reversed(fresh))
         return [*callers.values(), innermost]
 
-    def _frame(self, site: Site, frame: int) -> StackFrame:
+    def _frame(self, site: Site, frame: int, heap: Heap) -> StackFrame:
         slots, unpack = WORDS[frame // SLOT_BYTES + abi.Value.ITEMS :], self._marshaller.unpack
-        return site.function, {name: unpack(slots[slot]) for name, slot in site.variables.items()}
+        return site.function, {name: unpack(slots[slot], heap) for name, slot in site.variables.items()}
 
 
 def require_no_callbacks(manifest: Manifest) -> None:

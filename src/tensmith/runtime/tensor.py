@@ -1,4 +1,4 @@
-"""The tensors that `lang` programs give."""
+"""The tensors that `lang` programs give, and the base of those on a GPU."""
 
 from typing import Any
 
@@ -13,6 +13,11 @@ class Tensor:
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._array = array
+
+    @property
+    def device(self) -> str:
+        """Either "cpu", or a GPU's name, such as "cuda:0"."""
+        return "cpu"
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -35,4 +35,6 @@ def compare(
     from tensmith.tools.trial import Trial  # brings in ONNX and the compiler
 
     options = checked_options(shapes, target, precision)
-    return Trial(source, feeds, options, threads, Tolerance(rtol, atol, precision == "bf16")).compare(against)
+    return Trial(source, feeds, options, threads, Tolerance(rtol, atol, precision != "exact")).compare(
+        against
+    )

@@ -9,9 +9,8 @@ from tensmith.backends.cpu.kernels.attention.flash import attention_kernel
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.conv.direct import direct_kernel, is_direct
 from tensmith.backends.cpu.kernels.conv.winograd import ranked_forms, winograd_kernel
-from tensmith.backends.cpu.kernels.default import default_kernel
+from tensmith.backends.cpu.kernels.default import default_kernel, visit
 from tensmith.backends.cpu.kernels.gemm.blocking import gemm_kernel
-from tensmith.backends.cpu.kernels.overwrite import overwrite_kernel
 from tensmith.backends.cpu.kernels.quantised.linear import linear_kernel
 from tensmith.backends.cpu.kernels.quantised.packed_weights import tied_layouts
 from tensmith.backends.cpu.kernels.row_reduction import row_reduction_kernel
@@ -19,11 +18,12 @@ from tensmith.backends.cpu.passes.dot_products import use_bfloat16_dots, use_int
 from tensmith.backends.cpu.passes.low_precision_weights import keep_low_precision_weights
 from tensmith.backends.cpu.passes.pad_convolutions import pad_thin_convolutions
 from tensmith.backends.cpu.passes.prepare_linear import prepare_linear
-from tensmith.backends.cpu.patterns import product_pattern, row_reduction_pattern
 from tensmith.backends.llvm.workers import compile_functions
 from tensmith.compiler.backend import Backend, Code, Image, Pass
 from tensmith.compiler.fusion.claims import Pattern
+from tensmith.compiler.fusion.patterns import product_pattern, row_reduction_pattern
 from tensmith.compiler.kernels.builder import KernelRequest, Layout
+from tensmith.compiler.kernels.overwrite import overwrite_element
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.passes.fold_requantisation import fold_requantisation
 from tensmith.compiler.passes.fold_scales import fold_scales
@@ -56,7 +56,7 @@ class CpuBackend(Backend):
         if group.root.op is not None and group.root.op.kernel is not None:
             group.root.op.kernel(kernel, node=group.root)
         elif group.in_place:
-            overwrite_kernel(kernel)
+            visit(kernel, group.root.inputs[1].shape, overwrite_element)
         elif group.scores is not None:
             attention_kernel(kernel)
         elif product is None:

@@ -187,7 +187,8 @@ class ExpressionWriter:
         value = self.instruction(f"{instruction} {self.typed(a)}, {self.value(b)}")
         if node.name in ("div", "rem") and result == "i64" and not isinstance(b, Const):
             # Strength reduction would redo a division by a variable inside every loop that it helps address.
-            return self.instruction(f'call i64 asm "", "=r,0"(i64 {value}) nounwind willreturn memory(none)')
+            opaque = f'asm "", "={self.lowering.word_register},0"(i64 {value})'
+            return self.instruction(f"call i64 {opaque} nounwind willreturn memory(none)")
         return value
 
     def _expand(self, node: Primitive) -> Expr | None:

@@ -12,3 +12,4 @@ class Machine:
     features: tuple[str, ...]
     abi: str = ""
     options: tuple[str, ...] = ()  # of LLVM's command line
+    stops_at_assembly: bool = False  # LLVM has no assembler for it

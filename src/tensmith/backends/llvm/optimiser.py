@@ -17,7 +17,9 @@ os.register_at_fork(
 
 
 def object_code(text: str, machine: Machine) -> bytes:
-    """A relocatable ELF object."""
+    """A relocatable ELF object, or the text of a virtual instruction set."""
+    if machine.stops_at_assembly:
+        return assembly(text, machine).encode()
     with _IN_LLVM, _machine(machine) as tm, _context() as context, _optimised(text, tm, context) as ir:
         return bytes(tm.emit_object(ir))
 

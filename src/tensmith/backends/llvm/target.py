@@ -9,7 +9,7 @@ from tensmith.base.dtypes import DType
 from tensmith.base.target import Target
 from tensmith.ir.expr.dots import Dot
 from tensmith.ir.expr.scalar import Primitive
-from tensmith.ir.loop.nodes import Function
+from tensmith.ir.loop.nodes import Function, Intrinsic
 
 if TYPE_CHECKING:
     from tensmith.backends.llvm.expressions import ExpressionWriter
@@ -25,6 +25,8 @@ class DotInstruction:
 
 class TargetLowering(ABC):
     pointer_bytes = 8
+    linkage = "hidden"  # with the calling convention, unless that is C's
+    word_register = "r"  # the constraint of inline assembly for 64 bits
     may_abort = False  # LLVM aborts on some of its code, and so runs only in workers
     has_rounding = False  # instructions for floor, ceil and round
     converts_float16 = False
@@ -40,6 +42,16 @@ class TargetLowering(ABC):
     @abstractmethod
     def attributes(self) -> str:
         """Those of every function."""
+
+    def attributes_of(self, function: Function) -> str:
+        return self.attributes()
+
+    def parameter(self, kind: str, name: str) -> str:
+        return f"{kind} {name}"
+
+    def intrinsic(self, writer: "ExpressionWriter", statement: Intrinsic) -> list[str]:
+        """Write one, and give the values of its results."""
+        raise NotImplementedError(f"{self.target.name} has no {statement.name}")
 
     def legalise(self, function: Function) -> Function:
         """Rewrite what LLVM cannot be trusted with."""

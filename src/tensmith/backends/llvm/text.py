@@ -26,7 +26,7 @@ class _FunctionWriter(ExpressionWriter):
     def write(self, function: nodes.Function) -> str:
         for parameter in function.parameters:
             self.define(parameter, self.fresh())
-        parameters = ", ".join(map(self.typed, function.parameters))
+        parameters = ", ".join(self.lowering.parameter(*self.pair(each)) for each in function.parameters)
         self._on_return = self.lowering.enter(self, function)
         self._block(function.body)
         self.lines += self._on_return
@@ -34,10 +34,10 @@ class _FunctionWriter(ExpressionWriter):
         if function.returns is boolean:
             returns = f"zeroext {returns}"  # C reads the whole byte
         # "no-builtins" keeps LLVM from turning a loop into a call of memset, which nothing would provide.
-        attributes = f'nounwind "no-builtins" {self.lowering.attributes()}'
+        attributes = f'nounwind "no-builtins" {self.lowering.attributes_of(function)}'
         return "\n".join(
             (
-                f"define hidden {returns} @{function.name}({parameters}) {attributes} {{",
+                f"define {self.lowering.linkage} {returns} @{function.name}({parameters}) {attributes} {{",
                 *self.allocations,
                 *self.lines,
                 "  unreachable" if function.returns else "  ret void",
@@ -81,6 +81,9 @@ class _FunctionWriter(ExpressionWriter):
                     self.lines.append(f"  call void {call}")
                 else:
                     self.define(result, self.instruction(f"call {type_text(result.dtype)} {call}"))
+            case nodes.Intrinsic(results):
+                for result, name in zip(results, self.lowering.intrinsic(self, statement), strict=True):
+                    self.define(result, name)
             case nodes.Prefetch(address, level):
                 read, locality, data = ("i32", "0"), ("i32", str(4 - level)), ("i32", "1")
                 self.intrinsic("prefetch.p0", "void", self.pair(address), read, locality, data)

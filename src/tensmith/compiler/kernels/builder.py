@@ -15,12 +15,12 @@ from tensmith.compiler.fusion.group import Group, forward_index, is_view, read_i
 from tensmith.compiler.kernels.choices import Choices
 from tensmith.ir.expr.index import Index, flatten
 from tensmith.ir.expr.scalar import Const, Expr, Temp
-from tensmith.ir.expr.size import Size
+from tensmith.ir.expr.size import Size, Symbol, leaves
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array, Builder
 from tensmith.ir.loop.nodes import Function
 from tensmith.ir.schedule.lanes import Lanes
-from tensmith.ir.schedule.lowering import Lowering
+from tensmith.ir.schedule.lowering import Lowering, Reducer
 
 
 class Packing(Hashable, Protocol):
@@ -74,6 +74,7 @@ class KernelBuilder(ABC):
         self.group, self.target, self.is_weight = request.group, request.target, request.is_weight
         self.b = Builder(request.name)
         self.reduction_width = 1
+        self.reducer: Reducer | None = None
         self.choices = Choices(request.tuned)
         self._offsets: list[Size] = []
         self._addresses: dict[tuple[Node, Packing | None], Temp] = {}
@@ -117,10 +118,13 @@ class KernelBuilder(ABC):
         """For the rest of this block, reads of this one element give `value`."""
         self._memo[node, index, lanes] = self.b.scope, value
 
+    def spare(self) -> Self:
+        """An empty builder for the same group."""
+        return type(self)(self._request)
+
     def offsets(self, build: Callable[[Self], object]) -> list[Size]:
         """Every offset and index that `build` uses, found by running it on a kernel that is thrown away."""
-        probe = type(self)(self._request)
-        build(probe)
+        build(probe := self.spare())
         return probe._offsets
 
     @contextmanager
@@ -158,6 +162,12 @@ class KernelBuilder(ABC):
     def record_failure(self, code: int, value: Expr, limit: Expr) -> None:
         """Tell the host of a bad value, unless the run has already met one."""
 
+    def _symbols(self, places: Mapping[Node, int]) -> list[Symbol]:
+        """The sizes that the kernel takes as arguments."""
+        atoms = [node.definition.atoms for node in self.group.members]
+        atoms += [leaves(extent) for node in places for extent in node.shape]
+        return sorted(atom for atom in frozenset().union(*atoms) if isinstance(atom, Symbol))
+
     def _fail(self, node: Node, message: str, value: Expr, limit: Expr) -> None:
         self.record_failure(self._failures.setdefault((node, message), len(self._failures) + 1), value, limit)
 
@@ -168,5 +178,6 @@ class KernelBuilder(ABC):
             partial(self._fail, node),
             self.reduction_width,
             self._offsets.append,
+            self.reducer,
         )
         return lowering.element(node.definition, index, lanes)

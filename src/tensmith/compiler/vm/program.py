@@ -87,3 +87,8 @@ class Contents:
     @property
     def programs(self) -> list[Program]:
         return [*self.straight.values(), *(self.procedures.programs.values() if self.procedures else ())]
+
+    @property
+    def kernels(self) -> list[list[Function]]:
+        """Those that each program calls."""
+        return [[call.kernel for call in program.calls] for program in self.programs]

@@ -87,6 +87,11 @@ class Builder:
         self.emit(nodes.Call(result if returns else None, address, tuple(map(expr, arguments))))
         return result
 
+    def intrinsic(self, name: str, arguments: Sequence[Expr] = (), *returns: DType) -> tuple[Expr, ...]:
+        results = tuple(Temp("t", dtype) for dtype in returns)
+        self.emit(nodes.Intrinsic(results, name, tuple(arguments)))
+        return results
+
     def prefetch(self, address: Expr, level: int) -> None:
         self.emit(nodes.Prefetch(address, level))
 

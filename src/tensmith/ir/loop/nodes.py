@@ -76,6 +76,15 @@ class Call:
 
 
 @dataclass(frozen=True, eq=False)
+class Intrinsic:
+    """An instruction that only one kind of processor has, such as a GPU's barrier. Its back end writes it."""
+
+    results: tuple[Temp, ...]
+    name: str
+    arguments: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Prefetch:
     """Start to bring a line into cache `level` (1 or 2). Any address is safe."""
 
@@ -121,27 +130,36 @@ class Return:
     value: Expr | None
 
 
-Statement: TypeAlias = (
-    Let | Allocate | Load | Store | Atomic | Call | Prefetch | Pause | For | While | Break | If | Return
-)
+Control: TypeAlias = For | While | Break | If | Return
+Statement: TypeAlias = Let | Allocate | Load | Store | Atomic | Call | Intrinsic | Prefetch | Pause | Control
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """One block of a GPU kernel. A launch has a block for each task."""
+
+    threads: int
+    shared_bytes: int = 0
+    resident: int = 1  # blocks that must fit on a multiprocessor together, which limits their registers
 
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A function with the C calling convention."""
+    """A function with the C calling convention, or with a `geometry`, a GPU's kernel."""
 
     name: str
     parameters: tuple[Temp, ...]
     body: Block
     returns: DType | None = None
     flushes_subnormals: bool = False  # it may treat them as zero, where they would be slow
+    geometry: Geometry | None = None
 
 
 def operands(statement: Statement) -> list[Expr]:
     """The expressions in `statement` itself. A loop's bounds are sizes, so they are left out."""
     values = (value for name, value in vars(statement).items() if name != "result")
     found = [value for value in values if isinstance(value, Expr)]
-    return [*found, *statement.arguments] if isinstance(statement, Call) else found
+    return [*found, *statement.arguments] if isinstance(statement, Call | Intrinsic) else found
 
 
 def breaks(body: Block) -> bool:

@@ -62,6 +62,10 @@ class _StatementPrinter(ExpressionPrinter):
             case nodes.Call(result, address, arguments):
                 target = "" if result is None else f"{self.declaration(result)} = "
                 return target + call("call", address, *arguments)
+            case nodes.Intrinsic(results, name, arguments):
+                return f"{', '.join(map(self.declaration, results))} = " * bool(results) + call(
+                    name, *arguments
+                )
             case nodes.Prefetch(address, level):
                 return call("prefetch", address, level=level)
             case nodes.Pause():

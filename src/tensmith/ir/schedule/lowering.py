@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from tensmith.base.dtypes import int64
 from tensmith.ir.expr.formula import (
@@ -45,6 +46,10 @@ def reduce_lanes(
     return b.let(across_lanes(combiner, total.result()))
 
 
+# Does a reduction in its own way, given its extents and its term at an index, or leaves it by giving None.
+Reducer: TypeAlias = Callable[[Reduce, Index, Callable[[Index], Expr]], Expr | None]
+
+
 @dataclass(frozen=True)
 class Lowering:
     """How formulas meet the kernel around them."""
@@ -54,6 +59,7 @@ class Lowering:
     fail: Callable[[str, Expr, Expr], None]  # report a message, a value and a limit
     reduction_width: int = 1  # lanes for a reduction that no vectorised loop surrounds
     seen: Callable[[Size], None] = lambda size: None  # told of each index that is used as a number
+    reducer: Reducer | None = None
 
     def element(self, formula: Formula, index: Index, lanes: Lanes) -> Expr:
         """The formula's value at `index`: a vector, or a scalar if it is the same in each lane."""
@@ -136,6 +142,15 @@ class _Point:
     def _reduce(self, part: Reduce) -> Expr:
         b, start = self.lowering.builder, identity(part.combiner, part.dtype)
         loops = [(axis, self._size(extent)) for axis, extent in zip(part.axes, part.extents) if extent != 1]
+        if reducer := self.lowering.reducer:
+
+            def term(index: Index) -> Expr:
+                return self.nested(bind_axes(tuple(axis for axis, _ in loops), index), self.lanes).value(
+                    part.body
+                )
+
+            if (result := reducer(part, tuple(extent for _, extent in loops), term)) is not None:
+                return result
         width = self.lowering.reduction_width
         if self.lanes.axis is not None or width == 1 or not loops:
             total = Accumulator(b, part.combiner, start, self.lanes.width, product(n for _, n in loops))

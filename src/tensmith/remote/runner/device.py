@@ -15,8 +15,10 @@ from tensmith.remote.runner.process import Runner
 from tensmith.remote.runner.tensors import BufferPool, RunnerTensor
 from tensmith.runtime.abi import SLOT_BYTES, Failure, Kind, Status, Value
 from tensmith.runtime.artifact import Artifact
-from tensmith.runtime.device import Device, LoadedCode, Refusal, Vm, require_runnable
+from tensmith.runtime.device import Allocator, Device, LoadedCode, Refusal, Vm, require_runnable
+from tensmith.runtime.driver import Driver
 from tensmith.runtime.heap import Heap, dtype_of
+from tensmith.runtime.manifest import Manifest
 from tensmith.runtime.marshalling import Packed
 from tensmith.runtime.signature import require_no_text
 from tensmith.runtime.trace import Recorder, Trace
@@ -25,7 +27,7 @@ _WORD = np.dtype(np.int64)
 _WORDS_A_RUN = 3  # its start, its end, and the extent of the log
 
 
-class RunnerDevice(Device):
+class RunnerDevice(Device, Allocator):
     """One thread uses it, and makes each call through `invocation`."""
 
     current: Invocation
@@ -47,6 +49,9 @@ class RunnerDevice(Device):
         if names := artifact.manifest.host_functions:
             raise UnsupportedError(f"{artifact.name} calls '{names[0]}', which needs Python on the device")
         return _SentCode(self, artifact, self.share(threads), stack)
+
+    def driver(self, manifest: Manifest, vm: Vm) -> Driver:
+        return Driver(manifest, self, vm)
 
     def share(self, threads: int | None) -> int:
         return min(threads or self.threads, self.threads)

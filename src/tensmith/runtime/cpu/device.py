@@ -11,17 +11,22 @@ from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.cpu.donation import unwritable
 from tensmith.runtime.cpu.pool import POOL
 from tensmith.runtime.cpu.vm import CpuVm
-from tensmith.runtime.device import Device, LoadedCode, require_runnable
+from tensmith.runtime.device import Allocator, Device, LoadedCode, Vm, require_runnable
+from tensmith.runtime.driver import Driver
+from tensmith.runtime.manifest import Manifest
 from tensmith.runtime.memory import address_of
 
 
-class CpuDevice(Device):
+class CpuDevice(Device, Allocator):
     # Every run calls these, so they are not wrapped.
     allocate: Any = staticmethod(np.empty)
     address_of = staticmethod(address_of)
     unwritable = staticmethod(unwritable)
     share = staticmethod(POOL.share)
     worker_ids = staticmethod(POOL.worker_ids)
+
+    def driver(self, manifest: Manifest, vm: Vm) -> Driver:
+        return Driver(manifest, self, vm)
 
     def load(self, artifact: Artifact, threads: int | None, stack: ExitStack) -> LoadedCode:
         features = host_features()

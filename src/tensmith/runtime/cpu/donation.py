@@ -14,7 +14,13 @@ def unwritable(donated: Sequence[int], arrays: Sequence[NDArray[Any]], starts: l
 
     `arrays` are all of a run's inputs, which are dense, and `starts` are their addresses.
     """
-    found = {place for place in donated if not arrays[place].flags.writeable}
+    return overlapping(arrays, starts).union(
+        [place for place in donated if not arrays[place].flags.writeable]
+    )
+
+
+def overlapping(arrays: Sequence[Any], starts: list[int]) -> set[int]:
+    found: set[int] = set()
     ends = [*map(add, starts, map(_BYTES, arrays))]
     if all(map(le, sorted(ends), sorted(starts)[1:])):
         return found

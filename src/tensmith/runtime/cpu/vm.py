@@ -12,7 +12,7 @@ from tensmith.base.os import Mapping, function_address, spare_memory, usable_mem
 from tensmith.runtime.abi import CONTEXT_SLOTS, SLOT_BYTES, SWEEP_POSITION, Context, Failure, Register
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.cpu.pool import POOL, NativePool
-from tensmith.runtime.device import Refusal, Vm
+from tensmith.runtime.device import Refusal, Vm, Words
 from tensmith.runtime.failures import amount
 from tensmith.runtime.heap import Heap
 from tensmith.runtime.marshalling import Packed
@@ -25,8 +25,8 @@ _LINE_PAIR_BYTES = 128  # what two threads write stays this far apart, since CPU
 _ARENA_BYTES, _SCRATCH_BYTES = int(Register.ARENA_BYTES), int(Register.SCRATCH_BYTES)
 _HEAP_LIMIT, _ARENA_PEAK = int(Register.HEAP_LIMIT), int(Register.ARENA_PEAK)
 _RANDOM = slice(Context.DRAWS, Context.ENTROPY + 1)
-_FIRST_HEAP_BYTES = 64 << 20  # that a run may take before the host asks how much is spare
-_VM_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
+FIRST_HEAP_BYTES = 64 << 20  # that a run may take before the host asks how much is spare
+VM_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)  # releases the GIL
 _BRIEF_VM_TYPE = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)  # keeps it
 
 
@@ -44,7 +44,7 @@ class CpuVm(Vm):
         slots[Register.CLOCK] = function_address("clock_gettime")
         self.registers, self.failure = slots.data, failure.data
         self._address, self._scratchpad = address_of(slots), scratchpad
-        self.prepare = self.launch = partial(_VM_TYPE(entry), self._address)
+        self.prepare = self.launch = partial(VM_TYPE(entry), self._address)
         self._sweep = partial(_BRIEF_VM_TYPE(entry), self._address, SWEEP_POSITION)
         self._adopted: list[NDArray[Any]] = []
         self.heap, self._owns_heap = Heap(self._adopted), True
@@ -71,15 +71,12 @@ class CpuVm(Vm):
             self._release_arena()
 
     def grow_heap(self, wanted: int) -> None:
-        """Grant half of what is spare at a time, since other runs and processes are taking memory too."""
-        if wanted >= (spare := spare_memory()) or spare < _FIRST_HEAP_BYTES:
-            raise Refusal(f"only {amount(spare)} more is spare")
-        self.registers[_HEAP_LIMIT] = self.registers[Register.HEAP_BYTES] + max(wanted, spare // 2)
+        grow_heap(self.registers, wanted)
 
     def open_frame(self, packed: Packed, threads: int) -> int:
         if threads != self.threads:
             self._lay_out(0, 0, threads)
-        self.registers[_HEAP_LIMIT] = _FIRST_HEAP_BYTES
+        self.registers[_HEAP_LIMIT] = FIRST_HEAP_BYTES
         return packed.address
 
     def close_frame(self) -> None:
@@ -137,6 +134,13 @@ class CpuVm(Vm):
         if self._arena is not None:
             arena, self._arena = self._arena, None
             arena.close()
+
+
+def grow_heap(registers: Words, wanted: int) -> None:
+    """Grant half of what is spare at a time, since other runs and processes are taking memory too."""
+    if wanted >= (spare := spare_memory()) or spare < FIRST_HEAP_BYTES:
+        raise Refusal(f"only {amount(spare)} more is spare")
+    registers[_HEAP_LIMIT] = registers[Register.HEAP_BYTES] + max(wanted, spare // 2)
 
 
 def isolated_slots(count: int) -> NDArray[np.int64]:

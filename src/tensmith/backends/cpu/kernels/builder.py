@@ -9,7 +9,7 @@ from tensmith.backends.cpu.kernels.subnormals import may_flush_subnormals
 from tensmith.base.dtypes import DType, int64, pointer, uint8
 from tensmith.compiler.kernels.builder import Kernel, KernelBuilder, KernelRequest
 from tensmith.ir.expr.scalar import Expr, Temp, equal
-from tensmith.ir.expr.size import Size, Symbol, leaves, lift, round_up
+from tensmith.ir.expr.size import Size, lift, round_up
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array, Builder
 from tensmith.ir.loop.nodes import Let
@@ -75,10 +75,7 @@ class CpuBuilder(KernelBuilder):
             record[Failure.LIMIT] = limit
 
     def finish(self, places: Mapping[Node, int]) -> Kernel:
-        atoms = [node.definition.atoms for node in self.group.members]
-        atoms += [leaves(extent) for node in places for extent in node.shape]
-        symbols = sorted(atom for atom in frozenset().union(*atoms) if isinstance(atom, Symbol))
-        entry = Builder("entry")
+        symbols, entry = self._symbols(places), Builder("entry")
         slots = entry.array(self._arguments, pointer, invariant=True)
         shared = [self._shared.base] * (self._shared_bytes != 0)
         addresses = [*self._addresses.values(), *shared, self.output.base]

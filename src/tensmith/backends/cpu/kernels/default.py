@@ -7,9 +7,10 @@ from typing import TypeAlias
 
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.transpose import find_transpose, transpose_kernel
+from tensmith.compiler.kernels.accesses import fuse_contiguous, reduction_axes
 from tensmith.ir.expr.index import Index, Shape
-from tensmith.ir.expr.size import Atom, Size, Variable, at_most, atom_of, estimate, leaves, lift, linear_in
-from tensmith.ir.schedule.lanes import SCALAR, Lanes
+from tensmith.ir.expr.size import Atom, Size, at_most, atom_of, estimate, lift
+from tensmith.ir.schedule.lanes import Lanes
 from tensmith.ir.schedule.schedule import Loop, Schedule
 
 TASK_ELEMENTS = 2048  # a longer innermost loop is split, so that threads can share it
@@ -23,7 +24,7 @@ def default_kernel(kernel: CpuBuilder) -> None:
     def body(kernel: CpuBuilder, index: Index, lanes: Lanes) -> None:
         kernel.write(index, kernel.read(root, index, lanes), lanes)
 
-    schedule, offsets = _fuse_contiguous(kernel, Schedule.over(root.shape), body)
+    schedule, offsets = fuse_contiguous(kernel, Schedule.over(root.shape), body)
     if plan := find_transpose(kernel, schedule, offsets):
         transpose_kernel(kernel, plan)
     else:
@@ -32,7 +33,7 @@ def default_kernel(kernel: CpuBuilder) -> None:
 
 def visit(kernel: CpuBuilder, shape: Shape, body: Body) -> None:
     """Make the kernel's tasks run `body` at each index of `shape`."""
-    _emit(kernel, _vectorise(kernel, *_fuse_contiguous(kernel, Schedule.over(shape), body)), body)
+    _emit(kernel, _vectorise(kernel, *fuse_contiguous(kernel, Schedule.over(shape), body)), body)
 
 
 def _emit(kernel: CpuBuilder, schedule: Schedule, body: Body) -> None:
@@ -52,7 +53,7 @@ def _vectorise(kernel: CpuBuilder, schedule: Schedule, offsets: list[Size]) -> S
         return _cost(offsets, outer, atom_of(loop.index), loop.extent, native)
 
     best = min(reversed(schedule.loops), key=cost, default=None)
-    inner = max((atom for offset in offsets for atom in _reduction_axes(offset, outer)), default=None)
+    inner = max((atom for offset in offsets for atom in reduction_axes(offset, outer)), default=None)
     if inner is not None and inner.high is not None:
         across = _cost(offsets, outer, inner, inner.high, native) + native  # and then the lanes combine
         if best is None or across < cost(best):
@@ -79,31 +80,6 @@ def _width(extent: Size, native: int, most_registers: int) -> int:
     return width
 
 
-def _offsets(kernel: CpuBuilder, index: Index, body: Body) -> list[Size]:
-    return kernel.offsets(lambda probe: body(probe, index, SCALAR))
-
-
-def _fuse_contiguous(kernel: CpuBuilder, schedule: Schedule, body: Body) -> tuple[Schedule, list[Size]]:
-    """Fuse each run of loops that walk every operand as one loop would, and give the accesses' offsets."""
-    offsets, loops = _offsets(kernel, schedule.index, body), schedule.loops
-
-    def continues(outer: Loop, inner: Loop) -> bool:
-        steps = ([linear_in(offset, atom_of(loop.index)) for loop in (outer, inner)] for offset in offsets)
-        return all(a is not None and b is not None and a[0] == b[0] * inner.extent for a, b in steps)
-
-    end = len(loops)
-    for place in reversed(range(len(loops))):
-        if place == 0 or not continues(loops[place - 1], loops[place]):
-            if end - place > 1:
-                schedule = schedule.fuse(place, end - place)
-            end = place
-    return schedule, _offsets(kernel, schedule.index, body)
-
-
-def _reduction_axes(offset: Size, outer: set[Atom]) -> list[Variable]:
-    return [atom for atom in leaves(offset) - outer if isinstance(atom, Variable) and atom.name == "r"]
-
-
 def _is_contiguous(offset: Size, axis: Atom, width: int) -> bool:
     return Lanes.covering(lift(axis), width).is_contiguous(offset)
 
@@ -112,7 +88,7 @@ def _cost(offsets: list[Size], outer: set[Atom], axis: Atom, extent: Size, width
     """Memory instructions for each element of the result, if `axis` is the one that is vectorised."""
     total = 0.0
     for offset in offsets:
-        axes = _reduction_axes(offset, outer)
+        axes = reduction_axes(offset, outer)
         repeats = float(math.prod(estimate(reduced.high) for reduced in axes if reduced.high is not None))
         if axis in outer or axes:
             repeats *= (1 if _is_contiguous(offset, axis, width) else width) / max(

@@ -5,10 +5,12 @@ every block is on one list, and a sweep frees them all.
 """
 
 from tensmith.backends.cpu.vm.machine import Machine
-from tensmith.base.dtypes import int64, pointer
+from tensmith.base.dtypes import DType, int64, pointer, uint8
 from tensmith.ir.expr.scalar import Expr, Operand, bitcast, equal, expr, not_equal
 from tensmith.ir.loop.builder import Array
 from tensmith.runtime.abi import ALIGNMENT, SLOT_BYTES, Block, Kind, Register, Status, Value
+
+_COPIED_BYTES = 32
 
 
 def address(record: Array) -> Expr:
@@ -54,6 +56,25 @@ class Heap:
         value[Value.DATA] = (address(block) + header + (ALIGNMENT - 1)) & -ALIGNMENT
         return value
 
+    def has_room(self, tensor: Array, size: Expr) -> Expr:
+        """Whether it has `size` bytes of its own. The elements of a constant lie outside its block."""
+        block = tensor.shifted(-Block.VALUE)
+        start = tensor[Value.DATA] - address(block)
+        return (start > 0) & (start + size <= block[Block.BYTES])
+
+    def read(self, address: Expr, dtype: DType) -> Expr:
+        """An element of a tensor."""
+        return self._machine.at(address).view(dtype)[0]
+
+    def copy(self, destination: Expr, source: Expr, count: Expr) -> None:
+        b = self._b
+        target, origin = (self._machine.at(place).view(uint8) for place in (destination, source))
+        whole = count & -_COPIED_BYTES
+        with b.loop(b.index(whole / _COPIED_BYTES)) as i:
+            target.store(i * _COPIED_BYTES, origin.load(i * _COPIED_BYTES, _COPIED_BYTES))
+        with b.loop(b.index(count - whole)) as i:
+            target[whole + i] = origin[whole + i]
+
     def retain(self, value: Expr) -> None:
         with self._b.if_(_is_value(value)):
             self._machine.at(value)[Value.REFERENCES] += 1
@@ -87,7 +108,7 @@ class Heap:
             block = self._machine.record(Register.HEAP)
             registers[Register.HEAP] = block[Block.OLDER]
             with b.if_(not_equal(block[Block.BYTES], 0)):
-                b.call(self._machine.record(Register.FREE).base, (block.base,))
+                self._free(block)
         registers[Register.HEAP_BYTES] = 0
 
     def _unlink_and_free(self, block: Array) -> None:
@@ -100,4 +121,7 @@ class Heap:
         with b.else_():
             registers[Register.HEAP] = older
         registers[Register.HEAP_BYTES] -= block[Block.BYTES]
-        b.call(machine.record(Register.FREE).base, (block.base,))
+        self._free(block)
+
+    def _free(self, block: Array) -> None:
+        self._b.call(self._machine.record(Register.FREE).base, (block.base,))

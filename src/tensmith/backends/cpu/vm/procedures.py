@@ -24,22 +24,23 @@ from tensmith.runtime.abi import (
 from tensmith.runtime.values import MAX_CALL_DEPTH
 
 _CALLER_DEPTH = Block.DEPTH - Block.VALUE  # counted from the frame
-_COPIED_BYTES = 32
 
 
 class Procedures:
     """Each handler is given the instruction's words, and moves the position on."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, heap: Heap) -> None:
         self._machine, self._b, self._registers = machine, machine.b, machine.registers
-        self.heap = Heap(machine)
+        self.heap = heap
         self.handlers: dict[Opcode, Callable[[Array], None]] = {
             Opcode.REQUIRE_EQUAL: self._require_equal,
             Opcode.LOAD_SIZE: lambda words: self._load(words, self._slots()[words[2]] >> 1 & 2**63 - 1, 3),
             Opcode.STORE_SIZE: self._store_size,
             Opcode.LOAD_FIELD: lambda words: self._load(words, self._value(words[2])[words[3]], 4),
             Opcode.STORE_FIELD: self._store_field,
-            Opcode.LOAD_SCALAR: lambda words: self._load(words, self._elements(words[2])[0], 3),
+            Opcode.LOAD_SCALAR: lambda words: self._load(
+                words, heap.read(self._value(words[2])[Value.DATA], int64), 3
+            ),
             Opcode.TENSOR: self._tensor,
             Opcode.GROUP: self._group,
             Opcode.ITEM: self._item,
@@ -65,9 +66,6 @@ class Procedures:
 
     def _value(self, slot: Expr) -> Array:
         return self._machine.at(self._slots()[slot])
-
-    def _elements(self, slot: Expr) -> Array:
-        return self._machine.at(self._value(slot)[Value.DATA])
 
     def _take(self, source: Expr) -> Expr:
         """A new reference to a source's value."""
@@ -118,11 +116,11 @@ class Procedures:
             result.value = self._take(words[2])
         with b.if_(equal(result.value, 0)):
             new = self.heap.allocate(Kind.TENSOR, old[Value.TAG], expr(1), words[7])
-            self._copy(new[Value.DATA], old[Value.DATA], held)
+            self.heap.copy(new[Value.DATA], old[Value.DATA], held)
             self.heap.release(self._take(words[2]))
             result.value = address(new)
         vector = self._machine.at(result.value)
-        self._copy(vector[Value.DATA] + held, self._value(words[3])[Value.DATA], wanted - held)
+        self.heap.copy(vector[Value.DATA] + held, self._value(words[3])[Value.DATA], wanted - held)
         vector[Value.ITEMS] = registers[words[4]]
         self._finish(words, result.value, 8)
 
@@ -137,23 +135,11 @@ class Procedures:
             self._machine.position.value += 5
 
     def _is_sole_owner(self, tensor: Array, size: Expr) -> Expr:
-        """Whether a tensor has one reference, and `size` bytes for its elements in its own block."""
+        """Whether a tensor has one reference, and `size` bytes of its own for its elements."""
         owns = self._b.cell(Const(False, boolean), "owns")
-        # The elements of a constant lie outside its block, and the host's values have no block.
-        with self._b.if_(equal(tensor[Value.REFERENCES], 1)):
-            block = tensor.shifted(-Block.VALUE)
-            start = tensor[Value.DATA] - address(block)
-            owns.value = (start > 0) & (start + size <= block[Block.BYTES])
+        with self._b.if_(equal(tensor[Value.REFERENCES], 1)):  # so it is not the host's, which has no block
+            owns.value = self.heap.has_room(tensor, size)
         return owns.value
-
-    def _copy(self, destination: Expr, source: Expr, count: Expr) -> None:
-        b = self._b
-        target, origin = (self._machine.at(place).view(uint8) for place in (destination, source))
-        whole = count & -_COPIED_BYTES
-        with b.loop(b.index(whole / _COPIED_BYTES)) as i:
-            target.store(i * _COPIED_BYTES, origin.load(i * _COPIED_BYTES, _COPIED_BYTES))
-        with b.loop(b.index(count - whole)) as i:
-            target[whole + i] = origin[whole + i]
 
     def _group(self, words: Array) -> None:
         count = words[4]
@@ -173,7 +159,7 @@ class Procedures:
 
     def _jump_unless(self, words: Array) -> None:
         machine, condition = self._machine, self._take(words[2])
-        truth = machine.at(machine.at(condition)[Value.DATA]).view(uint8)[0]
+        truth = self.heap.read(machine.at(condition)[Value.DATA], uint8)
         self.heap.release(condition)
         machine.position.value = select(equal(truth, 0), words[1], machine.position.value + 3)
 

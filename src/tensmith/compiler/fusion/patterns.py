@@ -1,4 +1,4 @@
-"""The groups that the CPU has templates for."""
+"""The groups that back ends have templates for."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,14 +16,19 @@ LARGEST_HEAD = 512  # attention keeps each row's query and sums in cache
 
 
 def product_pattern(claims: Claims, node: Node) -> Group | None:
-    """A product with its epilogue, or attention: a matmul, row reductions, and a second matmul."""
+    """Attention, or else a product with its epilogue."""
     if node.op is not linear and not is_product(node):
         return None
-    if node.op is matmul and _has_heads(claims, node, node.inputs[1].shape[-2]):
+    return attention_pattern(claims, node) or claims.with_epilogue(node)
+
+
+def attention_pattern(claims: Claims, node: Node) -> Group | None:
+    """A matmul, row reductions, and a second matmul."""
+    if node.op is matmul and is_product(node) and _has_heads(claims, node, node.inputs[1].shape[-2]):
         for chain in claims.closed_chains(node, lambda user, _: _fits_row(user, node.shape)):
             if (user := claims.only_user(chain[-1])) and _ends_attention(claims, chain, user):
                 return replace(claims.with_epilogue(user), scores=node, row_reduction=chain[1:])
-    return claims.with_epilogue(node)
+    return None
 
 
 def row_reduction_pattern(claims: Claims, node: Node) -> Group | None:

@@ -1,0 +1,45 @@
+"""The GPU's passes, patterns and templates, each in the order in which it is tried."""
+
+from collections.abc import Sequence
+
+from tensmith.backends.cuda.code import artifact_code
+from tensmith.backends.cuda.kernels.builder import GpuBuilder
+from tensmith.backends.cuda.kernels.default import default_kernel, visit
+from tensmith.backends.cuda.kernels.routines import routine_kernel
+from tensmith.backends.cuda.ptx import Ptx
+from tensmith.base.errors import UnsupportedError
+from tensmith.compiler.backend import Backend, Code, Image, Pass
+from tensmith.compiler.fusion.claims import Pattern
+from tensmith.compiler.kernels.builder import KernelRequest
+from tensmith.compiler.kernels.overwrite import overwrite_element
+from tensmith.compiler.observer import Observer
+from tensmith.compiler.passes.fold_scales import fold_scales
+from tensmith.compiler.vm.program import Contents
+from tensmith.ir.loop.nodes import Function
+
+
+class CudaBackend(Backend):
+    def passes(self) -> Sequence[Pass]:
+        return [fold_scales]
+
+    def patterns(self) -> Sequence[Pattern]:
+        return ()
+
+    def kernel(self, request: KernelRequest) -> GpuBuilder:
+        kernel, group = GpuBuilder(request), request.group
+        if group.root.is_routine:
+            routine_kernel(kernel)
+        elif group.in_place:
+            visit(kernel, group.root.inputs[1].shape, overwrite_element)
+        else:
+            default_kernel(kernel)
+        return kernel
+
+    def image(self, functions: Sequence[Function]) -> Image:
+        raise UnsupportedError(f"this needs a CPU, and the target is {self.target.name}")
+
+    def code(self, contents: Contents, observer: Observer) -> Code:
+        return artifact_code(contents, Ptx(self.target), observer)
+
+
+BACKEND = CudaBackend

@@ -1,0 +1,1 @@
+"""The templates for GPU kernels, and what they are built from."""

@@ -1,0 +1,1 @@
+"""NVIDIA's GPUs as devices, through the driver alone."""

@@ -1,0 +1,77 @@
+"""What surrounds a run on a GPU: its context, the feeds that are already there, and its one wait."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from tensmith.base.dtypes import TENSOR_DTYPES
+from tensmith.base.errors import InputError
+from tensmith.runtime.cuda.tensors import GpuArray
+from tensmith.runtime.cuda.vm import GpuVm
+from tensmith.runtime.device import Refusal
+from tensmith.runtime.driver import Binding, Driver
+from tensmith.runtime.failures import explain
+from tensmith.runtime.manifest import FunctionEntry, Manifest, Port
+
+T = TypeVar("T")
+
+
+class GpuDriver(Driver):
+    vm: GpuVm
+
+    def __init__(self, manifest: Manifest, vm: GpuVm) -> None:
+        super().__init__(manifest, vm.transfers, vm)
+        main, self._transfers = manifest.functions.get("main") or FunctionEntry(), vm.transfers
+        self._tensors = {port.name for port in main.inputs or () if _is_plain(port) and not manifest.text}
+        self._gives_tensors = all(map(_is_plain, main.outputs or ()))
+
+    def perform(self, action: Callable[[Driver, Any, int], T], inputs: object, threads: int) -> T:
+        vm, is_short = self.vm, False
+        with vm.gpu:
+            try:
+                vm.begin()
+                return action(self, self._adopted(inputs), threads)
+            except Refusal as refusal:
+                is_short = True
+                raise InputError(str(refusal)) from None
+            except InputError as error:
+                is_short = isinstance(error.__context__, Refusal)
+                raise
+            finally:
+                vm.end()
+                if is_short:
+                    vm.release_memory()
+
+    def run(self, function: Binding, tensors: Sequence[Any], threads: int) -> list[Any]:
+        results = [*map(self._transfers.result, super().run(function, tensors, threads))]
+        self._finish()
+        return results
+
+    def call(self, *arguments: Any) -> Any:  # type: ignore[override]
+        result = self._results(super().call(*arguments))
+        self._finish()
+        return result
+
+    def _finish(self) -> None:
+        if status := self.vm.finish():
+            raise explain(status, self._manifest, self.vm.registers, self.vm.failure)
+        self._transfers.deliver()
+
+    def _adopted(self, inputs: object) -> object:
+        adopt = self._transfers.adopt
+        if isinstance(inputs, Mapping):
+            feeds = {name: adopt(name, x) if name in self._tensors else x for name, x in inputs.items()}
+            self._transfers.stays_on_gpu &= self._gives_tensors  # the host builds sequences and maps
+            return feeds
+        if isinstance(inputs, tuple | list):
+            return [adopt(str(place), value) for place, value in enumerate(inputs)]
+        return inputs
+
+    def _results(self, value: Any) -> Any:
+        """A donated feed comes back as it was passed."""
+        if isinstance(value, tuple):
+            return tuple(map(self._results, value))
+        return self._transfers.result(value) if isinstance(value, GpuArray) else value
+
+
+def _is_plain(port: Port) -> bool:
+    return port.kind == "tensor" and port.dtype in TENSOR_DTYPES
