@@ -63,13 +63,13 @@ def nonzero(x: Node) -> list[Node]:
 
 
 @op
-def starts_run(x: Tensor) -> Formula:
-    """1 for each row of a matrix that differs from the one before it. NaNs count as equal."""
+def starts_run(x: Tensor, *, nans_match: bool) -> Formula:
+    """1 for each row of a matrix that differs from the one before it."""
 
     def element(i: Size) -> Expr:
         def differs(j: Size) -> Expr:
             this, previous = x[i, j], x[maximum(i - 1, 0), j]
-            both_nan = not_equal(this, this) & not_equal(previous, previous)
+            both_nan = not_equal(this, this) & not_equal(previous, previous) & nans_match
             return cast(not_equal(this, previous) & ~both_nan, int64)
 
         return less(i, 1) | (sum_over(x.shape[1:], differs) > 0)
@@ -77,10 +77,13 @@ def starts_run(x: Tensor) -> Formula:
     return compute(int64, x.shape[:1], element)
 
 
-def distinct_rows(x: Node) -> tuple[Node, Node, Node]:
-    """The first position of each distinct row, in sorted order; each row's place in that; and counts."""
-    order, one = argsort_rows(x), scalar(1, int64)
-    starts = starts_run(gather(x, order, axis=0))
+def distinct_rows(x: Node, sorts: bool = True, nans_match: bool = True) -> tuple[Node, Node, Node]:
+    """The first position of each distinct row, in sorted order; each row's place in that; and counts.
+
+    Unless it `sorts`, only neighbours are compared.
+    """
+    order, one = argsort_rows(x) if sorts else iota(count=x.shape[0], dtype=int64), scalar(1, int64)
+    starts = starts_run(gather(x, order, axis=0), nans_match=nans_match)
     firsts, numbers = gather(order, flat_nonzero(starts), axis=0), sub(scan(starts, combiner="sum"), one)
     counts = scatter_rows(
         expand(scalar(0, int64), shape=firsts.shape), 1, numbers, expand(one, shape=order.shape), "sum"

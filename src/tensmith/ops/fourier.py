@@ -19,6 +19,7 @@ from tensmith.ops.reduction import total
 
 _LONGEST_PRODUCT = 64  # beyond this, two passes cost less than one
 _LARGEST_FACTOR = 1 << 12
+_LONGEST_PRIME = 1 << 10
 
 
 @op
@@ -39,13 +40,23 @@ def _roots(length: Size, sign: int) -> Node:
 
 
 _angle = elementwise("angle", FLOATS, lambda k, n, sign: k / n * (sign * 2 * math.pi))
-_mirrored = elementwise("mirrored", FLOATS, lambda k, n: select(equal(k, 0) | equal(2 * k, n), 1 / n, 2 / n))
+_mirrored = elementwise(
+    "mirrored", FLOATS, lambda k, n, d: select(equal(k, 0) | equal(2 * k, n), 1 / d, 2 / d)
+)
 
 
 def _factor(length: Size) -> int:
     if not isinstance(length, int) or length <= _LONGEST_PRODUCT:
         return 1
     return next(n for n in range(min(math.isqrt(length), _LARGEST_FACTOR), 0, -1) if length % n == 0)
+
+
+def is_fast(length: Size) -> bool:
+    """Whether a transform splits into products whose matrices are of a modest size."""
+    if not isinstance(length, int):
+        return False
+    first = _factor(length)
+    return length <= _LONGEST_PRIME if first == 1 else is_fast(first) and is_fast(length // first)
 
 
 def _transform(x: Node, bins: Size, sign: int) -> Node:
@@ -69,14 +80,18 @@ def _fitted(x: Node, length: Size) -> Node:
     return pad_axis(convert(x, float64), scalar(0, float64), axis, 0, length - x.shape[axis])
 
 
-def dft(x: Node, length: Size, *, inverse: bool, onesided: bool) -> Node:
-    """`x` is cut or padded to `length`. One side of a real signal's spectrum stands for both."""
+def dft(x: Node, length: Size, *, inverse: bool, onesided: bool, scaled: bool = True) -> Node:
+    """`x` is cut or padded to `length`. One side of a real signal's spectrum stands for both.
+
+    If `scaled`, the inverse divides by the length.
+    """
     half, axis, count = length // 2 + 1, x.rank - 2, scalar(length, float64)
     if not inverse:
         return convert(_transform(_fitted(x, length), half if onesided else length, -1), x.dtype)
+    divisor = count if scaled else scalar(1, float64)
     if not onesided:
-        return convert(div(_transform(_fitted(x, length), length, 1), count), x.dtype)
-    weights = reshaped(_mirrored(iota(count=half, dtype=float64), count), (half, 1))
+        return convert(div(_transform(_fitted(x, length), length, 1), divisor), x.dtype)
+    weights = reshaped(_mirrored(iota(count=half, dtype=float64), count, divisor), (half, 1))
     signal = _transform(_fitted(mul(_fitted(x, half), weights), length), length, 1)
     return convert(sliced(signal, axis + 1, 0, 1), x.dtype)
 

@@ -9,6 +9,7 @@ from tensmith.ir.expr.index import Index
 from tensmith.ir.expr.scalar import Expr, cast, expr, in_range, select
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import Node, op, require, require_at_most, require_equal
+from tensmith.ops.broadcasting import broadcast_index
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import less_equal, sub, where
 from tensmith.ops.movement import replaced, reshaped
@@ -82,6 +83,16 @@ def checked(indices: Tensor, *, extent: Size, from_end: bool = True) -> Formula:
         return at_index(indices[i], extent, expr, from_end)
 
     return compute(int64, indices.shape, element)
+
+
+@op
+def guarded(x: Tensor, holds: Tensor, *, message: str) -> Formula:
+    """`x`, but an error where `holds`, which broadcasts to it, is false."""
+
+    def element(*i: Size) -> Expr:
+        return when(holds[broadcast_index(i, x.shape, holds.shape)], x[i], Fail(x.dtype.arithmetic, message))
+
+    return compute(x.dtype, x.shape, element)
 
 
 def triangle(x: Node, offset: Node, upper: bool) -> Node:

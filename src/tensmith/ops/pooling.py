@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tensmith.base.dtypes import int64
+from tensmith.base.dtypes import DType, int64
 from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, reduce_over, sum_over, when
 from tensmith.ir.expr.index import Shape, flatten
 from tensmith.ir.expr.scalar import Expr, equal, expr, in_range, less, not_equal, select
@@ -21,22 +21,30 @@ def average_pool(x: Node, windows: tuple[Window, ...], counted_padding: Shape | 
 
     Even so, what a window covers beyond the padding never counts.
     """
-    sums = pool(x, combiner="sum", windows=windows)
-    space = x.shape[1:-1]
+    counts = window_counts(x.shape[1:-1], windows, counted_padding, x.dtype)
+    return div(pool(x, combiner="sum", windows=windows), counts)
+
+
+def window_counts(
+    space: Shape, windows: tuple[Window, ...], counted_padding: Shape | None, dtype: DType
+) -> Node:
+    """What `average_pool` divides by."""
     if counted_padding is not None:
         space = tuple(w.before + extent + after for w, extent, after in zip(windows, space, counted_padding))
         windows = tuple(replace(window, before=0) for window in windows)
-    if all(
-        w.before == 0 and at_most(w.position(w.count - 1, w.size - 1) + 1, n) for w, n in zip(windows, space)
-    ):
-        return div(sums, scalar(product(window.size for window in windows), x.dtype))
-    ones = expand(scalar(1, x.dtype), shape=(1, *space, 1))
-    return div(sums, pool(ones, combiner="sum", windows=windows))
+    if all(w.before == 0 and at_most(w.reach, n) for w, n in zip(windows, space)):
+        return scalar(product(window.size for window in windows), dtype)
+    return pool(expand(scalar(1, dtype), shape=(1, *space, 1)), combiner="sum", windows=windows)
 
 
 @op
-def place_in_window(x: Tensor, chosen: Tensor, *, windows: tuple[Window, ...]) -> Formula:
-    """Where each window first holds its `chosen` value or a NaN, as a row-major offset in the image."""
+def place_in_window(
+    x: Tensor, chosen: Tensor, *, windows: tuple[Window, ...], last_nan: bool = False
+) -> Formula:
+    """Where each window first holds its `chosen` value or a NaN, as a row-major offset in the image.
+
+    With `last_nan`, the last of several NaNs is taken.
+    """
     space = x.shape[1:-1]
 
     def element(*i: Size) -> Expr:
@@ -44,9 +52,12 @@ def place_in_window(x: Tensor, chosen: Tensor, *, windows: tuple[Window, ...]) -
             source = [window.position(step, tap) for window, step, tap in zip(windows, i[1:], taps)]
             value = over_window(x, windows, i[:-1], taps, i[-1], 0)
             found = all_of(map(in_range, source, space)) & (equal(value, chosen[i]) | not_equal(value, value))
-            return select(found, expr(flatten(source, space)), product(space) - 1)
+            offset = expr(flatten(source, space))
+            rank = select(not_equal(value, value), -offset, offset) if last_nan else offset
+            return select(found, rank, product(space) - 1)
 
-        return reduce_over("min", [window.size for window in windows], candidate)
+        first = reduce_over("min", [window.size for window in windows], candidate)
+        return abs(first) if last_nan else first
 
     return compute(int64, chosen.shape, element)
 

@@ -89,6 +89,13 @@ def recording(kept: list[Node] | None = None) -> Iterator[list[Node]]:
         _kept.reset(token)
 
 
+def keep(nodes: Sequence[Node]) -> None:
+    """Hand what an inner `recording` has collected to the one that is open."""
+    kept = _kept.get()
+    assert kept is not None, "nothing is recording"
+    kept += nodes
+
+
 def body(inputs: Sequence[Node], result: Node, kept: Sequence[Node] = ()) -> Graph:
     return trace(inputs, {"result": result}, kept=kept)
 

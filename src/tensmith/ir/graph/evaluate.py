@@ -64,6 +64,8 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "exp_of_nonpositive": np.exp,
     "log": np.log,
+    "log2": lambda x: np.log2(x, dtype=np.float64),
+    "log10": lambda x: np.log10(x, dtype=np.float64),
     "tanh": np.tanh,
     "sin": np.sin,
     "cos": np.cos,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tensmith.ir.expr.math.error_function import erf, gelu
 from tensmith.ir.expr.math.exponential import exp, exp_of_nonpositive, sigmoid, tanh
 from tensmith.ir.expr.math.half import narrow_to_half, widen_half
-from tensmith.ir.expr.math.logarithm import log
+from tensmith.ir.expr.math.logarithm import log, log2, log10
 from tensmith.ir.expr.math.power import power
 from tensmith.ir.expr.math.rounding import ceil, floor, round_half_even
 from tensmith.ir.expr.math.trigonometric import cos, sin
@@ -40,6 +40,8 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "exp_of_nonpositive": exp_of_nonpositive,
     "gelu": gelu,
     "log": log,
+    "log2": log2,
+    "log10": log10,
     "pow": power,
     "sigmoid": sigmoid,
     "sin": sin,

@@ -14,12 +14,35 @@ from tensmith.ir.expr.scalar import Expr, bitcast, cast, equal, expr, fma, selec
 
 _SERIES = tuple(2 / k for k in range(1, 29, 2))  # 2 * atanh(s) / s, in powers of s**2
 _TWO_THIRDS_ERROR = 2.0**-53 / 3
+# Each with its rounding error.
+_LOG2_E = (1.4426950408889634, 2.0355273740931033e-17)
+_LOG10_E = (0.4342944819032518, 1.098319650216765e-17)
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 
 
 def log(x: Expr) -> Expr:
     """Within 0.501 ulp: correctly rounded in all but the rarest cases."""
     return cast(wide_log(x), float32) if x.dtype is float32 else log_as_sum(x)[0]
+
+
+def log2(x: Expr) -> Expr:
+    """Within 0.501 ulp, and so exact at powers of two."""
+    return _scaled_log(x, *_LOG2_E)
+
+
+def log10(x: Expr) -> Expr:
+    """Within 0.501 ulp, and so exact at powers of ten."""
+    return _scaled_log(x, *_LOG10_E)
+
+
+def _scaled_log(x: Expr, factor: float, factor_error: float) -> Expr:
+    if x.dtype is float32:
+        return cast(wide_log(x) * factor, float32)
+    logarithm, error = log_as_sum(x)
+    result, rounding = two_product(logarithm, expr(factor, float64))
+    return select(
+        abs(logarithm) < math.inf, result + (rounding + error * factor + logarithm * factor_error), logarithm
+    )
 
 
 def wide_log(x: Expr) -> Expr:
