@@ -78,7 +78,7 @@ def borrow(producer: Any, stream: int) -> View:
 
 def to_capsule(view: View, max_version: tuple[int, int] | None) -> Any:
     """NumPy makes it, since its deleter is native code that is safe on any thread and at exit."""
-    options = {} if max_version is None else {"max_version": max_version}
+    options: dict[str, Any] = {} if max_version is None else {"max_version": max_version}
     try:
         capsule = np.asarray(view).__dlpack__(**options)
     except TypeError:  # NumPy 2.0 has no versions

@@ -46,7 +46,7 @@ class GpuDriver(Driver):
         self._finish()
         return results
 
-    def call(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def call(self, *arguments: Any) -> Any:
         result = self._results(super().call(*arguments))
         self._finish()
         return result

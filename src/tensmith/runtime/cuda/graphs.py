@@ -32,7 +32,7 @@ class Graphs:
         graph = call("cuGraphCreate", 0)
         with closing(self._gpu.own("graphs", "cuGraphDestroy", graph)):
             add_nodes(int(graph))
-            ready = call("cuGraphInstantiate", graph, 0)
+            ready: object = call("cuGraphInstantiate", graph, 0)
         self._graphs[key] = ready, self._gpu.own("graphs", "cuGraphExecDestroy", ready)
         return ready
 

@@ -30,7 +30,7 @@ class GpuBuilder(KernelBuilder):
         self.gpu = gpu_of(self.target)
         self._state = Array(self.b, self.b.parameter("state", pointer), int64)
         self._call = self.b.parameter("call", int64)
-        self._shared = Array(self.b, *self.b.intrinsic(SHARED_MEMORY, (), pointer), uint8)
+        self._shared = Array(self.b, self.b.intrinsic(SHARED_MEMORY, (), pointer)[0], uint8)
         self._workspace = Array(self.b, Temp("workspace", pointer), uint8)
         self._workspace_bytes: Size = 0
         self._geometry = Geometry(1)

@@ -11,7 +11,7 @@ _ALL_LANES = expr(-1, int32)
 
 def special_register(b: Builder, register: str, name: str, count: Size) -> Size:
     """An index below `count`. Knowing its range lets LLVM compute with it in 32 bits."""
-    value = cast(bitcast(*b.intrinsic(f"nvvm.read.ptx.sreg.{register}", (), int32), uint32), int64)
+    value = cast(bitcast(b.intrinsic(f"nvvm.read.ptx.sreg.{register}", (), int32)[0], uint32), int64)
     if isinstance(count, int):
         b.intrinsic("assume", (value < count,))
     return b.index(value, name, count)
@@ -44,4 +44,4 @@ def shuffle_lanes(b: Builder, mode: str, value: Expr, lane: Operand) -> Expr:
         return cast(shuffle_lanes(b, mode, cast(value, int32), lane), dtype)
     clamp = expr(0 if mode == "up" else WARP - 1, int32)
     arguments = _ALL_LANES, bitcast(value, int32), cast(expr(lane, int32), int32), clamp
-    return bitcast(*b.intrinsic(f"nvvm.shfl.sync.{mode}.i32", arguments, int32), dtype)
+    return bitcast(b.intrinsic(f"nvvm.shfl.sync.{mode}.i32", arguments, int32)[0], dtype)
