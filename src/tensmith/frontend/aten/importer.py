@@ -9,16 +9,19 @@ import torch
 
 from tensmith.base.dtypes import boolean
 from tensmith.base.errors import TensmithError, UnsupportedError
-from tensmith.frontend.aten.call import AtenCall, converter_of, label, tensor
+from tensmith.frontend.aten.call import AtenCall, converter_of, label, table_for, tensor
+from tensmith.frontend.aten.pairs import Complex, parted
 from tensmith.frontend.aten.sizes import Sizes
 from tensmith.frontend.aten.support import refusal
-from tensmith.frontend.aten.tensors import array_of, dtype_of
+from tensmith.frontend.aten.tensors import array_of, part_dtype
 from tensmith.ir.expr.size import Check, Size, at_most
-from tensmith.ir.graph.control import field, if_, make_tuple, parameter, recording
+from tensmith.ir.graph.control import field, if_, keep, make_tuple, parameter, recording
 from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import Node, constant, escape, origin
+from tensmith.ops.blocks import Block
+from tensmith.ops.broadcasting import broadcast_shapes
 from tensmith.ops.creation import settle
-from tensmith.ops.movement import reshaped
+from tensmith.ops.movement import expand, reshaped
 
 # Where and how a result is stored, which its type and the compiler decide.
 _STORAGE = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
@@ -46,6 +49,20 @@ def _refused(node: Any, reason: str) -> UnsupportedNodeError:
     return error
 
 
+def _require_results(call: AtenCall, given: Sequence[Any]) -> None:
+    """A converter may leave out results that few programs read."""
+    for number, example in enumerate(call.node.meta["val"]):
+        if example is not None and (number >= len(given) or given[number] is None) and call.reads(number):
+            raise UnsupportedError(f"its result {number} is not supported")
+
+
+def _held(value: Any) -> Any:
+    """What a module holds: a tensor, or a branch."""
+    if not torch.is_tensor(value):
+        return value
+    return parted(constant(array_of(value))) if value.is_complex() else constant(array_of(value))
+
+
 class Importer:
     def __init__(self) -> None:
         self.sizes = Sizes()
@@ -57,37 +74,50 @@ class Importer:
             self.checks.append(Check(margin, message, values))
 
     def run(self, module: Any, arguments: Sequence[Any]) -> list[Any]:
-        """The module's results, given a value for each placeholder."""
+        """The module's results, given a value for each placeholder. A `recording` must be open."""
+        with Block().open() as block:
+            results = self._run(module, arguments)
+        keep(block.kept)
+        self.checks += block.checks
+        return results
+
+    def _run(self, module: Any, arguments: Sequence[Any]) -> list[Any]:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
         for node in module.graph.nodes:
             if node.op == "get_attr":
-                held = operator.attrgetter(node.target)(module)
-                values[node] = constant(array_of(held)) if isinstance(held, torch.Tensor) else held
+                values[node] = _held(operator.attrgetter(node.target)(module))
             elif node.op == "call_function":
                 given = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 try:
                     with origin([node.name]):
-                        values[node] = self._typed(node.meta.get("val"), self._convert(node, *given))
+                        values[node] = self._typed(
+                            node.meta.get("val"), self._convert(AtenCall(node, self.sizes, values), *given)
+                        )
                 except TensmithError as error:
                     raise _refused(node, str(error)) from None
                 except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                     raise _refused(node, f"it cannot be imported in this form: {error!r}") from error
-        return list(torch.fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__))
+        results = torch.fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
+        if any(isinstance(result, Complex) for result in results):
+            raise UnsupportedError("a complex tensor cannot leave compiled code")
+        return list(results)
 
-    def _convert(self, node: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    def _convert(self, call: AtenCall, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        node = call.node
         match label(node.target):
             case "getitem":
-                if (item := arguments[0][arguments[1]]) is None and node.users:
-                    raise UnsupportedError(f"result {arguments[1]} of {node.args[0].target} is not supported")
-                return item
+                return arguments[0][arguments[1]]
             case "cond":
                 return self._choose(*arguments)
             case "aten._assert_scalar.default":
                 self.require(arguments[0] - 1, escape(arguments[1]))
                 return None
-        if converter := converter_of(node.target):
+        if converter := converter_of(node.target, table_for(node)):
             options = {name: value for name, value in keywords.items() if name not in _STORAGE}
-            return converter(AtenCall(node, self.sizes), *arguments, **options)
+            result = converter(call, *arguments, **options)
+            if isinstance(result, list):
+                _require_results(call, result)
+            return result
         number = node.meta["val"]
         if isinstance(number, torch.SymBool):  # as it was written: PyTorch has since assumed it true
             return self.sizes.integer(number.node._expr)
@@ -112,10 +142,14 @@ class Importer:
     def _typed(self, example: Any, result: Any) -> Any:
         """Learn the sizes that only now have a value, and hold the result to PyTorch's type for it."""
         if isinstance(example, list | tuple) and result is not None:
-            padded = (*result, *[None] * len(example))  # converters leave out what only training reads
+            padded = (*result, *[None] * len(example))
             return [self._typed(*pair) for pair in zip(example, padded)]
+        if isinstance(result, Complex):  # a part may be smaller, if it comes from one operand alone
+            shape = broadcast_shapes(result.real.shape, result.imag.shape)
+            parts = (x if x.shape == shape else expand(x, shape=shape) for x in (result.real, result.imag))
+            return Complex(*(self._typed(example, part) for part in parts))
         if isinstance(example, torch.Tensor) and result is not None:
-            if (result.dtype, result.rank) != (dtype_of(example.dtype), example.ndim):
+            if (result.dtype, result.rank) != (part_dtype(example.dtype), example.ndim):
                 raise UnsupportedError(f"it gives {result}, but PyTorch expects {example}")
             for number, size in zip(example.shape, result.shape):
                 self.sizes.bind(number, size)

@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions
+from torch._decomp import core_aten_decompositions, get_decompositions
 
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.frontend.aten import operators  # noqa: F401  (fills the table)
-from tensmith.frontend.aten.call import converter_of, label
+from tensmith.frontend.aten.call import COMPLEX_CONVERTERS, converter_of, examples_around, label, table_for
 from tensmith.frontend.aten.sizes import SYMBOLIC
 
 _STRUCTURAL = ("getitem", "cond", "aten._assert_scalar.default")
@@ -16,12 +16,16 @@ _STRUCTURAL = ("getitem", "cond", "aten._assert_scalar.default")
 _KEPT_WHOLE = re.compile(
     r"linear|matmul|scaled_dot_product_attention|_scaled_dot_product_flash_attention_for_cpu|silu|softplus"
     r"|_?upsample_(nearest(_exact)?|linear|bilinear|trilinear|bicubic)[123]d"
+    r"|nll_loss(2d)?_backward"
 )
+# PyTorch has decompositions of these too, though Core ATen does not use them.
+_BEYOND_CORE = ("_addmm_activation", "batch_norm_backward", "tril_indices", "triu_indices")
 
 
 def decompositions() -> dict[Any, Any]:
     """The table for AOTAutograd and for export."""
     table = dict(core_aten_decompositions())
+    table |= get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE])
     return {
         op: rule for op, rule in table.items() if not _KEPT_WHOLE.fullmatch(op.__name__.partition(".")[0])
     }
@@ -31,10 +35,12 @@ def refusal(node: Any) -> str | None:
     """Why an FX node cannot be compiled, or None. Its converter may yet refuse a rare form of it."""
     if not node.op.startswith("call"):
         return None
-    if not (converter_of(node.target) or label(node.target) in _STRUCTURAL or _computes_a_size(node)):
-        return "it has no converter"
-    values = torch.utils._pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
-    if reason := next(filter(None, map(_tensor_refusal, values)), None):
+    if not (label(node.target) in _STRUCTURAL or _computes_a_size(node)):
+        if not (converter_of(node.target) or converter_of(node.target, COMPLEX_CONVERTERS)):
+            return "it has no converter"
+        if not converter_of(node.target, table_for(node)):
+            return "it has no converter for complex tensors"
+    if reason := next(filter(None, map(_tensor_refusal, examples_around(node))), None):
         return reason
     if label(node.target) == "cond":
         branches = (getattr(node.graph.owning_module, each.target) for each in node.args[1:3])
@@ -52,9 +58,8 @@ def _computes_a_size(node: Any) -> bool:
 
 
 def _tensor_refusal(value: Any) -> str | None:
-    if not torch.is_tensor(value):
-        return None
     if value.device.type != "cpu" or value.layout is not torch.strided or value.is_nested:
         return f"only dense CPU tensors are supported, not {value.layout} on {value.device}"
     name = str(value.dtype).removeprefix("torch.")
-    return None if name in TENSOR_DTYPES else f"tensors of type {name} are not supported"
+    is_known = name in TENSOR_DTYPES or name in ("complex64", "complex128")
+    return None if is_known else f"tensors of type {name} are not supported"

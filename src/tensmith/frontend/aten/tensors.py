@@ -17,11 +17,19 @@ def dtype_of(dtype: Any) -> DType:
     return TENSOR_DTYPES[name]
 
 
+def part_dtype(dtype: Any) -> DType:
+    """That of a complex type's parts, or else the type itself."""
+    return dtype_of(dtype.to_real())
+
+
 def array_of(tensor: Any) -> NDArray[Any]:
+    """A complex tensor has its parts along one more axis."""
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         raise UnsupportedError(
             f"only dense CPU tensors are supported, not {tensor.layout} on {tensor.device}"
         )
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
     dtype, tensor = dtype_of(tensor.dtype), tensor.detach().resolve_neg()
     if dtype is bfloat16:  # NumPy's DLPack lacks it
         return np.from_dlpack(tensor.view(torch.int16)).view(dtype.numpy)

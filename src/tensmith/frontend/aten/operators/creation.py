@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensmith.base.dtypes import float64, int64
+from tensmith.base.dtypes import boolean, float64, int64
 from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.aten.call import AtenCall, converts, tensor
 from tensmith.frontend.aten.operators.elementwise import scaled
@@ -14,6 +14,7 @@ from tensmith.ir.graph.node import Node
 from tensmith.ops import random
 from tensmith.ops.creation import iota
 from tensmith.ops.elementwise import add
+from tensmith.ops.flow import insist_on
 from tensmith.ops.movement import expand, reshaped
 from tensmith.ops.ordering import argsort
 from tensmith.ops.precision import convert
@@ -24,7 +25,7 @@ def full(call: AtenCall, like: object, value: Any, non_blocking: bool = False) -
     return expand(tensor(value, call.dtype), shape=call.shape)
 
 
-@converts("empty", "empty_strided", "empty_permuted", "empty_like")
+@converts("empty", "empty_strided", "empty_permuted", "empty_like", "new_empty_strided")
 def empty(call: AtenCall, *layout: object) -> Node:
     return full(call, None, 0)
 
@@ -47,9 +48,14 @@ def item(call: AtenCall, x: Node) -> Size | Node:
     return convert(x, float64) if x.dtype.is_float else size_of_data(x, may_be_negative(call.example))
 
 
-@converts("_assert_tensor_metadata", "_assert_async", "sym_constrain_range", "sym_constrain_range_for_size")
+@converts("_assert_async")
+def data_assertion(call: AtenCall, holds: Node, message: str = "an assertion failed") -> None:
+    insist_on(reshaped(convert(holds, boolean), ()), message)
+
+
+@converts("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 def assertion(call: AtenCall, *arguments: object, **options: object) -> None:
-    """Types were checked in tracing, and ranges come with an `_assert_scalar`. Data is not checked."""
+    """Types were checked in tracing, and ranges come with an `_assert_scalar`."""
 
 
 def _key(call: AtenCall) -> Node:

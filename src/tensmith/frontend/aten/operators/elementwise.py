@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tensmith.base.dtypes import boolean, float32, uint8
+from tensmith.base.dtypes import DType, boolean, float32, uint8
 from tensmith.frontend.aten.call import AtenCall, converts, tensor
-from tensmith.frontend.aten.tensors import dtype_of
+from tensmith.frontend.aten.tensors import dtype_of, part_dtype
 from tensmith.ir.expr.scalar import Expr, bitcast, equal, select
 from tensmith.ir.graph.node import Node
 from tensmith.ops import bits, remainder, transcendental
@@ -27,7 +27,7 @@ def scaled(x: Node, factor: Any) -> Node:
     return x if factor == 1 else ops.mul(x, tensor(factor, x.dtype))
 
 
-def _arithmetic(names: str, apply: Callable[..., Node]) -> None:
+def arithmetic(names: str, apply: Callable[..., Node]) -> None:
     """Operands become the result's type, and 16-bit floats round once. Bools count as 0 and 1."""
 
     def converter(call: AtenCall, *operands: Any, **options: Any) -> Node:
@@ -101,10 +101,14 @@ def _copy_sign(x: Node, source: Node) -> Node:
     return ops.where(_sign_bit(source), ops.neg(ops.absolute(x)), ops.absolute(x))
 
 
-def _atan2(y: Node, x: Node) -> Node:
+def atan2(y: Node, x: Node) -> Node:
     angle = transcendental.atan(_slope(y, x))
     angle = _copy_sign(ops.where(_sign_bit(x), ops.sub(_number(math.pi, x), angle), angle), y)
     return ops.where(ops.is_nan(x), x, angle)
+
+
+def _passing_over_nan(choose: Callable[[Node, Node], Node]) -> Callable[[Node, Node], Node]:
+    return lambda a, b: choose(ops.where(ops.equal(a, a), a, b), ops.where(ops.equal(b, b), b, a))
 
 
 def _elu(x: Node, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Node:
@@ -122,9 +126,13 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     **{name: getattr(ops, name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "mul", "neg")},
     **{name: getattr(transcendental, name) for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh")},
     **{name: getattr(transcendental, name) for name in ("cosh", "expm1", "log1p", "sinh")},
+    "_neg_view": ops.neg,
     "abs": ops.absolute,
     "add": lambda a, b, alpha=1: ops.add(a, scaled(b, alpha)),
-    "atan2": _atan2,
+    "angle": lambda x: ops.where(
+        ops.is_nan(x), x, scaled(convert(ops.less(x, _number(0, x)), x.dtype), math.pi)
+    ),
+    "atan2": atan2,
     "bitwise_left_shift __lshift__": lambda x, distance: bits.shift(x, distance, left=True),
     "bitwise_right_shift __rshift__": lambda x, distance: bits.shift(x, distance, left=False),
     "ceil": _whole(ops.ceil),
@@ -134,12 +142,14 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "elu": _elu,
     "exp2": lambda x: ops.power(_number(2, x), x),
     "floor": _whole(ops.floor),
+    "fmax": _passing_over_nan(ops.maximum),
+    "fmin": _passing_over_nan(ops.minimum),
     "fmod": remainder.truncated,
     "gelu": lambda x, approximate="none": ops.gelu(x) if approximate == "none" else tanh_gelu(x),
     "hardtanh": lambda x, low=-1, high=1: clip(x, tensor(low, x.dtype), tensor(high, x.dtype)),
     "leaky_relu": lambda x, slope=0.01: below_zero(x, scaled(x, slope)),
-    "log10": lambda x: ops.div(ops.log(x), _number(math.log(10), x)),
-    "log2": lambda x: ops.div(ops.log(x), _number(math.log(2), x)),
+    "log10": ops.log10,
+    "log2": ops.log2,
     "maximum": ops.maximum,
     "minimum": ops.minimum,
     "pow": _power,
@@ -165,12 +175,15 @@ _COMPARISONS: dict[str, Callable[[Node, Node], Node]] = {
 }
 
 
+def common_type(*examples: Any) -> DType:
+    """What PyTorch promotes two operands to."""
+    plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+    return part_dtype(torch.result_type(*(plain.get(type(x), x) for x in examples)))
+
+
 def _comparison(name: str, apply: Callable[[Node, Node], Node]) -> None:
     def converter(call: AtenCall, a: Node, b: Any) -> Node:
-        plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-        dtype = dtype_of(
-            torch.result_type(call.operand(0), plain.get(type(call.operand(1)), call.operand(1)))
-        )
+        dtype = common_type(call.operand(0), call.operand(1))
         return apply(*(tensor(tensor(x, dtype), uint8 if dtype is boolean else dtype) for x in (a, b)))
 
     converts(name)(converter)
@@ -181,7 +194,7 @@ def _logical(name: str) -> None:
 
 
 for _name, _apply in _ARITHMETIC.items():
-    _arithmetic(_name, _apply)
+    arithmetic(_name, _apply)
 for _name, _apply in _COMPARISONS.items():
     _comparison(_name, _apply)
 for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):

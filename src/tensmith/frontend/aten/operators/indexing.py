@@ -12,7 +12,7 @@ from tensmith.ops import data_sizes
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import add, div, maximum, mul, where
 from tensmith.ops.indexing import checked, gather, gather_elements
-from tensmith.ops.movement import concat, expand, inverse, reshaped, sliced, transpose
+from tensmith.ops.movement import along, concat, expand, inverse, reshaped, sliced, transpose
 from tensmith.ops.ordering import cumulative
 from tensmith.ops.precision import convert
 from tensmith.ops.remainder import floor_divide
@@ -36,11 +36,6 @@ def at_least_vector(x: Node) -> Node:
     return reshaped(x, x.shape or (1,))
 
 
-@converts("embedding")
-def embedding(call: AtenCall, table: Node, index: Node, *training: object) -> Node:
-    return gather(table, _positions(index, table, 0), axis=0)
-
-
 @converts("index_select")
 def index_select(call: AtenCall, x: Node, dim: int, index: Node) -> Node:
     x, axis = at_least_vector(x), axis_of(dim, x)
@@ -49,15 +44,10 @@ def index_select(call: AtenCall, x: Node, dim: int, index: Node) -> Node:
 
 @converts("gather")
 def gather_(call: AtenCall, x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
+    if index.size == 0:  # its rank may then be any
+        return call.zeros(0)
     x, axis = at_least_vector(x), axis_of(dim, x)
     return reshaped(gather_elements(x, _positions(at_least_vector(index), x, axis), axis=axis), index.shape)
-
-
-@converts("nonzero")
-def nonzero(call: AtenCall, x: Node) -> Node:
-    if x.rank == 0:
-        return expand(scalar(0, int64), shape=(data_sizes.flat_nonzero(x).size, 0))
-    return concat(*(reshaped(each, (each.size, 1)) for each in data_sizes.nonzero(x)), axis=1)
 
 
 def _is_mask(index: Node | None) -> bool:
@@ -117,6 +107,8 @@ def index_put(
 
 @converts("scatter")
 def scatter(call: AtenCall, x: Node, dim: int, index: Node, source: Any, reduce: str | None = None) -> Node:
+    if index.size == 0:
+        return x
     rows, index, axis = at_least_vector(x), at_least_vector(index), axis_of(dim, x)
     updates = tensor(source, x.dtype)
     if updates.rank == 0:
@@ -147,6 +139,20 @@ def scatter_reduce(
     counts = scatter(call, expand(scalar(include_self, int64), shape=x.shape), dim, index, 1, "sum")
     counts = convert(maximum(counts, scalar(1, int64)), x.dtype)
     return (div if x.dtype.is_float else floor_divide)(result, counts)
+
+
+@converts("index_reduce")
+def index_reduce(
+    call: AtenCall, x: Node, dim: int, index: Node, source: Node, *how: str, **options: bool
+) -> Node:
+    source = at_least_vector(source)
+    places = expand(along(at_least_vector(index), axis_of(dim, x), source.rank), shape=source.shape)
+    return scatter_reduce(call, x, dim, places, source, how[0], **options)
+
+
+@converts("put")
+def put(call: AtenCall, x: Node, index: Node, source: Node, adds: bool = False) -> Node:
+    return scatter_rows(x, x.rank, checked(index, extent=x.size), source, "sum" if adds else None)
 
 
 @converts("masked_scatter")

@@ -1,20 +1,24 @@
-"""Matrix products, attention and the normalisations."""
+"""Matrix products, softmax, the normalisations and the negative log likelihood."""
 
 from collections.abc import Sequence
+from string import ascii_lowercase
 from typing import Any
 
-from tensmith.base.dtypes import boolean, int64
+from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.aten.call import AtenCall, axis_of, converts
+from tensmith.frontend.aten.call import AtenCall, axis_of, converts, tensor
 from tensmith.frontend.aten.operators.elementwise import scaled
 from tensmith.frontend.aten.operators.indexing import at_least_vector
 from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph.node import Node
 from tensmith.ops import normalization
-from tensmith.ops.attention import all_masks, attend, band
-from tensmith.ops.creation import scalar
-from tensmith.ops.elementwise import add, mul
-from tensmith.ops.movement import along, expand, moved, reshaped
+from tensmith.ops.arithmetic import rsqrt
+from tensmith.ops.creation import iota, scalar
+from tensmith.ops.determinant import determinant
+from tensmith.ops.einsum import einsum
+from tensmith.ops.elementwise import add, div, equal, mul, neg, sub, where
+from tensmith.ops.indexing import checked, gather
+from tensmith.ops.movement import along, channels_first, channels_last, expand, moved, reshaped
 from tensmith.ops.precision import convert, rounds_once, widen
 from tensmith.ops.products import any_matmul
 from tensmith.ops.reduction import mean_and_variance
@@ -25,11 +29,36 @@ def matmul(call: AtenCall, a: Node, b: Node) -> Node:
     return any_matmul(a, b)
 
 
-@converts("addmm.default")
+@converts("addmm.default", "addmv")
 @rounds_once
 def addmm(call: AtenCall, bias: Node, a: Node, b: Node, beta: Any = 1, alpha: Any = 1) -> Node:
     result = scaled(any_matmul(a, b), alpha)
     return result if beta == 0 else add(result, scaled(bias, beta))
+
+
+@converts("addbmm")
+def add_products(call: AtenCall, bias: Node, a: Node, b: Node, **factors: Any) -> Node:
+    """A sum of products is one product with a longer inner axis."""
+    depth = b.shape[0] * b.shape[1]
+    return addmm(
+        call, bias, reshaped(moved(a, 0, 1), (a.shape[1], depth)), reshaped(b, (depth, b.shape[2])), **factors
+    )
+
+
+@converts("_trilinear")
+def trilinear(call: AtenCall, *arguments: Any) -> Node:
+    """Each of three operands lacks some of the axes, and some are summed over. It is `nn.Bilinear`."""
+    rank = arguments[0].rank + len(arguments[3])
+    a, b, c, result = (
+        "".join(ascii_lowercase[axis] for axis in range(rank) if axis not in {n % rank for n in lacking})
+        for lacking in arguments[3:7]
+    )
+    return einsum(f"{a},{b},{c}->{result}", *arguments[:3])
+
+
+@converts("_linalg_det")
+def det(call: AtenCall, x: Node) -> list[Node]:
+    return [determinant(x)]
 
 
 @converts("linear")
@@ -41,49 +70,26 @@ def linear(call: AtenCall, x: Node, weight: Node, bias: Node | None = None) -> N
 
 @converts("_softmax", "_log_softmax")
 def softmax(call: AtenCall, x: Node, dim: int, half_to_float: bool) -> Node:
-    apply = normalization.log_softmax if "log" in str(call.node.target) else normalization.softmax
+    apply = normalization.log_softmax if "log" in call.name else normalization.softmax
     return reshaped(apply(at_least_vector(convert(x, call.dtype)), axis_of(dim, x)), x.shape)
 
 
-@converts("scaled_dot_product_attention")
-def attention(
-    call: AtenCall,
-    q: Node,
-    k: Node,
-    v: Node,
-    attn_mask: Node | None = None,
-    dropout_p: float = 0,
-    is_causal: bool = False,
-    scale: float | Node | None = None,
-    enable_gqa: bool = False,
-) -> Node:
-    if dropout_p:
-        raise UnsupportedError("attention with dropout is not supported: call eval() on the module")
-    if isinstance(scale, Node):
-        q, scale = mul(widen(q), convert(scale, q.dtype.arithmetic)), 1
-    batch = call.shape[:-3]
-
-    def four_axes(x: Node) -> Node:
-        x = reshaped(x, (*(1,) * (4 - x.rank), *x.shape))
-        if len(batch) > 1:
-            x = reshaped(expand(x, shape=(*batch, *x.shape[-3:])), (product(batch), *x.shape[-3:]))
-        return x
-
-    q, k, v = map(four_axes, (q, k, v))
-    if q.shape[1] == 1 != k.shape[1]:
-        q = expand(q, shape=(q.shape[0], k.shape[1], *q.shape[2:]))
-    mask = attn_mask and four_axes(attn_mask)
-    allowed, bias = (mask, None) if mask and mask.dtype is boolean else (None, mask)
-    causal = band(q.shape[2], k.shape[2], scalar(0, int64), None, 0) if is_causal else None
-    result = attend(q, k, v, scale=scale, bias=bias, allowed=all_masks(allowed, causal)).result
-    return reshaped(convert(result, call.dtype), call.shape)
-
-
-@converts("_scaled_dot_product_flash_attention_for_cpu")
-def flash_attention(
-    call: AtenCall, q: Node, k: Node, v: Node, dropout_p: float = 0, is_causal: bool = False, **options: Any
-) -> list[Node]:
-    return [attention(call, q, k, v, dropout_p=dropout_p, is_causal=is_causal, **options)]
+@converts("nll_loss_backward", "nll_loss2d_backward")
+def likelihood_backward(call: AtenCall, gradient: Node, x: Node, target: Node, *settings: Any) -> Node:
+    """A comparison with each class fuses into the softmax's gradient, where a scatter would not."""
+    weight, reduction, ignored, total_weight = settings
+    axis = min(1, x.rank - 1)
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    target, gradient = reshaped(convert(target, int64), shape), neg(widen(gradient))
+    gradient = reshaped(gradient, shape if reduction == 0 else ())
+    if reduction == 1:  # the mean
+        gradient = div(gradient, widen(total_weight))
+    skipped, zero = equal(target, scalar(ignored, int64)), scalar(0, gradient.dtype)
+    target = checked(where(skipped, scalar(0, int64), target), extent=x.shape[axis], from_end=False)
+    if weight is not None:
+        gradient = mul(gradient, gather(widen(weight), target, axis=0))
+    classes = along(iota(count=x.shape[axis], dtype=int64), axis, x.rank)
+    return convert(where(equal(classes, target), where(skipped, zero, gradient), zero), call.dtype)
 
 
 def _affine(call: AtenCall, x: Node, scale: Node | None, bias: Node | None, axis: int | None = None) -> Node:
@@ -114,36 +120,57 @@ def group_norm(call: AtenCall, x: Node, scale: Node | None, bias: Node | None, *
     return _with_statistics(call, _affine(call, standard, scale, bias, 1), *statistics)
 
 
-@converts("_native_batch_norm_legit_no_training")
-def batch_norm(
-    call: AtenCall,
-    x: Node,
-    scale: Node | None,
-    bias: Node | None,
-    centre: Node,
-    variance: Node,
-    momentum: float,
-    epsilon: float,
+def _batch_norm(
+    call: AtenCall, x: Node, affine: Sequence[Node | None], running: Sequence[Node | None], epsilon: float
 ) -> list[Node]:
-    one, zero = (expand(scalar(value, x.dtype), shape=centre.shape) for value in (1, 0))
-    return [normalization.batch_norm(x, scale or one, bias or zero, centre, variance, epsilon)]
+    """With given statistics. The other results are empty."""
+    scale, bias = (v or expand(scalar(n, x.dtype), shape=x.shape[1:2]) for v, n in zip(affine, (1, 0)))
+    centre, variance = running
+    if centre is None or variance is None:
+        raise UnsupportedError("batch normalisation in eval mode needs running statistics")
+    return [normalization.batch_norm(x, scale, bias, centre, variance, epsilon), *map(call.zeros, (1, 2))]
+
+
+def _batch_norm_in_training(
+    call: AtenCall, x: Node, affine: Sequence[Node | None], running: Sequence[Node], *settings: Any
+) -> list[Node]:
+    """The result, the batch's mean and inverse deviation, and then the new running statistics."""
+    momentum, epsilon = (tensor(each, x.dtype.arithmetic) for each in settings)
+    image, one = channels_last(widen(x)), scalar(1, x.dtype.arithmetic)
+    centre, variance = mean_and_variance(image, tuple(range(x.rank - 1)))
+    factor = rsqrt(add(variance, epsilon))
+    standard = channels_first(mul(sub(image, centre), factor))
+    count = scalar(product(image.shape[:-1]), one.dtype)
+    updated = []
+    for old, new in zip(running, (centre, mul(variance, div(count, sub(count, one))))):
+        kept = mul(convert(old, one.dtype), sub(one, momentum))
+        updated.append(convert(add(kept, mul(reshaped(new, old.shape), momentum)), old.dtype))
+    return [
+        *_with_statistics(call, _affine(call, standard, affine[0], affine[1], 1), centre, factor),
+        *updated,
+    ]
+
+
+@converts("_native_batch_norm_legit_no_training", "_batch_norm_no_update")
+def batch_norm(call: AtenCall, x: Node, *arguments: Any) -> list[Node]:
+    return _batch_norm(call, x, arguments[:2], arguments[2:4], arguments[-1])
 
 
 @converts("_native_batch_norm_legit.no_stats")
-def batch_norm_of_batch(
-    call: AtenCall,
-    x: Node,
-    scale: Node | None,
-    bias: Node | None,
-    training: bool,
-    momentum: float,
-    epsilon: float,
-) -> list[Node]:
-    """With the batch's own statistics, which is also how instance normalisation arrives."""
-    statistics = [reshaped(each, x.shape[1:2]) for each in mean_and_variance(x, (0, *range(2, x.rank)))]
-    return batch_norm(call, x, scale, bias, statistics[0], statistics[1], momentum, epsilon)
+def batch_norm_of_batch(call: AtenCall, x: Node, *arguments: Any) -> list[Node]:
+    """This is also how instance normalisation arrives."""
+    return _batch_norm_in_training(call, x, arguments[:2], (), *arguments[-2:])
 
 
 @converts("_native_batch_norm_legit_functional")
-def batch_norm_in_training(call: AtenCall, *arguments: object) -> list[Node]:
-    raise UnsupportedError("batch normalisation in training mode is not supported: call eval() on the module")
+def batch_norm_with_updates(call: AtenCall, x: Node, *arguments: Any) -> list[Node]:
+    affine, running, (training, momentum, epsilon) = arguments[:2], arguments[2:4], arguments[4:]
+    if training:
+        return _batch_norm_in_training(call, x, affine, running, momentum, epsilon)
+    return [*_batch_norm(call, x, affine, running, epsilon), *running]
+
+
+@converts("_batch_norm_with_update_functional")
+def batch_norm_with_workspace(call: AtenCall, x: Node, *arguments: Any) -> list[Node]:
+    results = _batch_norm_in_training(call, x, arguments[:2], arguments[2:4], *arguments[4:])
+    return [*results[:3], call.zeros(3), *results[3:]]

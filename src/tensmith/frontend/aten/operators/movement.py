@@ -5,43 +5,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-
 from tensmith.base.dtypes import int64
-from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.aten.call import AtenCall, axes_of, axis_of, converts, tensor
-from tensmith.ir.expr.size import Size, at_most, maximum
+from tensmith.ir.expr.size import Size, at_most, maximum, product
 from tensmith.ir.graph.node import Node
 from tensmith.ops import movement as ops
-from tensmith.ops.bits import reinterpret
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.einsum import diagonal
 from tensmith.ops.elementwise import add, equal, mul, where
-from tensmith.ops.indexing import checked, gather
+from tensmith.ops.fourier import frames
 from tensmith.ops.overwriting import overwrite
 from tensmith.ops.precision import convert
 
 _ENDLESS = 2**62
 
 
-@converts("alias", "clone", "detach", "lift_fresh_copy")
+@converts("alias", "clone", "detach", "lift_fresh", "lift_fresh_copy")
 def same(call: AtenCall, x: Node) -> Node:
     return x
 
 
-@converts("view.default", "_unsafe_view", "squeeze", "unsqueeze")
+@converts("view.default", "view_copy.default", "_unsafe_view", "squeeze", "unsqueeze")
 def view(call: AtenCall, x: Node, how: object = None) -> Node:
     return ops.reshaped(x, call.shape)
 
 
-@converts("view.dtype")
-def view_as_type(call: AtenCall, x: Node, dtype: object) -> Node:
-    if x.dtype.bits != call.dtype.bits:
-        raise UnsupportedError(f"viewing {x.dtype} as {call.dtype}, of another width, is not supported")
-    return reinterpret(x, call.dtype)
-
-
-@converts("permute")
+@converts("permute", "permute_copy")
 def permute(call: AtenCall, x: Node, dims: Sequence[int]) -> Node:
     return ops.transpose(x, order=tuple(axis_of(dim, x) for dim in dims))
 
@@ -80,6 +69,16 @@ def slice_(call: AtenCall, x: Node, dim: int = 0, start: Any = None, end: Any = 
     if step == 1 or count == 0:
         return ops.sliced(x, axis, 0 if count == 0 else first, count)
     return ops.slice_(x, axis=axis, start=first, count=count, step=step)
+
+
+@converts("narrow_copy")
+def narrow(call: AtenCall, x: Node, dim: int, start: Size, count: Size) -> Node:
+    return slice_(call, x, dim, start)
+
+
+@converts("unbind_copy")
+def unbind(call: AtenCall, x: Node, dim: int = 0) -> list[Node]:
+    return [select(call, x, dim, index) for index in range(len(call.node.meta["val"]))]
 
 
 @converts("select")
@@ -132,34 +131,33 @@ def diagonal_(call: AtenCall, x: Node, offset: int = 0, dim1: int = 0, dim2: int
     return diagonal(x, sources=tuple(len(others) if a in axes else others.index(a) for a in range(x.rank)))
 
 
+@converts("diagonal_scatter")
+def diagonal_scatter(
+    call: AtenCall, x: Node, update: Node, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Node:
+    down, across, count = axis_of(dim1, x), axis_of(dim2, x), update.shape[-1]
+    if count == 0:
+        return x
+    first, last = max(-offset, 0), x.rank - 2
+    by_row = ops.pad_axis(
+        convert(update, x.dtype), scalar(0, x.dtype), last, first, x.shape[down] - first - count
+    )
+    order = (*(axis for axis in range(x.rank) if axis not in (down, across)), down, across)
+    by_row = ops.transpose(ops.reshaped(by_row, (*by_row.shape, 1)), order=ops.inverse(order))
+    rows, columns = (
+        ops.along(iota(count=x.shape[axis], dtype=int64), axis, x.rank) for axis in (down, across)
+    )
+    return where(equal(add(rows, scalar(offset, int64)), columns), by_row, x)
+
+
 @converts("unfold")
 def unfold(call: AtenCall, x: Node, dim: int, size: Size, step: Size) -> Node:
     if x.rank == 0:
         return ops.expand(x, shape=call.shape)
     axis = axis_of(dim, x)
-    starts = mul(iota(count=call.shape[axis], dtype=int64), scalar(step, int64))
-    places = add(ops.along(starts, 0, 2), iota(count=size, dtype=int64))
-    return ops.moved(gather(x, places, axis=axis), axis + 1, x.rank)
-
-
-@converts("as_strided")
-def as_strided(
-    call: AtenCall, x: Node, shape: Sequence[Size], strides: Sequence[Size], offset: Any = None
-) -> Node:
-    """It reads PyTorch's storage, which is known only for a tensor that fills a stretch of it."""
-    example = call.operand(0)
-    order = example.dim_order()
-    if not example.permute(order).is_contiguous():
-        raise UnsupportedError("as_strided of a tensor with gaps or overlaps is not supported")
-    if offset is not None and not statically_known_true(example.storage_offset() == 0):
-        offset -= call.sizes.value(example.storage_offset())
-    places = scalar(0 if offset is None else offset, int64)
-    for axis, (count, stride) in enumerate(zip(shape, strides)):
-        places = add(
-            places, ops.along(mul(iota(count=count, dtype=int64), scalar(stride, int64)), axis, len(shape))
-        )
-    flat = ops.reshaped(ops.transpose(x, order=tuple(order)), (x.size,))
-    return gather(flat, checked(places, extent=x.size, from_end=False), axis=0)
+    outer, inner = x.shape[:axis], x.shape[axis + 1 :]
+    windows = frames(ops.reshaped(x, (product(outer), x.shape[axis], product(inner))), length=size, step=step)
+    return ops.moved(ops.reshaped(windows, (*outer, call.shape[axis], size, *inner)), axis + 1, x.rank)
 
 
 @converts("constant_pad_nd")
@@ -171,7 +169,7 @@ def constant_pad(call: AtenCall, x: Node, amounts: Sequence[Size], value: Any = 
 
 @converts(*(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)))
 def extend(call: AtenCall, x: Node, amounts: Sequence[Size]) -> Node:
-    mode: Literal["reflect", "edge"] = "reflect" if "reflection" in str(call.node.target) else "edge"
+    mode: Literal["reflect", "edge"] = "reflect" if "reflection" in call.name else "edge"
     for back, (before, after) in enumerate(zip(amounts[::2], amounts[1::2]), 1):
         x = ops.extend(x, axis=x.rank - back, before=before, after=after, mode=mode)
     return x

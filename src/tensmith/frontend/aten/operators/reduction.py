@@ -1,21 +1,23 @@
-"""Reductions, running totals and sorting."""
+"""Reductions, norms and distances."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from tensmith.base.dtypes import boolean, uint8
+from tensmith.base.dtypes import boolean, int64, uint8
 from tensmith.frontend.aten.call import AtenCall, axes_of, axis_of, converts, tensor
 from tensmith.frontend.aten.operators.indexing import at_least_vector
 from tensmith.ir.expr.formula import Combiner
-from tensmith.ir.expr.size import Size, product
+from tensmith.ir.expr.size import product
 from tensmith.ir.graph.node import Node
-from tensmith.ops import ordering
 from tensmith.ops import reduction as ops
-from tensmith.ops.creation import scalar
+from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import absolute, div, maximum, mul, power, sqrt, sub
+from tensmith.ops.indexing import gather
 from tensmith.ops.movement import reshaped
+from tensmith.ops.ordering import cumulative
 from tensmith.ops.precision import convert, widen
+from tensmith.ops.searching import search_sorted
 
 
 def _number(x: Node) -> Node:
@@ -69,7 +71,7 @@ def variance_and_mean(call: AtenCall, x: Node, dims: Any = None, **options: Any)
     return [variance(call, x, dims, **options), mean(call, x, dims)]
 
 
-def _norm(x: Node, order: float, axes: tuple[int, ...]) -> Node:
+def norm(x: Node, order: float, axes: tuple[int, ...]) -> Node:
     if order == 2:
         return sqrt(ops.total(mul(x, x), axes))
     if math.isinf(order):
@@ -81,18 +83,37 @@ def _norm(x: Node, order: float, axes: tuple[int, ...]) -> Node:
 
 @converts("linalg_vector_norm")
 def vector_norm(call: AtenCall, x: Node, order: float = 2, dims: Any = None, keepdim: bool = False) -> Node:
-    return _result(call, _norm(convert(x, call.dtype.arithmetic), order, axes_of(dims, x)))
+    return _result(call, norm(convert(x, call.dtype.arithmetic), order, axes_of(dims, x)))
 
 
 @converts("_cdist_forward")
 def distances(call: AtenCall, a: Node, b: Node, order: float, mode: object = None) -> Node:
     a, b = reshaped(a, (*a.shape[:-1], 1, a.shape[-1])), reshaped(b, (*b.shape[:-2], 1, *b.shape[-2:]))
     gaps = sub(widen(a), widen(b))
-    return _result(call, _norm(gaps, order, (gaps.rank - 1,)))
+    return _result(call, norm(gaps, order, (gaps.rank - 1,)))
+
+
+@converts("_pdist_forward")
+def distances_within(call: AtenCall, x: Node, order: float = 2) -> Node:
+    """Between each row and the later ones."""
+    count = x.shape[0]
+    rows, pairs = iota(count=count, dtype=int64), iota(count=call.shape[0], dtype=int64)
+    ends = cumulative(sub(scalar(count - 1, int64), rows), 0, "sum")
+    first = search_sorted(ends, pairs, after_equals=True)
+    second = sub(scalar(count, int64), sub(gather(ends, first, axis=0), pairs))
+    return _result(
+        call, norm(sub(*(gather(widen(x), each, axis=0) for each in (first, second))), order, (1,))
+    )
+
+
+@converts("dist")
+def distance(call: AtenCall, a: Node, b: Node, order: float = 2) -> Node:
+    gaps = sub(*(convert(x, call.dtype.arithmetic) for x in (a, b)))
+    return _result(call, norm(gaps, order, axes_of(None, gaps)))
 
 
 def _extreme(call: AtenCall) -> Combiner:
-    return "max" if "max" in str(call.node.target) else "min"
+    return "max" if "max" in call.name else "min"
 
 
 @converts("argmax", "argmin")
@@ -106,27 +127,3 @@ def position(call: AtenCall, x: Node, dim: int | None = None, keepdim: bool = Fa
 @converts("max.dim", "min.dim")
 def extreme_and_position(call: AtenCall, x: Node, dim: int, keepdim: bool = False) -> list[Node]:
     return [_combining(_extreme(call))(call, x, dim), position(call, x, dim)]
-
-
-@converts("cumsum", "cumprod")
-def cumulative(call: AtenCall, x: Node, dim: int) -> Node:
-    rows = at_least_vector(convert(x, call.dtype))
-    combiner: Combiner = "sum" if "sum" in str(call.node.target) else "prod"
-    return _result(call, ordering.cumulative(rows, axis_of(dim, x), combiner))
-
-
-@converts("topk")
-def top(
-    call: AtenCall, x: Node, count: Size, dim: int = -1, largest: bool = True, ordered: bool = True
-) -> list[Node]:
-    return [
-        reshaped(each, call.shape)
-        for each in ordering.top(at_least_vector(x), count, axis_of(dim, x), largest)
-    ]
-
-
-@converts("sort")
-def sort(
-    call: AtenCall, x: Node, dim: int = -1, descending: bool = False, stable: object = None
-) -> list[Node]:
-    return top(call, x, at_least_vector(x).shape[dim], dim, descending)

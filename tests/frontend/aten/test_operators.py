@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.pytorch.eager import assert_matches
+from tests.frontend.aten.eager import assert_matches
 
 
 def arithmetic(x, y, n, mask):

@@ -6,7 +6,7 @@ from torch.export import Dim
 import tensmith
 from tensmith.frontend.aten.tensors import array_of, tensor_of
 from tests import test_docs
-from tests.pytorch.eager import assert_matches, export, run
+from tests.frontend.aten.eager import assert_matches, export, run
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
@@ -72,7 +72,7 @@ def test_the_cache_misses_only_when_a_parameter_has_changed(empty_cache):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.lgamma() + x.digamma(), "lgamma.*digamma"),
+        (lambda x: torch.special.airy_ai(x).igamma(x), "airy_ai.*igamma"),
         (lambda x: x.add_(1), "in place"),
         (nn.Dropout(), "eval"),
     ],
