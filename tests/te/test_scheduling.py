@@ -36,7 +36,7 @@ def pipeline(rows=20):
         (lambda p: p.square.compute_at(p.k), "after its reduction; the legal loops are total's i, total's j"),
         (lambda p: p.square.compute_at(p.square.loops[0]), "total reads it outside that loop"),
         (lambda p: p.s.cache_read(p.a, p.total), "it does not read that; choose from square"),
-        (lambda p: p.s.cache_write(p.total, "shared"), "choose from 'local'"),
+        (lambda p: p.s.cache_write(p.total, "global"), "choose from 'local'"),
         (lambda p: p.s[p.a], "choose from square, total"),
     ],
 )

@@ -7,9 +7,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensmith.api.model import Model
-from tensmith.api.targets import open_executable, resolve_target
+from tensmith.api.targets import Opener, opener_on, resolve_target
 from tensmith.backends import backend_for
-from tensmith.backends.cpu.isa import isa_of
 from tensmith.base.errors import InputError, ModelError, UnsupportedError
 from tensmith.base.host import require_supported_host
 from tensmith.base.target import Target
@@ -21,7 +20,7 @@ from tensmith.ir.expr.size import Symbol, leaves
 from tensmith.ir.graph.graph import Graph, ancestors, trace
 from tensmith.ir.graph.node import Node
 from tensmith.runtime.cpu.pool import checked_threads
-from tensmith.te.lowering import lower
+from tensmith.te.lowering import kernel_class, lower
 from tensmith.te.scalars import dtype_named
 from tensmith.te.scheduling import Schedule
 from tensmith.te.tensors import Tensor, nodes_of
@@ -30,8 +29,8 @@ from tensmith.te.tensors import Tensor, nodes_of
 class Kernel(Model):
     """What `build` returns: a `Model` that can also be called with its inputs in order."""
 
-    def __init__(self, file: io.BytesIO, threads: int | None, single: bool) -> None:
-        super().__init__(open_executable(file, threads, foreign=True))
+    def __init__(self, file: io.BytesIO, threads: int | None, single: bool, opener: Opener) -> None:
+        super().__init__(opener(file, threads, foreign=True))
         self._names, self._single = [info.name for info in self.inputs], single
 
     def __call__(self, *arrays: object) -> NDArray[Any] | tuple[NDArray[Any], ...]:
@@ -45,7 +44,8 @@ class Kernel(Model):
 
 def vector_lanes(dtype: object = "float32", target: str | Target = "host") -> int:
     """How many elements of this type a vectorized loop handles at once."""
-    return isa_of(resolve_target(target)).lanes(dtype_named(dtype))
+    resolved = resolve_target(target)
+    return kernel_class(resolved).lanes(resolved, dtype_named(dtype))
 
 
 def build(
@@ -54,20 +54,21 @@ def build(
     *,
     target: str | Target = "host",
     threads: int | None = None,
+    device: str | None = None,
 ) -> Kernel:
     """Compile a schedule as it is written, or tensors as the compiler sees fit, fusing them as in a model."""
     require_supported_host()
-    cpu, threads = resolve_target(target), checked_threads(threads)
+    target, threads = resolve_target(target, device), checked_threads(threads)
     schedule = outputs if isinstance(outputs, Schedule) else Schedule(outputs)
     graph, file = _graph(schedule, nodes_of(inputs, "the inputs")), io.BytesIO()
     try:
         if schedule is outputs:
-            write_artifact(program_of(schedule, graph, cpu), backend_for(cpu), file, Observer())
+            write_artifact(program_of(schedule, graph, target), backend_for(target), file, Observer())
         else:
-            compile_graph(graph, backend_for(cpu), file)
+            compile_graph(graph, backend_for(target), file)
     except RecursionError:
         raise UnsupportedError("the expressions are too deep for one kernel: inline fewer of them") from None
-    return Kernel(file, threads, schedule._single)
+    return Kernel(file, threads, schedule._single, opener_on(device))
 
 
 def program_of(schedule: Schedule, graph: Graph, target: Target) -> Program:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NoReturn, TypeAlias, get_args
+from typing import Literal, NoReturn, TypeAlias, get_args
 
 from tensmith.ir.expr import formula as ir
 from tensmith.ir.graph.graph import ancestors
@@ -17,6 +17,7 @@ from tensmith.te.scalars import size_in
 from tensmith.te.tensors import Computation, Tensor, nodes_of
 
 Step: TypeAlias = Callable[[loops.Schedule], loops.Schedule]
+Level: TypeAlias = Literal["block", "thread"]
 
 _MOST_FACTOR = 1 << 30
 
@@ -43,6 +44,8 @@ class Plan:
     loops: tuple[Loop, ...]
     steps: tuple[Step, ...] = ()
     parallel: frozenset[Loop] = frozenset()
+    blocks: frozenset[Loop] = frozenset()  # the parallel loops that `bind` made so
+    threads: frozenset[Loop] = frozenset()
     unrolled: frozenset[Loop] = frozenset()
     vectorized: Loop | None = None
     home: Loop | None = None
@@ -51,7 +54,12 @@ class Plan:
 
     @property
     def marked(self) -> frozenset[Loop | None]:
-        return self.parallel | self.unrolled | {self.vectorized}
+        return self.parallel | self.threads | self.unrolled | {self.vectorized}
+
+    def kind_of(self, loop: Loop) -> str:
+        kinds = {"block": self.blocks, "parallel": self.parallel, "thread": self.threads}
+        kinds |= {"unrolled": self.unrolled, "vectorized": frozenset(filter(None, [self.vectorized]))}
+        return next((f"{kind} " for kind, marked in kinds.items() if loop in marked), "")
 
 
 def _listed(choices: Iterable[object]) -> str:
@@ -131,21 +139,32 @@ class Stage:
 
     def parallel(self, loop: Loop) -> None:
         """Share the loop among threads. Every loop outside it must be parallel too."""
-        place, plan = self._unmarked("parallelize", loop), self._plan
-        if plan.home is not None:
-            self._refuse(f"parallelize {loop}", f"it runs inside {plan.home.stage}; choose a loop of that")
-        if loop.reduces or place != len(plan.parallel):
-            following = self.loops[len(plan.parallel)]
-            why = "threads would share its totals" if loop.reduces else "a serial loop is outside it"
-            choice = "reorder an output loop outward" if following.reduces else f"choose {following}"
-            self._refuse(f"parallelize {loop}", f"{why}; {choice}")
-        self._change(replace(plan, parallel=plan.parallel | {loop}))
+        self._change(self._with_parallel("parallelize", loop))
+
+    def bind(self, loop: Loop, level: Level) -> None:
+        """Give each iteration to one "block" of a GPU, or to one "thread" of each block.
+
+        The loops of blocks are outermost. On a CPU they are parallel, and the loops of threads are plain.
+        """
+        if level not in get_args(Level):
+            self._refuse(f"bind {loop} to {level!r}", f"choose from {_listed(map(repr, get_args(Level)))}")
+        if level == "block":
+            self._change(replace(self._with_parallel("bind", loop), blocks=self._plan.blocks | {loop}))
+            return
+        self._unmarked("bind", loop)
+        self._require_whole(f"bind {loop}")
+        if loop.reduces:
+            free = _listed(x for x in self.loops if not x.reduces and x not in self._plan.marked)
+            self._refuse(f"bind {loop}", f"threads would share its totals; choose from {free}")
+        self._change(replace(self._plan, threads=self._plan.threads | {loop}))
 
     def compute_at(self, loop: Loop) -> None:
         """Compute, in each iteration of another stage's loop, just the part that the iteration reads."""
         self._require_movable(f"be computed at {loop}")
         if self._plan.parallel:
             self._refuse(f"be computed at {loop}", "it has parallel loops; parallelize its reader's instead")
+        if self._plan.threads:
+            self._refuse(f"be computed at {loop}", "it has bound loops; bind its reader's instead")
         if not isinstance(loop, Loop):
             self._refuse(
                 f"be computed at {loop!r}", f"that is not a loop; {self._schedule._homes_text(self)}"
@@ -179,10 +198,25 @@ class Stage:
         place, marked = self._place(action, loop), self._plan.marked
         if loop in marked:
             free = _listed(each for each in self.loops if each not in marked)
-            self._refuse(
-                f"{action} {loop}", f"it is already parallel, unrolled or vectorized; choose from {free}"
-            )
+            kind = "bound" if loop in self._plan.blocks | self._plan.threads else ""
+            kind = kind or "parallel, unrolled or vectorized"
+            self._refuse(f"{action} {loop}", f"it is already {kind}; choose from {free}")
         return place
+
+    def _with_parallel(self, action: str, loop: Loop) -> Plan:
+        place, plan = self._unmarked(action, loop), self._plan
+        self._require_whole(f"{action} {loop}")
+        if loop.reduces or place != len(plan.parallel):
+            following = self.loops[len(plan.parallel)]
+            why = "threads would share its totals" if loop.reduces else "a serial loop is outside it"
+            is_free = not following.reduces and following not in plan.threads
+            choice = f"choose {following}" if is_free else "reorder an output loop outward"
+            self._refuse(f"{action} {loop}", f"{why}; {choice}")
+        return replace(plan, parallel=plan.parallel | {loop})
+
+    def _require_whole(self, action: str) -> None:
+        if (home := self._plan.home) is not None:
+            self._refuse(action, f"it runs inside {home.stage}; choose a loop of that")
 
     def _require_movable(self, action: str) -> None:
         plans, outputs = self._schedule._plans, self._schedule._outputs
@@ -271,8 +305,7 @@ class Schedule:
     def _lines(self, stage: Stage, indent: str) -> Iterator[str]:
         plan = self._plans[stage]
         for loop in plan.loops:
-            kind = "parallel " * (loop in plan.parallel) + "unrolled " * (loop in plan.unrolled)
-            yield f"{indent}{kind}{'vectorized ' * (loop is plan.vectorized)}for {loop}:"
+            yield f"{indent}{plan.kind_of(loop)}for {loop}:"
             indent += "  "
             for guest in (other for other, its in self._plans.items() if its.home is loop):
                 yield from self._lines(guest, indent)
@@ -312,6 +345,8 @@ class Schedule:
         depth = plan.loops.index(loop) + 1
         if loop is plan.vectorized or depth < len(plan.parallel):
             return "that loop is vectorized, or has a parallel loop inside it"
+        if self._plans[stage].scope == "shared" and (plan.home or plan.threads & {*plan.loops[:depth]}):
+            return "a block's threads fill a shared tile together, so it must be outside their loops"
         readers = [x for x, its in self._plans.items() if not its.inlined and stage in self._read(its.inputs)]
         for reader in readers:
             if reader is not loop.stage and not self._runs_inside(reader, loop):

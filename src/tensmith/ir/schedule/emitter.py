@@ -1,8 +1,10 @@
 """Writes one kernel from several stages: a root, and the stages that are computed inside its loops."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from typing import Protocol
 
 from tensmith.base.dtypes import DType
@@ -33,6 +35,15 @@ class Surroundings(Protocol):
     def fail(self, stage: Stage, message: str, value: Expr, limit: Expr) -> None: ...
 
 
+class ThreadBlock(Protocol):
+    """The threads that fill a shared tile together. All of them make each call."""
+
+    def share(self, count: Size) -> AbstractContextManager[Size]:
+        """Loop over this thread's indices below `count`."""
+
+    def barrier(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class _Tile:
     """The part of a stage that is in memory."""
@@ -60,9 +71,18 @@ class _Place:
 
 
 class Emitter:
-    def __init__(self, b: Builder, surroundings: Surroundings, stages: Sequence[Stage]) -> None:
-        """Each of `stages` comes after those that it reads, and all of its readers lie within its home."""
-        self._b, self._surroundings, self._stages = b, surroundings, stages
+    def __init__(
+        self,
+        b: Builder,
+        surroundings: Surroundings,
+        stages: Sequence[Stage],
+        block: ThreadBlock | None = None,
+    ) -> None:
+        """Each of `stages` comes after those that it reads, and all of its readers lie within its home.
+
+        A shared stage needs a `block`, and a home outside the loops that are bound to its threads.
+        """
+        self._b, self._surroundings, self._stages, self._block = b, surroundings, stages, block
         self._inlined: dict[tuple[Stage, Index, Lanes], tuple[object, Expr]] = {}
         self._copies = 0
         self.checks: list[Check] = []
@@ -82,9 +102,8 @@ class Emitter:
             within = [stage for stage in reversed(self._stages) if _lies_within(stage, place.stage, depth)]
             regions = needed_regions(place.stage, nest, within, place.regions)
             place = replace(place, regions={**place.regions, **regions})
-            for stage in reversed(within):
-                if stage.home == (place.stage, depth):
-                    place = replace(place, tiles={**place.tiles, stage: self._produce(stage, place)})
+            guests = [stage for stage in reversed(within) if stage.home == (place.stage, depth)]
+            place = self._with_tiles(guests, place)
         if nest.loops:
             nest.specialise(self._b, partial(self._next_loop, place))
         elif place.totals is None:
@@ -95,7 +114,22 @@ class Emitter:
             term = self._lowering(place.stage, place.tiles).part(reduction.body, axes, nest.lanes, {})
             place.totals.include(nest, term)
 
-    def _produce(self, stage: Stage, outer: _Place) -> _Tile:
+    def _with_tiles(self, stages: Sequence[Stage], place: _Place) -> _Place:
+        """Compute the stages of one loop. Either all of them are shared, or none is."""
+        block = self._block if stages[0].scope == "shared" else None
+        unfinished: list[Stage] = []
+        for stage in stages:
+            # The first barrier waits for the threads that are still reading the last iteration's tiles.
+            if block and (not unfinished or any(map(stage.reads, unfinished))):
+                block.barrier()
+                unfinished.clear()
+            place = replace(place, tiles={**place.tiles, stage: self._produce(stage, place, block)})
+            unfinished.append(stage)
+        if block:
+            block.barrier()
+        return place
+
+    def _produce(self, stage: Stage, outer: _Place, block: ThreadBlock | None) -> _Tile:
         assert stage.loops is not None
         region, rank = outer.regions[stage], len(stage.shape)
         tile = _Tile(self._surroundings.allocate(stage.dtype, product(region.capacity), stage.scope), region)
@@ -103,16 +137,24 @@ class Emitter:
         index = tuple(start + at for start, at in zip(region.start, schedule.index))
         limits = (*schedule.limits, *(end - at for end, at in zip(region.end, index)))
         schedule = replace(schedule, index=index + schedule.index[rank:], limits=limits)
-        if 0 not in region.capacity:
-            self._compute(
-                schedule, 0, _Place(stage, len(schedule.loops), tile.store, outer.tiles, outer.regions)
-            )
+        place = _Place(stage, len(schedule.loops), tile.store, outer.tiles, outer.regions)
+        if 0 in region.capacity:
+            return tile
+        if block is None:
+            self._compute(schedule, 0, place)
+            return tile
+        plain = takewhile(lambda x: x.width == 1 and not (x.unrolled or x.reduces), schedule.loops)
+        homes = (guest.home[1] for guest in self._stages if guest.home and guest.home[0] is stage)
+        schedule = schedule.parallel(min([len([*plain]), *homes]))
+        with block.share(schedule.tasks) as task:
+            self._compute(schedule, task, place)
         return tile
 
     def _next_loop(self, place: _Place, nest: Nest) -> None:
         b, outer, elements = self._b, place.totals, nest.without_reductions()
         # Totals in memory get a second set in registers, around the innermost part of the reduction.
-        fresh = outer is None or (outer.loops != elements.loops and all(x.unrolled for x in elements.loops))
+        own = nest.own_elements()
+        fresh = outer is None or (outer.loops != own and all(loop.unrolled for loop in own))
         if not (nest.loops[0].reduces and fresh):
             return nest.enter(b, partial(self._inside, place))
         reduction = main_reduction(place.stage.formula)

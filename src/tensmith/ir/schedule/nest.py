@@ -41,6 +41,7 @@ class Loop:
     width: int = 1  # above 1, the loop is vectorised and its last vector is masked
     unrolled: bool = False  # its extent is then an integer
     reduces: bool = False
+    own: Size | None = None  # it is bound to a GPU's threads, and each runs only this iteration, if any
 
     @staticmethod
     def over(extent: Size, name: str, reduces: bool = False) -> Loop:
@@ -110,7 +111,9 @@ class Nest:
         def inside(position: Size, lanes: Lanes = SCALAR) -> None:
             self._inside(b, [position], tests, lanes, body)
 
-        if loop.width > 1:
+        if loop.own is not None:
+            _provided(b, expr(extent) > loop.own, inside, loop.own)
+        elif loop.width > 1:
             extent = maximum(extent, 0)
             axis = variable(loop.identifier, extent)
             write = _unrolled_vectors if loop.unrolled else _vectors
@@ -132,6 +135,10 @@ class Nest:
         reducing = indices_of(loop for loop in self.loops if loop.reduces)
         limits = tuple(limit for limit in self.limits if reducing.isdisjoint(leaves(limit)))
         return replace(self, loops=tuple(loop for loop in self.loops if not loop.reduces), limits=limits)
+
+    def own_elements(self) -> tuple[Loop, ...]:
+        """The loops over the results that one thread computes."""
+        return tuple(loop for loop in self.loops if not loop.reduces and loop.own is None)
 
     def _most_room(self, limits: Sequence[Size], depth: int) -> list[Size]:
         """The most that each limit can be in the loops from `depth` inward, where that is known."""

@@ -114,6 +114,15 @@ class Schedule:
         assert all(loop.width == 1 and not loop.reduces for loop in self.loops[:count])
         return replace(self, parallel_loops=count)
 
+    def bind(self, places: Sequence[int], thread: Size) -> Schedule:
+        """Give each iteration of these loops to a thread, in row-major order. Any further threads idle."""
+        loops, rest = list(self.loops), thread
+        for place in reversed(places):
+            extent = maximum(loops[place].extent, 1)
+            loops[place] = replace(loops[place], own=rest if place == places[0] else rest % extent)
+            rest //= extent
+        return replace(self, loops=tuple(loops))
+
     @property
     def tasks(self) -> Size:
         return product(loop.extent for loop in self.loops[: self.parallel_loops])

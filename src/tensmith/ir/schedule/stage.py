@@ -16,8 +16,8 @@ from tensmith.ir.schedule.lowering import bind_axes
 from tensmith.ir.schedule.nest import Nest, indices_of
 from tensmith.ir.schedule.schedule import Schedule
 
-# The kind of memory that holds a tile. Either is one thread's own.
-Scope: TypeAlias = Literal["local", "scratchpad"]
+# The kind of memory that holds a tile. All of a GPU's block sees "shared"; the others are one thread's own.
+Scope: TypeAlias = Literal["local", "scratchpad", "shared"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +48,10 @@ class Stage:
     @property
     def shape(self) -> Shape:
         return self.formula.shape
+
+    def reads(self, other: Stage) -> bool:
+        """Directly, or through inlined stages."""
+        return any(stage is other for stage, _ in _reads(self, self.formula.axes))
 
 
 def main_reduction(formula: Formula) -> Reduce | None:

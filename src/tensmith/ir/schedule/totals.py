@@ -29,7 +29,7 @@ class Totals:
 
     @staticmethod
     def under(nest: Nest, reduction: Reduce, allocate: Callable[[DType, Size], Array]) -> Totals:
-        loops = nest.without_reductions().loops
+        loops = nest.own_elements()
         parts = nest.loops[-1].width if nest.loops[-1].reduces else 1
         count = product(round_up(loop.extent, loop.width) for loop in loops) * parts
         return Totals(reduction, loops, parts, allocate(reduction.dtype, count))
