@@ -3,6 +3,7 @@
 import io
 import logging
 import pickle
+import shutil
 import sys
 
 import numpy as np
@@ -179,6 +180,47 @@ def test_a_session_writes_an_artifact_that_opens_as_the_same_session(tmp_path):
         shown(plain.rename(tmp_path / "disguised.onnx"))
     with pytest.raises(tensmith.ort.capi._pybind_state.Fail, match="cannot write"):
         shown(DOUBLE, str(tmp_path / "absent" / "model.tsm"))
+
+
+def with_external_data(folder):
+    folder.mkdir()
+    proto = onnx.load_from_string(model("(float[2] x) => (float[2] y) { p = Mul(x, w) y = Add(p, b) }"))
+    proto.graph.initializer.extend(map(onnx.numpy_helper.from_array, (2 * ones(), 5 * ones()), "wb"))
+    onnx.save(proto, folder / "model.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    return folder / "model.onnx"
+
+
+def test_under_any_other_name_a_session_writes_onnx_that_needs_nothing_of_the_first_folder(tmp_path):
+    settings, source = tensmith.ort.SessionOptions(), with_external_data(tmp_path / "first")
+    settings.optimized_model_filepath = saved = str(tmp_path / "optimized.onnx")
+    tensmith.ort.InferenceSession(source, settings).close()
+    shutil.rmtree(source.parent)
+    tensmith.ort.InferenceSession(saved, settings).close()  # over the files that it reads
+    for ort in (onnxruntime, tensmith.ort):
+        assert ort.InferenceSession(saved).run(None, {"x": ones()})[0].tolist() == [7, 7]
+
+
+@pytest.mark.parametrize("ort", [onnxruntime, tensmith.ort])
+def test_options_replace_initializers(ort, tmp_path):
+    path, three = with_external_data(tmp_path / "model"), ort.OrtValue.ortvalue_from_numpy(3 * ones())
+    shared, external, wrong = (ort.SessionOptions() for _ in range(3))
+    shared.add_initializer("w", three)
+    shared.add_initializer("of another model", three)
+    assert ort.InferenceSession(path, shared).run(None, {"x": ones()})[0].tolist() == [8, 8]
+    (path.parent / "data").unlink()
+    external.add_external_initializers(["w", "b"], [three, three])
+    assert ort.InferenceSession(path.read_bytes(), external).run(None, {"x": ones()})[0].tolist() == [6, 6]
+    wrong.add_external_initializers(["w", "b"], [longer := ort.OrtValue.ortvalue_from_numpy(ones(3)), longer])
+    with pytest.raises(Exception, match=r"do not match|is float\[2\], but was given float\[3\]"):
+        ort.InferenceSession(path.read_bytes(), wrong)
+
+
+def test_a_model_in_onnx_runtimes_own_format_is_refused_by_name(tmp_path):
+    settings = onnxruntime.SessionOptions()
+    settings.optimized_model_filepath = saved = str(tmp_path / "model.ort")
+    onnxruntime.InferenceSession(DOUBLE, settings)
+    with pytest.raises(tensmith.ModelError, match=r"own \.ort format"):
+        tensmith.ort.InferenceSession(saved)
 
 
 def test_a_compile_is_logged_and_a_long_one_is_shown_on_a_terminal(empty_cache, monkeypatch, caplog):

@@ -4,10 +4,13 @@ import logging
 import operator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NoReturn
+from typing import Any, NoReturn
+
+from numpy.typing import NDArray
 
 from tensmith.base.errors import UnsupportedError
-from tensmith.ort.errors import InvalidCall, raised
+from tensmith.ort.errors import InvalidCall, WrongSource, raised
+from tensmith.ort.values import OrtValue
 from tensmith.ort.watching import LOG
 
 __all__ = [
@@ -86,6 +89,7 @@ class SessionOptions(_Settings):
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _sizes: dict[str, int] = field(default_factory=dict, repr=False)
+    _initializers: dict[str, NDArray[Any]] = field(default_factory=dict, repr=False, compare=False)
 
     add_session_config_entry = _Settings._add_entry
     get_session_config_entry = _Settings._entry
@@ -96,10 +100,20 @@ class SessionOptions(_Settings):
     def register_custom_ops_library(self, path: str) -> NoReturn:
         raise UnsupportedError("ONNX Runtime's operator libraries cannot be loaded: see tensmith.te")
 
-    def add_initializer(self, *replacements: object) -> NoReturn:
-        raise UnsupportedError("initializers cannot be replaced through SessionOptions: edit the model")
+    def add_initializer(self, *replacements: Any) -> None:
+        """Takes a name and an `OrtValue`, which replaces that initializer in the models that have one."""
+        match replacements:
+            case (str(name), OrtValue() as value):
+                self._initializers[name] = value._tensor()
+            case _:
+                raise raised(WrongSource, "an initializer is given as a name and an OrtValue")
 
-    add_external_initializers = add_initializer
+    def add_external_initializers(self, *replacements: Any) -> None:
+        """Takes a list of names and a list of `OrtValue`s."""
+        if len(replacements) != 2 or len(replacements[0]) != len(replacements[1]):
+            raise raised(InvalidCall, "initializers are given as a list of names, and as many OrtValues")
+        for name, value in zip(*replacements):
+            self.add_initializer(name, value)
 
 
 @dataclass

@@ -7,15 +7,18 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from onnx import helper
 
 from tensmith.api.any_rank import AnyRankModel
-from tensmith.api.sources import SourceLike
+from tensmith.api.sources import Source, SourceLike
 from tensmith.base.errors import InputError, TensmithError, UnsupportedError
 from tensmith.base.files import atomic_write
 from tensmith.base.resources import Closeable
+from tensmith.frontend.onnx import read_model
+from tensmith.frontend.onnx.copies import with_initializers, write_model
 from tensmith.ort.descriptions import ModelMetadata, NodeArg, tensor_type_text
 from tensmith.ort.errors import Fail, InvalidArgument, InvalidCall, load_error, raised, run_error
 from tensmith.ort.fallback import RealSession, fall_back
@@ -29,6 +32,8 @@ from tensmith.runtime.out_arrays import UnfitArray
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 Names = Sequence[str] | None
 Feeds = Mapping[str, object]
+
+_ARTIFACT_SUFFIX = ".tsm"
 
 
 class InferenceSession(Closeable):
@@ -52,6 +57,10 @@ class InferenceSession(Closeable):
         self._model: AnyRankModel | SavedModel
         threads, seed = options.intra_op_num_threads or None, current_seed()
         try:
+            if options._initializers:
+                # Bytes may name external data that only these initializers supply.
+                file = read_model(source) if isinstance(source, bytes) else Source(source).read()
+                self._source = source = with_initializers(file, options._initializers)
             if path is not None and is_artifact(path):
                 _require_suffix(path)
                 self._model = SavedModel(path, threads, seed)
@@ -65,12 +74,15 @@ class InferenceSession(Closeable):
             self._save(os.fspath(options.optimized_model_filepath))
 
     def _save(self, path: str) -> None:
-        if self._model.compiled is None:
-            reason = "the model is compiled only when it is run, for the shapes that it is given"
-            warnings.warn(f"optimized_model_filepath is not written: {reason}", stacklevel=3)
-            return
+        """Programs read the file back as ONNX, unless its name asks for an artifact."""
         try:
-            save(self._model.compiled, self._model.outline, self._model.defaults, path)
+            if not path.endswith(_ARTIFACT_SUFFIX):
+                write_model(Source(self._source).read(), Path(path))
+            elif self._model.compiled is None:
+                reason = "the model is compiled only when it is run, for the shapes that it is given"
+                warnings.warn(f"optimized_model_filepath is not written: {reason}", stacklevel=3)
+            else:
+                save(self._model.compiled, self._model.outline, self._model.defaults, path)
         except TensmithError as error:
             self.close()
             raise raised(Fail, error) from None
@@ -228,5 +240,5 @@ class InferenceSession(Closeable):
 
 def _require_suffix(path: str) -> None:
     """Programs open downloaded `.onnx` files freely, and none of those may bring machine code to run."""
-    if not path.endswith(".tsm"):
+    if not path.endswith(_ARTIFACT_SUFFIX):
         raise InputError(f"'{path}' holds machine code, not ONNX. If you trust it, rename it to end in .tsm")

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import GraphProto, ModelProto, TensorProto
+from onnx import FunctionProto, GraphProto, ModelProto, TensorProto
 
 from tensmith.base.errors import ModelError
 from tensmith.frontend.onnx.wire import split_weights
@@ -22,6 +22,7 @@ _OTHER_FORMATS = {
     b"<!doctype html": "a web page",
     b"<html": "a web page",
 }
+_ORT_FORMAT = b"ORTM"  # a FlatBuffer's identifier, after its first offset
 _IR_VERSION_TAG = b"\x08"  # writers put this field first
 
 
@@ -50,7 +51,7 @@ class ModelFile:
         """The files that hold tensors' data, relative to `folder`."""
         locations = (
             entry.value
-            for tensor in _tensors(self.outline)
+            for tensor in stored_tensors(self.outline)
             if tensor.data_location == TensorProto.EXTERNAL
             for entry in tensor.external_data
             if entry.key == "location" and isinstance(entry.value, str)
@@ -98,6 +99,8 @@ def _parse(contents: memoryview, place: str, folder: Path | None) -> ModelFile:
     for magic, description in _OTHER_FORMATS.items():
         if head.lower().startswith(magic.lower()):
             raise ModelError(f"{place} is not an ONNX model: it looks like {description}")
+    if head[4:8] == _ORT_FORMAT:
+        raise ModelError(f"{place} is in ONNX Runtime's own .ort format: use the ONNX file that it came from")
     try:
         stripped, weights = split_weights(contents)
         outline = ModelProto.FromString(stripped)
@@ -119,12 +122,13 @@ def _complete(proto: ModelProto, place: str) -> ModelProto:
     return proto
 
 
-def _tensors(model: ModelProto) -> Iterator[TensorProto]:
-    graphs = [model.graph, *(GraphProto(node=function.node) for function in model.functions)]
+def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    graphs: list[GraphProto | FunctionProto] = [model.graph, *model.functions]
     while graphs:
-        graph = graphs.pop()
-        yield from graph.initializer
-        sparse = list(graph.sparse_initializer)
+        graph, sparse = graphs.pop(), []
+        if isinstance(graph, GraphProto):
+            yield from graph.initializer
+            sparse += graph.sparse_initializer
         for attribute in (attribute for node in graph.node for attribute in node.attribute):
             if attribute.HasField("t"):
                 yield attribute.t

@@ -149,6 +149,11 @@ class TensorReader:
             raise ModelError(f"sparse tensor {tensor.values.name!r} is malformed: {error}") from None
         return result
 
+    def external_bytes(self, tensor: TensorProto) -> memoryview:
+        form = BYTE_TYPES.get(tensor.data_type)
+        bits = form.width if form else 8 * dtype_of(tensor.data_type).itemsize
+        return self._external(tensor, -(-math.prod(tensor.dims) * bits // 8))
+
     def _dense(self, tensor: TensorProto, raw: memoryview | None) -> Array:
         if tensor.data_type == TensorProto.STRING:
             return _strings(tensor)
