@@ -73,6 +73,7 @@ class Model(Closeable):
             warmup=warmup,
             min_repeat_ms=min_repeat_ms,
             flush_threads=len(self._executable.thread_ids()) if flush_cache else 0,
+            device=self._executable.device,
         )
 
     def profile(
@@ -90,7 +91,9 @@ class Model(Closeable):
         from tensmith.profiling.profiler import profile  # keeps `import tensmith` quick
 
         trace = partial(self._executable.trace, feeds)
-        return profile("model", trace, self._executable.thread_ids, collectors, runs, warmup)
+        return profile(
+            "model", trace, self._executable.thread_ids, collectors, runs, warmup, self._executable.device
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the artifact that `load` reads. An existing file is replaced in one step."""

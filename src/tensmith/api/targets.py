@@ -33,25 +33,19 @@ def resolve_target(target: str | Target, device: str | None = None) -> Target:
 
 def opener_on(device: str | None) -> Opener:
     """`open_executable`, for the device that a user has named."""
-    return (
-        open_executable if device is None else partial(Executable, device_for=partial(_named_device, device))
-    )
+    return partial(Executable, device_for=partial(named_device, device))
 
 
-def _device_for(target: Target) -> Device:
-    if target.architecture in LEVELS:  # which needs no back end, and so no compiler
-        return CPU
-    from tensmith.backends import device_for
+def named_device(name: str | None, target: Target) -> Device:
+    """With no name, the first that runs such code."""
+    device: Device = CPU
+    if target.architecture not in LEVELS:  # those need no back end, and so no compiler
+        from tensmith.backends import device_for
 
-    return device_for(target)
-
-
-def _named_device(name: str, target: Target) -> Device:
-    from tensmith.backends import device_for
-
-    if (device := device_for(target, name)) is CPU and name != "cpu":
+        device = device_for(target, name)
+    if device is CPU and name not in (None, "cpu"):
         raise InputError(f"device is {name!r}, but the target is {target.name}, a CPU; for a GPU, use 'cuda'")
     return device
 
 
-open_executable = partial(Executable, device_for=_device_for)
+open_executable = opener_on(None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensmith.base.errors import InputError
+from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.base.numbers import checked_count, checked_duration
 
 WARM_UP_SHARE = 0.1  # of the measuring time: fills the caches and wakes the threads
@@ -45,8 +45,11 @@ def measure(
     warmup: int | None = None,
     min_repeat_ms: float = 0.0,
     flush_threads: int = 0,
+    device: str = "cpu",
 ) -> Timing:
     """Before each timed call, the caches of the pool's first `flush_threads` threads are emptied."""
+    if flush_threads and device != "cpu":
+        raise UnsupportedError(f"flush_cache empties a CPU's caches, and the model is on {device}")
     seconds = checked_duration(seconds, "seconds")
     repeat_seconds = checked_duration(min_repeat_ms, "min_repeat_ms") / 1e3
     least = MIN_REPEATS if repeats is None else checked_count(repeats, "repeats", least=1)

@@ -13,7 +13,6 @@ from tensmith.cli.arrays import read_feeds
 from tensmith.cli.display import print_json, print_table, shape_text
 from tensmith.cli.random_inputs import complete_feeds
 from tensmith.cli.remote import Remote, open_model, remote_options
-from tensmith.runtime.cpu.pool import POOL
 
 FIGURES = ("median", "iqr", "mean", "stdev", "best", "p90", "p99", "worst")
 
@@ -58,7 +57,7 @@ def bench(
         ready_seconds = time.perf_counter() - start
         feeds = complete_feeds(given, model.inputs, wishes)
         timing = model.benchmark(feeds, **plan)
-        threads = POOL.share(threads) if isinstance(model, Model) else model.threads
+        threads = model._executable.threads if isinstance(model, Model) else model.threads
     used = {name: np.shape(value) for name, value in feeds.items()}
     figures = {f"{name}_ms": getattr(timing, f"{name}_ms") for name in FIGURES}
     if as_json:

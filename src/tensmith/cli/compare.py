@@ -5,8 +5,6 @@ from typing import Any
 
 import click
 
-from tensmith.api.compiling import Compilation
-from tensmith.api.options import checked_options
 from tensmith.base.errors import InputError
 from tensmith.base.text import printable
 from tensmith.cli import options
@@ -40,7 +38,8 @@ DIVERGES = 3  # the exit status; 1 and 2 mean that no comparison was made
 )
 @options.shape_option
 @options.target_option
-@click.option("--precision", default="exact", metavar="NAME", help="exact (the default) or bf16.")
+@options.device_option
+@click.option("--precision", default="exact", metavar="NAME", help="exact (the default), fast or bf16.")
 @options.threads_option
 @options.json_option
 def compare(
@@ -60,8 +59,9 @@ def compare(
         raise InputError(f"'{source}' is already compiled, and has no nodes to compare: give the ONNX model")
     feeds = read_feeds(archive, singles)
     if not feeds and settings["against"] in ("interpreter", "onnxruntime"):
-        checked = checked_options(settings["shapes"], settings["target"], settings["precision"])
-        with Compilation(source, checked, settings["threads"]).model() as model:
+        shapes, target, precision, device = (settings[x] for x in ("shapes", "target", "precision", "device"))
+        recipe = options.Recipe(shapes, target, precision, None, device=device)
+        with options.compile_model(source, recipe, settings["threads"]) as model:
             feeds = complete_feeds({}, model.inputs, {})
     report = comparing.compare(source, feeds, **settings)
     click.echo(report.json() if as_json else "\n".join(map(printable, str(report).split("\n"))))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import click
 
+from tensmith.base.text import printable
 from tensmith.profiling.text import aligned
 
 
@@ -19,6 +20,16 @@ def print_table(rows: Iterable[Sequence[object]], title: str = "") -> None:
         click.secho(title, bold=True)
     for line in aligned(cells, left=range(len(cells[0]))) if cells else ():
         click.echo(("  " if title else "") + line)
+
+
+def print_programs(programs: Sequence[dict[str, str]], as_json: bool) -> None:
+    """Each has a "kind", a "title" and a "text"."""
+    if as_json:
+        print_json({"programs": programs})
+        return
+    for program in programs:
+        click.secho(printable(f"=== {program['kind']}: {program['title']}"), bold=True)
+        click.echo("\n".join(map(printable, program["text"].expandtabs().split("\n"))))
 
 
 def print_json(facts: object) -> None:

@@ -4,18 +4,21 @@ import io
 import os
 import platform
 import time
+from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 
 import click
 import numpy as np
 
 from tensmith.api.cache import Cache
 from tensmith.api.options import checked_options
-from tensmith.base.errors import TensmithError
+from tensmith.api.targets import opener_on, resolve_target
+from tensmith.base.errors import TensmithError, UnsupportedError
 from tensmith.base.host import default_threads, host_target
 from tensmith.cli import options
 from tensmith.cli.display import print_json, print_table
-from tensmith.runtime.executable import Executable
+from tensmith.runtime.cuda.gpu import describe_gpu, driver_version, gpu_count
 
 _PACKAGES = ("tensmith", "numpy", "llvmlite", "onnx", "huggingface_hub")
 _SELF_TEST = """
@@ -28,14 +31,17 @@ _SELF_TEST = """
 
 
 @click.command()
+@click.option(
+    "--device", metavar="GPU", help="The GPU to test, which must be there. Default: cuda:0, if it is."
+)
 @options.json_option
-def doctor(as_json: bool) -> None:
+def doctor(device: str | None, as_json: bool) -> None:
     """Describe this machine and installation, and test them."""
     facts: dict[str, object] = {"system": platform.platform(), "python": platform.python_version()}
     problems = []
-    for examine in (_versions, _cpu, _cache, _self_test):
+    for examine in (_versions, _cpu, _cache, _cpu_test, partial(_gpus, device)):
         try:
-            facts |= examine()
+            facts.update(examine())
         except Exception as error:  # a broken installation can fail in any way, and the rest still helps
             problems.append(f"{type(error).__name__}: {error}")
     problems = list(dict.fromkeys(problems))
@@ -79,7 +85,28 @@ def _cache() -> dict[str, object]:
         }
 
 
-def _self_test() -> dict[str, object]:
+def _cpu_test() -> dict[str, object]:
+    return {"self_test": _self_test("host", None)}
+
+
+def _gpus(device: str | None) -> Iterator[tuple[str, object]]:
+    """Having none that Tensmith can use is no problem, unless one was named."""
+    try:
+        version = driver_version()
+        yield "gpu_driver", f"CUDA {version // 1000}.{version % 1000 // 10}"
+        for gpu in map(describe_gpu, range(gpu_count())):
+            sizes = f"{gpu.multiprocessors} multiprocessors, {gpu.memory_bytes / 2**30:.1f} GiB"
+            yield f"cuda:{gpu.ordinal}", f"{gpu.name}, sm_{gpu.capability}, {sizes}"
+        target = resolve_target("cuda", device)
+    except UnsupportedError as error:
+        if device is not None:
+            raise
+        yield "gpu", f"none to use: {error}"
+        return
+    yield "gpu_self_test", f"{_self_test(target.name, device)} on {device or 'cuda:0'}"
+
+
+def _self_test(target: str, device: str | None) -> str:
     """Compile and run a small model, past the cache."""
     from onnx import parser
 
@@ -89,9 +116,9 @@ def _self_test() -> dict[str, object]:
     start = time.perf_counter()
     x = np.arange(-600, 769, dtype=np.float32).reshape(37, 37) % 7 - 3  # small integers, so sums are exact
     with io.BytesIO() as file:
-        build(read_model(parser.parse_model(_SELF_TEST)), checked_options(None, "host"), file, None)
-        with closing(Executable(file)) as executable:
+        build(read_model(parser.parse_model(_SELF_TEST)), checked_options(None, target), file, None)
+        with closing(opener_on(device)(file)) as executable:
             [y] = executable.run({"x": x})
     if not np.array_equal(y, np.maximum(x @ x, 0)):
-        raise TensmithError("the self-test gave a wrong answer")
-    return {"self_test": f"passed in {time.perf_counter() - start:.1f} s"}
+        raise TensmithError(f"the self-test gave a wrong answer for the target {target}")
+    return f"passed in {time.perf_counter() - start:.1f} s"

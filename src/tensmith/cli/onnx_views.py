@@ -6,12 +6,10 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-import click
 from onnx import TensorProto, ValueInfoProto
 
 from tensmith.api.options import Options
-from tensmith.base.text import printable
-from tensmith.cli.display import print_json
+from tensmith.cli.display import print_programs
 from tensmith.compiler.observer import Observer
 from tensmith.frontend.onnx import ModelFile
 
@@ -50,7 +48,7 @@ def _describe_value(value: ValueInfoProto) -> dict[str, Any]:
 
 class _Collector(Observer):
     def __init__(self, kinds: Collection[str]) -> None:
-        self._kinds = kinds
+        self._kinds = {"assembly" if kind == "ptx" else kind: kind for kind in kinds}  # a GPU's is PTX
         self.programs: list[dict[str, str]] = []
 
     def wants(self, kind: str) -> bool:
@@ -58,10 +56,10 @@ class _Collector(Observer):
 
     def show(self, kind: str, title: str, text: str) -> None:
         if self.wants(kind):
-            self.programs.append({"kind": kind, "title": title, "text": text})
+            self.programs.append({"kind": self._kinds[kind], "title": title, "text": text})
 
 
-def print_programs(model: ModelFile, options: Options, kinds: Collection[str], as_json: bool) -> None:
+def show_programs(model: ModelFile, options: Options, kinds: Collection[str], as_json: bool) -> None:
     """Compile afresh, since the cache keeps only machine code, and print the stages asked for."""
     from tensmith.api.building import build
 
@@ -70,9 +68,4 @@ def print_programs(model: ModelFile, options: Options, kinds: Collection[str], a
         with open(os.devnull, "wb") as nowhere:
             build(model, options, nowhere, collector)
     finally:  # what came before a failure is what explains it
-        if as_json:
-            print_json({"programs": collector.programs})
-        else:
-            for program in collector.programs:
-                click.secho(printable(f"=== {program['kind']}: {program['title']}"), bold=True)
-                click.echo("\n".join(map(printable, program["text"].expandtabs().split("\n"))))
+        print_programs(collector.programs, as_json)

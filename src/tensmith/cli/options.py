@@ -15,6 +15,7 @@ import click
 from tensmith.api.compiling import Compilation
 from tensmith.api.model import Model
 from tensmith.api.options import PRECISIONS, Options, Shapes, checked_options
+from tensmith.api.targets import opener_on
 from tensmith.base.errors import InputError
 from tensmith.base.target import Target
 from tensmith.runtime.artifact import is_artifact
@@ -63,8 +64,11 @@ shape_option = click.option(
 target_option = click.option(
     "--target",
     default="host",
-    metavar="CPU",
+    metavar="NAME",
     help="host (the default), x86-64-v3, aarch64, cuda, cuda:sm_90 and so on.",
+)
+device_option = click.option(
+    "--device", metavar="GPU", help="The GPU to use, if the target is one. Default: cuda:0."
 )
 precision_option = click.option(
     "--precision",
@@ -102,13 +106,14 @@ def is_compiled(source: str) -> bool:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The options that decide what a model compiles to."""
+    """The options that decide what a model compiles to, and the GPU that decides what "cuda" means."""
 
     shapes: Shapes
     target: str | Target
     precision: str
     tuning: Path | None
     donate: tuple[str, ...] = ()
+    device: str | None = None
 
     def first_set(self) -> str | None:
         """The first option that is not at its default."""
@@ -122,11 +127,14 @@ class Recipe:
         return next((option for option, value in changed.items() if value), None)
 
     def checked(self) -> Options:
-        return checked_options(self.shapes, self.target, self.precision, self.tuning, self.donate)
+        return checked_options(
+            self.shapes, self.target, self.precision, self.tuning, self.donate, self.device
+        )
 
     def on(self, device: Target) -> "Recipe":
-        """For a device, the target "host" means the device's own."""
-        return replace(self, target=device) if self.target == "host" else self
+        """For a device, the target "host" means the device's own. So does "cuda", if it is a GPU."""
+        is_own = self.target == "host" or self.target == device.architecture == "cuda"
+        return replace(self, target=device) if is_own else self
 
     def for_made_up_inputs(self, source: str) -> tuple["Recipe", Shapes]:
         """An artifact's sizes cannot be pinned, so with one `--shape` sizes the inputs instead."""
@@ -143,7 +151,7 @@ def recipe_options(command: Callable[..., Any]) -> Callable[..., Any]:
         )
         return command(recipe=recipe, **arguments)
 
-    return shape_option(target_option(precision_option(_tuning_option(wrapper))))
+    return shape_option(target_option(device_option(precision_option(_tuning_option(wrapper)))))
 
 
 def refuse_compile_options(source: str, recipe: Recipe) -> None:
@@ -167,4 +175,4 @@ def watch_on_terminal() -> "AbstractContextManager[Observer | None]":
 
 
 def compile_model(source: str, recipe: Recipe, threads: int | None = None) -> Model:
-    return Compilation(source, recipe.checked(), threads, watch_on_terminal).model()
+    return Compilation(source, recipe.checked(), threads, watch_on_terminal, opener_on(recipe.device)).model()

@@ -82,7 +82,7 @@ def profile(
     baseline = compare and _read_report(compare)
     if source.endswith(".json"):
         running = archive, singles, recipe.first_set(), threads, runs, warmup is not None, perf, papi
-        if any(running) or remote:
+        if any(running) or remote or recipe.device:
             raise click.UsageError("a saved report is not run again, so options about running cannot apply")
         report = _read_report(Path(source))
     else:

@@ -86,6 +86,8 @@ def remote_options(command: Command) -> Command:
             raise click.UsageError(f"--{stray[0].replace('_', '-')} needs --remote")
         if remote.priority is not None and remote.key is None:
             raise click.UsageError("--priority needs --key, since only a tracker has priorities")
+        if stray and arguments["recipe"].device is not None:
+            raise click.UsageError("--device cannot apply with --remote: the server chooses its GPU")
         return command(remote=remote if stray else None, **arguments)
 
     return _with_options(wrapper, _BORROWING)
@@ -120,9 +122,11 @@ def open_model(
     """The model, here or on a device."""
     if compiled := options.is_compiled(source):
         options.refuse_compile_options(source, recipe)
-    if remote is None:
-        model = load(source, threads=threads) if compiled else options.compile_model(source, recipe, threads)
-        with model:
+    if remote is None and compiled:
+        with load(source, threads=threads, device=recipe.device) as model:
+            yield model
+    elif remote is None:
+        with options.compile_model(source, recipe, threads) as model:
             yield model
     elif compiled:
         with remote.open() as session:

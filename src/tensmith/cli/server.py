@@ -22,7 +22,8 @@ def _import_resources(_: click.Context, __: click.Parameter, names: tuple[str, .
 @click.option("--tracker", metavar="HOST:PORT", help="Register with this tracker.")
 @click.option("--key", help="The kind of device to register as.")
 @click.option("--advertise", metavar="HOST:PORT", help="The address that the tracker gives to clients.")
-@click.option("--target", metavar="CPU", help="The device's target. Default: this machine's.")
+@click.option("--target", metavar="NAME", help="The device's target, or cuda for a GPU. Default: this CPU's.")
+@options.device_option
 @click.option("--runner", metavar="COMMAND", help="The command that reaches a device with no Python.")
 @options.threads_option
 @click.option("--scratchpad-kib", type=click.IntRange(min=0), metavar="N", help="The scratchpad's size.")

@@ -66,7 +66,7 @@ def tune(
     if recipe.tuning is not None:
         raise click.UsageError("to carry on from earlier records, name their file with --output")
     if source is None:
-        if remote or archive or singles or threads or recipe.first_set():
+        if remote or archive or singles or threads or recipe.first_set() or recipe.device:
             raise click.UsageError("options about a model cannot apply to --collectives")
         workers = sorted(set(counts)) or [max(usable_cores(), 2)]
         tune_collectives(workers, max_bytes, output or Path("collectives.json"), as_json)

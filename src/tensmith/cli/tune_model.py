@@ -15,6 +15,7 @@ from rich.progress import TimeElapsedColumn
 
 from tensmith.api.building import build
 from tensmith.api.sources import Source
+from tensmith.api.targets import named_device, resolve_target
 from tensmith.api.tuning_records import Record, read_records, write_records
 from tensmith.base.errors import InputError
 from tensmith.base.progress import progress_display
@@ -44,7 +45,7 @@ def tune_model(
 ) -> Outcome:
     model = Source(source).read()
     with ExitStack() as stack:
-        open_session = remote.open if remote else stack.enter_context(local_device(threads))
+        open_session = remote.open if remote else stack.enter_context(local_device(threads, _gpu(recipe)))
         trials = stack.enter_context(closing(Trials(open_session, partial(_feeds, given), threads)))
         options = recipe.on(trials.target).checked()
         records, others = _earlier_records(output, options.target)
@@ -62,6 +63,11 @@ def tune_model(
         except KeyboardInterrupt:
             click.echo(printable(f"Stopped. The same command resumes from {output}"), err=True)
             raise
+
+
+def _gpu(recipe: Recipe) -> str | None:
+    name = named_device(recipe.device, resolve_target(recipe.target, recipe.device)).name
+    return None if name == "cpu" else name
 
 
 def _feeds(given: dict[str, Any], inputs: list[TensorInfo]) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from tensmith.api.compiling import scratch_file
-from tensmith.api.targets import resolve_target
+from tensmith.api.targets import named_device, opener_on, resolve_target
 from tensmith.backends import backend_for
-from tensmith.base.errors import ClosedError, InputError, ModelError
+from tensmith.base.errors import ClosedError, InputError, ModelError, UnsupportedError
 from tensmith.base.host import require_supported_host
 from tensmith.base.resources import Closeable, Resource, close_all
 from tensmith.base.target import Target
@@ -21,7 +21,6 @@ from tensmith.lang.module import Module
 from tensmith.lang.operation import as_expression
 from tensmith.lang.places import blame
 from tensmith.lang.prepared import Prepared, PreparedFunction
-from tensmith.runtime.executable import Executable
 from tensmith.runtime.values import Closure
 
 KINDS = ("debug", "vm")
@@ -31,8 +30,8 @@ _MOST_IDLE_PROGRAMS = 32
 class Executor(Closeable):
     """Owns all that it prepares, and prepares each expression once."""
 
-    def __init__(self, kind: str, module: Module, target: Target) -> None:
-        self._module, self._backend = module, backend_for(target)
+    def __init__(self, kind: str, module: Module, target: Target, device: str | None = None) -> None:
+        self._module, self._backend, self._open = module, backend_for(target), opener_on(device)
         self._interpreter = Interpreter(self._backend) if kind == "debug" else None
         self._programs: dict[Hashable, Prepared] = {}  # by `_identity`; the latest used is last
         self._lock, self._closing = threading.RLock(), False
@@ -97,26 +96,30 @@ class Executor(Closeable):
         with scratch_file() as file:
             host_functions = compile_module(lowered.module, self._backend, file)
             file.flush()
-            return Prepared(lowered, Executable(file, host_functions=host_functions))
+            return Prepared(lowered, self._open(file, host_functions=host_functions))
 
 
 def create_executor(
-    kind: str = "debug", mod: Module | None = None, target: str | Target = "host"
+    kind: str = "debug", mod: Module | None = None, target: str | Target = "host", device: str | None = None
 ) -> Executor:
     """An executor for expressions, which may call the functions of `mod`.
 
     Args:
         kind: "debug" interprets a program as it was written, and "vm" optimises and compiles it.
-        target: The CPU to generate code for. This one must be able to run it.
+        target: The CPU, or with "vm" the GPU, to generate code for. This machine must be able to run it.
+        device: The GPU to run on, if the target is one. The default is "cuda:0".
     """
     require_supported_host()
     if not isinstance(kind, str) or kind not in KINDS:
         raise InputError(f"the kind of executor must be 'debug' or 'vm', but is {kind!r}")
     if mod is not None and not isinstance(mod, Module):
         raise InputError(f"mod must be a lang.Module, but is of type {type(mod).__name__}")
-    resolved = resolve_target(target)
-    require_runnable(resolved)
-    return Executor(kind, Module() if mod is None else mod, resolved)
+    resolved = resolve_target(target, device)
+    if named_device(device, resolved).name == "cpu":
+        require_runnable(resolved)
+    elif kind == "debug":
+        raise UnsupportedError(f"the 'debug' executor interprets on the CPU; for {resolved.name}, use 'vm'")
+    return Executor(kind, Module() if mod is None else mod, resolved, device)
 
 
 def _identity(program: Expr) -> Hashable:

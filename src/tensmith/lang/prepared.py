@@ -18,6 +18,7 @@ from tensmith.lang.lowering import Lowered
 from tensmith.profiling import MetricCollector, Report
 from tensmith.profiling.profiler import profile
 from tensmith.runtime.conversion import convert
+from tensmith.runtime.cuda.dlpack import is_on_gpu
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.tensor import Tensor
 from tensmith.runtime.values import Closure, Value
@@ -35,6 +36,7 @@ class Prepared:
             self.parameters[name] = [(node.name or "", node.type) for node in inputs]
             self.types[name] = FunctionType(tuple(node.type for node in inputs), result_of(each.graph).type)
         self.code: Executable | InterpretedModule | None = code
+        self.device = code.device if isinstance(code, Executable) else "cpu"
         self.users: weakref.WeakSet[PreparedFunction] = weakref.WeakSet()
 
     def close(self) -> None:
@@ -85,7 +87,7 @@ class PreparedFunction(Closeable):
             raise self._wrong_count(len(arguments))
         values = tuple(map(self._argument, arguments, self._parameters))
         trace = partial(executable.trace_call, self._closure, values)
-        return profile(self._label, trace, executable.thread_ids, collectors, runs, warmup)
+        return profile(self._label, trace, executable.thread_ids, collectors, runs, warmup, executable.device)
 
     def benchmark(
         self,
@@ -105,6 +107,7 @@ class PreparedFunction(Closeable):
             warmup=warmup,
             min_repeat_ms=min_repeat_ms,
             flush_threads=threads,
+            device=self._program.device,
         )
 
     def close(self) -> None:
@@ -143,7 +146,7 @@ class PreparedFunction(Closeable):
             return array
         name, type_ = parameter
         if isinstance(type_, TensorType):
-            return _array(name, value, type_)
+            return value if self._program.device != "cpu" and is_on_gpu(value) else _array(name, value, type_)
         if isinstance(type_, TupleType):
             if not isinstance(value, tuple | list) or len(value) != len(type_.fields):
                 raise _wrong_type(name, type_, value)
@@ -160,7 +163,9 @@ class PreparedFunction(Closeable):
             raise InputError(f"input '{name}' must be {type_}, but is {found}")
         return value._closure
 
-    def _result(self, value: Value) -> Any:
+    def _result(self, value: Value | Tensor) -> Any:
+        if isinstance(value, Tensor):  # on a GPU
+            return value
         if isinstance(value, Closure):
             return PreparedFunction(self._owner, self._program, value)
         return tuple(map(self._result, value)) if isinstance(value, tuple) else Tensor(value)

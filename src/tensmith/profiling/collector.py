@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensmith.base.errors import InputError
+from tensmith.base.errors import InputError, UnsupportedError
 
 
 @dataclass(frozen=True)
 class Device:
     """Where kernels run. `thread_ids` are Linux's: the calling thread's, and then the pool's workers'."""
 
-    name: str
+    name: str  # "cpu", or such as "cuda:0"
     thread_ids: tuple[int, ...]
 
 
@@ -35,6 +35,13 @@ class MetricCollector(ABC):
 
     def close(self) -> None:
         """Release what `setup` acquired, even if it failed halfway."""
+
+
+def cpu_threads(devices: Sequence[Device]) -> list[int]:
+    """For a CPU's counters, which around a GPU's kernel would count only the wait for it."""
+    if gpus := [device.name for device in devices if device.name.startswith("cuda")]:
+        raise UnsupportedError(f"perf and PAPI count a CPU's events, and the model is on {gpus[0]}")
+    return [thread for device in devices for thread in device.thread_ids]
 
 
 def checked_events(events: Iterable[str], example: str) -> tuple[str, ...]:

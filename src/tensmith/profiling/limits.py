@@ -1,4 +1,4 @@
-"""Measures this machine's FMA peak and memory bandwidth, on the pool that models use."""
+"""A device's FMA peak and memory bandwidth: a CPU's as measured on the pool, and a GPU's as rated."""
 
 import io
 import time
@@ -10,6 +10,7 @@ import numpy as np
 from tensmith.base.host import host_target, usable_cores
 from tensmith.base.os import cpu_name, last_level_cache_bytes, usable_memory
 from tensmith.profiling.records import Machine
+from tensmith.runtime.cuda.gpu import attribute_of, describe_gpu, ordinal_of
 from tensmith.runtime.executable import Executable
 
 _FMA_TASKS_PER_THREAD = 64
@@ -68,6 +69,18 @@ def measured_machine(threads: int) -> Machine:
             if number >= _LEAST_ROUNDS and cores >= _QUIET_SHARE * min(threads, usable_cores()):
                 break
     return Machine(cpu_name(), threads, peak / 1e9, bandwidth / 1e9)
+
+
+def rated_gpu(device: str) -> Machine:
+    """From the clocks that its driver reports, in kilohertz. Memory moves its width twice in each cycle."""
+    gpu = describe_gpu(ordinal_of(device))
+    clock, memory_clock, bits = (
+        attribute_of(gpu.ordinal, name)
+        for name in ("CLOCK_RATE", "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH")
+    )
+    lanes = 64 if gpu.capability == 80 else 128  # float32 multiply-adds of a multiprocessor in each cycle
+    peak, bandwidth = 2 * lanes * gpu.multiprocessors * clock / 1e6, 2 * memory_clock * bits / 8 / 1e6
+    return Machine(gpu.name, 1, peak, bandwidth, device)
 
 
 def _best_rate(probe: Probe) -> float:

@@ -7,7 +7,7 @@ from functools import partial
 
 from tensmith.base.errors import ClosedError
 from tensmith.base.resources import Resource, close_all
-from tensmith.profiling.collector import Device, MetricCollector, checked_events
+from tensmith.profiling.collector import Device, MetricCollector, checked_events, cpu_threads
 from tensmith.profiling.papi_library import papi
 from tensmith.runtime.cpu.on_workers import visit_workers
 
@@ -29,7 +29,7 @@ class PapiCollector(MetricCollector):
         return papi().available_events()
 
     def setup(self, devices: Sequence[Device]) -> None:
-        thread_ids = [each for device in devices for each in device.thread_ids]
+        thread_ids = cpu_threads(devices)
         if unreached := [each for each in thread_ids if not self._open(each)]:
             visit_workers(unreached, lambda: self._open(threading.get_native_id()))
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from tensmith.base.errors import ClosedError, InputError, UnsupportedError
 from tensmith.base.resources import Resource, close_all
-from tensmith.profiling.collector import Device, MetricCollector, checked_events
+from tensmith.profiling.collector import Device, MetricCollector, checked_events, cpu_threads
 from tensmith.profiling.perf_events import (
     TOO_MANY,
     advice,
@@ -44,7 +44,7 @@ class PerfCollector(MetricCollector):
         return available_events()
 
     def setup(self, devices: Sequence[Device]) -> None:
-        for thread_id in (each for device in devices for each in device.thread_ids):
+        for thread_id in cpu_threads(devices):
             leader = self._open(self.events[0], thread_id, -1)
             self._leaders.append(leader)
             for name in self.events[1:]:

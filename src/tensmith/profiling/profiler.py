@@ -11,7 +11,7 @@ from numbers import Real
 from tensmith.base.errors import InputError, TensmithError
 from tensmith.base.numbers import checked_count
 from tensmith.profiling.collector import Device, MetricCollector
-from tensmith.profiling.limits import measured_machine
+from tensmith.profiling.limits import measured_machine, rated_gpu
 from tensmith.profiling.report import Report
 from tensmith.profiling.summary import Site, site_of, summarise
 from tensmith.runtime.trace import Trace
@@ -30,13 +30,14 @@ def profile(
     collectors: Iterable[MetricCollector] = (),
     runs: int | None = None,
     warmup: int | None = None,
+    device: str = "cpu",
 ) -> Report:
     """`trace(before=, after=)` runs the program once, on the threads that `thread_ids()` gives."""
     waiting = _checked_collectors(collectors)
     runs = None if runs is None else checked_count(runs, "runs", least=1)
     warmup = None if warmup is None else checked_count(warmup, "warmup", least=0)
     first = _without_outputs(trace())  # refuses bad inputs before anything slow
-    machine = measured_machine(first.threads)
+    machine = measured_machine(first.threads) if device == "cpu" else rated_gpu(device)
     _repeat(trace, warmup, WARM_UP_SECONDS, 1, MAX_RUNS)
     most = min(MAX_RUNS, MAX_LAUNCHES // max(len(first.calls), 1))
     timed = _repeat(trace, runs, TIMED_SECONDS, MIN_RUNS, most)
@@ -44,7 +45,7 @@ def profile(
     metrics: dict[Site, dict[str, float]] = defaultdict(dict)
     owners: dict[str, MetricCollector] = {}
     for collector in waiting:  # in turns, so that none measures another, or takes its hardware counters
-        counted = _count(collector, trace, thread_ids, min(len(timed), MAX_COUNTED_RUNS))
+        counted = _count(collector, trace, device, thread_ids, min(len(timed), MAX_COUNTED_RUNS))
         for (site, metric), amount in counted.items():
             if owners.setdefault(metric, collector) is not collector:
                 raise InputError(f"two collectors both report a metric named {metric!r}; drop it from one")
@@ -83,6 +84,7 @@ def _without_outputs(trace: Trace) -> Trace:
 def _count(
     collector: MetricCollector,
     trace: Callable[..., Trace],
+    device: str,
     thread_ids: Callable[[], Sequence[int]],
     runs: int,
 ) -> dict[tuple[Site, str], float]:
@@ -96,7 +98,7 @@ def _count(
 
     with closing(collector):
         threads = tuple(thread_ids())
-        collector.setup([Device("cpu", threads)])
+        collector.setup([Device(device, threads)])
         for _ in range(runs):
             readings.clear()
             run = _without_outputs(trace(before=lambda _: collector.start(), after=after))

@@ -8,12 +8,13 @@ from tensmith.runtime.trace import TracedBuffer
 
 @dataclass(frozen=True)
 class Machine:
-    """A CPU, and what `threads` of its threads were measured to reach."""
+    """A CPU, and what `threads` of its threads were measured to reach; or a GPU, and its rated limits."""
 
     name: str
     threads: int
     peak_gflops: float  # float32 multiply-adds, each counted as two
     bandwidth_gbps: float  # gigabytes a second, read from main memory
+    device: str = "cpu"  # or such as "cuda:0"
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ def from_json(text: str | bytes, kind: type[_Profile]) -> _Profile:
         raise UnsupportedError(
             f"this profile has format {version!r}, and this release reads {FORMAT}; upgrade Tensmith"
         )
+    if isinstance(machine := facts.get("machine"), dict):
+        machine.setdefault("device", "cpu")  # reports from before there were GPUs
     profile: _Profile = _decoded(facts, kind, "profile")
     _check_references(profile)
     return profile

@@ -61,6 +61,11 @@ def nodes_text(nodes: Sequence[str]) -> str:
 
 def machine_text(profile: Profile) -> str:
     machine = profile.machine
+    if machine.device != "cpu":
+        return (
+            f"{machine.name}, {machine.device}: rated for {machine.peak_gflops:.0f} GFLOP/s of float32 FMA, "
+            f"which tensor cores can exceed, and {machine.bandwidth_gbps:.1f} GB/s"
+        )
     return (
         f"{machine.name}, {machine.threads} thread{'s' * (machine.threads != 1)}: "
         f"FMA peak {machine.peak_gflops:.0f} GFLOP/s, memory bandwidth {machine.bandwidth_gbps:.1f} GB/s"

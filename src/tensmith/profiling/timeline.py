@@ -9,9 +9,10 @@ from tensmith.profiling.text import shapes_text
 
 def lanes(profile: Profile) -> dict[int, str]:
     """The name of each thread, including any that had nothing to do."""
+    first = "caller" if profile.machine.device == "cpu" else profile.machine.device
     worked = (thread for launch in profile.timeline.launches for thread, _, _ in launch.busy)
     threads = sorted({0, *range(profile.machine.threads), *worked})
-    return {thread: f"worker {thread}" if thread else "caller" for thread in threads}
+    return {thread: f"worker {thread}" if thread else first for thread in threads}
 
 
 def live_bytes(timeline: Timeline) -> list[int]:

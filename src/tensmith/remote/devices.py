@@ -4,6 +4,7 @@ from tensmith.base.errors import UnsupportedError
 from tensmith.base.host import host_features, host_level
 from tensmith.remote.served import DeviceSettings, ServedDevice
 from tensmith.remote.served_cpu import ServedCpu
+from tensmith.remote.served_gpu import ServedGpu, check_gpu
 
 
 def check_settings(settings: DeviceSettings) -> None:
@@ -13,6 +14,9 @@ def check_settings(settings: DeviceSettings) -> None:
 
         command_words(settings.runner)
         runner_program(settings.target.architecture)  # a first build would eat into a session's time
+        return
+    if settings.gpu is not None:
+        check_gpu(settings.gpu, settings.target)
         return
     target, host = settings.target, host_level()
     if target.architecture != host.architecture or not host_features().issuperset(target.features):
@@ -27,4 +31,4 @@ def make_device(settings: DeviceSettings) -> ServedDevice:
         from tensmith.remote.runner.served import ServedRunner
 
         return ServedRunner(settings)
-    return ServedCpu(settings)
+    return ServedCpu(settings) if settings.gpu is None else ServedGpu(settings)

@@ -30,6 +30,7 @@ class DeviceSettings:
     runner: str | None
     threads: int | None
     scratchpad_bytes: int
+    gpu: str | None = None  # its name, if the target is one
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tensmith.remote.buffers import BufferPool
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.values import Closure, Value
 
-_COLLECTORS: dict[str, Callable[[Sequence[str]], MetricCollector]] = {
+COLLECTORS: dict[str, Callable[[Sequence[str]], MetricCollector]] = {
     "perf": PerfCollector,
     "papi": PapiCollector,
 }
@@ -79,7 +79,7 @@ class _CpuModel(served.ServedModel):
         return Model(self.executable).benchmark(_arrays(feeds), **asdict(plan))
 
     def profile(self, feeds: served.Feeds, plan: served.ProfilePlan) -> Report:
-        collectors = [_COLLECTORS[kind](events) for kind, events in plan.collectors]
+        collectors = [COLLECTORS[kind](events) for kind, events in plan.collectors]
         return Model(self.executable).profile(_arrays(feeds), collectors, runs=plan.runs, warmup=plan.warmup)
 
     def call(self, function: object, arguments: Sequence[object], keep: bool) -> object:

@@ -11,8 +11,8 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
-from tensmith.api.targets import resolve_target
-from tensmith.base.errors import InputError, RemoteError
+from tensmith.api.targets import named_device, resolve_target
+from tensmith.base.errors import InputError, RemoteError, UnsupportedError
 from tensmith.base.files import checked_path
 from tensmith.base.numbers import checked_count
 from tensmith.base.resources import Closeable, Resource
@@ -57,6 +57,7 @@ class Server(Closeable):
         key: str | None = None,
         advertise: str | None = None,
         target: str | Target | None = None,
+        device: str | None = None,
         runner: str | Sequence[str] | None = None,
         threads: int | None = None,
         scratchpad_bytes: int = SCRATCHPAD_BYTES,
@@ -67,7 +68,7 @@ class Server(Closeable):
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
         credentials = Credentials(token, tls, insecure)
-        device = _device_settings(target, runner, threads, scratchpad_bytes)
+        settings = _device_settings(target, device, runner, threads, scratchpad_bytes)
         self._time_limit = arguments.checked_seconds("time_limit", time_limit)
         self._heartbeat = arguments.checked_seconds("heartbeat_timeout", heartbeat_timeout)
         cache_bytes = checked_count(cache_bytes, "cache_bytes", 0, _MAX_BYTES)
@@ -88,7 +89,7 @@ class Server(Closeable):
         with ExitStack() as stack:
             self._root = _make_root(None if folder is None else checked_path(folder, "a folder"), stack)
             self._config = {
-                "device": asdict(device),
+                "device": asdict(settings),
                 "cache": str(self._root / "cache"),
                 "cache_bytes": cache_bytes,
                 "stall_seconds": self._heartbeat,
@@ -104,7 +105,7 @@ class Server(Closeable):
             def describe(own_host: str) -> dict[str, str]:
                 named = advertise or not listener.everywhere
                 address = self.address if named else arguments.join_address(own_host, listener.port)
-                return {"key": str(key), "address": address, "target": device.target.name}
+                return {"key": str(key), "address": address, "target": settings.target.name}
 
             if tracker is not None:
                 self._registration = Registration(tracker, credentials, describe, self._leases.holding)
@@ -167,17 +168,24 @@ class Server(Closeable):
 
 def _device_settings(
     target: str | Target | None,
+    device: str | None,
     runner: str | Sequence[str] | None,
     threads: int | None,
     scratchpad_bytes: int,
 ) -> DeviceSettings:
     if runner is not None and target is None:
         raise InputError("a runner needs the target of the device that it starts")
+    if runner is not None and str(getattr(target, "name", target)).startswith("cuda"):
+        raise UnsupportedError("a runner has only a CPU; to lend a GPU, start the server on its machine")
+    resolved = resolve_target("host" if target is None else target, device)
+    gpu = None if (name := named_device(device, resolved).name) == "cpu" else name
+    scratchpad_bytes = checked_count(scratchpad_bytes, "scratchpad_bytes", 0, _MAX_BYTES)
     settings = DeviceSettings(
-        resolve_target("host" if target is None else target),
+        resolved,
         None if runner is None else _command_line(runner),
         checked_threads(threads),
-        checked_count(scratchpad_bytes, "scratchpad_bytes", 0, _MAX_BYTES),
+        0 if gpu else scratchpad_bytes,
+        gpu,
     )
     check_settings(settings)
     return settings

@@ -97,6 +97,8 @@ class Allocator(ABC):
 
 
 class Device(ABC):
+    name = "cpu"  # or a GPU's, such as "cuda:0"
+
     @abstractmethod
     def load(self, artifact: Artifact, threads: int | None, stack: ExitStack) -> LoadedCode:
         """Refuse code that it cannot run. `stack` owns what this takes."""

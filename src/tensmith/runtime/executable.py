@@ -95,6 +95,10 @@ class Executable(Closeable):
         return self._share(self._threads)
 
     @property
+    def device(self) -> str:
+        return self._device.name
+
+    @property
     def closed(self) -> bool:
         return self._closing
 

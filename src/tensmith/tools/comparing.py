@@ -21,6 +21,7 @@ def compare(
     target: str | Target = "host",
     precision: str = "exact",
     threads: int | None = None,
+    device: str | None = None,
 ) -> Comparison:
     """Run the optimised model, and name the first node that diverges when given the reference's inputs.
 
@@ -34,7 +35,6 @@ def compare(
     """
     from tensmith.tools.trial import Trial  # brings in ONNX and the compiler
 
-    options = checked_options(shapes, target, precision)
-    return Trial(source, feeds, options, threads, Tolerance(rtol, atol, precision != "exact")).compare(
-        against
-    )
+    options = checked_options(shapes, target, precision, device=device)
+    tolerance = Tolerance(rtol, atol, precision != "exact")
+    return Trial(source, feeds, options, threads, tolerance, device).compare(against)

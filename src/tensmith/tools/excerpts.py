@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensmith.api.targets import open_executable
+from tensmith.api.targets import Opener
 from tensmith.backends import backend_for
 from tensmith.base.dtypes import boolean
 from tensmith.base.target import Target
@@ -60,10 +60,10 @@ class Excerpts:
         reference: Mapping[str, Array],
         tolerance: Tolerance,
         target: Target,
-        threads: int | None,
+        opener: Opener,
     ) -> None:
         self._model, self._reference, self._tolerance = model, reference, tolerance
-        self._target, self._threads = target, threads
+        self._target, self._open = target, opener
         nodes = model.graph_of(model.values).nodes
         self._binders = {atom: node for node in nodes for atom in node.binds}
         self._sizes = dict(model.sizes)  # and those that depend on data, as the reference found them
@@ -130,7 +130,7 @@ class Excerpts:
         ]
         file = io.BytesIO()
         compile_graph(trace(inputs, outputs, checks, kept), backend_for(self._target), file)
-        with open_executable(file, self._threads) as executable:
+        with self._open(file) as executable:
             results = executable.run(feeds)
         return [finding for pair in zip(routes, results) if (finding := self._finding(*pair))]
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tensmith.api.compiling import Compilation
 from tensmith.api.options import Options
 from tensmith.api.sources import SourceLike
+from tensmith.api.targets import opener_on
 from tensmith.base.errors import InputError
 from tensmith.tools.cases import case_files
 from tensmith.tools.differences import Tolerance
@@ -24,13 +26,15 @@ class Trial:
         options: Options,
         threads: int | None,
         tolerance: Tolerance,
+        device: str | None = None,
     ) -> None:
         self._model = Dissection(source, feeds, options.shapes)
-        self._compilation = Compilation(source, options, threads)
+        self._compilation = Compilation(source, options, threads, opener=opener_on(device))
         codings = (node.attributes.get("coding") for node in self._model.graph.nodes)
         if any(coding and coding.rounds for coding in codings):
             tolerance = replace(tolerance, rounded_products=True)
-        self._target, self._threads, self._tolerance = options.target, threads, tolerance
+        self._target, self._tolerance = options.target, tolerance
+        self._open = partial(opener_on(device), threads=threads)
 
     def compare(self, against: object) -> Comparison:
         model, named = self._model, against if isinstance(against, str) else None
@@ -76,7 +80,7 @@ class Trial:
                 return {}, kernels, str(error)
 
     def _excerpts(self, reference: Mapping[str, Array]) -> Excerpts:
-        return Excerpts(self._model, reference, self._tolerance, self._target, self._threads)
+        return Excerpts(self._model, reference, self._tolerance, self._target, self._open)
 
     def _search(self, excerpts: Excerpts, kernels: list[Sequence[str]], wrong: bool) -> Finding | None:
         groups = kernel_groups(self._model, kernels)

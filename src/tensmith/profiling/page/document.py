@@ -97,7 +97,9 @@ def _tiles(profile: Profile) -> list[Markup]:
             f"{kernels.count:,g} launches, {time_text(profile.outside_us)} outside",
         ),
         ("Of FMA peak", f"{peak_share:.0%}", f"{amount_text(kernels.flops, 'FLOP')} at {gflops:.1f} GFLOP/s"),
-        ("Busy threads", f"{busy:.2f}", f"of {profile.machine.threads}, on average"),
+        ("Busy threads", f"{busy:.2f}", f"of {profile.machine.threads}, on average")
+        if profile.machine.device == "cpu"
+        else ("Device", profile.machine.device, "each kernel timed alone"),
         ("Arena", amount_text(profile.arena_bytes, "B"), f"at most {most_live} live"),
     )
     return [tag("div", tag("span", name), tag("b", value), tag("span", note)) for name, value, note in tiles]

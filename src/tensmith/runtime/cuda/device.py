@@ -28,7 +28,7 @@ _LOG_BYTES = 4096
 
 class CudaDevice(Device):
     def __init__(self, ordinal: int) -> None:
-        self.ordinal = ordinal
+        self.ordinal, self.name = ordinal, f"cuda:{ordinal}"
 
     def load(self, artifact: Artifact, threads: int | None, stack: ExitStack) -> LoadedCode:
         self._require_runnable(artifact)

@@ -56,6 +56,13 @@ class View:
         return {"version": 3, "typestr": kind, "shape": self.shape, "data": (self.address or 1, False)}
 
 
+def is_on_gpu(value: Any) -> bool:
+    try:
+        return value.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
+    except (AttributeError, BufferError, ValueError):
+        return False
+
+
 def borrow(producer: Any, stream: int) -> View:
     """The producer makes `stream` wait for its work. The capsule's destructor gives the memory back."""
     try:

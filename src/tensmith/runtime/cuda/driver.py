@@ -63,8 +63,13 @@ class GpuDriver(Driver):
             self._transfers.stays_on_gpu &= self._gives_tensors  # the host builds sequences and maps
             return feeds
         if isinstance(inputs, tuple | list):
-            return [adopt(str(place), value) for place, value in enumerate(inputs)]
+            return [self._argument(str(place), value) for place, value in enumerate(inputs)]
         return inputs
+
+    def _argument(self, name: str, value: object) -> object:
+        if isinstance(value, tuple):
+            return tuple(self._argument(f"{name}[{place}]", each) for place, each in enumerate(value))
+        return self._transfers.adopt(name, value)
 
     def _results(self, value: Any) -> Any:
         """A donated feed comes back as it was passed."""

@@ -92,15 +92,15 @@ def gpu_count() -> int:
     return count
 
 
+def attribute_of(ordinal: int, name: str) -> int:
+    key = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", key, call("cuDeviceGet", ordinal)))
+
+
 def describe_gpu(ordinal: int) -> Description:
     if ordinal >= (count := gpu_count()):
         raise UnsupportedError(f"there is no GPU cuda:{ordinal}: the last one here is cuda:{count - 1}")
-    device = call("cuDeviceGet", ordinal)
-
-    def attribute(name: str) -> int:
-        key = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(call("cuDeviceGetAttribute", key, device))
-
+    device, attribute = call("cuDeviceGet", ordinal), partial(attribute_of, ordinal)
     return Description(
         ordinal,
         call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(errors="replace"),

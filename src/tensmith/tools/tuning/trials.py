@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.errors import RemoteError, UnsupportedError
+from tensmith.profiling import Report
 from tensmith.remote import Server, Session, connect
 from tensmith.remote.model import RemoteModel
 from tensmith.runtime.signature import TensorInfo
@@ -41,10 +42,11 @@ class Ratios:
 
 
 @contextmanager
-def local_device(threads: int | None) -> Iterator[Callable[[], Session]]:
-    """This machine, behind a private server on loopback."""
+def local_device(threads: int | None, gpu: str | None = None) -> Iterator[Callable[[], Session]]:
+    """This machine, or one of its GPUs, behind a private server on loopback."""
     token = secrets.token_hex(32)
-    with Server(port=0, token=token, threads=threads, cache_bytes=0) as server:
+    target = None if gpu is None else "cuda"
+    with Server(port=0, token=token, target=target, device=gpu, threads=threads, cache_bytes=0) as server:
         yield lambda: connect(server.address, token=token)
 
 
@@ -68,9 +70,9 @@ class Trials:
         self._default = self._session.load(default, threads=self._threads)
         self._feeds = self._make_feeds(self._default.inputs)
         self._expected = self._default.run(self._feeds)
-        times = self._times(self._default, 3)
-        self._runs = max(int(1e6 * BURST_SECONDS / times[WHOLE]), 1)
-        return times
+        report = self._default.profile(self._feeds, runs=3, warmup=1)
+        self._runs = max(int(1e6 * BURST_SECONDS / report.total_us), 1)
+        return _times(report)
 
     def race(self, candidate: Path) -> dict[str, Ratios] | None:
         """The ratios of each kernel, or None if the candidate crashes or gives another answer."""
@@ -100,16 +102,19 @@ class Trials:
 
     def _round(self, candidate: RemoteModel, default_first: bool) -> dict[str, float]:
         order = (self._default, candidate) if default_first else (candidate, self._default)
-        times = {id(model): self._times(model, self._runs) for model in order}
+        times = {id(model): _times(model.profile(self._feeds, runs=self._runs, warmup=1)) for model in order}
         default, tried = times[id(self._default)], times[id(candidate)]
         return {name: tried[name] / time for name, time in default.items() if time > 0}
 
-    def _times(self, model: RemoteModel, runs: int) -> dict[str, float]:
-        report = model.profile(self._feeds, runs=runs, warmup=1)
-        times = defaultdict(float, {WHOLE: report.total_us})
-        for call in report.calls:
-            times[call.kernel] += call.duration_us
-        return times
+
+def _times(report: Report) -> dict[str, float]:
+    """A profile waits for each of a GPU's kernels, as no real run does, so there only the kernels count."""
+    times = defaultdict(
+        float, {WHOLE: report.total_us - report.outside_us * (report.machine.device != "cpu")}
+    )
+    for call in report.calls:
+        times[call.kernel] += call.duration_us
+    return times
 
 
 def _agree(actual: NDArray[Any], expected: NDArray[Any]) -> bool:
