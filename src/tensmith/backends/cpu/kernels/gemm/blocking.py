@@ -16,6 +16,7 @@ from typing import Protocol
 
 from tensmith.backends.cpu.kernels.builder import CpuBuilder, Prefetch
 from tensmith.backends.cpu.kernels.even_split import split_evenly
+from tensmith.backends.cpu.kernels.gemm.gemv import gemv_template
 from tensmith.backends.cpu.kernels.gemm.int16_accumulation import BoundedPanels, Int16Accumulator
 from tensmith.backends.cpu.kernels.gemm.microkernel import (
     MicroPanels,
@@ -25,7 +26,7 @@ from tensmith.backends.cpu.kernels.gemm.microkernel import (
     microkernel,
     whole_microkernel,
 )
-from tensmith.backends.cpu.kernels.gemm.packing import Panels, pack_panel
+from tensmith.backends.cpu.kernels.gemm.packing import Panels, pack_block, source_of_panel
 from tensmith.backends.cpu.kernels.gemm.problems import GemmProblem, IndirectConvolution, Matmul
 from tensmith.compiler.kernels.builder import Packing
 from tensmith.ir.expr.dots import BYTE_PAIRS
@@ -48,6 +49,9 @@ Multiply = Callable[[Array, Array, Prefetch], None]  # one tile's rows by a pane
 def gemm_kernel(kernel: CpuBuilder) -> None:
     node = kernel.group.product
     assert node is not None
+    if gemv := gemv_template(kernel):
+        gemv()
+        return
     problem = Matmul(kernel, node) if node.op is matmul else IndirectConvolution(kernel, node)
     if problem.dot is BYTE_PAIRS:
         _Int16Gemm(kernel, problem).emit_prepacked()
@@ -142,13 +146,22 @@ class _Gemm:
         with self.kernel.task_loop(product(shape)) as task:
             batch, nc_block, mc_block = unflatten(task, shape)
             first_panel, panel_count = self.nc_blocks.part(b, nc_block)
-            with b.if_(not_equal(packed.value, task // mc_blocks.count)), b.loop(panel_count, "panel") as nth:
-                panel = panels.shifted(nth * self.panel_size)
-                pack_panel(self.kernel, self.tile, problem.right_matrix(batch), first_panel + nth, panel)
+            matrix = problem.right_matrix(batch)
+            with b.if_(not_equal(packed.value, task // mc_blocks.count)):
+                pack_block(self.kernel, self.tile, matrix, (first_panel, panel_count), panels)
             packed.value = task // mc_blocks.count
             first_tile, tile_count = mc_blocks.part(b, mc_block)
+            following = None
+            if self.nc_blocks.count != 1:
+                following = source_of_panel(self.kernel, self.tile, matrix, first_panel + panel_count)
+            pace = b.index(self.tile.prefetch_pace(self.panel_size, mc_blocks.longest * self.trips), "pace")
             with b.loop(tile_count, "tile") as nth:
-                self._over_panels(batch, first_tile + nth, (first_panel, panel_count), panels, lambda _: None)
+
+                def ahead(number: Size) -> Prefetch:
+                    start = (nth * panel_count + number) * self.trips * pace
+                    return following and (following.shifted(start), pace)
+
+                self._over_panels(batch, first_tile + nth, (first_panel, panel_count), panels, ahead)
 
     def _weights(self, batch: Size, panel: Size) -> Array:
         panels, matrix = self.problem.weight_panels(self.tile, batch)

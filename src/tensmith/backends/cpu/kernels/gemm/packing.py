@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.backends.cpu.kernels.builder import CpuBuilder
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.microkernel import Tile
 from tensmith.ir.expr.scalar import Const, Expr, select, shuffle, splat
-from tensmith.ir.expr.size import Size, minimum, variable
+from tensmith.ir.expr.size import Size, atom_of, linear_in, minimum, variable
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
+
+ROWS_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Matrix:
     depth: Size
     columns: Size
     element: Callable[[CpuBuilder, Size, Size, Lanes], Expr]  # at a depth and a column
+    place: Callable[[Size, Size], tuple[Array, Size]] | None = None  # its memory, unless it is computed
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,36 @@ def pack_panel(
 
         count = tile.width // tile.chunk
         vector_loop(b, column, columns, tile.chunk, copy, (number * count, count))
+
+
+def pack_block(kernel: CpuBuilder, tile: Tile, matrix: Matrix, nc: tuple[Size, Size], panels: Array) -> None:
+    """Pack neighbouring panels, where `nc` is the first of them and their count."""
+    b, (first, count), size = kernel.b, nc, matrix.depth * tile.width
+    if matrix.place is None or _lies_by_depth(kernel, tile, matrix):
+        with b.loop(count, "panel") as nth:
+            pack_panel(kernel, tile, matrix, first + nth, panels.shifted(nth * size))
+        return
+    # Rows may be pages apart, which the CPU does not prefetch across, so each is visited once.
+    with b.loop(matrix.depth, "k") as k, b.loop(count, "panel") as nth:
+        for at in range(0, tile.width, CACHE_LINE // tile.dtype.itemsize):
+            later = b.index(minimum(k + ROWS_AHEAD, matrix.depth - 1), "k", matrix.depth)
+            column = b.index(
+                minimum((first + nth) * tile.width + at, matrix.columns - 1), "column", matrix.columns
+            )
+            array, offset = matrix.place(later, column)
+            b.prefetch(array.address(offset), 2)
+        pack_panel(kernel, tile, matrix, first + nth, panels.shifted(nth * size), (k, k + 1))
+
+
+def source_of_panel(kernel: CpuBuilder, tile: Tile, matrix: Matrix, number: Size) -> Array | None:
+    """Where a panel's columns start in memory, if they lie end to end there and can be prefetched."""
+    if matrix.place is None or not _lies_by_depth(kernel, tile, matrix):
+        return None
+    column = variable("column", matrix.columns)
+    step = linear_in(matrix.place(0, column)[1], atom_of(column))
+    if step is None or step[0] != matrix.depth:
+        return None
+    return matrix.place(0, 0)[0].shifted(step[1] + number * tile.width * matrix.depth)
 
 
 def _lies_by_depth(kernel: CpuBuilder, tile: Tile, matrix: Matrix) -> bool:

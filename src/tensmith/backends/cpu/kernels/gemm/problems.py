@@ -9,12 +9,14 @@ each tap. For three taps over the pixels `x0 x1 x2 ...`, padded by one:
 
 import math
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import partial
 
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.microkernel import LeftRows, Tile
 from tensmith.backends.cpu.kernels.gemm.packing import Matrix, Panels
 from tensmith.base.dtypes import pointer
+from tensmith.compiler.fusion.group import is_view
 from tensmith.ir.expr.dots import Dot
 from tensmith.ir.expr.formula import all_of, index_variables
 from tensmith.ir.expr.index import Index, Shape, flatten, unflatten
@@ -104,6 +106,14 @@ class Matmul(GemmProblem):
 
     def _right_element(self, batch: Size, kernel: CpuBuilder, k: Size, column: Size, lanes: Lanes) -> Expr:
         return kernel.read(self.right, self.right_index(batch, k, column), lanes)
+
+    def right_matrix(self, batch: Size) -> Matrix:
+        kernel, matrix, node = self.kernel, super().right_matrix(batch), self.right
+        while node in kernel.group.members and is_view(node):
+            node = node.inputs[0]
+        if node in kernel.group.members or node.is_constant or self.dot:
+            return matrix
+        return replace(matrix, place=lambda k, j: kernel.locate(self.right, self.right_index(batch, k, j)))
 
     def weight_panels(self, tile: Tile, batch: Size) -> tuple[Panels, Size]:
         count, depth, columns = static_shape((product(self.right.shape[:-2]), self.depth, self.columns))
