@@ -163,7 +163,7 @@ class PreparedFunction(Closeable):
             raise InputError(f"input '{name}' must be {type_}, but is {found}")
         return value._closure
 
-    def _result(self, value: Value | Tensor) -> Any:
+    def _result(self, value: "Value | Tensor") -> Any:
         if isinstance(value, Tensor):  # on a GPU
             return value
         if isinstance(value, Closure):
