@@ -9,6 +9,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from tensmith.base.os.linux.openmp import openmp_places
+
 _ROOT = Path("/")
 # Linux's names for CPU features, where they differ from LLVM's.
 _LLVM_FEATURES = {
@@ -100,8 +102,10 @@ def tune_name() -> str:
 
 
 def process_cpus() -> set[int]:
-    """The main thread's affinity, since the caller alone may be pinned."""
-    return os.sched_getaffinity(os.getpid())
+    """The main thread's affinity, since the caller alone may be pinned, as it was before OpenMP bound it."""
+    cpus = os.sched_getaffinity(os.getpid())
+    places = openmp_places()
+    return cpus.union(*places) if places and cpus == places[0] else cpus
 
 
 def thread_cpus() -> set[int]:
