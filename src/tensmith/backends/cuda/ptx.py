@@ -1,7 +1,7 @@
 """What LLVM needs to know to write loop IR as PTX.
 
-Pointers stay generic in the loop IR, and LLVM works out which are global and which shared. It also derives
-each access's alignment from the buffers', and makes a vector one instruction only where that is proved.
+Pointers stay generic in the loop IR, and LLVM works out which are global and which shared. It makes a
+vector one instruction only where its alignment is proved, which an `Array` does from its offsets.
 """
 
 from tensmith.backends.cuda.gpus import VECTOR_BYTES, gpu_of

@@ -150,7 +150,9 @@ class _FunctionWriter(ExpressionWriter):
             return self.value(shuffle([0], pair))
         if dtype is boolean:  # a byte in memory, a bit in registers
             stored = Temp("stored", uint8, lanes)
-            self._statement(nodes.Load(stored, load.address, mask, load.ordering, load.invariant))
+            self._statement(
+                nodes.Load(stored, load.address, mask, load.ordering, load.invariant, load.alignment)
+            )
             return self.value(cast(stored, boolean))
         if isinstance(mask, int) and load.address.lanes == 1:
             part = Temp("part", dtype, mask)
@@ -167,7 +169,7 @@ class _FunctionWriter(ExpressionWriter):
         if load.ordering:
             return self.instruction(f"load atomic {source_text} {load.ordering}, align {dtype.itemsize}")
         note = ", !invariant.load !0" if load.invariant else ""
-        return self.instruction(f"load {source_text}, align {dtype.itemsize}{note}")
+        return self.instruction(f"load {source_text}, align {max(dtype.itemsize, load.alignment)}{note}")
 
     def _store(self, store: nodes.Store) -> None:
         value, mask = store.value, store.mask
@@ -187,7 +189,7 @@ class _FunctionWriter(ExpressionWriter):
         operands = f"{self.typed(value)}, {self.typed(store.address)}"
         if store.ordering:
             operands = f"atomic {operands} {store.ordering}"
-        self.lines.append(f"  store {operands}, align {value.dtype.itemsize}")
+        self.lines.append(f"  store {operands}, align {max(value.dtype.itemsize, store.alignment)}")
 
     def _masked(
         self, verb: str, address: Expr, value: Expr, mask: Expr | int | None

@@ -69,6 +69,8 @@ class KernelRequest:
 class KernelBuilder(ABC):
     """A back end adds how a kernel gets its arguments, its share of the work and its memory."""
 
+    buffer_alignment = 1  # bytes, where accesses must be known to be aligned
+
     def __init__(self, request: KernelRequest) -> None:
         self._request = request
         self.group, self.target, self.is_weight = request.group, request.target, request.is_weight
@@ -78,7 +80,9 @@ class KernelBuilder(ABC):
         self.choices = Choices(request.tuned)
         self._offsets: list[Size] = []
         self._addresses: dict[tuple[Node, Packing | None], Temp] = {}
-        self.output = Array(self.b, Temp("output", pointer), self.group.root.dtype)
+        self.output = Array(
+            self.b, Temp("output", pointer), self.group.root.dtype, alignment=self.buffer_alignment
+        )
         self._failures: dict[tuple[Node, str], int] = {}
         self._given: dict[Node, Expr] = {}
         self._memo: dict[tuple[Node, Index, Lanes], tuple[object, Expr]] = {}
@@ -86,7 +90,7 @@ class KernelBuilder(ABC):
     def array(self, node: Node, packing: Packing | None = None) -> Array:
         """The memory of a node outside the group."""
         address = self._addresses.setdefault((node, packing), Temp(f"x{len(self._addresses)}", pointer))
-        return Array(self.b, address, node.dtype, invariant=True)
+        return Array(self.b, address, node.dtype, invariant=True, alignment=self.buffer_alignment)
 
     def locate(self, node: Node, index: Index) -> tuple[Array, Size]:
         """The memory and offset of an element, following any views inside the group."""
@@ -143,6 +147,10 @@ class KernelBuilder(ABC):
 
     def finish_product(self, index: Index, value: Expr, lanes: Lanes) -> None:
         """Take an element of the group's product through the epilogue, and store it."""
+        self.write(*self.apply_epilogue(index, value, lanes), lanes)
+
+    def apply_epilogue(self, index: Index, value: Expr, lanes: Lanes) -> tuple[Index, Expr]:
+        """The index and value in the group's result of an element of its product."""
         assert self.group.product is not None
         indices = {self.group.product: index}
         with self.given({self.group.product: value}) as values:
@@ -152,7 +160,7 @@ class KernelBuilder(ABC):
                 assert moved is not None
                 indices[node] = moved
                 values[node] = values[operand] if is_view(node) else self._compute(node, moved, lanes)
-            self.write(indices[self.group.root], values[self.group.root], lanes)
+            return indices[self.group.root], values[self.group.root]
 
     @abstractmethod
     def finish(self, places: Mapping[Node, int]) -> Kernel:

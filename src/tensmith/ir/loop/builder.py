@@ -9,6 +9,7 @@ function = b.finish()
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from typing import Literal
 
 from tensmith.base.dtypes import DType, pointer
 from tensmith.ir.expr.scalar import Const, Expr, Operand, Temp, advance, expr, splat
-from tensmith.ir.expr.size import Poly, Size, atom_of, variable
+from tensmith.ir.expr.size import Poly, Size, atom_of, terms, variable
 from tensmith.ir.loop import nodes
 from tensmith.ir.loop.nodes import Ordering
 
@@ -156,13 +157,15 @@ class Array:
     base: Expr
     dtype: DType
     invariant: bool = False
+    alignment: int = 1  # bytes that `base` is known to be a multiple of
 
     def address(self, offset: Operand) -> Expr:
         return advance(self.base, offset, self.dtype.itemsize)
 
     def shifted(self, offset: Operand) -> Array:
         """The array that starts at element `offset`."""
-        return replace(self, base=self.builder.let(self.address(offset), "p"))
+        base = self.builder.let(self.address(offset), "p")
+        return replace(self, base=base, alignment=self._alignment_at(offset))
 
     def view(self, dtype: DType) -> Array:
         return replace(self, dtype=dtype)
@@ -175,7 +178,8 @@ class Array:
         ordering: Ordering | None = None,
     ) -> Expr:
         result = Temp("t", self.dtype, lanes)
-        self.builder.emit(nodes.Load(result, self.address(offset), mask, ordering, self.invariant))
+        address, alignment = self.address(offset), self._alignment_at(offset)
+        self.builder.emit(nodes.Load(result, address, mask, ordering, self.invariant, alignment))
         return result
 
     def store(
@@ -188,7 +192,9 @@ class Array:
         value = expr(value, self.dtype)
         if value.dtype is not self.dtype:
             raise TypeError(f"cannot store {value.dtype} in an array of {self.dtype}")
-        self.builder.emit(nodes.Store(self.address(offset), value, mask, ordering))
+        self.builder.emit(
+            nodes.Store(self.address(offset), value, mask, ordering, self._alignment_at(offset))
+        )
 
     def atomic(
         self,
@@ -212,6 +218,12 @@ class Array:
 
     def __setitem__(self, offset: Operand, value: Operand) -> None:
         self.store(offset, value)
+
+    def _alignment_at(self, offset: Operand) -> int:
+        if self.alignment == 1:
+            return 1
+        steps = [step for _, step in terms(offset)] if isinstance(offset, int | Poly) else [1]
+        return math.gcd(self.alignment, *(step * self.dtype.itemsize for step in steps))
 
 
 @dataclass(eq=False)

@@ -42,6 +42,7 @@ class Load:
     mask: Expr | int | None = None
     ordering: Ordering | None = None
     invariant: bool = False  # nothing writes this memory while the function runs
+    alignment: int = 1  # bytes that the address is a multiple of, besides the element's size
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,7 @@ class Store:
     value: Expr
     mask: Expr | int | None = None
     ordering: Ordering | None = None
+    alignment: int = 1
 
 
 @dataclass(frozen=True, eq=False)

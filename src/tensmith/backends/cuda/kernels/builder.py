@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tensmith.backends.cuda.gpus import MOST_THREADS, WARP, gpu_of
+from tensmith.backends.cuda.gpus import MOST_THREADS, VECTOR_BYTES, WARP, gpu_of
 from tensmith.backends.cuda.kernels.instructions import barrier, fence, special_register
 from tensmith.backends.cuda.ptx import SHARED_ALIGNMENT, SHARED_MEMORY
 from tensmith.base.dtypes import DType, boolean, int32, int64, pointer, uint8
@@ -25,13 +25,17 @@ LARGE = 1024  # what a symbolic size is taken to be, so that its kernel can fill
 class GpuBuilder(KernelBuilder):
     """A kernel says once how it is launched: by `launch` or by `each_thread`."""
 
+    buffer_alignment = VECTOR_BYTES
+
     def __init__(self, request: KernelRequest) -> None:
         super().__init__(request)
         self.gpu = gpu_of(self.target)
         self._state = Array(self.b, self.b.parameter("state", pointer), int64)
         self._call = self.b.parameter("call", int64)
-        self._shared = Array(self.b, self.b.intrinsic(SHARED_MEMORY, (), pointer)[0], uint8)
-        self._workspace = Array(self.b, Temp("workspace", pointer), uint8)
+        self._shared = Array(
+            self.b, self.b.intrinsic(SHARED_MEMORY, (), pointer)[0], uint8, alignment=VECTOR_BYTES
+        )
+        self._workspace = Array(self.b, Temp("workspace", pointer), uint8, alignment=VECTOR_BYTES)
         self._workspace_bytes: Size = 0
         self._geometry = Geometry(1)
         self._blocks: Size = 1

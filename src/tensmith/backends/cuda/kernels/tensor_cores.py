@@ -12,12 +12,26 @@ from dataclasses import dataclass, replace
 
 from tensmith.backends.cuda.gpus import VECTOR_BYTES
 from tensmith.base.dtypes import DType, bfloat16, float32, int32
+from tensmith.ir.expr.dots import Dot
 from tensmith.ir.expr.scalar import Expr, Primitive, cast, expr, select, vector
 from tensmith.ir.expr.size import Size
 from tensmith.ir.loop.builder import Array, Builder
 
 MMA_M, MMA_N, MMA_K = 16, 8, 16
-_CHUNKS_IN_BANKS = 8  # the 32 banks of shared memory hold this many chunks of 16 bytes
+BANKS_BYTES = 128  # a word in each of the 32 banks of shared memory
+
+
+class TensorCoreDot(Dot):
+    """Marks a product for `mma` in the type `right`. A `left` of float32 may be rounded to that."""
+
+    @property
+    def length(self) -> int:
+        """Any depth will do, since copies fill the last step with zeros."""
+        return 1
+
+
+def tensor_core_dot(left: DType, right: DType) -> Dot:
+    return TensorCoreDot(f"mma_{right}", left, right, float32)
 
 
 def reinterpret(value: Expr, dtype: DType) -> Expr:
@@ -93,11 +107,12 @@ class SwizzledTile:
     memory: Array
     rows: int
     columns: int
+    chunk_bytes: int = VECTOR_BYTES  # other sizes suit other readers
 
     @property
     def chunk(self) -> int:
         """How many elements stay together."""
-        return VECTOR_BYTES // self.memory.dtype.itemsize
+        return self.chunk_bytes // self.memory.dtype.itemsize
 
     def stage(self, number: Size) -> SwizzledTile:
         """One of several such tiles that lie end to end."""
@@ -105,10 +120,13 @@ class SwizzledTile:
 
     def at(self, row: Size, column: Size) -> Array:
         """The memory from this element to the end of its chunk."""
-        span = math.gcd(self.columns // self.chunk, _CHUNKS_IN_BANKS)  # chunks that trade places
-        chunk, turn = column // self.chunk, row // (_CHUNKS_IN_BANKS // span) % span
+        in_banks = BANKS_BYTES // self.chunk_bytes
+        span = math.gcd(self.columns // self.chunk, in_banks)  # chunks that trade places
+        chunk, turn = column // self.chunk, row // (in_banks // span) % span
         # What the swizzle leaves alone is added last, where its constant part becomes an immediate offset.
-        moved = self.memory.shifted((expr(chunk % span) ^ expr(turn)) * self.chunk)
+        moved = self.memory.shifted(
+            self.memory.builder.index(expr(chunk % span) ^ expr(turn), "chunk") * self.chunk
+        )
         return moved.shifted(row * self.columns + chunk // span * span * self.chunk + column % self.chunk)
 
     def address(self, row: Size, column: Size) -> Expr:
