@@ -36,7 +36,7 @@ def described(ort):
     return (
         [(value.name, value.type, value.shape) for value in values],
         (meta.producer_name, meta.graph_name, meta.version, meta.custom_metadata_map),
-        (session.get_providers(), ort.get_device(), session.end_profiling()),
+        (session.get_providers(), session.get_provider_options(), session.end_profiling()),
         options.get_session_config_entry("session.intra_op.allow_spinning"),
     )
 
@@ -63,8 +63,8 @@ def test_a_program_sees_what_onnx_runtime_shows(program):
 def test_another_provider_warns_and_runs_are_traced(tmp_path):
     options, answers = tensmith.ort.SessionOptions(), queue.Queue()
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
-    with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
-        session = tensmith.ort.InferenceSession(MODEL, options, [("CUDAExecutionProvider", {})])
+    with pytest.warns(UserWarning, match="TensorrtExecutionProvider"):
+        session = tensmith.ort.InferenceSession(MODEL, options, [("TensorrtExecutionProvider", {})])
     with session:
         for feeds, expected in ((FEEDS, ([[-4, -5]], "")), ({}, ([], "missing"))):
             session.run_async(["m"], feeds, lambda found, _, error: answers.put((found, error)), None)

@@ -13,7 +13,8 @@ from tensmith.base.errors import ClosedError, ModelError, TensmithError, Unsuppo
 from tensmith.ort import real_package
 from tensmith.ort.descriptions import ModelMetadata, NodeArg
 from tensmith.ort.errors import NoSuchFile, from_real
-from tensmith.ort.options import CPU_PROVIDER, SessionOptions, current_seed
+from tensmith.ort.options import SessionOptions, current_seed
+from tensmith.ort.providers import CPU_PROVIDER
 
 enabled = False  # set by `install`
 

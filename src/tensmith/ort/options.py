@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NoReturn
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.errors import UnsupportedError
 from tensmith.ort.errors import InvalidCall, WrongSource, raised
+from tensmith.ort.providers import get_all_providers, get_available_providers, get_device
 from tensmith.ort.values import OrtValue
 from tensmith.ort.watching import LOG
 
@@ -32,7 +34,6 @@ __all__ = [
 ]
 
 VERSION = "1.32.0"  # the release whose interface this follows, since programs compare it
-CPU_PROVIDER = "CPUExecutionProvider"
 _LOG_LEVELS = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL  # by severity
 
 _seed: int | None = None
@@ -104,7 +105,7 @@ class SessionOptions(_Settings):
         """Takes a name and an `OrtValue`, which replaces that initializer in the models that have one."""
         match replacements:
             case (str(name), OrtValue() as value):
-                self._initializers[name] = value._tensor()
+                self._initializers[name] = np.asarray(value._tensor())
             case _:
                 raise raised(WrongSource, "an initializer is given as a name and an OrtValue")
 
@@ -123,17 +124,6 @@ class RunOptions(_Settings):
 
     add_run_config_entry = _Settings._add_entry
     get_run_config_entry = _Settings._entry
-
-
-def get_available_providers() -> list[str]:
-    return [CPU_PROVIDER]
-
-
-get_all_providers = get_available_providers
-
-
-def get_device() -> str:
-    return "CPU"
 
 
 def get_version_string() -> str:
@@ -171,4 +161,4 @@ enable_telemetry_events = disable_telemetry_events
 
 
 def preload_dlls(*libraries: object, **choices: object) -> None:
-    """Tensmith needs no GPU libraries."""
+    """Tensmith needs only a GPU's driver."""

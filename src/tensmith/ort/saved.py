@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from typing import Any
 
 from onnx import ModelProto, ValueInfoProto, helper
@@ -9,7 +10,7 @@ from onnx import ModelProto, ValueInfoProto, helper
 from tensmith.api.model import Model, load
 from tensmith.base.files import atomic_write
 from tensmith.base.os import HUGE_PAGE
-from tensmith.runtime.artifact import ArtifactWriter
+from tensmith.runtime.artifact import Artifact, ArtifactWriter
 from tensmith.runtime.signature import TensorInfo
 
 _SECTION = "onnx_interface"  # a `ModelProto` with no nodes and no weights
@@ -19,8 +20,13 @@ _MODEL_FIELDS = "ir_version", "producer_name", "domain", "doc_string", "model_ve
 class SavedModel:
     """Stands where an `AnyRankModel` does."""
 
-    def __init__(self, path: str | os.PathLike[str], threads: int | None, seed: int | None) -> None:
-        self.compiled = model = load(path, threads=threads)
+    def __init__(
+        self, path: str | os.PathLike[str], threads: int | None, seed: int | None, device: str
+    ) -> None:
+        """The artifact decides the kind of device, and `device` only which GPU."""
+        with closing(Artifact(path)) as artifact:
+            gpu = device if artifact.manifest.gpu_kernels is not None and device != "cpu" else None
+        self.compiled = model = load(path, threads=threads, device=gpu)
         model._executable.seed = seed
         with model._executable.artifact() as artifact:
             declared = bytes(artifact.section(_SECTION)) if _SECTION in artifact.manifest.sections else None

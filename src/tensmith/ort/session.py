@@ -14,7 +14,7 @@ from onnx import helper
 
 from tensmith.api.any_rank import AnyRankModel
 from tensmith.api.sources import Source, SourceLike
-from tensmith.base.errors import InputError, TensmithError, UnsupportedError
+from tensmith.base.errors import InputError, ModelError, TensmithError, UnsupportedError
 from tensmith.base.files import atomic_write
 from tensmith.base.resources import Closeable
 from tensmith.frontend.onnx import read_model
@@ -22,14 +22,15 @@ from tensmith.frontend.onnx.copies import with_initializers, write_model
 from tensmith.ort.descriptions import ModelMetadata, NodeArg, tensor_type_text
 from tensmith.ort.errors import Fail, InvalidArgument, InvalidCall, load_error, raised, run_error
 from tensmith.ort.fallback import RealSession, fall_back
-from tensmith.ort.options import CPU_PROVIDER, RunOptions, SessionOptions, current_seed
+from tensmith.ort.gpu_memory import placed
+from tensmith.ort.options import RunOptions, SessionOptions, current_seed
+from tensmith.ort.providers import CPU_PROVIDER, CUDA_PROVIDER, Providers, options_on, wanted_device
 from tensmith.ort.saved import SavedModel, save
 from tensmith.ort.values import IOBinding, OrtValue
 from tensmith.ort.watching import compile_watched
 from tensmith.runtime.artifact import is_artifact
 from tensmith.runtime.out_arrays import UnfitArray
 
-Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 Names = Sequence[str] | None
 Feeds = Mapping[str, object]
 
@@ -46,7 +47,7 @@ class InferenceSession(Closeable):
         **kwargs: object,
     ) -> None:
         self._options = options = sess_options or SessionOptions()
-        self.set_providers(providers)
+        self._device = wanted_device(providers, provider_options)
         self._source = source = path_or_bytes
         self._model_path = path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         self._model_bytes = source if isinstance(source, bytes) else None
@@ -55,23 +56,50 @@ class InferenceSession(Closeable):
         self._runs: list[dict[str, object]] | None = [] if options.enable_profiling else None
         self._real: RealSession | None = None
         self._model: AnyRankModel | SavedModel
-        threads, seed = options.intra_op_num_threads or None, current_seed()
+        self._seed, self._falls_back = current_seed(), kwargs.get("enable_fallback", 1) not in (0, "0")
         try:
             if options._initializers:
                 # Bytes may name external data that only these initializers supply.
                 file = read_model(source) if isinstance(source, bytes) else Source(source).read()
                 self._source = source = with_initializers(file, options._initializers)
-            if path is not None and is_artifact(path):
-                _require_suffix(path)
-                self._model = SavedModel(path, threads, seed)
-            else:
-                compiler = partial(compile_watched, name=self._name, seed=seed)
-                self._model = AnyRankModel(source, options._sizes, compiler, threads=threads)
+            self._open(self._device)
         except TensmithError as error:
             self._real = fall_back(load_error(error, source), source, self._name, options)
+            self._device = "cpu"
             return
         if options.optimized_model_filepath:
             self._save(os.fspath(options.optimized_model_filepath))
+
+    def _open(self, device: str) -> None:
+        """If it fails, the session stays as it was."""
+        options, path, old = self._options, self._model_path, getattr(self, "_model", None)
+        threads = options.intra_op_num_threads or None
+        if path is not None and is_artifact(path):
+            _require_suffix(path)
+            self._model = SavedModel(path, threads, self._seed, device)
+            device = self._model.compiled._executable.device
+        else:
+            compiler = partial(compile_watched, name=self._name, seed=self._seed, device=device)
+            where = {} if device == "cpu" else {"target": "cuda", "device": device}
+            try:
+                self._model = AnyRankModel(self._source, options._sizes, compiler, threads=threads, **where)
+            except TensmithError as error:
+                if isinstance(error, ModelError) or not self._may_leave(device):
+                    raise
+                return self._leave_gpu(error)
+        self._device = device
+        if old is not None:
+            old.close()
+
+    def _may_leave(self, device: str) -> bool:
+        forbidden = self._options._entries.get("session.disable_cpu_ep_fallback") == "1"
+        return device != "cpu" and self._falls_back and not forbidden
+
+    def _leave_gpu(self, refusal: TensmithError) -> None:
+        self._open("cpu")
+        warnings.warn(
+            f"{self._name} runs on {CPU_PROVIDER}, since {CUDA_PROVIDER} failed: {refusal}", stacklevel=4
+        )
 
     def _save(self, path: str) -> None:
         """Programs read the file back as ONNX, unless its name asks for an artifact."""
@@ -88,7 +116,8 @@ class InferenceSession(Closeable):
             raise raised(Fail, error) from None
 
     def run(self, output_names: Names, input_feed: Feeds, run_options: RunOptions | None = None) -> list[Any]:
-        return self._run(output_names, input_feed, run_options, None)
+        results = self._run(output_names, input_feed, run_options, None)
+        return results if self._device == "cpu" else [placed(result, None) for result in results]
 
     def _run(
         self, names: Names, given: Feeds, run_options: RunOptions | None, out: Mapping[str, Any] | None
@@ -99,7 +128,9 @@ class InferenceSession(Closeable):
         if not isinstance(given, Mapping):
             kind = type(given).__name__
             raise raised(InvalidArgument, f"input_feed must map names to arrays, but is a {kind}")
-        feeds = {name: x.numpy() if isinstance(x, OrtValue) else x for name, x in given.items()}
+        feeds = {name: x._value if isinstance(x, OrtValue) else x for name, x in given.items()}
+        if self._real:
+            feeds = {name: placed(value, None) for name, value in feeds.items()}
         start = time.time_ns()
         try:
             results = (
@@ -113,7 +144,11 @@ class InferenceSession(Closeable):
             if not isinstance(error, UnsupportedError):
                 raise run_error(error) from None
             # A model that is compiled for the shapes that it is given is refused only now.
-            self._real = fall_back(run_error(error), self._source, self._name, self._options)
+            if self._may_leave(self._device) and isinstance(self._model, AnyRankModel):
+                self._leave_gpu(error)
+            else:
+                self._real = fall_back(run_error(error), self._source, self._name, self._options)
+                self._device = "cpu"
             return self._run(names, feeds, run_options, None)
         if (runs := self._runs) is not None:
             times = {"ts": (start - self._started_ns) // 1000, "dur": (time.time_ns() - start) // 1000}
@@ -152,7 +187,8 @@ class InferenceSession(Closeable):
         if not iobinding._buffers:
             raise raised(InvalidCall, "no output is bound")
         try:
-            results = self._run([*iobinding._buffers], iobinding._inputs, run_options, iobinding._out())
+            out = iobinding._out() if self._device == "cpu" else None
+            results = self._run([*iobinding._buffers], iobinding._inputs, run_options, out)
         except InvalidArgument as error:
             raise raised(InvalidCall, error) from None
         iobinding._deliver(results)
@@ -195,10 +231,10 @@ class InferenceSession(Closeable):
         return self._options
 
     def get_providers(self) -> list[str]:
-        return [CPU_PROVIDER]
+        return [*options_on(self._device)]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {CPU_PROVIDER: {}}
+        return options_on(self._device)
 
     # ONNX Runtime's private names for these, which optimum and others read.
     _sess_options = _sess_options_initial = property(get_session_options)
@@ -207,15 +243,19 @@ class InferenceSession(Closeable):
     _model_meta, _overridable_initializers = property(get_modelmeta), property(get_overridable_initializers)
 
     def set_providers(self, providers: Providers = None, provider_options: object = None) -> None:
-        """Like ONNX Runtime, it warns of a provider that it lacks, and uses the CPU."""
-        for provider in [providers] if isinstance(providers, str) else providers or ():
-            if (name := provider if isinstance(provider, str) else provider[0]) != CPU_PROVIDER:
-                warnings.warn(f"the provider {name!r} is not available; using {CPU_PROVIDER}", stacklevel=2)
+        """Open the model again, if they name another device."""
+        if (device := wanted_device(providers, provider_options)) != self._device and not self._real:
+            try:
+                self._open(device)
+            except TensmithError as error:
+                raise load_error(error, self._source) from None
 
     def disable_fallback(self) -> None:
-        """There is no other provider to fall back on."""
+        """From now on, what the GPU refuses is an error, and does not go to the CPU."""
+        self._falls_back = False
 
-    enable_fallback = disable_fallback
+    def enable_fallback(self) -> None:
+        self._falls_back = True
 
     def get_profiling_start_time_ns(self) -> int:
         return self._started_ns

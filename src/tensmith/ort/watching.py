@@ -12,6 +12,7 @@ from tensmith.api.compiling import Compilation
 from tensmith.api.model import Model
 from tensmith.api.options import Options
 from tensmith.api.sources import SourceLike
+from tensmith.api.targets import opener_on
 
 if TYPE_CHECKING:
     from tensmith.compiler.observer import Observer
@@ -22,9 +23,9 @@ _TERMINAL = threading.Lock()  # two bars would draw over each other
 
 
 def compile_watched(
-    source: SourceLike, options: Options, threads: int | None, *, name: str, seed: int | None
+    source: SourceLike, options: Options, threads: int | None, *, name: str, seed: int | None, device: str
 ) -> Model:
-    model = Compilation(source, options, threads, lambda: _watch(name)).model()
+    model = Compilation(source, options, threads, lambda: _watch(name), opener_on(device)).model()
     model._executable.seed = seed
     return model
 

@@ -57,7 +57,10 @@ class View:
 
 
 def is_on_gpu(value: Any) -> bool:
+    """For a producer, or for a bare capsule."""
     try:
+        if type(value).__name__ == "PyCapsule":
+            return _contents(value)[0].device_type in (CUDA, CUDA_MANAGED)
         return value.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
     except (AttributeError, BufferError, ValueError):
         return False
