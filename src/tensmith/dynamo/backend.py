@@ -7,14 +7,17 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TorchDynamoException
+from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._pytree import tree_leaves
 
 from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.dynamo.fallback import report
 from tensmith.dynamo.function import CompiledFunction
+from tensmith.dynamo.overlaps import Overlaps
 from tensmith.dynamo.randomness import without_random
 from tensmith.dynamo.settings import Settings, checked_settings
+from tensmith.dynamo.writes import keep_written_strides, unsafe_write
 from tensmith.frontend.aten.support import decompositions
 
 
@@ -27,37 +30,50 @@ def compile_fx(
     devices = {x.device.type for x in values if torch.is_tensor(x) and (x.ndim or not x.is_cpu)}
     if devices and "cpu" not in devices:
         return _in_pytorch(module, f"its tensors are on {', '.join(sorted(devices))}", settings)
+    if reason := unsafe_write(module.graph):
+        return _in_pytorch(module, reason, settings)
     try:
-        compiled = _through_aot_autograd(module, examples, settings)
+        return _compile(module, examples, settings)
     except TorchDynamoException:  # a request to trace again, or to break the graph
         raise
     except Exception as error:
         reason = f"AOTAutograd cannot trace it: {type(error).__name__}: {str(error).partition(chr(10))[0]}"
         return _in_pytorch(module, reason, settings)
 
+
+def _compile(module: Any, examples: Sequence[Any], settings: Settings) -> Callable[..., Any]:
+    overlaps, everything, written = Overlaps(examples), range(len(examples)), set[int]()
+
+    def forward(graph: Any, _: object, *, is_inference: bool) -> CompiledFunction:
+        metadata = torch._guards.TracingContext.get().fw_metadata
+        changed = [place for place, info in enumerate(metadata.input_info) if info.mutates_data]
+        # AOTAutograd merges inputs that overlap, and its positions are then not ours.
+        written.update(everything if changed and len(metadata.input_info) != len(examples) else changed)
+        return CompiledFunction(graph, metadata.static_input_indices if is_inference else (), settings)
+
+    keep_written_strides(module)
+    # It would replay an output's views on the merged input, and not on the one that they were taken from.
+    with config.patch(view_replay_for_aliased_outputs=not overlaps.among(examples, everything)):
+        compiled = aot_autograd(
+            inference_compiler=partial(forward, is_inference=True),
+            fw_compiler=partial(forward, is_inference=False),
+            bw_compiler=lambda graph, _: CompiledFunction(graph, (), settings),
+            partition_fn=min_cut_rematerialization_partition,
+            decompositions=without_random(decompositions()),
+            keep_inference_input_mutations=True,
+        )(module, examples)
+    # It knows only of overlaps within one storage.
+    traced = {overlap for overlap in overlaps.among(examples, written) if overlap[0]}
+
     def run(*arguments: Any) -> Any:
-        try:
-            return compiled(*arguments)
-        except InputError:  # such as a bad index. No input has been written yet
-            pass
-        return module.forward(*arguments)  # to raise the error that eager mode does
+        if not written or overlaps.among(arguments, written) == traced:
+            try:
+                return compiled(*arguments)
+            except InputError:  # such as a bad index, for which PyTorch has an error of its own
+                pass
+        return module.forward(*arguments)  # no input has been written yet
 
     return run
-
-
-def _through_aot_autograd(module: Any, examples: Sequence[Any], settings: Settings) -> Callable[..., Any]:
-    def compile_graph(is_inference: bool, graph: Any, _: object) -> CompiledFunction:
-        weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices if is_inference else ()
-        return CompiledFunction(graph, weights, settings)
-
-    compiled: Callable[..., Any] = aot_autograd(
-        inference_compiler=partial(compile_graph, True),
-        fw_compiler=partial(compile_graph, False),
-        partition_fn=min_cut_rematerialization_partition,
-        decompositions=without_random(decompositions()),
-        keep_inference_input_mutations=True,
-    )(module, examples)
-    return compiled
 
 
 def _in_pytorch(module: Any, reason: str, settings: Settings) -> Callable[..., Any]:

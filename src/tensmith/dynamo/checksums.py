@@ -1,10 +1,10 @@
-"""Tells whether a tensor still holds what was compiled in.
+"""Tells whether tensors still hold what was compiled in.
 
 PyTorch's version counter misses writes through `.data`, NumPy and DLPack, and tensors made in inference mode
-have none. Only the contents can tell, so a compiled kernel sums them at the speed of memory.
+have none. Only the contents can tell, so one call of a compiled kernel sums them all at the speed of memory.
 """
 
-import ctypes
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,67 +13,93 @@ from tensmith.api.compiling import cached_model
 from tensmith.api.model import Model
 from tensmith.api.options import checked_options
 from tensmith.backends import backend_for
-from tensmith.base.dtypes import uint32
+from tensmith.base.dtypes import int64, pointer, uint8, uint32
 from tensmith.compiler.pipeline import compile_graph
-from tensmith.ir.expr.formula import Formula, Tensor, compute, sum_over
-from tensmith.ir.expr.scalar import Expr, expr
+from tensmith.dynamo.device import open_for_torch
+from tensmith.dynamo.layouts import byte_span
+from tensmith.ir.expr.scalar import Const, Expr, bitcast, cast, expr, iota
 from tensmith.ir.expr.size import Size, symbol
 from tensmith.ir.graph.graph import trace
-from tensmith.ir.graph.node import op, placeholder
+from tensmith.ir.graph.node import Node, placeholder
+from tensmith.ir.graph.types import TensorType
+from tensmith.ir.schedule.lanes import SCALAR, across_lanes
+from tensmith.ops.routine import Loops, routine
 
-_ROW_WORDS = 4096
+_PIECE_BYTES = 1 << 18
+_LANES, _STREAMS = 16, 4  # a core reads several streams of memory faster than one
+_AHEAD_WORDS = 512
 
 
-@op
-def checksum(words: Tensor) -> Formula:
+def _mixed(word: Expr, position: Expr) -> Expr:
     """Each step can be undone, so a change to one word always shows. Others escape once in 2**32."""
+    mixed = word + position * 0x9E3779B1
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        mixed = (mixed ^ (mixed >> shift)) * factor
+    return mixed ^ (mixed >> 16)
 
-    def term(row: Size, column: Size) -> Expr:
-        mixed = words[row, column] + expr(column, uint32) * 0x9E3779B1
-        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-            mixed = (mixed ^ (mixed >> shift)) * factor
-        return mixed ^ (mixed >> 16)
 
-    return compute(uint32, (words.shape[0], 1), lambda i, _: sum_over((_ROW_WORDS,), lambda j: term(i, j)))
+@routine(lambda pieces: TensorType(uint32, pieces.shape[:1]), lambda pieces: pieces.shape[0] * _PIECE_BYTES)
+def checksum(kernel: Loops, node: Node) -> None:
+    """Of each piece of memory, given as its address and its count of bytes."""
+    b, (pieces,) = kernel.b, node.inputs
+    with kernel.task_loop(node.size) as piece:
+        address, length = (kernel.read(pieces, (piece, field), SCALAR) for field in (0, 1))
+        words, count = b.array(bitcast(address, pointer), uint32), b.index(length, "count")
+        vectors, totals = count // (4 * _LANES), b.cell(Const(0, uint32, _LANES), "totals")
+
+        def add(vector: Size) -> None:
+            first = vector * _LANES
+            b.prefetch(words.address(first + _AHEAD_WORDS), 2)
+            totals.value += _mixed(words.load(first, _LANES), iota(_LANES, uint32) + expr(first, uint32))
+
+        with b.loop(vectors // _STREAMS) as nth:
+            for stream in range(_STREAMS):
+                add(stream * (vectors // _STREAMS) + nth)
+        with b.loop(vectors, begin=vectors // _STREAMS * _STREAMS) as nth:
+            add(nth)
+        total = b.cell(across_lanes("sum", totals.value), "total")
+        with b.loop(count, begin=vectors * 4 * _LANES) as nth:
+            total.value += _mixed(cast(words.view(uint8)[nth], uint32), expr(nth, uint32))
+        kernel.output[piece] = total.value
 
 
 def checksum_model(threads: int | None) -> Model:
     options = checked_options(None, "host")
 
     def write(file: BinaryIO) -> None:
-        words = placeholder("words", uint32, (symbol("rows"), _ROW_WORDS))
-        compile_graph(trace([words], {"sums": checksum(words)}), backend_for(options.target), file)
+        pieces = placeholder("pieces", int64, (symbol("count"), 2))
+        compile_graph(trace([pieces], {"sums": checksum(pieces)}), backend_for(options.target), file)
 
-    return cached_model("checksums", options, threads, write)
+    return cached_model("checksums", options, threads, write, open_for_torch)
 
 
 class Snapshot:
-    """Without a `summer`, it trusts the address and the version counter. It keeps no tensor alive."""
+    """Without a `summer`, it trusts addresses and version counters. It keeps no tensor alive."""
 
-    def __init__(self, tensor: Any, summer: Model | None) -> None:
+    def __init__(self, tensors: Sequence[Any], summer: Model | None) -> None:
         self._summer = summer
-        self._view(tensor)
-        self._state = self._read(tensor)
+        self._addresses: list[int] = []
+        starts = [range(0, byte_span(x), _PIECE_BYTES) for x in tensors]
+        self._owners = (
+            np.repeat(np.arange(len(tensors)), [*map(len, starts)]) if tensors else np.zeros(0, int)
+        )
+        pieces = [(start, min(each.stop - start, _PIECE_BYTES)) for each in starts for start in each]
+        self._offsets = self._pieces = np.array(pieces, np.int64).reshape(-1, 2)
+        self._state = self._read(tensors)
 
-    def matches(self, tensor: Any) -> bool:
-        """Dynamo's guards have seen to its type, shape and strides."""
-        if tensor.data_ptr() != self._address:
-            self._view(tensor)
-        return self._read(tensor) == self._state
+    def changed(self, tensors: Sequence[Any]) -> set[int]:
+        """Their positions. Dynamo's guards have seen to their types, shapes and strides."""
+        if (state := self._read(tensors)) == self._state:
+            return set()
+        differing = (place for place, (new, old) in enumerate(zip(state, self._state)) if new != old)
+        return {place if self._summer is None else int(self._owners[place]) for place in differing}
 
-    def _view(self, tensor: Any) -> None:
-        self._address = tensor.data_ptr()
-        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-        length = span * tensor.element_size() if tensor.numel() else 0
-        memory = np.frombuffer(memoryview((ctypes.c_char * length).from_address(self._address)), np.uint8)
-        # A tensor mapped from a file may start at any byte, and unaligned words would be copied at each call.
-        start = min(-self._address % 4, length)
-        end = length - (length - start) % (4 * _ROW_WORDS)
-        self._rows = memory[start:end].view(np.uint32).reshape(-1, _ROW_WORDS)
-        self._head, self._tail = memory[:start], memory[end:]
-
-    def _read(self, tensor: Any) -> object:
+    def _read(self, tensors: Sequence[Any]) -> list[Any]:
         if self._summer is None:
-            return self._address, None if tensor.is_inference() else tensor._version
-        sums = self._summer.run({"words": self._rows})[0].tobytes() if len(self._rows) else None
-        return sums, self._head.tobytes(), self._tail.tobytes()
+            return [(x.data_ptr(), None if x.is_inference() else x._version) for x in tensors]
+        if (addresses := [x.data_ptr() for x in tensors]) != self._addresses:
+            pieces = self._offsets.copy()
+            pieces[:, 0] += np.array(addresses, np.int64)[self._owners]
+            self._pieces, self._addresses = pieces, addresses
+        sums: Any = self._summer.run({"pieces": self._pieces})[0]
+        return list(sums.tensor.tolist())

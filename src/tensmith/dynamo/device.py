@@ -1,8 +1,9 @@
-"""This CPU, as a device whose tensors are PyTorch's.
+"""This CPU, as a device whose tensors and threads are PyTorch's.
 
 NumPy's arrays would do, but PyTorch cannot resize memory that it has shared with them, and eager mode can.
 """
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,13 @@ import torch
 from numpy.typing import NDArray
 
 from tensmith.base.dtypes import TENSOR_DTYPES
+from tensmith.dynamo.team import OpenMpTeam, openmp_entries
 from tensmith.frontend.aten.tensors import array_of
+from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.conversion import DeviceTensor
 from tensmith.runtime.cpu.device import CpuDevice
+from tensmith.runtime.cpu.pool import POOL
+from tensmith.runtime.device import LoadedCode, Vm
 from tensmith.runtime.executable import Executable
 from tensmith.runtime.memory import address_of
 
@@ -35,7 +40,26 @@ class TorchTensor(DeviceTensor):
         return array_of(self.tensor)
 
 
+class _OnTeam(LoadedCode):
+    def __init__(self, code: LoadedCode, stack: ExitStack) -> None:
+        self._code, self._team, self.address = code, OpenMpTeam(), code.address
+        stack.callback(self._team.close)
+
+    def open_vm(self) -> Vm:
+        self._team.serve(vm := self._code.open_vm())
+        return vm
+
+
 class _TorchDevice(CpuDevice):
+    def load(self, artifact: Artifact, threads: int | None, stack: ExitStack) -> LoadedCode:
+        code = super().load(artifact, threads, stack)
+        return _OnTeam(code, stack) if openmp_entries() else code
+
+    @staticmethod
+    def share(threads: int | None) -> int:  # type: ignore[override]
+        available: int = torch.get_num_threads()  # which also tells OpenMP, on a thread that is new to it
+        return POOL.share(threads) if threads else min(POOL.share(None), available)
+
     @staticmethod
     def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> TorchTensor:
         return TorchTensor(torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device=_CPU))

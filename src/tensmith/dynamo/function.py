@@ -30,7 +30,8 @@ _MOST_VARIANTS = 64
 @dataclass(frozen=True)
 class _Variant:
     run: Callable[..., Any]
-    packed: dict[int, Snapshot]  # by the argument's position
+    packed: Sequence[int]  # the arguments' positions
+    snapshot: Snapshot
     owners: list[weakref.ref[Any]]
 
 
@@ -52,24 +53,25 @@ class CompiledFunction:
         chosen = worth_packing(module.graph, [self._inputs[place] for place in weights], settings)
         self._static = [place for place, node in enumerate(self._inputs) if node in chosen]
         self._summer = checksum_model(settings.threads) if settings.reads_contents and self._static else None
+        if self._summer:
+            weakref.finalize(self, self._summer.close).atexit = False
         self._refused: dict[Any, str] = {}
         self._reported: set[str] = set()
         self._variants: dict[tuple[int, ...], _Variant] = {}
         self._lock = threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> Any:
-        return self._variant(arguments).run(*arguments)
+        variant = self._variants.get(()) or self._variant(arguments)  # the first has nothing to check
+        return variant.run(*arguments)
 
     def _variant(self, arguments: list[Any]) -> _Variant:
         """One that is dropped is not closed, as another thread may be running it: its last user frees it."""
         key = tuple([id(arguments[place]) for place in self._static])
         with self._lock:
             if (variant := self._variants.get(key)) and _is_alive(variant):  # or the ids were reused
-                unchanged = [
-                    place for place, held in variant.packed.items() if held.matches(arguments[place])
-                ]
-                if len(unchanged) == len(variant.packed):
+                if not (changed := variant.snapshot.changed([arguments[place] for place in variant.packed])):
                     return variant
+                unchanged = [place for nth, place in enumerate(variant.packed) if nth not in changed]
             else:
                 unchanged = self._inherited(arguments)
             self._variants = {k: v for k, v in self._variants.items() if k != key and _is_alive(v)}
@@ -88,9 +90,9 @@ class CompiledFunction:
         return self._static
 
     def _compile(self, arguments: list[Any], packed: Sequence[int]) -> _Variant:
-        snapshots = {place: Snapshot(arguments[place], self._summer) for place in packed}
+        snapshot = Snapshot([arguments[place] for place in packed], self._summer if packed else None)
         run = self._build({self._inputs[place].name: arguments[place] for place in packed})
-        return _Variant(run, snapshots, [weakref.ref(arguments[place]) for place in self._static])
+        return _Variant(run, packed, snapshot, [weakref.ref(arguments[place]) for place in self._static])
 
     def _build(self, weights: dict[str, Any]) -> Callable[..., Any]:
         """Each failure leaves more to PyTorch, until all the rest compiles."""

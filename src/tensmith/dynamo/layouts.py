@@ -40,6 +40,13 @@ def fills_storage(example: Any) -> bool:
     return dense_order(example) is not None and are_equal([example.storage_offset()], [0])
 
 
+def byte_span(tensor: Any) -> int:
+    """From a real tensor's first element to the end of its last."""
+    if tensor.is_contiguous():
+        return int(tensor.nbytes)
+    return int((1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride()))) * tensor.itemsize)
+
+
 def restrided(tensor: Any, strides: Sequence[int], offset: int) -> Any:
     """A copy with this layout, unless elements would overlap."""
     if not tensor.numel():
@@ -50,6 +57,15 @@ def restrided(tensor: Any, strides: Sequence[int], offset: int) -> Any:
             return tensor
         reach += stride * (size - 1)
     return tensor.new_empty(offset + reach).as_strided_(tensor.shape, strides, offset).copy_(tensor)
+
+
+def parts_of(tensor: Any) -> Any:
+    return torch.view_as_real(tensor.resolve_conj().resolve_neg())
+
+
+def from_parts(parts: Any) -> Any:
+    """Unlike `view_as_complex`'s, the result is no view to autograd."""
+    return parts.view(parts.dtype.to_complex()).squeeze_(-1)
 
 
 def _strides(shape: Sequence[Any]) -> Any:

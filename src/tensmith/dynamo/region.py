@@ -35,7 +35,7 @@ class Region:
 def _feeder(example: Any, rank: int) -> Callable[[Any], object]:
     if not torch.is_tensor(example):
         return _extent if rank else lambda number: number
-    return _resolved if example.is_neg() or example.is_conj() or example._is_zerotensor() else _dense
+    return _resolved if example.is_neg() or example._is_zerotensor() else _dense
 
 
 def _dense(tensor: Any) -> TorchTensor:

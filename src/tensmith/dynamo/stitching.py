@@ -11,7 +11,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from tensmith.dynamo import nodes
-from tensmith.dynamo.layouts import dense_order, fills_storage, is_row_major, restrided
+from tensmith.dynamo.layouts import dense_order, fills_storage, from_parts, is_row_major, parts_of, restrided
 from tensmith.dynamo.nodes import value_of
 from tensmith.dynamo.partition import Partition
 from tensmith.dynamo.randomness import blank
@@ -77,6 +77,8 @@ class _Writer:
             self.graph.call_function(operator.getitem, (call, n)) for n in range(len(subgraph.results))
         ]
         for node, result in zip(subgraph.results, results):
+            if value_of(node).is_complex():
+                result = self.graph.call_function(from_parts, (result,))
             self._values[node] = result
             self._lay_out(node, result)
         self._values |= {node: None for node in subgraph.members if value_of(node) is None}
@@ -84,7 +86,10 @@ class _Writer:
     def _operand(self, subgraph: Subgraph, name: str) -> Any:
         if name in subgraph.symbols:
             return self._symbol(subgraph.symbols[name])
-        value, order = self.value(subgraph.operands[name]), subgraph.traced.orders.get(name)
+        node, order = subgraph.operands[name], subgraph.traced.orders.get(name)
+        value = self.value(node)
+        if torch.is_tensor(example := value_of(node)) and example.is_complex():
+            value = self.graph.call_function(parts_of, (value,))
         return value if order is None else self.graph.call_method("permute", (value, order))
 
     def _lay_out(self, node: Any, dense: Any) -> None:

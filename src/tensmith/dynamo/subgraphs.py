@@ -11,6 +11,7 @@ from tensmith.dynamo import nodes
 from tensmith.dynamo.layouts import dense_order
 from tensmith.dynamo.nodes import value_of
 from tensmith.dynamo.partition import Partition
+from tensmith.frontend.aten.pairs import make_interface_real
 from tensmith.frontend.aten.traced import Traced
 
 
@@ -51,9 +52,10 @@ def extract(module: Any, partition: Partition, members: Sequence[Any], readers: 
     read = {source for reader in readers for source in partition.reads(reader)}
     results = [node for node in members if node in read and torch.is_tensor(value_of(node))]
     graph.output([copies[node] for node in results])
+    make_interface_real(graph)
     outputs = {f"output_{number}": node for number, node in enumerate(results)}
     orders = {
-        name: order
+        name: (*order, *[x.ndim] * x.is_complex())  # whose parts lie along one more axis
         for name, node in (operands | outputs).items()
         if torch.is_tensor(x := value_of(node)) and (order := dense_order(x)) and list(order) != sorted(order)
     }

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from tensmith.backends.cpu.kernels.gemm.gemv import MOST_ROWS
 from tensmith.dynamo import nodes
 from tensmith.dynamo.nodes import aten, value_of
 from tensmith.dynamo.settings import Settings
 from tensmith.frontend.aten.support import refusal
 
 _RIGHT_OPERANDS = {aten.mm.default: 1, aten.bmm.default: 1, aten.addmm.default: 2}
-_MOST_STREAMED_ROWS = 4
 
 
 def worth_packing(graph: Any, weights: Iterable[Any], settings: Settings) -> set[Any]:
@@ -46,7 +46,8 @@ def _gaining(node: Any, settings: Settings) -> Iterator[Any]:
     elif node.target is aten._native_batch_norm_legit_no_training.default:
         yield from node.all_input_nodes  # which fold into a scale and a shift
     elif (place := _RIGHT_OPERANDS.get(node.target)) is not None:
-        rows = value_of(node).shape[-2]
-        streams = isinstance(rows, int) and rows <= _MOST_STREAMED_ROWS
-        if not streams or settings.rounds_weights or not settings.reads_contents:
+        # A product's own kernel packs a float32 weight for less than a checksum of it costs.
+        example = value_of(node)
+        streams = isinstance(rows := example.shape[-2], int) and rows <= MOST_ROWS
+        if settings.rounds_weights or not settings.reads_contents or (example.itemsize < 4 and not streams):
             yield node.args[place]
