@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := $(VENV)/bin
 LOWEST := $(VENV)-lowest
 
-.PHONY: help demo test test-clients test-cross test-distributed test-llm test-lowest test-ml conformance lint bench bench-llm verify
+.PHONY: help demo test test-clients test-cross test-distributed test-llm test-lowest test-ml test-torch-models conformance lint bench bench-llm verify
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
@@ -20,6 +20,7 @@ help:
 	@echo "make test-llm     check language models, SmolLM2 and GPT-2 among them, against transformers"
 	@echo "make test-lowest  run a sample of the tests with the lowest declared version of each dependency"
 	@echo "make test-ml      check exports of scikit-learn, LightGBM and XGBoost against ONNX Runtime"
+	@echo "make test-torch-models   check torch.compile on transformers and timm models against eager PyTorch"
 	@echo "make lint     run ruff, mypy and import-linter"
 	@echo "make verify   check real models against ONNX Runtime"
 	@echo "make bench    race ONNX Runtime and OpenVINO on those models"
@@ -57,6 +58,11 @@ test-lowest: $(LOWEST)/.installed
 
 test-ml: $(VENV)/.installed-test-ml
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m ml tests/frontend/onnx/test_classical_exports.py $(ARGS)
+
+# In an environment of its own, since torchvision decides which PyTorch it gets.
+test-torch-models:
+	$(MAKE) VENV=$(VENV)-torch-models $(VENV)-torch-models/.installed-test-torch-models
+	$(VENV)-torch-models/bin/python -m pytest -m torch_models tests/dynamo $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
