@@ -15,7 +15,6 @@ from tensmith.backends.cpu.kernels.quantised.linear import linear_kernel
 from tensmith.backends.cpu.kernels.quantised.packed_weights import tied_layouts
 from tensmith.backends.cpu.kernels.row_reduction import row_reduction_kernel
 from tensmith.backends.cpu.passes.dot_products import use_bfloat16_dots, use_integer_dots
-from tensmith.backends.cpu.passes.low_precision_weights import keep_low_precision_weights
 from tensmith.backends.cpu.passes.pad_convolutions import pad_thin_convolutions
 from tensmith.backends.cpu.passes.prepare_linear import prepare_linear
 from tensmith.backends.llvm.workers import compile_functions
@@ -27,6 +26,7 @@ from tensmith.compiler.kernels.overwrite import overwrite_element
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.passes.fold_requantisation import fold_requantisation
 from tensmith.compiler.passes.fold_scales import fold_scales
+from tensmith.compiler.passes.low_precision_weights import keep_low_precision_weights
 from tensmith.compiler.vm.program import Contents
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.nodes import Function
@@ -35,10 +35,11 @@ from tensmith.ops.linear import linear
 
 class CpuBackend(Backend):
     def passes(self) -> Sequence[Pass]:
+        rounds = isa_of(self.target).rounds_to_bfloat16  # which is faster for many rows
         return [
             partial(use_integer_dots, target=self.target),
             fold_requantisation,
-            partial(keep_low_precision_weights, target=self.target),
+            *[keep_low_precision_weights] * (not rounds),
             fold_scales,
             partial(use_bfloat16_dots, target=self.target),
             partial(prepare_linear, target=self.target),

@@ -1,11 +1,15 @@
 """The GPU's passes, patterns and templates, each in the order in which it is tried."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from tensmith.backends.cuda.code import artifact_code
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
 from tensmith.backends.cuda.kernels.default import default_kernel, visit
+from tensmith.backends.cuda.kernels.products import product_kernel, product_pattern
 from tensmith.backends.cuda.kernels.routines import routine_kernel
+from tensmith.backends.cuda.passes.half_products import narrow_products, round_products
+from tensmith.backends.cuda.passes.pad_channels import pad_thin_channels
 from tensmith.backends.cuda.ptx import Ptx
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.backend import Backend, Code, Image, Pass
@@ -14,16 +18,23 @@ from tensmith.compiler.kernels.builder import KernelRequest
 from tensmith.compiler.kernels.overwrite import overwrite_element
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.passes.fold_scales import fold_scales
+from tensmith.compiler.passes.low_precision_weights import keep_low_precision_weights
 from tensmith.compiler.vm.program import Contents
 from tensmith.ir.loop.nodes import Function
 
 
 class CudaBackend(Backend):
     def passes(self) -> Sequence[Pass]:
-        return [fold_scales]
+        return [
+            partial(narrow_products, patterns=self.patterns()),
+            keep_low_precision_weights,
+            fold_scales,
+            pad_thin_channels,
+            *[partial(round_products, patterns=self.patterns())] * self.target.bf16_products,
+        ]
 
     def patterns(self) -> Sequence[Pattern]:
-        return ()
+        return (product_pattern,)
 
     def kernel(self, request: KernelRequest) -> GpuBuilder:
         kernel, group = GpuBuilder(request), request.group
@@ -31,6 +42,8 @@ class CudaBackend(Backend):
             routine_kernel(kernel)
         elif group.in_place:
             visit(kernel, group.root.inputs[1].shape, overwrite_element)
+        elif group.product is not None:
+            product_kernel(kernel, group.product)
         else:
             default_kernel(kernel)
         return kernel

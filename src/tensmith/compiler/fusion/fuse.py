@@ -153,7 +153,7 @@ def _stage_reads(group: Group) -> Iterator[tuple[Node, _Use]]:
             node.inputs[0],
             left if group.scores else replace(left, contiguous=left.index[-1], repeated=True),
         )
-        yield node.inputs[1], replace(right, repeated=node.op is not matmul)
+        yield node.inputs[1], replace(right, repeated=node.op is not matmul or "dot" in node.attributes)
     if group.row_reduction:
         full = index_variables(group.row_reduction[-1].shape)
         for node in group.row_reduction:

@@ -10,9 +10,7 @@ from functools import reduce
 
 import numpy as np
 
-from tensmith.backends.cpu.isa import isa_of
 from tensmith.base.dtypes import float32, int8, int32, uint8
-from tensmith.base.target import Target
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.passes.quantised_operands import split_dequantisation
 from tensmith.ir.graph.evaluate import evaluate, static_shape
@@ -26,9 +24,7 @@ from tensmith.ops.products import matmul
 from tensmith.ops.quantization import stored_bits
 
 
-def keep_low_precision_weights(graph: Graph, target: Target) -> Graph:
-    if isa_of(target).rounds_to_bfloat16:  # which is faster for many rows
-        return graph
+def keep_low_precision_weights(graph: Graph) -> Graph:
     weights = find_weights(graph)
 
     def rule(node: Node, original: Node) -> Node | None:
