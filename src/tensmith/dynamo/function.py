@@ -42,10 +42,9 @@ class _Refused(Exception):
 class CompiledFunction:
     """Modules of one class share a graph, so there is a variant for each set of parameters."""
 
-    _boxed_call = True  # PyTorch passes the arguments as one list
-
     def __init__(self, module: Any, weights: Collection[int], settings: Settings) -> None:
         """`weights` are the positions of the arguments that seldom change."""
+        self._boxed_call = True  # PyTorch passes the arguments as one list
         self._module, self._settings = module, settings
         detach_draws(module.graph)
         rebase_strided_views(module.graph)
