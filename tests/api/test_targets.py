@@ -13,7 +13,9 @@ def test_targets_resolve_by_name_and_a_wrong_name_lists_the_choices():
     assert resolve_target("host") == host_target()
     assert resolve_target("aarch64:cortex-a76") is named_targets()["aarch64:cortex-a76"]
     assert resolve_target(LEVELS["x86-64"]) is resolve_target("x86-64")
-    with pytest.raises(UnsupportedError, match=r"unknown target 'arm'; choose from host, x86-64, .*aarch64"):
+    with pytest.raises(
+        UnsupportedError, match=r"unknown target 'arm'; choose from host, cuda, x86-64, .*aarch64"
+    ):
         resolve_target("arm")
 
 

@@ -11,6 +11,7 @@ from functools import partial
 import click
 import numpy as np
 
+from tensmith import __version__
 from tensmith.api.cache import Cache
 from tensmith.api.options import checked_options
 from tensmith.api.targets import opener_on, resolve_target
@@ -59,7 +60,7 @@ def doctor(device: str | None, as_json: bool) -> None:
 def _versions() -> dict[str, object]:
     from importlib.metadata import version
 
-    return {name: version(name) for name in _PACKAGES}
+    return {name: __version__ if name == "tensmith" else version(name) for name in _PACKAGES}
 
 
 def _cpu() -> dict[str, object]:

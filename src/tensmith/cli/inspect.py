@@ -64,8 +64,8 @@ def _describe_artifact(path: Path) -> dict[str, Any]:
         )
         manifest = executable.manifest
     launches: dict[str, Any] = {}
-    if (kernels := manifest.gpu_kernels) is not None:
-        launches["host"] = manifest.target.features[1]
+    if manifest.target.architecture == "cuda":
+        kernels, launches["host"] = manifest.gpu_kernels or (), manifest.target.features[1]
         launches["blocks"] = {x.name: {"threads": x.threads, "shared_bytes": x.shared_bytes} for x in kernels}
     return {
         "target": manifest.target.name,
@@ -80,8 +80,9 @@ def _describe_artifact(path: Path) -> dict[str, Any]:
 def _print_ptx(source: str, kinds: tuple[str, ...], as_json: bool) -> None:
     """It is the one form of a program that an artifact keeps as text."""
     with closing(Artifact(source)) as artifact:
-        if (kernels := artifact.manifest.gpu_kernels) is None or {*kinds} - {"ptx"}:
-            what = "--show" if kernels is None else "--show, apart from ptx,"
+        kernels, has_ptx = artifact.manifest.gpu_kernels or (), "ptx" in artifact.manifest.sections
+        if not has_ptx or {*kinds} - {"ptx"}:
+            what = "--show, apart from ptx," if has_ptx else "--show"
             raise InputError(f"'{source}' is already compiled, so {what} cannot apply: give the ONNX model")
         text = bytes(artifact.section("ptx"))
     modules = ((x.name, text[x.offset : text.index(0, x.offset)].decode(errors="replace")) for x in kernels)

@@ -25,7 +25,7 @@ class SavedModel:
     ) -> None:
         """The artifact decides the kind of device, and `device` only which GPU."""
         with closing(Artifact(path)) as artifact:
-            gpu = device if artifact.manifest.gpu_kernels is not None and device != "cpu" else None
+            gpu = device if artifact.manifest.target.architecture == "cuda" and device != "cpu" else None
         self.compiled = model = load(path, threads=threads, device=gpu)
         model._executable.seed = seed
         with model._executable.artifact() as artifact:

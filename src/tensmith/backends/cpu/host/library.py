@@ -40,7 +40,7 @@ def library_name(path: Path) -> str:
 def export_library(artifact: Artifact, path: Path) -> Path:
     """Gives the header's path."""
     manifest, name = artifact.manifest, library_name(path)
-    if manifest.gpu_kernels is not None:
+    if manifest.target.architecture == "cuda":
         raise UnsupportedError(
             f"a library runs on a CPU, and the model was compiled for {manifest.target.name}; "
             f"save it as a .tsm file, or compile it for a CPU"
