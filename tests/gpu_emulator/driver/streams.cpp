@@ -1,0 +1,201 @@
+// Streams and events. Work runs as late as it may: when the host waits for it, or for work that follows it.
+// So a missing wait reads stale data every time, and not once in a while.
+#include <chrono>
+
+#include "driver/driver.h"
+
+namespace {
+
+constexpr size_t LONGEST_QUEUE = 4096;  // hardware's fills up too
+constexpr Handle PER_THREAD_STREAM = 2;
+
+struct Event : Object {
+    static constexpr Kind KIND = EVENT;
+    bool timed;
+    Position position;
+    std::shared_ptr<double> time_ms;
+    std::shared_ptr<Capture> capture;
+    std::map<const Stream*, u64> captured;
+};
+
+// After a fault, work is dropped.
+void run(Context& context, const Action& action) {
+    if (context.fault || !action) return;
+    auto start = std::chrono::steady_clock::now();
+    try {
+        action();
+    } catch (Result result) {
+        context.fault = result == ERROR_INVALID_VALUE ? ERROR_ILLEGAL_ADDRESS : result;
+    } catch (const std::bad_alloc&) {
+        context.fault = ERROR_OUT_OF_MEMORY;
+    }
+    context.busy_ms += std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+}
+
+void reach(const Position& position) {
+    while (!reached(position)) {
+        Stream& stream = *position.stream;
+        Work work = std::move(stream.queue.front());
+        for (const Position& earlier : work.after) reach(earlier);
+        stream.queue.pop_front();
+        run(*stream.context, work.run);
+        stream.done++;
+    }
+}
+
+void wait_for(const Position& position, Context& context) {
+    value("waits")++;
+    reach(position);
+    trim_pools(context);
+    require(!context.fault, context.fault);
+}
+
+// A loop that polls must end, so each query lets one piece of work run.
+void query(const Position& position) {
+    if (reached(position)) return;
+    reach({position.stream, position.stream->done + 1});
+    throw ERROR_NOT_READY;
+}
+
+std::shared_ptr<Stream> own_stream(Context& context) {
+    auto stream = std::make_shared<Stream>();
+    stream->context = &context;
+    return context.streams.push_back(stream), stream;
+}
+
+void forbid_capture(Stream& stream) {
+    if (stream.capture) invalidate(*stream.capture, ERROR_STREAM_CAPTURE_UNSUPPORTED);
+}
+
+std::shared_ptr<Event> uncaptured_event(Handle handle) {
+    auto event = find<Event>(handle);
+    if (event->capture && !event->capture->ended) invalidate(*event->capture, ERROR_CAPTURED_EVENT);
+    return require(!event->capture), event;
+}
+
+void join_capture(const std::shared_ptr<Stream>& stream, Event& event) {
+    require(!event.capture->ended);
+    if (stream == stream->context->legacy) invalidate(*event.capture, ERROR_STREAM_CAPTURE_IMPLICIT);
+    if (stream->capture && stream->capture != event.capture) invalidate(*stream->capture, ERROR_STREAM_CAPTURE_MERGE);
+    if (!stream->capture) (stream->capture = event.capture)->streams.push_back(stream.get());
+    for (auto [other, count] : event.captured) stream->captured[other] = std::max(stream->captured[other], count);
+}
+
+Result elapsed(const char* name, float* milliseconds, Handle first, Handle second) {
+    return call(name, INITIALISED, [=] {
+        auto start = uncaptured_event(first), end = uncaptured_event(second);
+        require(milliseconds);
+        require(start->timed && end->timed && start->time_ms && end->time_ms && start->context == end->context, ERROR_INVALID_HANDLE);
+        require(reached(start->position) && reached(end->position), ERROR_NOT_READY);
+        *milliseconds = *end->time_ms - *start->time_ms;
+    });
+}
+
+}  // namespace
+
+Position end_of(const std::shared_ptr<Stream>& stream) { return {stream, stream->done + stream->queue.size()}; }
+bool reached(const Position& position) { return !position.stream || position.stream->done >= position.count; }
+
+std::shared_ptr<Stream> find_stream(Handle handle) {
+    if (handle > PER_THREAD_STREAM) return find<Stream>(handle);
+    Context& context = current();
+    if (handle != PER_THREAD_STREAM) return context.legacy ? context.legacy : context.legacy = own_stream(context);
+    static thread_local std::shared_ptr<Stream> own[MOST_DEVICES];
+    auto& stream = own[context.device];
+    return stream.use_count() > 1 ? stream : stream = own_stream(context);
+}
+
+void enqueue(const std::shared_ptr<Stream>& stream, Action action, std::vector<Position> after) {
+    if (stream->capture) {
+        require(!stream->capture->invalid, ERROR_STREAM_CAPTURE_INVALIDATED);
+        stream->capture->actions.push_back(std::move(action));
+        stream->captured[stream.get()]++;
+        return;
+    }
+    Context& context = *stream->context;
+    for (auto& other : context.streams) {
+        if (other == stream || !other->blocking || !stream->blocking || (other != context.legacy && stream != context.legacy)) continue;
+        if (other->capture) invalidate(*other->capture, ERROR_STREAM_CAPTURE_IMPLICIT);
+        if (!other->queue.empty()) after.push_back(end_of(other));
+    }
+    stream->queue.push_back({std::move(action), std::move(after)});
+    if (stream->queue.size() > LONGEST_QUEUE) reach({stream, stream->done + 1});
+}
+
+void synchronize(const std::shared_ptr<Stream>& stream) {
+    forbid_capture(*stream);
+    if (stream == stream->context->legacy) enqueue(stream, nullptr);
+    wait_for(end_of(stream), *stream->context);
+}
+
+// The newest stream goes first, so that work that lacks an order does not get the likely one.
+void drain(Context& context) {
+    for (size_t i = context.streams.size(); i--;) reach(end_of(context.streams[i]));
+    trim_pools(context);
+}
+
+EXPORT Result cuStreamCreate(Handle* handle, u32 flags) {
+    CALL(CONTEXT, {
+        require(flags <= 1);
+        auto stream = create<Stream>(handle);
+        stream->blocking = !flags;
+        std::erase_if(current().streams, [](auto& other) { return other->destroyed && other->queue.empty() && !other->capture; });
+        current().streams.push_back(stream);
+    });
+}
+
+EXPORT Result cuStreamCreateWithPriority(Handle* handle, u32 flags, int) { return cuStreamCreate(handle, flags); }
+
+EXPORT Result cuStreamDestroy_v2(Handle handle) {
+    CALL(INITIALISED, {
+        auto stream = find<Stream>(handle);
+        stream->destroyed = true;
+        if (stream->capture && stream->capture->streams[0] == stream.get()) end_capture(stream->capture);
+        driver.objects.erase(handle);
+    });
+}
+
+EXPORT Result cuStreamSynchronize(Handle handle) { CALL(INITIALISED, { synchronize(find_stream(handle)); }); }
+EXPORT Result cuStreamQuery(Handle handle) { CALL(INITIALISED, { forbid_capture(*find_stream(handle)), query(end_of(find_stream(handle))); }); }
+EXPORT Result cuStreamGetFlags(Handle handle, u32* flags) { CALL(INITIALISED, { require(flags), *flags = !find_stream(handle)->blocking; }); }
+EXPORT Result cuStreamGetCtx(Handle handle, Context** context) { CALL(INITIALISED, { require(context), *context = find_stream(handle)->context; }); }
+
+EXPORT Result cuStreamWaitEvent(Handle stream_handle, Handle event_handle, u32 flags) {
+    CALL(INITIALISED, {
+        auto stream = find_stream(stream_handle);
+        auto event = find<Event>(event_handle);
+        require(!flags);
+        if (event->capture) return join_capture(stream, *event);
+        if (stream->capture && event->position.stream) invalidate(*stream->capture, ERROR_STREAM_CAPTURE_ISOLATION);
+        if (!stream->capture) enqueue(stream, nullptr, {event->position});
+    });
+}
+
+EXPORT Result cuEventCreate(Handle* handle, u32 flags) { CALL(CONTEXT, { require(flags <= 3), create<Event>(handle)->timed = !(flags & 2); }); }
+EXPORT Result cuEventDestroy_v2(Handle handle) { CALL(INITIALISED, { find<Event>(handle), driver.objects.erase(handle); }); }
+EXPORT Result cuEventQuery(Handle handle) { CALL(INITIALISED, { query(uncaptured_event(handle)->position); }); }
+
+EXPORT Result cuEventRecord(Handle event_handle, Handle stream_handle) {
+    CALL(INITIALISED, {
+        auto stream = find_stream(stream_handle);
+        auto event = find<Event>(event_handle);
+        require(event->context == stream->context, ERROR_INVALID_HANDLE);
+        event->capture = stream->capture;
+        event->captured = stream->captured;
+        if (stream->capture) return require(!stream->capture->invalid, ERROR_STREAM_CAPTURE_INVALIDATED);
+        auto time = std::make_shared<double>();
+        enqueue(stream, [time, context = stream->context] { *time = context->busy_ms; });
+        event->time_ms = time;
+        event->position = end_of(stream);
+    });
+}
+
+EXPORT Result cuEventSynchronize(Handle handle) {
+    CALL(INITIALISED, {
+        auto event = uncaptured_event(handle);
+        wait_for(event->position, *event->context);
+    });
+}
+
+EXPORT Result cuEventElapsedTime(float* milliseconds, Handle start, Handle end) { return elapsed(__func__, milliseconds, start, end); }
+EXPORT Result cuEventElapsedTime_v2(float* milliseconds, Handle start, Handle end) { return elapsed(__func__, milliseconds, start, end); }

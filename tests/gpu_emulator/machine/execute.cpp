@@ -1,0 +1,163 @@
+// Runs a launch: one block at a time, and in a block one warp at a time, from barrier to barrier.
+#include "machine/execute.h"
+
+#include <cfenv>
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <numeric>
+
+#include "machine/counts.h"
+
+std::string format(const char* pattern, ...) {
+    va_list arguments;
+    va_start(arguments, pattern);
+    char* text = nullptr;
+    std::string result = vasprintf(&text, pattern, arguments) < 0 ? "" : text;
+    va_end(arguments);
+    free(text);
+    return result;
+}
+
+void poison(void* bytes, u64 size) {
+    for (u64 i = 0; i < size / 2; i++) static_cast<u16*>(bytes)[i] = u16(POISON);
+    if (size % 2) static_cast<u8*>(bytes)[size - 1] = u8(POISON);
+}
+
+static Dim position(u64 index, Dim shape) {
+    return {u32(index % shape.x), u32(index / shape.x % shape.y), u32(index / shape.x / shape.y)};
+}
+
+void fault(const Warp& warp, const Instruction& in, int lane, FaultCode code, const std::string& what) {
+    const Launch& launch = *warp.block->launch;
+    Dim block = warp.block->index, thread = position(warp.index * LANES + lane, launch.block);
+    throw Fault{code, format("kernel %s, PTX line %u, block (%u, %u, %u), thread (%u, %u, %u): %s",
+                             launch.kernel->name.c_str(), in.line, block.x, block.y, block.z, thread.x, thread.y,
+                             thread.z, what.c_str())};
+}
+
+namespace {
+
+// The caller may flush subnormals to zero, and must get its settings back.
+struct DefaultArithmetic {
+    fenv_t saved;
+    DefaultArithmetic() { fegetenv(&saved), fesetenv(FE_DFL_ENV); }
+    ~DefaultArithmetic() { fesetenv(&saved); }
+};
+
+// Visits 0 to size - 1 in some order.
+struct Permutation {
+    u64 size, next, step;
+
+    Permutation(u64 size, Order order, u64& random) : size(size), next(0), step(1) {
+        if (order == Order::Reverse || order == Order::LanesReverse) next = step = size - 1;
+        if (order != Order::Shuffled) return;
+        random = random * 6364136223846793005 + 1442695040888963407;
+        next = (random >> 40) % size;
+        step = (random >> 16) % size;
+        while (std::gcd(step, size) != 1) step++;
+    }
+    u64 take() {
+        u64 taken = next;
+        next = (next + step) % size;
+        return taken;
+    }
+};
+
+u64 preset_value(const Preset& preset, const Launch& launch, u32 warp, u32 lane) {
+    if (preset.special == Special::None) return preset.value;
+    Dim thread = position(warp * LANES + lane, launch.block), block = launch.block, grid = launch.grid;
+    u32 own = 1u << lane, below = own - 1;
+    const u32 values[] = {0,      thread.x, thread.y, thread.z,    block.x,        block.y, block.z,
+                          grid.x, grid.y,   grid.z,   lane,        warp,           own,     below,
+                          below | own, ~(below | own), ~below, launch.dynamic_shared, 0, 0, 0};
+    return values[int(preset.special)];
+}
+
+void fill_presets(Warp& warp, const Launch& launch) {
+    for (const Preset& preset : launch.kernel->presets) {
+        if (preset.wide) EACH_LANE(lane) warp.at<u64>(preset.reg)[lane] = preset.value;
+        else EACH_LANE(lane) warp.at<u32>(preset.reg)[lane] = preset_value(preset, launch, warp.index, lane);
+    }
+}
+
+void start_block(Block& block, const std::vector<Preset>& block_indices) {
+    poison(block.shared.bytes, block.shared.size);
+    const u32 index[] = {block.index.x, block.index.y, block.index.z};
+    for (Warp& warp : block.warps) {
+        warp.alive = warp.launched;
+        warp.groups[0] = {0, warp.launched, false};
+        warp.group_count = 1;
+        warp.barrier = -1;
+        warp.copies.clear();
+        memset(warp.committed, 0, sizeof warp.committed);
+        poison(warp.local, LANES * block.launch->kernel->local_bytes);
+        for (const Preset& preset : block_indices) {
+            u32 *reg = warp.at<u32>(preset.reg), value = index[int(preset.special) - int(Special::CtaidX)];
+            EACH_LANE(lane) reg[lane] = value;
+        }
+    }
+    for (Barrier& barrier : block.barriers) barrier = {};
+}
+
+void run_block(Block& block, Order order, u64& random) {
+    Turn turn{order};
+    for (;;) {
+        // A warp that a barrier releases sits out this round, so that the order decides who goes first.
+        u32 ready = 0;
+        const Warp* waiting = nullptr;
+        for (const Warp& warp : block.warps) {
+            if (warp.barrier >= 0) waiting = &warp;
+            else if (warp.alive) ready |= 1u << warp.index;
+        }
+        if (!ready && !waiting) return;
+        if (!ready) {
+            const Barrier& barrier = block.barriers[waiting->barrier];
+            fault(*waiting, *barrier.instruction, 0, LAUNCH_FAILED,
+                  format("divergent barrier: only %u threads reach it", barrier.arrived));
+        }
+        Permutation warps(block.warps.size(), order, random);
+        for (u64 i = 0; i < warps.size; i++)
+            if (u64 index = warps.take(); ready >> index & 1) run_warp(block.warps[index], turn);
+    }
+}
+
+}  // namespace
+
+void execute(const Launch& launch, const Checks& checks, std::string* report_to) {
+    const Kernel& kernel = *launch.kernel;
+    DefaultArithmetic arithmetic;
+    u32 threads = launch.block.size(), warps = (threads + LANES - 1) / LANES;
+    u64 shared_bytes = launch.dynamic_shared ? kernel.dynamic_shared_start + launch.dynamic_shared : kernel.static_shared;
+    u64 warp_bytes = kernel.register_bytes + round_up(LANES * u64(kernel.local_bytes), 64);
+    u64 total = warps * warp_bytes + round_up(shared_bytes + 1, 64);
+    std::unique_ptr<u8, void (*)(void*)> storage(static_cast<u8*>(aligned_alloc(64, total)), free);
+    std::unique_ptr<Counts, void (*)(Counts*)> counts(report_to ? start_counts(launch) : nullptr, discard);
+    poison(storage.get(), warps * warp_bytes);
+
+    Block block{&launch, {}, std::vector<Warp>(warps), {SHARED_START, shared_bytes, storage.get() + warps * warp_bytes}};
+    block.counts = counts.get();
+    for (u32 index = 0; index < warps; index++) {
+        Warp& warp = block.warps[index];
+        warp.registers = storage.get() + index * warp_bytes;
+        warp.local = warp.registers + kernel.register_bytes;
+        warp.index = index;
+        warp.block = &block;
+        warp.launched = threads - index * LANES >= LANES ? ALL_LANES : (1u << threads % LANES) - 1;
+        fill_presets(warp, launch);
+    }
+    std::vector<Preset> block_indices;
+    for (const Preset& preset : kernel.presets)
+        if (preset.special >= Special::CtaidX) block_indices.push_back(preset);
+
+    u64 random = checks.seed;
+    Permutation blocks(launch.grid.size(), checks.order, random);
+    for (u64 i = 0; i < blocks.size; i++) {
+        block.index = position(blocks.take(), launch.grid);
+        start_block(block, block_indices);
+        run_block(block, checks.order, random);
+        if (counts) count_block_end(*counts);
+    }
+    if (counts) *report_to += report(*counts);
+}
