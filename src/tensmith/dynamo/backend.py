@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from tensmith.base.errors import InputError, UnsupportedError
 from tensmith.dynamo.fallback import report
 from tensmith.dynamo.function import CompiledFunction
+from tensmith.dynamo.gpu import device_among
 from tensmith.dynamo.overlaps import Overlaps
 from tensmith.dynamo.randomness import without_random
 from tensmith.dynamo.settings import Settings, checked_settings
@@ -25,11 +26,14 @@ def compile_fx(
     module: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """`mode` chooses among Inductor's settings, and means nothing here."""
-    settings = checked_settings(options or {})
     values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-    devices = {x.device.type for x in values if torch.is_tensor(x) and (x.ndim or not x.is_cpu)}
-    if devices and "cpu" not in devices:
-        return _in_pytorch(module, f"its tensors are on {', '.join(sorted(devices))}", settings)
+    devices = {x.device for x in values if torch.is_tensor(x) and (x.ndim or not x.is_cpu)}
+    try:
+        settings = checked_settings(options or {}, device_among(devices))
+    except UnsupportedError as error:  # it cannot use the GPU, or else an option is at fault and raises again
+        return _in_pytorch(module, str(error), checked_settings(options or {}))
+    if devices and torch.device(settings.device) not in devices:
+        return _in_pytorch(module, f"its tensors are on {', '.join(sorted(map(str, devices)))}", settings)
     if reason := unsafe_write(module.graph):
         return _in_pytorch(module, reason, settings)
     try:

@@ -14,6 +14,7 @@ from torch.fx import map_arg
 
 from tensmith.dynamo.checksums import Snapshot, checksum_model
 from tensmith.dynamo.fallback import name_of, report
+from tensmith.dynamo.gpu import GpuRegion, nodes_elsewhere
 from tensmith.dynamo.nodes import is_item, value_of
 from tensmith.dynamo.partition import Partition
 from tensmith.dynamo.randomness import detach_draws
@@ -54,7 +55,7 @@ class CompiledFunction:
         self._summer = checksum_model(settings.threads) if settings.reads_contents and self._static else None
         if self._summer:
             weakref.finalize(self, self._summer.close).atexit = False
-        self._refused: dict[Any, str] = {}
+        self._refused = nodes_elsewhere(module.graph, settings.device)
         self._reported: set[str] = set()
         self._variants: dict[tuple[int, ...], _Variant] = {}
         self._lock = threading.Lock()
@@ -98,9 +99,12 @@ class CompiledFunction:
 
         def compile_region(subgraph: Subgraph) -> tuple[Callable[..., Any], Sequence[str]]:
             own = {name: weights[name] for name in subgraph.operands if name in weights}
+            traced, settings = replace(subgraph.traced, weights=own), self._settings
             try:
-                region = Region(
-                    replace(subgraph.traced, weights=own), self._settings.options, self._settings.threads
+                region = (
+                    Region(traced, settings.options, settings.threads)
+                    if settings.device == "cpu"
+                    else GpuRegion(traced, settings.options, settings.device)
                 )
             except Exception as error:
                 if not self._settings.fallback:

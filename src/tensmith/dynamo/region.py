@@ -22,7 +22,7 @@ class Region:
         weakref.finalize(self, self.model.close).atexit = False
         examples = traced.examples
         self.inputs = [info.name for info in self.model.inputs]
-        self._feeders = [_feeder(examples[info.name], len(info.shape)) for info in self.model.inputs]
+        self._feeders = [feeder(examples[info.name], len(info.shape)) for info in self.model.inputs]
 
     def run(self, *operands: Any) -> list[Any]:
         """Takes a value for each of `inputs`, and gives contiguous tensors."""
@@ -32,7 +32,7 @@ class Region:
         return [x.tensor if type(x) is TorchTensor else tensor_of(x).clone() for x in results]
 
 
-def _feeder(example: Any, rank: int) -> Callable[[Any], object]:
+def feeder(example: Any, rank: int) -> Callable[[Any], object]:
     if not torch.is_tensor(example):
         return _extent if rank else lambda number: number
     return _resolved if example.is_neg() or example._is_zerotensor() else _dense

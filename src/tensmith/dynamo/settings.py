@@ -24,9 +24,10 @@ class Settings:
     reads_contents: bool  # of packed weights, at each call
     rounds_weights: bool
     fallback: bool
+    device: str = "cpu"  # or such as "cuda:0"
 
 
-def checked_settings(options: Mapping[str, Any]) -> Settings:
+def checked_settings(options: Mapping[str, Any], device: str = "cpu") -> Settings:
     given: dict[str, Any] = {**_DEFAULTS, **options}
     if unknown := given.keys() - _DEFAULTS.keys():
         raise InputError(f"unknown options {sorted(unknown)}; choose from {', '.join(_DEFAULTS)}")
@@ -34,10 +35,12 @@ def checked_settings(options: Mapping[str, Any]) -> Settings:
         raise InputError(f"check_weights must be 'contents' or 'version', not {check!r}")
     if not isinstance(fallback := given["fallback"], bool):
         raise InputError(f"fallback must be True or False, not {fallback!r}")
+    target = "host" if device == "cpu" else "cuda"
     return Settings(
-        checked_options(None, "host", given["precision"], given["tuning"]),
+        checked_options(None, target, given["precision"], given["tuning"], device=device),
         checked_threads(given["threads"]),
         check == "contents",
         given["precision"] != "exact",
         fallback,
+        device,
     )

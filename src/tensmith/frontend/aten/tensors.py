@@ -23,7 +23,8 @@ def part_dtype(dtype: Any) -> DType:
 
 
 def array_of(tensor: Any) -> NDArray[Any]:
-    """A complex tensor has its parts along one more axis."""
+    """A complex tensor has its parts along one more axis. One on a GPU is copied."""
+    tensor = tensor.cpu() if tensor.is_cuda else tensor
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         raise UnsupportedError(
             f"only dense CPU tensors are supported, not {tensor.layout} on {tensor.device}"
