@@ -36,10 +36,6 @@ class _Variant:
     owners: list[weakref.ref[Any]]
 
 
-class _Refused(Exception):
-    """A region did not compile, and its nodes that are to blame have been noted."""
-
-
 class CompiledFunction:
     """Modules of one class share a graph, so there is a variant for each set of parameters."""
 
@@ -96,47 +92,50 @@ class CompiledFunction:
 
     def _build(self, weights: dict[str, Any]) -> Callable[..., Any]:
         """Each failure leaves more to PyTorch, until all the rest compiles."""
+        graph, settings = self._module.graph, self._settings
+        suspects: list[Any] = []
 
-        def compile_region(subgraph: Subgraph) -> tuple[Callable[..., Any], Sequence[str]]:
+        def compile_region(subgraph: Subgraph) -> Region | GpuRegion:
+            suspects[:] = subgraph.members
             own = {name: weights[name] for name in subgraph.operands if name in weights}
-            traced, settings = replace(subgraph.traced, weights=own), self._settings
-            try:
-                region = (
-                    Region(traced, settings.options, settings.threads)
-                    if settings.device == "cpu"
-                    else GpuRegion(traced, settings.options, settings.device)
-                )
-            except Exception as error:
-                if not self._settings.fallback:
-                    raise
-                self._blame(subgraph, error)
-                raise _Refused from error
-            return region.run, region.inputs
+            traced = replace(subgraph.traced, weights=own)
+            region = (
+                Region(traced, settings.options, settings.threads)
+                if settings.device == "cpu"
+                else GpuRegion(traced, settings.options, settings.device)
+            )
+            suspects.clear()
+            return region
 
         while True:
-            partition = Partition(self._module.graph, self._refused)
+            partition = Partition(graph, self._refused)
             reasons = {name_of(node): reason for node, reason in partition.fallbacks.items()}
-            if not self._settings.fallback:
+            if not settings.fallback:
                 report(reasons, allowed=False)
             try:
                 run = stitched(self._module, partition, compile_region)
-            except _Refused:
+            except Exception as error:
+                compiled = [node for node, stage in partition.stages.items() if stage % 2]
+                if not (settings.fallback and self._blame(suspects or compiled, error)):
+                    raise
+                suspects.clear()
                 continue
             report({name: why for name, why in reasons.items() if name not in self._reported}, allowed=True)
             self._reported.update(reasons)
             return run
 
-    def _blame(self, subgraph: Subgraph, error: Exception) -> None:
-        """The node that the error names, and those like it, or else the whole region."""
-        nodes, name = self._module.graph.nodes, getattr(error, "node_name", None)
+    def _blame(self, suspects: Sequence[Any], error: Exception) -> bool:
+        """Refuse the node that the error names and those like it, or else all `suspects`. Was any new?"""
+        nodes, name, count = self._module.graph.nodes, getattr(error, "node_name", None), len(self._refused)
         guilty = next((node for node in nodes if node.name == name), None)
         if guilty is not None and is_item(guilty):
             guilty = guilty.args[0]
         if guilty is None or guilty in self._refused:
-            self._refused |= dict.fromkeys(subgraph.members, f"its region did not compile: {error!r}")
+            self._refused |= dict.fromkeys(suspects, f"its region did not compile: {error!r}")
         else:
             alike = (node for node in nodes if node.target is guilty.target and _form(node) == _form(guilty))
             self._refused |= dict.fromkeys(alike, str(error).partition("): ")[2])
+        return len(self._refused) > count
 
 
 def _form(node: Any) -> str:

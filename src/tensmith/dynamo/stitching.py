@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
 import torch
@@ -11,15 +11,16 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from tensmith.dynamo import nodes
+from tensmith.dynamo.gpu import GpuRegion
 from tensmith.dynamo.layouts import dense_order, fills_storage, from_parts, is_row_major, parts_of, restrided
 from tensmith.dynamo.nodes import value_of
 from tensmith.dynamo.partition import Partition
 from tensmith.dynamo.randomness import blank
+from tensmith.dynamo.region import Region
 from tensmith.dynamo.subgraphs import Subgraph, extract
 from tensmith.frontend.aten.sizes import SYMBOLIC
 
-# Gives a region's function, and the names of the inputs that it is to be called with.
-CompileRegion: TypeAlias = Callable[[Subgraph], tuple[Callable[..., Any], Sequence[str]]]
+CompileRegion: TypeAlias = Callable[[Subgraph], Region | GpuRegion]
 
 
 def stitched(module: Any, partition: Partition, compile_region: CompileRegion) -> Callable[..., Any]:
@@ -71,8 +72,9 @@ class _Writer:
         return self._numbers[expression]
 
     def call_region(self, subgraph: Subgraph, compile_region: CompileRegion) -> None:
-        function, names = compile_region(subgraph)
-        call = self.graph.call_function(function, tuple(self._operand(subgraph, name) for name in names))
+        region = compile_region(subgraph)
+        operands = tuple(self._operand(subgraph, name) for name in region.inputs)
+        call = self.graph.call_function(region.run, operands)
         results = [
             self.graph.call_function(operator.getitem, (call, n)) for n in range(len(subgraph.results))
         ]

@@ -35,7 +35,7 @@ def extract(module: Any, partition: Partition, members: Sequence[Any], readers: 
     def copy(node: Any) -> Any:
         if node not in copies:
             if nodes.is_arithmetic(node):  # the importer reads its expression, and not its operands
-                copies[node] = graph.create_node("call_function", node.target, name=node.name)
+                copies[node] = graph.create_node("call_function", int, name=node.name)
                 copies[node].meta["val"] = value_of(node)
             else:
                 copies[node] = graph.node_copy(node, copy)

@@ -25,6 +25,7 @@ def unsafe_write(graph: Any) -> str | None:
     windows: set[Any] = set()  # views that were taken through an `unfold`
     inputs = [x for node in graph.find_nodes(op="placeholder") if _is_dense(x := _example(node))]
     partial = [x for x in inputs if not fills_storage(x)]
+    written: list[Any] = []  # of those
     for node in graph.nodes:
         if not node.op.startswith("call") or not node.args or not isinstance(node.args[0], torch.fx.Node):
             continue
@@ -33,7 +34,9 @@ def unsafe_write(graph: Any) -> str | None:
             return "it writes through unfold, and all between the windows would be lost"
         if _name(node) == "unfold" or (operand in windows and _share(results, _example(operand))):
             windows.add(node)
-        if _name(node) == "as_strided" and any(_share(results, x) and _was_written(x) for x in partial):
+        if _writes(node):
+            written += [x for x in partial if _share([x], _example(operand))]
+        if _name(node) == "as_strided" and _share(results, written):
             return "as_strided reaches around an input that it writes"
     return None
 
@@ -73,10 +76,6 @@ def _name(node: Any) -> str:
 
 def _writes(node: Any) -> bool:
     return node.target in _AUGMENTED or _name(node).endswith("_") or bool(node.kwargs.get("inplace"))
-
-
-def _was_written(example: Any) -> bool:
-    return bool(example.is_inference() or example._version)
 
 
 def _is_dense(value: Any) -> bool:

@@ -22,19 +22,6 @@ from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, constant, escape, placeholder
 from tensmith.ops.movement import inverse, same_shape, transpose
 
-# Their decompositions would hide them from the kernels and compositions that Tensmith has for them.
-_KEPT_WHOLE = re.compile(
-    r"linear|matmul|scaled_dot_product_attention|_scaled_dot_product_flash_attention_for_cpu|silu|softplus"
-    r"|_?upsample_(nearest(_exact)?|linear|bilinear|trilinear|bicubic)[123]d"
-)
-
-
-def without_kept(table: Any) -> Any:
-    """A table of decompositions, less those of the operators that are converted whole."""
-    for target in [each for each in table if _KEPT_WHOLE.fullmatch(each.__name__.partition(".")[0])]:
-        del table[target]
-    return table
-
 
 @dataclass(frozen=True)
 class Traced:
