@@ -39,3 +39,11 @@ def published_minilm() -> Path:
         if os.environ.get("CI"):
             raise
         pytest.skip(f"MiniLM cannot be downloaded: {type(error).__name__}")
+
+
+@pytest.fixture
+def gpu(monkeypatch: pytest.MonkeyPatch) -> Iterator[str]:
+    """A GPU's name: if there are several, not the default, so that a `device` which is dropped shows."""
+    from tests.gpus import with_gpus
+
+    yield from with_gpus(monkeypatch)

@@ -88,6 +88,54 @@ def random_case(seed):
     for place in reversed(range(len(stages))):
         _place(rng, stages[place], stages[place + 1 :])
         _shape_loops(rng, stages[place])
+    return schedule, inputs, oracle, _cases(rng, seed, inputs)
+
+
+def random_gpu_case(seed):
+    """Likewise, with blocks and threads. Each other stage is inlined, whole, or a tile of fixed size."""
+    rng = random.Random(seed)
+    fixed = {name: rng.choice([1, 2, 5, 8, 12, 17, 33]) for name in "mkn"}
+    inputs, tensors, oracle = PIPELINES[seed % len(PIPELINES)](fixed.get)
+    schedule = te.Schedule(tensors[-1])
+    stages = [schedule[tensor] for tensor in tensors]
+    stages.insert(0, schedule.cache_read(rng.choice(inputs), stages[0]))
+    for place in reversed(range(len(stages))):
+        stage, loops = stages[place], [loop for other in stages[place + 1 :] for loop in other.loops]
+        if loops and rng.random() < 0.2:
+            stage.inline()
+            continue
+        outermost_first = sorted(loops, key=lambda loop: loop.stage.loops.index(loop) + 3 * rng.random())
+        for loop in outermost_first if rng.random() < 0.85 else ():
+            with contextlib.suppress(te.ScheduleError):
+                stage.compute_at(loop)
+                _shape_loops(rng, stage)
+                break
+        else:
+            _bind_loops(rng, stage)
+    return schedule, inputs, oracle, _cases(rng, seed, inputs)[:1]
+
+
+def _bind_loops(rng, stage):
+    parts = [
+        stage.split(x, rng.choice([2, 3, 4, 8]), rng.choice(["cut", "shift"][: 2 - x.reduces]))
+        for x in stage.loops
+    ]
+    outer = [first for first, _ in parts if not first.reduces]
+    blocks = rng.sample(outer, rng.randint(0, len(outer)))
+    rest = [loop for loop in stage.loops if loop not in blocks]
+    stage.reorder(*blocks, *(order := rng.sample(rest, len(rest))))
+    for loop in blocks:
+        stage.bind(loop, "block")
+    inner = [second for _, second in parts if not second.reduces]
+    for loop in rng.sample(inner, rng.randint(not blocks, len(inner))):
+        stage.bind(loop, "thread")
+    for mark, loop in [(stage.vectorize, order[-1]), (stage.unroll, rng.choice(parts)[1])]:
+        if rng.random() < 0.4:
+            with contextlib.suppress(te.ScheduleError):
+                mark(loop)
+
+
+def _cases(rng, seed, inputs):
     cases = []
     for choices in ([0, 1, 3], [1, 7, 9], [16, 19, 32]):
         sizes = {name: rng.choice(choices) for name in "mkn"}
@@ -95,7 +143,7 @@ def random_case(seed):
         cases.append(
             [np.random.default_rng(seed).standard_normal(shape).astype("float32") for shape in shapes]
         )
-    return schedule, inputs, oracle, cases
+    return cases
 
 
 def _place(rng, stage, later):
