@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := $(VENV)/bin
 LOWEST := $(VENV)-lowest
 
-.PHONY: help demo test test-clients test-cross test-distributed test-llm test-lowest test-ml test-torch-models conformance lint bench bench-llm verify
+.PHONY: help demo test test-clients test-cross test-distributed test-llm test-lowest test-ml test-torch-models conformance lint gpu-check bench bench-llm verify
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
@@ -22,6 +22,7 @@ help:
 	@echo "make test-ml      check exports of scikit-learn, LightGBM and XGBoost against ONNX Runtime"
 	@echo "make test-torch-models   check torch.compile on transformers and timm models against eager PyTorch"
 	@echo "make lint     run ruff, mypy and import-linter"
+	@echo "make gpu-check    on a machine with a GPU: test there, and race PyTorch, in eight minutes"
 	@echo "make verify   check real models against ONNX Runtime"
 	@echo "make bench    race ONNX Runtime and OpenVINO on those models"
 	@echo "make bench-llm    race llama.cpp at generating text"
@@ -69,6 +70,14 @@ lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Such a machine may have no network, so any Python that has the packages is used as it is.
+GPU_PYTHON ?= $(shell for python in $(BIN)/python $(PYTHON); do \
+	$$python scripts/has_extra.py gpu-check 2>/dev/null && echo $$python && break; done)
+
+gpu-check:
+	$(if $(GPU_PYTHON),,$(MAKE) $(VENV)/.installed-gpu-check)
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu $(ARGS)
 
 verify: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.verify $(ARGS)
