@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := $(VENV)/bin
 LOWEST := $(VENV)-lowest
 
-.PHONY: help demo test test-clients test-cross test-distributed test-llm test-lowest test-ml test-torch-models conformance lint gpu-check bench bench-llm verify
+.PHONY: help demo test test-clients test-cross test-distributed test-llm test-lowest test-ml test-opinfo test-torch-models conformance lint gpu-check bench bench-llm verify
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
@@ -20,6 +20,7 @@ help:
 	@echo "make test-llm     check language models, SmolLM2 and GPT-2 among them, against transformers"
 	@echo "make test-lowest  run a sample of the tests with the lowest declared version of each dependency"
 	@echo "make test-ml      check exports of scikit-learn, LightGBM and XGBoost against ONNX Runtime"
+	@echo "make test-opinfo  run PyTorch's samples of its operators through torch.compile, against eager"
 	@echo "make test-torch-models   check torch.compile on transformers and timm models against eager PyTorch"
 	@echo "make lint     run ruff, mypy and import-linter"
 	@echo "make gpu-check    on a machine with a GPU: test there, and race PyTorch, in eight minutes"
@@ -59,6 +60,9 @@ test-lowest: $(LOWEST)/.installed
 
 test-ml: $(VENV)/.installed-test-ml
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m ml tests/frontend/onnx/test_classical_exports.py $(ARGS)
+
+test-opinfo: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.frontend.aten.opinfo $(ARGS)
 
 # In an environment of its own, since torchvision decides which PyTorch it gets.
 test-torch-models:
