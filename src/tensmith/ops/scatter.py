@@ -25,7 +25,7 @@ _LANES = 8
 
 
 def _same_type(
-    x: Tensor, updates: Tensor, rows: Tensor, *, combiner: Combiner | None, axes: int
+    x: Tensor, updates: Tensor, rows: Tensor, *order: Tensor, combiner: Combiner | None, axes: int
 ) -> TensorType:
     require(x.dtype is updates.dtype, "the types of the data and the updates differ")
     return TensorType(x.dtype, x.shape)
@@ -33,8 +33,11 @@ def _same_type(
 
 @routine(_same_type)
 def update_rows(kernel: Loops, node: Node) -> None:
-    """Combine each row of the updates into the row that is `checked` for it, of `x` taken as a matrix."""
-    b, (x, updates, rows), combiner = kernel.b, node.inputs, node.attributes["combiner"]
+    """Combine each row of the updates into the row that is `checked` for it, of `x` taken as a matrix.
+
+    A back end may add the `order` that sorts the rows, which changes no result.
+    """
+    b, (x, updates, rows, *_), combiner = kernel.b, node.inputs, node.attributes["combiner"]
     height, width = product(x.shape[: node.attributes["axes"]]), updates.shape[1]
     column = variable("column", width) if width != 1 else 0
 

@@ -4,16 +4,23 @@ from collections.abc import Sequence
 from functools import partial
 
 from tensmith.backends.cuda.code import artifact_code
+from tensmith.backends.cuda.gpus import gpu_of
+from tensmith.backends.cuda.kernels.attention.flash import attention_kernel
+from tensmith.backends.cuda.kernels.attention.pattern import flash_pattern
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
 from tensmith.backends.cuda.kernels.default import default_kernel, visit
 from tensmith.backends.cuda.kernels.products import product_kernel, product_pattern
 from tensmith.backends.cuda.kernels.routines import routine_kernel
+from tensmith.backends.cuda.kernels.row_reduction import row_reduction_kernel
+from tensmith.backends.cuda.kernels.scatter import scatter_kernel
 from tensmith.backends.cuda.passes.half_products import narrow_products, round_products
 from tensmith.backends.cuda.passes.pad_channels import pad_thin_channels
+from tensmith.backends.cuda.passes.parallel_routines import parallel_routines
 from tensmith.backends.cuda.ptx import Ptx
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.backend import Backend, Code, Image, Pass
 from tensmith.compiler.fusion.claims import Pattern
+from tensmith.compiler.fusion.patterns import row_reduction_pattern
 from tensmith.compiler.kernels.builder import KernelRequest
 from tensmith.compiler.kernels.overwrite import overwrite_element
 from tensmith.compiler.observer import Observer
@@ -21,6 +28,7 @@ from tensmith.compiler.passes.fold_scales import fold_scales
 from tensmith.compiler.passes.low_precision_weights import keep_low_precision_weights
 from tensmith.compiler.vm.program import Contents
 from tensmith.ir.loop.nodes import Function
+from tensmith.ops.scatter import update_rows
 
 
 class CudaBackend(Backend):
@@ -31,19 +39,26 @@ class CudaBackend(Backend):
             fold_scales,
             pad_thin_channels,
             *[partial(round_products, patterns=self.patterns())] * self.target.bf16_products,
+            partial(parallel_routines, gpu=gpu_of(self.target)),
         ]
 
     def patterns(self) -> Sequence[Pattern]:
-        return (product_pattern,)
+        return partial(flash_pattern, self.target), product_pattern, row_reduction_pattern
 
     def kernel(self, request: KernelRequest) -> GpuBuilder:
         kernel, group = GpuBuilder(request), request.group
-        if group.root.is_routine:
+        if group.root.op is update_rows:
+            scatter_kernel(kernel)
+        elif group.root.is_routine:
             routine_kernel(kernel)
         elif group.in_place:
             visit(kernel, group.root.inputs[1].shape, overwrite_element)
+        elif group.scores is not None:
+            attention_kernel(kernel)
         elif group.product is not None:
             product_kernel(kernel, group.product)
+        elif group.row_reduction:
+            row_reduction_kernel(kernel)
         else:
             default_kernel(kernel)
         return kernel

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from tensmith.backends.cuda.gpus import MOST_THREADS, VECTOR_BYTES, WARP
 from tensmith.backends.cuda.kernels.builder import BLOCK_THREADS, LARGE, GpuBuilder
 from tensmith.backends.cuda.kernels.team import Team
+from tensmith.backends.cuda.kernels.transpose import find_transpose, transpose_kernel
 from tensmith.compiler.kernels.accesses import fuse_contiguous, reduction_axes
 from tensmith.ir.expr.formula import Guard
 from tensmith.ir.expr.index import Index, Shape, unflatten
@@ -33,7 +34,10 @@ def default_kernel(kernel: GpuBuilder) -> None:
 
     schedule, offsets = fuse_contiguous(kernel, Schedule.over(root.shape), body)
     if (size := _team_size(kernel, schedule, offsets)) == 1:
-        _emit(kernel, schedule, offsets, body)
+        if plan := find_transpose(kernel, schedule, offsets):
+            transpose_kernel(kernel, plan)
+        else:
+            _emit(kernel, schedule, offsets, body)
         return
     with kernel.each_thread(root.size, size) as position:
         team, index = Team(kernel, size), unflatten(position, root.shape)

@@ -1,22 +1,38 @@
-"""Runs a routine that has no template here as the CPU does, with one thread for each of its tasks."""
+"""Routines that are written for a GPU. Any other runs as on the CPU, with a thread for each of its tasks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 
 from tensmith.backends.cuda.gpus import VECTOR_BYTES, WARP
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
 from tensmith.base.dtypes import DType, uint8
 from tensmith.ir.expr.scalar import expr
 from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum, round_up
+from tensmith.ir.graph.node import Node, Op
+from tensmith.ir.graph.types import TensorType
 from tensmith.ir.loop.builder import Array
+from tensmith.ops.routine import routine
 
 _MOST_SCRATCH_BYTES = 256 << 20  # of all threads, unless one needs more. Each then takes several tasks
+
+
+class _GpuRoutine(Op):
+    """Its kernel is given the `GpuBuilder` itself."""
+
+
+def gpu_routine(type_rule: Callable[..., TensorType]) -> Callable[[Callable[[GpuBuilder, Node], None]], Op]:
+    """Like `routine`, for an operator that only this back end's passes apply."""
+    return lambda build: _GpuRoutine(**vars(routine(type_rule)(cast(Any, build))))
 
 
 def routine_kernel(kernel: GpuBuilder) -> None:
     """A routine asks for scratch at any point, so a first run on a spare builder finds how much."""
     root = kernel.group.root
     assert root.op is not None and root.op.kernel is not None
+    if isinstance(root.op, _GpuRoutine):
+        root.op.kernel(kernel, node=root)
+        return
     root.op.kernel(probe := _Tasks(kernel.spare(), 1, 0), node=root)
     count, scratch = probe.count, probe.scratch_bytes
     threads = (

@@ -22,10 +22,10 @@ def across_warp(b: Builder, combiner: Combiner, value: Expr, lanes: int = WARP) 
 
 
 class Team:
-    """A warp, or the whole block. Its size is a power of two, and all its threads make each call."""
+    """Up to a warp, or the whole block. Its size is a power of two, and all its threads make each call."""
 
     def __init__(self, kernel: GpuBuilder, size: int) -> None:
-        assert size in (WARP, kernel.threads)
+        assert size <= WARP or size == kernel.threads
         self._kernel, self.size, self.rank = kernel, size, kernel.thread % size
         self._is_reducing = False
 
@@ -41,8 +41,8 @@ class Team:
     def combine(self, combiner: Combiner, value: Expr) -> Expr:
         """Every thread gets the result."""
         b, warps = self._kernel.b, self.size // WARP
-        value = across_warp(b, combiner, value)
-        if warps == 1:
+        value = across_warp(b, combiner, value, min(self.size, WARP))
+        if warps <= 1:
             return value
         totals = self._kernel.shared_memory(value.dtype, warps)
         with b.if_(equal(self.rank % WARP, 0)):

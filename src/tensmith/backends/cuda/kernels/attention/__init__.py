@@ -1,0 +1,1 @@
+"""Flash attention, on tensor cores or in exact float32."""
