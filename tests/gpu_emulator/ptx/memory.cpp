@@ -99,8 +99,9 @@ template <u32 SIZE> void start_copy(Warp& warp, const Instruction& in) {
     locate(warp, in, 0, Space::Shared, s32(in.value), SIZE, Access::Write, copy.target);
     const u64 poisoned[] = {POISON, POISON};
     for (int lane = 0; lane < LANES; lane++) memcpy(copy.target[lane], poisoned, SIZE);
-    if (!(warp.active = reading)) return;
-    locate(warp, in, 1, Space::Global, in.value >> 32, SIZE, Access::Read, copy.source, copy.source_size);
+    warp.active = reading;
+    if (reading) locate(warp, in, 1, Space::Global, in.value >> 32, SIZE, Access::Read, copy.source, copy.source_size);
+    warp.active = active;
 }
 
 void commit_copies(Warp& warp, const Instruction&) {
