@@ -14,6 +14,7 @@ from tensmith import te
 from tests import gpu_emulator
 from tests.compiler.harness import assert_close
 from tests.te.random_schedules import random_gpu_case
+from tests.test_docs import BLOCK, DOCS
 
 SM_80 = "cuda:sm_80"
 # 131 has a mask that LLVM finds to be constant. 110 is rightly refused: a thread's tile is too large.
@@ -116,6 +117,17 @@ def test_a_tiled_matmul_is_right_at_ragged_sizes(gpu, tile):
         for sizes in [(32, 16, 32), (37, 21, 19), (1, 1, 1), (3, 0, 5), (0, 4, 4)]:
             a, b = operands(*sizes)
             assert_close(matmul(a, b), a.astype(float) @ b)
+
+
+@pytest.mark.cuda
+def test_the_documented_matmul_is_right(gpu, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks, names = [code for code, _ in BLOCK.findall((DOCS / "tensor-expressions.md").read_text())], {}
+    for mark in ("def check(", ".bind("):
+        exec(next(code for code in blocks if mark in code), names)
+    a, b = operands(70, 35, 65)
+    with te.build(names["schedule"], [names["A"], names["B"]], target="cuda") as matmul:
+        assert_close(matmul(a, b), a.astype(float) @ b)
 
 
 @pytest.mark.cuda
