@@ -17,7 +17,8 @@ from onnx.backend.test.case.node import collect_testcases
 from tensmith.base.errors import UnsupportedError
 from tests.frontend.onnx.models import assert_same, compiled, folded, imported, with_constants
 
-LEAST_IMPORTED = 2135
+LEAST_IMPORTED = 2173
+REFUSED = re.compile(r"test_(adagrad|adam|image_decoder|momentum|nesterov)(_.*)?")
 ONE_IN = 1 if os.environ.get("TENSMITH_CONFORMANCE") == "all" else 18
 
 # The outputs are one draw of NumPy's generator.
@@ -92,8 +93,9 @@ def _imports(model):
 
 
 @pytest.mark.skipif(ONE_IN > 1, reason="part of `make conformance`")
-def test_enough_cases_are_imported_with_their_inputs_as_they_are():
-    assert sum(_imports(case.model) for case in CASES.values()) >= LEAST_IMPORTED
+def test_only_training_operators_and_the_image_decoder_are_refused():
+    refused = {name for name, case in ALL_CASES.items() if not _imports(case.model)}
+    assert refused == set(filter(REFUSED.fullmatch, ALL_CASES))
 
 
 @pytest.mark.parametrize("name", SAMPLE)

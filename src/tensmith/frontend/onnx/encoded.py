@@ -14,6 +14,7 @@ from tensmith.base.byte_types import ByteType
 from tensmith.base.dtypes import uint8
 from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall
+from tensmith.frontend.onnx.open_ranks import OpenRank
 from tensmith.frontend.onnx.operators import quantization
 from tensmith.frontend.onnx.registry import Converter
 from tensmith.frontend.onnx.strings import Marked
@@ -27,7 +28,7 @@ from tensmith.ops.elementwise import bitwise_and
 from tensmith.ops.precision import convert
 from tensmith.ops.quantization import saturate
 
-Named: TypeAlias = Marked | Encoded  # what a name in a graph stands for
+Named: TypeAlias = Marked | Encoded | OpenRank  # what a name in a graph stands for
 Results: TypeAlias = Named | Sequence[Named]
 
 _CODES = {form: code for code, form in BYTE_TYPES.items()}

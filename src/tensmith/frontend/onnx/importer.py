@@ -14,13 +14,14 @@ from tensmith.frontend.onnx.files import ModelFile
 from tensmith.frontend.onnx.functions import inline_functions
 from tensmith.frontend.onnx.idioms import recognise_idioms
 from tensmith.frontend.onnx.inputs import as_donated, import_inputs
+from tensmith.frontend.onnx.open_ranks import ranked
 from tensmith.frontend.onnx.ordering import execution_order, node_name
 from tensmith.frontend.onnx.rank_choice import Imported, import_with_ranks
 from tensmith.frontend.onnx.registry import OPERATORS, operator_name
 from tensmith.frontend.onnx.schemas import find_schemas, warn_of_newer_opset
 from tensmith.frontend.onnx.scope import Budget, Scope
 from tensmith.frontend.onnx.string_types import describe_text, marked_inputs, output_value, without_maps
-from tensmith.frontend.onnx.strings import Strings
+from tensmith.frontend.onnx.strings import Marked, Strings
 from tensmith.frontend.onnx.subgraphs import count_nodes, own_names
 from tensmith.frontend.onnx.tensors import BYTE_TYPES, Encoded, TensorReader, dtype_of
 from tensmith.frontend.onnx.values import from_interface, to_interface
@@ -122,7 +123,8 @@ def _output(declared: ValueInfoProto, values: Mapping[str, Named]) -> Node | Enc
     """Declared shapes are often stale, and are ignored. A wrong type is an error."""
     name, code = declared.name, declared.type.tensor_type.elem_type
     require(isinstance(name, str) and name in values, f"nothing defines the output {name!r}")
-    given = values[name] if code in BYTE_TYPES else widened(values[name])
+    found: Marked | Encoded = ranked(values[name])
+    given = found if code in BYTE_TYPES else widened(found)
     value = given if isinstance(given, Encoded) else output_value(name, declared.type, given)
     try:
         dtype = (

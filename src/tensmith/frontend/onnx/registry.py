@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 from onnx import GraphProto, NodeProto, helper
 from onnx.defs import OpSchema
 
+from tensmith.frontend.onnx.open_ranks import OpenRank
 from tensmith.frontend.onnx.strings import Marked
 from tensmith.frontend.onnx.tensors import SCHEMA_TYPES
 from tensmith.ir.graph.node import Node
@@ -19,7 +20,7 @@ ML_DOMAIN = "ai.onnx.ml"  # has opsets of its own
 NEWEST_ML_OPSET = 5
 
 # Takes the `OnnxCall`, then the node's inputs with None for an omitted one. Gives the outputs in order.
-Converter: TypeAlias = Callable[..., Marked | Sequence[Marked]]
+Converter: TypeAlias = Callable[..., Marked | Sequence[Marked | OpenRank]]
 C = TypeVar("C", bound=Converter)
 
 _Option = OpSchema.FormalParameterOption
@@ -85,13 +86,13 @@ def extension(
     outputs: int = 1,
     fixed: tuple[str, ...] = (),
     refuses: str = "",
-    strings: bool = False,
+    types: Sequence[str] = tuple(SCHEMA_TYPES.values()),
     **attributes: Any,
 ) -> Callable[[C], C]:
     """Register one of ONNX Runtime's own operators. Each attribute is a default, or a type if it has none.
 
-    The converter's parameters are its inputs, and one whose type includes None is optional. They hold
-    numbers, unless it takes `strings`.
+    The converter's parameters are its inputs, and one whose type includes None is optional. Each may
+    have any of `types`.
     """
 
     def register(convert: C) -> C:
@@ -101,8 +102,7 @@ def extension(
             OpSchema.FormalParameter(f"y{n}", "y", param_option=_Option.Optional if n else _Option.Single)
             for n in range(outputs)
         ]
-        allowed = ["tensor(string)"] if strings else list(SCHEMA_TYPES.values())
-        types = [(each, allowed, "") for each in (*(x.name for x in inputs), "y")]
+        constraints = [(each, list(types), "") for each in (*(x.name for x in inputs), "y")]
         formals = [
             OpSchema.Attribute(key, getattr(OpSchema.AttrType, _ATTRIBUTE_TYPES[value]), required=False)
             if value in _ATTRIBUTE_TYPES
@@ -110,7 +110,7 @@ def extension(
             for key, value in attributes.items()
         ]
         schema = OpSchema(
-            name, "", 1, inputs=inputs, outputs=results, type_constraints=types, attributes=formals
+            name, "", 1, inputs=inputs, outputs=results, type_constraints=constraints, attributes=formals
         )
         _add(name, Entry(convert, _family(convert), fixed, refuses, schema))
         return convert

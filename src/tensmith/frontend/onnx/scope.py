@@ -26,13 +26,14 @@ from tensmith.frontend.onnx.encoded import (
     widened,
 )
 from tensmith.frontend.onnx.functions import standard_body
+from tensmith.frontend.onnx.open_ranks import ranked, ranked_operands
 from tensmith.frontend.onnx.ordering import execution_order, node_name
 from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS, operator_name
 from tensmith.frontend.onnx.schemas import check_operands, find_schemas, read_attributes
 from tensmith.frontend.onnx.string_types import BodyMarks, marked_results, string_operands
-from tensmith.frontend.onnx.strings import Map, Maps, Strings
+from tensmith.frontend.onnx.strings import Map, Maps, Marked, Strings
 from tensmith.frontend.onnx.subgraphs import outer_names, own_names
-from tensmith.frontend.onnx.tensors import TensorReader
+from tensmith.frontend.onnx.tensors import Encoded, TensorReader
 from tensmith.ir.graph.node import Node, next_serial, origin, require
 from tensmith.ops.blocks import current_block, made_since
 from tensmith.ops.creation import settle
@@ -75,9 +76,10 @@ class Scope:
 
     def _convert(self, node: NodeProto, schema: OpSchema | None) -> None:
         start = next_serial()
-        operands = [self.values[name] if name else None for name in node.input]
+        named = [self.values[name] if name else None for name in node.input]
+        operands: list[Marked | Encoded | None] = ranked_operands(operator_name(node), named)
         crossing, marks = Crossing(schema.name if schema else "", operands), BodyMarks(operands)
-        attributes = self._with_bodies(read_attributes(schema, node, self.tensors), crossing, marks)
+        attributes = self._with_bodies(node, read_attributes(schema, node, self.tensors), crossing, marks)
         if schema is None:
             operands, attributes = [*map(plain, operands)], {key: plain(x) for key, x in attributes.items()}
             are_numbers = all(isinstance(x, Node | None) for x in operands)
@@ -106,16 +108,18 @@ class Scope:
             inner._convert(each, its_schema)
 
     def _with_bodies(
-        self, attributes: Mapping[str, Any], crossing: Crossing, marks: BodyMarks
+        self, node: NodeProto, attributes: Mapping[str, Any], crossing: Crossing, marks: BodyMarks
     ) -> Mapping[str, Any]:
         return {
-            name: Body(value, partial(crossing.through, partial(self._import_body, value, marks)))
+            name: Body(value, partial(crossing.through, partial(self._import_body, node, value, marks)))
             if isinstance(value, GraphProto)
             else value
             for name, value in attributes.items()
         }
 
-    def _import_body(self, graph: GraphProto, marks: BodyMarks, arguments: Sequence[Any]) -> list[Any]:
+    def _import_body(
+        self, node: NodeProto, graph: GraphProto, marks: BodyMarks, arguments: Sequence[Any]
+    ) -> list[Any]:
         self.budget.spend(len(graph.node) + 1)
         names = [value.name for value in graph.input]
         initializers = self.tensors.inner_initializers(graph)
@@ -125,7 +129,8 @@ class Scope:
         inner, schemas = Scope(self.model, self.tensors, self.budget, values), find_schemas(self.model, graph)
         for position in execution_order(graph.node, own_names(graph).union(outer_names(graph))):
             inner.add(graph.node[position], node_name(graph.node[position], position), schemas[position])
-        return marks.leave([values[value.name] for value in graph.output])
+        results = [values[value.name] for value in graph.output]
+        return marks.leave(results if node.op_type == "If" else [*map(ranked, results)])
 
     def _define(self, node: NodeProto, start: int, converted: Results) -> None:
         results = converted if isinstance(converted, Sequence) else [converted]

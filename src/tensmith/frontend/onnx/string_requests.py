@@ -10,9 +10,11 @@ from tensmith.ops.precision import convert
 from tensmith.runtime.manifest import TEXT_FUNCTION
 
 
-def for_each(operation: str, *operands: Node, gives: DType = int64, **keywords: Any) -> Node:
-    """An element for each of the strings, whose tensors have one shape."""
-    settings = {"operation": operation, "strings": True, "keywords": keywords}
+def for_each(
+    operation: str, *operands: Node, gives: DType = int64, strings: bool = True, **keywords: Any
+) -> Node:
+    """An element for each of those of the operands, which have one shape."""
+    settings = {"operation": operation, "strings": strings, "keywords": keywords}
     return control.host_call(TEXT_FUNCTION, operands, TensorType(gives, operands[0].shape), settings)
 
 
@@ -26,9 +28,8 @@ def rows_for_each(operation: str, x: Node, counted: bool = False, **keywords: An
 
 
 def to_strings(x: Node, fixed: bool = False) -> Node:
-    settings = {"operation": "format_numbers", "strings": False, "keywords": {"fixed": fixed}}
     numbers = convert(x, float32) if x.dtype.is_half else x
-    return control.host_call(TEXT_FUNCTION, [numbers], TensorType(int64, x.shape), settings)
+    return for_each("format_numbers", numbers, strings=False, fixed=fixed)
 
 
 def to_numbers(strings: Node, dtype: DType) -> Node:

@@ -70,12 +70,12 @@ class BodyMarks:
 
     def leave(self, results: Sequence[Any]) -> list[Value]:
         self._results.append([isinstance(each, Strings) for each in results])
-        return [*map(plain, results)]
+        return [*map(unmarked, results)]
 
     def results(self, results: Sequence[Marked]) -> list[Marked]:
         marks, *others = self._results or [[]]
         require(all(each == marks for each in others), "its branches differ in which values are strings")
-        return _marked_from_end([*map(plain, results)], marks)
+        return _marked_from_end([*map(unmarked, results)], marks)
 
 
 def _marked_from_end(values: Sequence[Value], marks: list[bool]) -> list[Marked]:
@@ -83,7 +83,7 @@ def _marked_from_end(values: Sequence[Value], marks: list[bool]) -> list[Marked]
     return [Strings(value) if mark else value for value, mark in zip(values, padded[len(marks) :])]
 
 
-def plain(value: Marked) -> Value:
+def unmarked(value: Marked) -> Value:
     if isinstance(value, Map | Maps):
         raise UnsupportedError("a map cannot pass through a branch or a loop")
     return value.ids if isinstance(value, Strings) else value
@@ -117,7 +117,7 @@ def marked_inputs(inputs: Sequence[ValueInfoProto], values: Mapping[str, Any]) -
             string_keys = declared.key_type == TensorProto.STRING
             marked[value.name] = Map(keys, items, string_keys, holds_strings(declared.value_type))
         elif holds_strings(value.type):
-            marked[value.name] = Strings(plain(values[value.name]))
+            marked[value.name] = Strings(unmarked(values[value.name]))
     return marked
 
 
@@ -130,7 +130,7 @@ def output_value(name: str, declared: TypeProto, value: Marked) -> Value:
         fits = holds_strings(declared) == isinstance(value, Strings) and not isinstance(value, Maps)
         wanted = TensorProto.DataType.Name(code).lower()
         require(fits, f"output {name!r} is declared as {wanted}, but is {type_text(value)}")
-    return value.rows if isinstance(value, Maps) else plain(value)
+    return value.rows if isinstance(value, Maps) else unmarked(value)
 
 
 def describe_text(

@@ -43,7 +43,7 @@ def _perform(request: HostRequest, table: StringTable) -> tuple[Any, ...]:
             *map(table.decode, operands) if settings["strings"] else operands, **settings["keywords"]
         )
     except UnicodeError as error:
-        raise InputError(f"a regular expression needs valid Unicode: {error}") from None
+        raise InputError(f"it needs valid Unicode: {error}") from None
     except MemoryError:
         raise InputError("there is not enough memory for its strings") from None
     return results if isinstance(results, tuple) else (results,)

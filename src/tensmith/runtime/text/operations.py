@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tensmith.runtime.text import numerals, patterns
 from tensmith.runtime.text.casing import case_changer
+from tensmith.runtime.text.hashing import murmur3
 from tensmith.runtime.text.table import object_array
 
 Array: TypeAlias = NDArray[Any]
@@ -89,6 +90,12 @@ def format_numbers(x: Array, *, fixed: bool) -> Array:
     return _each("{:f}".format if fixed else numerals.format_number, x)
 
 
+def murmur_hash(x: Array, *, seed: int) -> Array:
+    """Of each string's UTF-8, or of each number's bytes."""
+    keys = (key.encode() if isinstance(key, str) else key.tobytes() for key in x.flat)
+    return np.fromiter((murmur3(key, seed) for key in keys), np.int64, x.size)
+
+
 OPERATIONS: dict[str, Callable[..., Array | tuple[Array, ...]]] = {
     "concatenate": concatenate,
     "full_match": full_match,
@@ -99,4 +106,5 @@ OPERATIONS: dict[str, Callable[..., Array | tuple[Array, ...]]] = {
     "parse_floats": parse_floats,
     "parse_integers": parse_integers,
     "format_numbers": format_numbers,
+    "murmur_hash": murmur_hash,
 }

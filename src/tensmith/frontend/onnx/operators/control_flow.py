@@ -1,10 +1,11 @@
 """Branches and loops."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from tensmith.base.dtypes import boolean, int64
 from tensmith.frontend.onnx.call import Body, OnnxCall, axis_of
+from tensmith.frontend.onnx.open_ranks import OpenRank, ranked
 from tensmith.frontend.onnx.rank_guards import Predicate, rank_guards
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.values import (
@@ -36,27 +37,58 @@ def _condition(value: Value) -> Node:
     return settle(reshaped(x, ()))
 
 
-@converts("If", refuses="a result whose rank depends on data")
-def if_(call: OnnxCall, condition: Node) -> list[Value]:
+class _OpenRanksError(Exception):
+    """The branches differ only in the ranks of lone elements. It holds the higher rank of each, by place."""
+
+
+@converts("If", refuses="a result whose rank depends on data, unless it is one float that is only broadcast")
+def if_(call: OnnxCall, condition: Node) -> Sequence[Value | OpenRank]:
+    try:
+        return _if(call, condition, {})
+    except _OpenRanksError as error:
+        (ranks,) = error.args
+    refusal = (
+        f"the rank of {call.result_name!r} depends on data, so it can only be broadcast against a tensor"
+    )
+    results = enumerate(_if(call, condition, ranks))
+    return [OpenRank(x, refusal) if place in ranks and isinstance(x, Node) else x for place, x in results]
+
+
+def _find_open_ranks(first: Sequence[Value], second: Sequence[Value]) -> None:
+    pairs = {
+        place: (a, b)
+        for place, (a, b) in enumerate(zip(first, second))
+        if isinstance(a, Node) and isinstance(b, Node) and a.rank != b.rank
+    }
+    if pairs and all(x.size == 1 and x.dtype.is_float for pair in pairs.values() for x in pair):
+        raise _OpenRanksError({place: max(a.rank, b.rank) for place, (a, b) in pairs.items()})
+
+
+def _if(call: OnnxCall, condition: Node, ranks: Mapping[int, int]) -> list[Value]:
+    """The results at the places in `ranks` are lone elements, and are given those ranks."""
     condition, then, otherwise = _condition(condition), call["then_branch"], call["else_branch"]
     counts = {len(body.graph.output) for body in (then, otherwise)}
     require(counts == {len(call.outputs)}, f"each branch must give its {len(call.outputs)} outputs")
     if (truth := flow.truth_of(condition)) is not None:
         return list((then if truth else otherwise)())
-    forms: list[list[Form]] = []
+    given: list[list[Value]] = []
     guards, known = rank_guards(), known_elements(condition)
+    may_choose = known or guards.given is not None
     predicate = Predicate(known[0] if known else None, f"the condition that gives {call.result_name!r}")
 
     def attempt(body: Body) -> tuple[Block, list[Value]]:
         with Block().open() as block:
-            return block, body()
+            values = enumerate(map(ranked, body()))
+            return block, [_lone(x, ranks[place]) if place in ranks else x for place, x in values]
 
     def run(body: Body, truth: bool) -> list[Node]:
         # A branch's error is put off until it runs, so it must not come from a wrong guess at a rank.
         with guards.inside(predicate, truth):
             block, values = next(guards.solutions(partial(attempt, body)))
         current_block().adopt(block)
-        forms.append(list(map(form_of, values)))
+        given.append(values)
+        if not may_choose:
+            _find_open_ranks(given[0], values)
         return to_tensors(values)
 
     def choose(first: Sequence[Node], second: Sequence[Node]) -> bool:
@@ -67,10 +99,14 @@ def if_(call: OnnxCall, condition: Node) -> list[Value]:
             flow.insist_on(condition if truth else logical_not(condition), guards.message(predicate, truth))
         return truth
 
-    may_choose = known or guards.given is not None
     branches = partial(run, then, True), partial(run, otherwise, False)
     results = flow.branch(condition, *branches, choose if may_choose else None)
-    return from_tensors([a | b for a, b in zip(forms[0], forms[-1])], results)
+    return from_tensors([form_of(a) | form_of(b) for a, b in zip(given[0], given[-1])], results)
+
+
+def _lone(value: Value, rank: int) -> Node:
+    assert isinstance(value, Node)
+    return reshaped(value, (1,) * rank)
 
 
 class _WidenedError(Exception):

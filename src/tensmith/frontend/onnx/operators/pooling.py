@@ -1,11 +1,10 @@
 """Pooling."""
 
 from tensmith.base.dtypes import int64
-from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.operators.windows import read_windows
 from tensmith.frontend.onnx.registry import converts
-from tensmith.ir.expr.size import at_most, product
+from tensmith.ir.expr.size import product
 from tensmith.ir.graph.node import Node, require
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import absolute, add, mul, power
@@ -40,16 +39,15 @@ def _offsets(x: Node, places: Node, column_major: bool) -> Node:
     return add(places, mul(images, scalar(area, int64)))
 
 
-@converts("AveragePool", refuses="`count_include_pad` with a dilated window that overhangs the padding")
+@converts("AveragePool")
 def average_pool_(call: OnnxCall, x: Node) -> Node:
+    """With `ceil_mode` a window may overhang the padding, and the specification is silent on that part.
+
+    PyTorch leaves it out of the divisor, but has no dilated windows. For those, ONNX's own test counts it.
+    """
     windows, after = read_windows(call, x, call["kernel_shape"])
-    for window, extent, padding in zip(windows, x.shape[2:], after):
-        inside = at_most(window.position(window.count - 1, window.size - 1) + 1, extent + padding)
-        if call["count_include_pad"] and call.flag("ceil_mode") and window.dilation > 1 and not inside:
-            raise UnsupportedError(
-                "count_include_pad with a dilated window that overhangs the padding is not supported: "
-                "ONNX's tests and ONNX Runtime disagree on its divisor"
-            )
+    if any(window.dilation > 1 for window in windows):
+        after = tuple(window.reach - extent for window, extent in zip(windows, x.shape[2:]))
     return channels_first(
         average_pool(channels_last(x), windows, after if call["count_include_pad"] else None)
     )

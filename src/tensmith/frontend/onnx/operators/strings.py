@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tensmith.base.dtypes import boolean, int64
+from tensmith.base.dtypes import boolean, int32, int64, uint32
 from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.registry import converts, extension
 from tensmith.frontend.onnx.string_requests import for_each, rows_for_each
@@ -13,9 +13,12 @@ from tensmith.ops.creation import scalar
 from tensmith.ops.data_sizes import flat_nonzero
 from tensmith.ops.indexing import gather
 from tensmith.ops.movement import expand, pad_axis, reshaped, same_shape, sliced
+from tensmith.ops.precision import convert
 from tensmith.ops.tables import looked_up
 from tensmith.runtime.text import patterns
 from tensmith.runtime.text.casing import case_changer
+
+_HASHED = [f"tensor({name})" for name in ("string", "float", "double", "int32", "int64", "uint32", "uint64")]
 
 
 @converts("StringConcat")
@@ -60,9 +63,15 @@ def string_normalizer(call: OnnxCall, x: Node) -> Strings:
     return Strings(reshaped(words, (*leading, words.size)))
 
 
+@extension("com.microsoft.MurmurHash3", types=_HASHED, seed=0, positive=1)
+def murmur_hash(call: OnnxCall, x: Node) -> Node:
+    hashes = for_each("murmur_hash", x, strings=bool(call.string_operands), seed=call["seed"])
+    return convert(hashes, uint32 if call["positive"] == 1 else int32)
+
+
 @extension(
     "com.microsoft.Tokenizer",
-    strings=True,
+    types=["tensor(string)"],
     mark=int,
     mincharnum=int,
     pad_value=str,
