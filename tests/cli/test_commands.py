@@ -163,6 +163,8 @@ def test_inspect_describes_even_a_model_that_cannot_compile():
     facts = json.loads(succeed("inspect custom.onnx --json"))
     assert facts["operators"] == {"custom.Foo": 1}
     assert "x  float32  [n, 3]" in succeed("inspect scaler.onnx")
+    save(parse("g (seq(map(int64, float)) x) => (float y) { y = Identity(x) }"), Path("maps.onnx"))
+    assert "x  sequence(map(int64, float32))" in succeed("inspect maps.onnx")
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,20 @@ def reused_outputs(ort):
     return [each.numpy().tolist() for each in seen]
 
 
+def objects_where_strings_are_wanted(ort):
+    session = ort.InferenceSession(model("(string[n, 2] x) => (string[n, 2] y) { y = Identity(x) }"))
+    return session.run(None, {"x": np.array([["a", None], [float("nan"), 3]], object)})[0].tolist()
+
+
+def a_shared_arena_and_a_negative_count_of_threads(ort):
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg(0, -1, -1, -1))
+    settings = ort.SessionOptions()
+    settings.add_session_config_entry("session.use_env_allocators", "1")
+    settings.intra_op_num_threads = -1
+    return memory.name, ort.InferenceSession(DOUBLE, settings).run(None, {"x": ones()})[0].tolist()
+
+
 def an_output_that_is_its_input(ort):
     session, state = ort.InferenceSession(DOUBLE), ort.OrtValue.ortvalue_from_numpy(array := ones())
     binding = session.io_binding()
@@ -93,6 +107,8 @@ def private_attributes(ort):
         a_buffer_of_the_wrong_size,
         shared_values,
         private_attributes,
+        objects_where_strings_are_wanted,
+        a_shared_arena_and_a_negative_count_of_threads,
     ],
 )
 def test_a_program_sees_what_onnx_runtime_shows(program):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from onnx import TensorProto, ValueInfoProto
+from onnx import TensorProto, TypeProto, ValueInfoProto
 
 from tensmith.api.options import Options
 from tensmith.cli.display import print_programs
@@ -41,9 +41,20 @@ def _describe_value(value: ValueInfoProto) -> dict[str, Any]:
     ]
     return {
         "name": str(value.name),  # bytes, if it is not valid UTF-8
-        "dtype": _DTYPES.get(tensor.elem_type, "undefined"),
+        "dtype": _type_text(value.type),
         "shape": shape if tensor.HasField("shape") else None,
     }
+
+
+def _type_text(declared: TypeProto) -> str:
+    if declared.HasField("sequence_type"):
+        return f"sequence({_type_text(declared.sequence_type.elem_type)})"
+    if declared.HasField("optional_type"):
+        return f"optional({_type_text(declared.optional_type.elem_type)})"
+    if declared.HasField("map_type"):
+        keys = _DTYPES.get(declared.map_type.key_type, "undefined")
+        return f"map({keys}, {_type_text(declared.map_type.value_type)})"
+    return _DTYPES.get(declared.tensor_type.elem_type, "undefined")
 
 
 class _Collector(Observer):

@@ -5,6 +5,13 @@ import sys
 from types import ModuleType
 
 from tensmith.ort import capi, real_package
+from tensmith.ort.allocators import (
+    OrtAllocatorType,
+    OrtArenaCfg,
+    OrtMemoryInfo,
+    OrtMemType,
+    create_and_register_allocator,
+)
 from tensmith.ort.descriptions import ModelMetadata, NodeArg
 from tensmith.ort.installing import Finder, install
 from tensmith.ort.options import (
@@ -39,11 +46,16 @@ __all__ = [
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
     "OrtDevice",
+    "OrtMemType",
+    "OrtMemoryInfo",
     "OrtValue",
     "RunOptions",
     "SessionOptions",
     "capi",
+    "create_and_register_allocator",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",

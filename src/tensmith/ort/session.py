@@ -26,6 +26,7 @@ from tensmith.ort.gpu_memory import placed
 from tensmith.ort.options import RunOptions, SessionOptions, current_seed
 from tensmith.ort.providers import CPU_PROVIDER, CUDA_PROVIDER, Providers, options_on, wanted_device
 from tensmith.ort.saved import SavedModel, save
+from tensmith.ort.text_feeds import as_text
 from tensmith.ort.values import IOBinding, OrtValue
 from tensmith.ort.watching import compile_watched
 from tensmith.runtime.artifact import is_artifact
@@ -73,7 +74,7 @@ class InferenceSession(Closeable):
     def _open(self, device: str) -> None:
         """If it fails, the session stays as it was."""
         options, path, old = self._options, self._model_path, getattr(self, "_model", None)
-        threads = options.intra_op_num_threads or None
+        threads = max(options.intra_op_num_threads, 0) or None
         if path is not None and is_artifact(path):
             _require_suffix(path)
             self._model = SavedModel(path, threads, self._seed, device)
@@ -141,6 +142,8 @@ class InferenceSession(Closeable):
         except TensmithError as error:
             if self._real:
                 raise
+            if isinstance(error, InputError) and (texts := as_text(feeds, self._model.inputs)):
+                return self._run(names, feeds | texts, run_options, out)
             if not isinstance(error, UnsupportedError):
                 raise run_error(error) from None
             # A model that is compiled for the shapes that it is given is refused only now.

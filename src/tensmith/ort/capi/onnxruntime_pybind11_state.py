@@ -3,6 +3,7 @@
 from typing import Any
 
 from tensmith.ort import real_package
+from tensmith.ort.allocators import *
 from tensmith.ort.descriptions import ModelMetadata, NodeArg
 from tensmith.ort.errors import *
 from tensmith.ort.options import *
