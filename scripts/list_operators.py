@@ -22,6 +22,7 @@ TITLES = {
     "ml_trees": "Tree ensembles",
     "microsoft": "ONNX Runtime's own",
     "microsoft_activation": "ONNX Runtime's activations, and products fused with them",
+    "microsoft_legacy": "Operators of older exporters",
     "microsoft_quantization": "ONNX Runtime's quantised operators",
     "microsoft_attention": "ONNX Runtime's attention",
 }
@@ -48,7 +49,7 @@ A size that only a run can tell has a name like `?7` |
 | Axes at run time | `Slice` and `Pad` take any. Other operators are compiled for each possible set of axes, \
 up to {MOST_CHOICES} sets |
 | Branches and loops | An `If` whose condition is known is folded. Sizes may differ between branches and \
-between steps. Ranks may differ only between the branches of an `If` on sizes, as the \
+between steps. Ranks may differ between the branches of an `If` on sizes, as the \
 [guide](guide.md#symbolic-sizes) explains. A branch that cannot work on its operands is an error only when \
 it is taken. `Loop` obeys its body's condition even if it is given none to start with |
 | Sequences, optionals | Callers pass and get lists and `None`, and may leave an optional out. A sequence \
@@ -65,6 +66,9 @@ made at run time |
 sequence of calls, as long as they do not overlap. The values differ from other engines' |
 | `Resize` | A fixed scale stands for the simple fraction that it rounds from, so 0.7 of 10 pixels is 7. \
 Interpolated integers round to the nearest |
+| `AveragePool` | With `ceil_mode` and `count_include_pad`, the part of a window beyond the padding is left \
+out of the divisor, as in PyTorch. If the window is dilated it counts, as in ONNX's test, though not in \
+ONNX Runtime |
 | `DFT`, `STFT` | They compute in float64. \
 The work grows with the square of a length that is prime or symbolic |
 | Scatters | Updates to one element are applied in row-major order, so without a reduction the last wins |
@@ -76,6 +80,8 @@ REFUSED = """\
 
 `UnsupportedError` lists all of a model's unsupported operators at once, with their nodes' names. Also refused
 are other domains, complex numbers, and floats of 6 bits.
+Of ONNX Runtime's own, it lacks the mixtures of experts (`MoE`, `QMoE`), the generation loops (`BeamSearch`,
+`GreedySearch`, `Sampling`) and any other that is not listed above.
 These standard operators are not supported:
 """
 

@@ -100,6 +100,33 @@ def test_scikit_learn(case):
     assert_matches(to_onnx(fitted, x[:1], target_opset={"": 18, "ai.onnx.ml": 3}), fresh)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["TfidfVectorizer", "CountVectorizer", "OneHotEncoder", "FeatureHasher"])
+def test_scikit_learn_on_strings(name):
+    from skl2onnx import to_onnx
+    from skl2onnx.common.data_types import StringTensorType
+    from sklearn.feature_extraction import FeatureHasher
+    from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    first = {
+        "TfidfVectorizer": TfidfVectorizer(ngram_range=(1, 2)),
+        "CountVectorizer": CountVectorizer(stop_words=["the"]),
+        "OneHotEncoder": OneHotEncoder(handle_unknown="ignore"),
+        "FeatureHasher": FeatureHasher(16, input_type="string", dtype=np.float32),
+    }[name]
+    words = (
+        np.random.default_rng(0).choice(["the", "Cat", "dog", "sat", "ran", "far"], (60, 3)).astype(object)
+    )
+    x = (words + " ").sum(axis=1) if "Vectorizer" in name else words
+    fitted = make_pipeline(first, LogisticRegression()).fit(x[:40], words[:40, 0])
+    options = {id(first): {"locale": "C.UTF-8"}} if "Vectorizer" in name else None
+    types = [("X", StringTensorType([None, *x.shape[1:]]))]
+    assert_matches(to_onnx(fitted, initial_types=types, options=options, target_opset=18), x[40:])
+
+
 def input_types():
     from onnxmltools.convert.common.data_types import FloatTensorType
 

@@ -28,6 +28,17 @@ def test_strings_are_joined_split_matched_and_sorted():
     agrees(model, {"x": texts(AWKWARD + SENTENCES), "z": texts([["\0"], ["-é"]])})
 
 
+def test_strings_and_numbers_are_hashed():
+    model = parse("""(string[n] x, int64[2] whole, float[2] real) => (uint32[n] a, int32[n] b, c, d) {
+        a = com.microsoft.MurmurHash3 (x)
+        b = com.microsoft.MurmurHash3 <seed = -7, positive = 0> (x)
+        c = com.microsoft.MurmurHash3 <seed = 42> (whole)
+        d = com.microsoft.MurmurHash3 (real)
+    }""")
+    numbers = {"whole": np.array([-1, 2**40]), "real": np.array([0.1, -0.0], np.float32)}
+    agrees(model, {"x": texts(AWKWARD + SENTENCES), **numbers})
+
+
 def test_any_whitespace_splits_as_the_specification_says():
     with tensmith.compile(parse("(string x) => (y, n) { y, n = StringSplit (x) }")) as model:
         assert [each.tolist() for each in model.run({"x": " a\tb \n"})] == [["a", "b"], 2]
