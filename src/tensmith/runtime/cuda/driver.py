@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from tensmith.base.dtypes import TENSOR_DTYPES
 from tensmith.base.errors import InputError
 from tensmith.runtime.cuda.tensors import GpuArray
+from tensmith.runtime.cuda.transfers import MOST_COPIED_BYTES
 from tensmith.runtime.cuda.vm import GpuVm
 from tensmith.runtime.device import Refusal
 from tensmith.runtime.driver import Binding, Driver
@@ -23,6 +24,7 @@ class GpuDriver(Driver):
         main, self._transfers = manifest.functions.get("main") or FunctionEntry(), vm.transfers
         self._tensors = {port.name for port in main.inputs or () if _is_plain(port) and not manifest.text}
         self._gives_tensors = all(map(_is_plain, main.outputs or ()))
+        self._addresses: dict[tuple[Binding, int], int | None] = {}  # of each input, until it moves
 
     def perform(self, action: Callable[[Driver, Any, int], T], inputs: object, threads: int) -> T:
         vm, is_short = self.vm, False
@@ -42,6 +44,8 @@ class GpuDriver(Driver):
                     vm.release_memory()
 
     def run(self, function: Binding, tensors: Sequence[Any], threads: int) -> list[Any]:
+        if self._transfers.stays_on_gpu:
+            tensors = [self._steady(function, place, tensor) for place, tensor in enumerate(tensors)]
         results = [*map(self._transfers.result, super().run(function, tensors, threads))]
         self._finish()
         return results
@@ -50,6 +54,15 @@ class GpuDriver(Driver):
         result = self._results(super().call(*arguments))
         self._finish()
         return result
+
+    def _steady(self, function: Binding, place: int, tensor: Any) -> Any:
+        """A graph holds addresses, so a small input that has been seen to move is copied from then on."""
+        if not isinstance(tensor, GpuArray) or tensor.nbytes > MOST_COPIED_BYTES or place in function.updated:
+            return tensor
+        if self._addresses.setdefault((function, place), tensor.address) == tensor.address:
+            return tensor
+        self._addresses[function, place] = None
+        return self._transfers.staged(tensor)
 
     def _finish(self) -> None:
         if status := self.vm.finish():

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tensmith.runtime.abi import IMMORTAL, SLOT_BYTES, Value
 from tensmith.runtime.cuda.abi import Elements
-from tensmith.runtime.cuda.gpu import Gpu, call
+from tensmith.runtime.cuda.gpu import Gpu
 from tensmith.runtime.cuda.tensors import GpuArray, Memory
 from tensmith.runtime.cuda.transfers import Transfers
 from tensmith.runtime.heap import Heap, type_of
@@ -33,11 +33,7 @@ class GpuHeap(Heap):
         if WORDS[start + Value.REFERENCES] < IMMORTAL // 2 and WORDS[owned]:  # the host's have no such slot
             gpu, WORDS[owned] = Gpu(self._ordinal), 0
             array.owner = Memory(gpu, array.address)
-            return self._transfers.result(array)
-        copy = self._transfers.allocate(shape, dtype)
-        if array.nbytes:
-            call("cuMemcpyDtoDAsync", copy.address, array.address, array.nbytes, self._stream)
-        return self._transfers.result(copy)
+        return self._transfers.result(array)
 
     def fill(self, address: int, array: NDArray[Any]) -> None:
         self._transfers.upload(WORDS[address // SLOT_BYTES + Value.DATA], array)

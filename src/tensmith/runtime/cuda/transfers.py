@@ -17,11 +17,12 @@ from tensmith.runtime.device import Allocator
 from tensmith.runtime.memory import address_of
 
 _ALIGNMENT = 16  # that kernels count on
+MOST_COPIED_BYTES = 4 << 20  # that are worth a copy on the GPU, to keep a graph's addresses the same
 _MOST_PINNED_BYTES = 16 << 20  # the driver's own staging overlaps a larger array's two copies
 
 
 class Transfers(Allocator):
-    """Results are staged at addresses that repeat, unless they are to stay on the GPU."""
+    """Tensors are staged at addresses that repeat, but for large ones that start or stay on the GPU."""
 
     def __init__(self, gpu: Gpu, stream: int) -> None:
         self._gpu, self._stream = gpu, stream
@@ -69,27 +70,19 @@ class Transfers(Allocator):
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> GpuArray:
         array = self._array(0, dtype, shape)
-        if not self.stays_on_gpu:
-            array.address = self._staging.take(array.nbytes)
-        elif array.nbytes:
-            gpu = Gpu(self._gpu.ordinal)
-            try:
-                array.address = self.pool.allocate(array.nbytes, self._stream)
-            finally:
-                array.owner = Memory(gpu, array.address)
-            self._borrowed.append(array)  # a failed run must end before it is freed
+        if self.stays_on_gpu and array.nbytes > MOST_COPIED_BYTES:
+            return self._pooled(array)
+        array.address = self._staging.take(array.nbytes)
         return array
 
     def address_of(self, tensor: Any, /) -> int:
-        if isinstance(tensor, GpuArray) and tensor.address % _ALIGNMENT == 0:
-            return tensor.address
-        address = self._staging.take(tensor.nbytes)
         if isinstance(tensor, GpuArray):
-            if tensor.nbytes:
-                call("cuMemcpyDtoDAsync", address, tensor.address, tensor.nbytes, self._stream)
-        else:
-            self.upload(address, tensor)
+            return (tensor if tensor.address % _ALIGNMENT == 0 else self.staged(tensor)).address
+        self.upload(address := self._staging.take(tensor.nbytes), tensor)
         return address
+
+    def staged(self, array: GpuArray) -> GpuArray:
+        return self._filled(self._array(self._staging.take(array.nbytes), array.dtype, array.shape), array)
 
     def unwritable(self, donated: Sequence[int], tensors: Sequence[Any], starts: list[int], /) -> set[int]:
         """A tensor that had to be staged is not the memory that the run would update."""
@@ -112,6 +105,8 @@ class Transfers(Allocator):
     def result(self, array: GpuArray) -> Any:
         """What the caller gets. An array is filled by `deliver`, once the stream has been waited for."""
         if self.stays_on_gpu:
+            if array.owner is None:
+                array = self._filled(self._pooled(self._array(0, array.dtype, array.shape)), array)
             return GpuTensor(GpuArray(array.ordinal, array.address, array.dtype, array.shape, array.owner))
         result = np.empty(array.shape, array.dtype)
         if size := array.nbytes:
@@ -148,6 +143,22 @@ class Transfers(Allocator):
         self, address: int, dtype: np.dtype[Any], shape: tuple[int, ...], owner: object = None
     ) -> GpuArray:
         return GpuArray(self._gpu.ordinal, address, dtype, shape, owner, self._stream)
+
+    def _pooled(self, array: GpuArray) -> GpuArray:
+        """Give `array` memory that can outlive the run."""
+        if array.nbytes:
+            gpu = Gpu(self._gpu.ordinal)
+            try:
+                array.address = self.pool.allocate(array.nbytes, self._stream)
+            finally:
+                array.owner = Memory(gpu, array.address)
+            self._borrowed.append(array)  # a failed run must end before it is freed
+        return array
+
+    def _filled(self, array: GpuArray, source: GpuArray) -> GpuArray:
+        if array.nbytes:
+            call("cuMemcpyDtoDAsync", array.address, source.address, array.nbytes, self._stream)
+        return array
 
     def _gathered(self, view: dlpack.View, strides: tuple[int, ...]) -> NDArray[Any]:
         """A tensor that is not row-major is put in order on the host."""
