@@ -8,15 +8,18 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Protocol, TypeAlias, runtime_checkable
 
+from tensmith.api import hub
 from tensmith.api.cache import Cache
 from tensmith.api.digests import digest_compiler
 from tensmith.api.model import Model
 from tensmith.api.options import Options, Shapes, checked_options
 from tensmith.api.sources import Source, SourceLike
 from tensmith.api.targets import Opener, open_executable, opener_on
-from tensmith.base.errors import ModelError, TensmithError
+from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.base.target import Target
 from tensmith.runtime.cpu.pool import checked_threads
 from tensmith.runtime.requests import HostCallable
@@ -54,7 +57,8 @@ def compile(
 
     Args:
         source: A path, `hf://OWNER/REPO/FILE`, ONNX bytes, an `onnx.ModelProto`, a
-            `torch.export.ExportedProgram`, or a `lang` function or module, which is not cached.
+            `torch.export.ExportedProgram` or its `.pt2` file, which must be trusted as code is,
+            or a `lang` function or module, which is not cached.
         shapes: `{input name: shape}` or `{size name: value}`. Sizes left symbolic are bound at each call.
         target: The CPU or GPU to compile for. Code that this machine cannot run can still be saved.
         precision: "exact" computes in the model's own types; "fast" and "bf16" let products round operands.
@@ -67,12 +71,25 @@ def compile(
     threads, opener = checked_threads(threads), opener_on(device)
     if isinstance(source, LangSource):
         return _uncached(threads, partial(source._write_model, options), opener)
+    if isinstance(source, str | os.PathLike) and os.fsdecode(source).endswith(".pt2"):
+        source = _saved_program(os.fsdecode(source))
     if (export := sys.modules.get("torch.export")) and isinstance(source, export.ExportedProgram):
         from tensmith.api.traced import exported_writer
 
         content, write = exported_writer(source, options)
         return cached_model(content, options, threads, write, opener)
     return Compilation(source, options, threads, opener=opener).model()
+
+
+def _saved_program(path: str) -> "ExportedProgram":
+    """Loading one can run code, so only a local file that is named as one is taken for it."""
+    if path.startswith(hub.SCHEME):
+        raise UnsupportedError(f"loading '{path}' could run any code: download it yourself, if you trust it")
+    if find_spec("torch") is None:
+        raise UnsupportedError(f"opening '{path}' needs PyTorch: install Tensmith with its `torch` extra")
+    from tensmith.frontend.aten.exported import load_program
+
+    return load_program(Path(path))
 
 
 def cached_model(

@@ -4,13 +4,18 @@ Each steps its argument up by a recurrence, to where Stirling's series is exact,
 Near a zero of the function the error is about 1e-14 in absolute terms.
 """
 
+import functools
 import math
+import operator
+
+from numpy.polynomial import Polynomial
 
 from tensmith.base.dtypes import float64
 from tensmith.ir.expr.math.floats import polynomial
 from tensmith.ir.expr.scalar import Expr, cast, equal, expr, primitive, select
 from tensmith.ops.elementwise import FLOATS, elementwise
 
+HIGHEST_ORDER = 20  # of polygamma: beyond it the series needs more steps
 _STEPS = 10
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4 and so on
 
@@ -42,23 +47,34 @@ def _digamma(x: Expr) -> Expr:
     start, angle = select(x < 0, 1 - x, x), _angle(x)
     z, steps = start + _STEPS, expr(0, float64)
     for k in reversed(range(_STEPS)):
-        steps += 1 / (start + k) if k else 1 / start
+        steps += 1 / (start + k if k else start)  # adding 0 would lose the sign of a zero
     series = polynomial(1 / (z * z), [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))])
     result = primitive("log", z) - 0.5 / z - series - steps
     reflected = result - math.pi * primitive("cos", angle) / primitive("sin", angle)
     return select(x < 0, select(equal(angle, 0), math.nan, reflected), result)
 
 
-def _trigamma(x: Expr) -> Expr:
+def _polygamma(x: Expr, order: int) -> Expr:
+    """For an order from 1 up. It is the sum of `1 / (x + k) ** (order + 1)`, times a constant."""
     x = cast(x, float64)
-    start, sine = select(x < 0, 1 - x, x), primitive("sin", _angle(x))
+    start, angle = select(x < 0, 1 - x, abs(x)), _angle(x)
     inverse = 1 / (start + _STEPS)
-    result = inverse * (polynomial(inverse * inverse, [1, *_BERNOULLI]) + inverse / 2)
+    series = [b * math.comb(2 * k + order - 1, order) / (2 * k) for k, b in enumerate(_BERNOULLI, 1)]
+    total = (polynomial(inverse * inverse, [1 / order, *series]) + inverse / 2) * _power(inverse, order)
     for k in reversed(range(_STEPS)):
-        result += 1 / ((start + k) * (start + k))
-    return select(x < 0, math.pi**2 / (sine * sine) - result, result)
+        total += _power(1 / (start + k), order + 1)
+    total *= float(math.factorial(order))
+    slopes = Polynomial([0, math.pi])  # of pi * cot(pi * x): each derivative is a polynomial in the cotangent
+    for _ in range(order):
+        slopes = slopes.deriv() * Polynomial([-math.pi, 0, -math.pi])
+    poles = polynomial(primitive("cos", angle) / primitive("sin", angle), slopes.coef.tolist())
+    return select(x < 0, -total - poles, total if order % 2 else -total)
+
+
+def _power(x: Expr, count: int) -> Expr:
+    return functools.reduce(operator.mul, [x] * count)
 
 
 log_gamma = elementwise("log_gamma", FLOATS, _log_gamma)
 digamma = elementwise("digamma", FLOATS, _digamma)
-trigamma = elementwise("trigamma", FLOATS, _trigamma)
+polygamma = elementwise("polygamma", FLOATS, _polygamma)

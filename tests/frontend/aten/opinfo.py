@@ -24,6 +24,7 @@ from tensmith.dynamo.fallback import FallbackWarning
 from tests.frontend.aten.agreement import assert_agrees
 
 DTYPES = ("float32", "int64", "bool", "bfloat16")
+FEWEST_COMPILED = 530  # in float32
 BATCH = 12  # samples in one compiled function
 # From best to worst. An operator has the worst outcome of its samples.
 OUTCOMES = {
@@ -34,6 +35,8 @@ OUTCOMES = {
     "error": "raises an error",
     "wrong": "silently wrong",
 }
+# As with `fullgraph=True`, Dynamo then traces operators whose sizes or numbers come from data.
+CAPTURE_ALL = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
 FAILURES = ("error", "wrong")
 
 
@@ -95,7 +98,7 @@ def attempt(op, batch, backend):
     expected = outcome_of(function, tensors)
     torch.compiler.reset()
     counters.clear()
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, torch._dynamo.config.patch(CAPTURE_ALL):
         warnings.simplefilter("always", FallbackWarning)
         try:
             got = outcome_of(torch.compile(function, backend=backend, dynamic=False), tensors)
@@ -213,6 +216,9 @@ def main():
                 print(f"{result.outcome}: {result.name} in {dtype}: {result.detail}", flush=True)
         results.append(result)
     summarise(results)
+    is_whole = "float32" in options.dtypes and options.every == 1 and not options.names
+    if is_whole and sum((r.dtype, r.outcome) == ("float32", "compiled") for r in results) < FEWEST_COMPILED:
+        return f"fewer than {FEWEST_COMPILED} operators compile in float32"
     return int(not results or any(result.outcome in FAILURES for result in results))
 
 

@@ -169,3 +169,111 @@ def test_a_transformer_layer_takes_any_batch_and_length():
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     samples = [(torch.randn(*sizes, 16),) for sizes in ((2, 5), (1, 1), (3, 17))]
     assert_matches(layer, *samples, dynamic=[{0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}])
+
+
+def test_gradients_of_images_match_eager():
+    aten = torch.ops.aten
+
+    def convolution(x, w, stride, transposed, groups):
+        settings = ([stride] * 2, [1, 0], [1, 1], transposed, [0, 0], groups)
+        y = aten.convolution(x, w, None, *settings)
+        return aten.convolution_backward(y, x, w, y.shape[1:2], *settings, [True] * 3)
+
+    def gradients(x, w):
+        pooling = ([3, 2], [2, 2], [1, 0])
+        peaks, places = aten.max_pool2d_with_indices(x, *pooling)
+        corner = x[:, :, :4, :3]
+        return [
+            convolution(x, w, 2, False, 2),
+            convolution(x, w[:, :1], 1, False, 4),
+            convolution(x, w, 2, True, 1),
+            aten.max_pool2d_with_indices_backward(peaks, x, *pooling, [1, 1], False, places),
+            aten.avg_pool2d_backward(peaks, x, *pooling, False, False, None),
+            aten._adaptive_avg_pool2d_backward(corner, x),
+            aten.upsample_bilinear2d_backward(x, x.shape[2:], corner.shape, False),
+            aten._native_batch_norm_legit_functional(x, x[0, :, 0, 0], None, *x[:, :, 1, 1], True, 0.1, 1e-5),
+        ]
+
+    torch.manual_seed(0)
+    assert_matches(gradients, (torch.randn(2, 4, 6, 7) / 4, torch.randn(4, 2, 3, 3) / 4))
+
+
+def test_gradients_of_attention_and_likelihood_match_eager():
+    aten = torch.ops.aten
+
+    def gradients(q, k, mask, target):
+        settings, scores = {"attn_mask": mask, "scale": 0.4}, q[0, 0]
+        results = aten._scaled_dot_product_flash_attention_for_cpu(q, k, -k, 0, True, **settings)
+        backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+        likelihood = aten.nll_loss_backward(mask[0, 0], scores, target, scores[0], 1, 2, mask[0, 1])
+        return results, backward(q.cos(), q, k, -k, *results, 0, True, **settings), likelihood
+
+    torch.manual_seed(0)
+    mask = torch.randn(3, 5)
+    mask[1] = -torch.inf
+    assert_matches(
+        gradients, (torch.randn(2, 4, 3, 8), torch.randn(2, 2, 5, 8), mask, torch.tensor([7, 2, 0]))
+    )
+
+
+def test_the_fused_encoder_layer_matches_eager():
+    def fused(x, padding, w, b):
+        """As `nn.TransformerEncoderLayer` and `nn.MultiheadAttention` call them, which `export` avoids."""
+        attention, square, row = (8, 2, w, b, w[:8], b[:8]), w[8:16], b[8:16]
+        rest = (1e-5, row, b[16:], b[:8], row, square, row, w[16:], row)
+        return [
+            torch._transformer_encoder_layer_fwd(x, *attention, True, True, *rest),
+            torch._transformer_encoder_layer_fwd(x, *attention, False, False, *rest, padding, 1),
+            torch._native_multi_head_attention(x, x, x, *attention, padding, True, True, 1),
+        ]
+
+    torch.manual_seed(0)
+    padding = torch.arange(5) >= torch.tensor([[5], [2], [0]])
+    assert_matches(fused, (torch.randn(3, 5, 8), padding, torch.randn(24, 8) / 3, torch.randn(24)))
+
+
+def test_selections_and_bags_match_eager_with_ties_and_nan():
+    def selections(x, n, table):
+        ragged = {"offsets": n[0, :3].cumsum(0) * 2, "padding_idx": 1}
+        image = x.repeat(2, 1)[None]
+        return [
+            [tuple(each) for each in (x.median(1), x.nanmedian(1), x.cummax(1), n.cummin(0), n.mode(1))],
+            (x.kthvalue(2).values, table.logcumsumexp(0), torch.histc(table, 4), x.fmax(x[0])),
+            (torch.bucketize(x, table[:, 0].cumsum(0)[1:-1]), torch.searchsorted(n.cumsum(1), n, right=True)),
+            F.adaptive_max_pool2d(image, (4, 2), return_indices=True),
+            F.max_pool2d(image, 2, return_indices=True),
+            (
+                F.embedding_bag(n, table, mode="mean"),
+                F.embedding_bag(n.flatten(), table, mode="max", **ragged),
+            ),
+            (n.unique(return_inverse=True), n[1].bincount(), x[0].unique_consecutive()),
+            (
+                x.diagonal_scatter(x[0, :2], 3),
+                x.view(torch.uint8),
+                n.int()[:, :4].contiguous().view(torch.int64),
+            ),
+            (
+                (x * 2)[1:].as_strided((2, 2), (3, 1), 1),
+                x.as_strided_scatter(table[:2, :2], (2, 2), (1, 4), 3),
+            ),
+        ]
+
+    torch.manual_seed(0)
+    x = torch.tensor([[1, 1, 0.5, 2, 1], [0, torch.nan, 3, torch.nan, -1], [2, 0.5, 2, 0.25, 2]])
+    assert_matches(selections, (x, torch.tensor([[0, 0, 2, 1, 2], [3, 1, 1, 3, 0]]), torch.rand(6, 3)))
+
+
+def test_sorted_rows_of_any_length_are_searched():
+    samples = [(torch.arange(float(count)), torch.tensor([-1, 0, 2.5, 7, 99])) for count in (5, 8, 33)]
+    assert_matches(torch.searchsorted, *samples, dynamic=[{0: torch.export.Dim("count")}, None])
+
+
+def test_fourier_transforms_match_eager():
+    def transforms(x):
+        spectrum = torch.stft(x.flatten(), 16, window=torch.hann_window(16), return_complex=True)
+        z = torch.fft.rfft2(x, norm="ortho")
+        others = (torch.fft.ifft(z, 7) / (z[:, :1] + 2j), torch.polar(x, x).mean(0), z @ z.mH)
+        return spectrum.abs(), torch.fft.irfft2(z * z[0], x.shape), [torch.view_as_real(y) for y in others]
+
+    torch.manual_seed(0)
+    assert_matches(transforms, (torch.randn(5, 12),))

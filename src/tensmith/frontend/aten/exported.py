@@ -1,15 +1,34 @@
 """Reads a `torch.export.ExportedProgram`."""
 
 import warnings
+import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from tensmith.base.errors import UnsupportedError
-from tensmith.frontend.aten.traced import Traced, without_kept
+from tensmith.base.errors import ModelError, UnsupportedError
+from tensmith.frontend.aten.importer import require_supported
+from tensmith.frontend.aten.pairs import make_interface_real
+from tensmith.frontend.aten.support import decompositions
+from tensmith.frontend.aten.traced import Traced
+
+
+def load_program(path: Path) -> Any:
+    """What `torch.export.save` wrote. Loading it can run any code that it holds."""
+    try:
+        with path.open("rb") as file:
+            if zipfile.is_zipfile(file):
+                file.seek(0)
+                return torch.export.load(file)
+    except OSError as error:
+        raise ModelError(f"cannot read '{path}': {error.strerror or error}") from error
+    except Exception as error:
+        raise ModelError(f"PyTorch cannot load an exported program from '{path}': {error!r}") from error
+    raise ModelError(f"'{path}' is not an archive that torch.export.save has written")
 
 
 def as_exported(program: Any) -> Traced:
@@ -41,9 +60,11 @@ def decomposed(program: Any) -> Traced:
     """The program in Core ATen, with nothing changed in place."""
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about PyTorch's own code
-            core = program.run_decompositions(without_kept(torch.export.default_decompositions()))
+            core = program.run_decompositions(decompositions())
     except Exception as error:
         raise UnsupportedError(f"PyTorch cannot decompose the program into Core ATen: {error}") from error
+    require_supported(core.graph_module)  # first, since an operator with an effect also changes the signature
+    make_interface_real(core.graph)
     original = as_exported(program)
     return replace(as_exported(core), size_names=original.size_names, guards=original.guards)
 

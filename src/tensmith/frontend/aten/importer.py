@@ -35,12 +35,17 @@ class UnsupportedNodeError(UnsupportedError):
 
 def require_supported(module: Any) -> None:
     """Name all the operators that are refused, and not only the first."""
-    refused = Counter((label(node.target), why) for node in module.graph.nodes if (why := refusal(node)))
+    refused = Counter((_operator_of(node), why) for node in module.graph.nodes if (why := refusal(node)))
     if refused:
         listed = "; ".join(
             f"{name} ({count} node{'s' * (count > 1)}): {why}" for (name, why), count in refused.items()
         )
         raise UnsupportedError(f"these PyTorch operators are not supported: {listed}")
+
+
+def _operator_of(node: Any) -> str:
+    """The one that the program called, which PyTorch wraps if it has an effect."""
+    return label(node.args[1] if label(node.target) == "with_effects" else node.target)
 
 
 def _refused(node: Any, reason: str) -> UnsupportedNodeError:

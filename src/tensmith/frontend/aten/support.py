@@ -16,7 +16,7 @@ _STRUCTURAL = ("getitem", "cond", "aten._assert_scalar.default")
 _KEPT_WHOLE = re.compile(
     r"linear|matmul|scaled_dot_product_attention|_scaled_dot_product_flash_attention_for_cpu|silu|softplus"
     r"|_?upsample_(nearest(_exact)?|linear|bilinear|trilinear|bicubic)[123]d"
-    r"|nll_loss(2d)?_backward"
+    r"|nll_loss(2d)?_backward|lstm|gru|rnn_tanh|rnn_relu"
 )
 # PyTorch has decompositions of these too, though Core ATen does not use them.
 _BEYOND_CORE = ("_addmm_activation", "batch_norm_backward", "tril_indices", "triu_indices")
@@ -26,9 +26,11 @@ def decompositions() -> dict[Any, Any]:
     """The table for AOTAutograd and for export."""
     table = dict(core_aten_decompositions())
     table |= get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE])
-    return {
-        op: rule for op, rule in table.items() if not _KEPT_WHOLE.fullmatch(op.__name__.partition(".")[0])
-    }
+    return {op: rule for op, rule in table.items() if not _is_kept_whole(op)}
+
+
+def _is_kept_whole(op: Any) -> bool:
+    return bool(_KEPT_WHOLE.fullmatch(op.__name__.partition(".")[0]) and converter_of(op))
 
 
 def refusal(node: Any) -> str | None:

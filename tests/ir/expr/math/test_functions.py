@@ -33,6 +33,8 @@ BOUNDS = {  # in ulp, for float32 and float64
     "erf": (4, 5),
     "gelu": (3, 3),
     "log": (0.501, 0.501),
+    "log2": (0.501, 0.501),
+    "log10": (0.501, 0.501),
     "sin": (0.501, 1.5),
     "cos": (0.501, 1.5),
     "pow": (0.501, 1.5),
@@ -49,6 +51,8 @@ ORACLES = {
     "erf": (np.vectorize(math.erf), mpmath.erf),
     "gelu": (lambda x: np.maximum(x, -1e300) * (_erfc(-x / 2**0.5) / 2), lambda x: x * mpmath.ncdf(x)),
     "log": (np.log, mpmath.log),
+    "log2": (np.log2, lambda x: mpmath.log(x, 2)),
+    "log10": (np.log10, mpmath.log10),
     "sin": (np.sin, mpmath.sin),
     "cos": (np.cos, mpmath.cos),
     "pow": (np.power, mpmath.power),
@@ -101,7 +105,7 @@ def sweep(name, dtype, count):
     exact = rough(*(x.astype(float) for x in inputs))
     rest = np.zeros_like(exact)
     if dtype is float64:
-        saturated = (abs(inputs[0]) > 1e4) & (name not in ("log", "sin", "cos", "pow"))
+        saturated = (abs(inputs[0]) > 1e4) & (name not in ("log", "log2", "log10", "sin", "cos", "pow"))
         with mpmath.workprec(100):
             for k in np.flatnonzero(np.isfinite([exact, *inputs]).all(0) & (exact != 0) & ~saturated):
                 value = precise(*(mpmath.mpf(x[k]) for x in inputs))
@@ -211,3 +215,14 @@ def test_hot_functions_stay_short(name, budget):
     instructions = re.findall(r"^\s+(v\w+)\s.*zmm", assembly_of(function, target), re.M)
     work = [word for word in instructions if not re.match("vmov|vp?broadcast|vp?xor", word)]
     assert 0 < len(work) <= budget, work
+
+
+@on_floats
+def test_logarithms_are_exact_at_exact_powers(dtype):
+    info = np.finfo(dtype.numpy)
+    for name, base, exponents in (
+        ("log2", 2.0, range(info.minexp - info.nmant, info.maxexp)),
+        ("log10", 10, range(11 if dtype is float32 else 23)),
+    ):
+        powers = np.array([base**exponent for exponent in exponents], dtype.numpy)
+        assert apply(name, powers, target=HOST_TARGETS[-1]).tolist() == list(exponents)

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from tensmith.base.dtypes import boolean, int64
+from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.aten.call import AtenCall, axis_of, converts, tensor
 from tensmith.frontend.aten.sizes import size_of_data
 from tensmith.ir.expr.size import Size, product
@@ -16,7 +17,7 @@ from tensmith.ops.creation import iota, scalar
 from tensmith.ops.indexing import checked, gather, guarded
 from tensmith.ops.movement import concat, expand, moved, reshaped
 from tensmith.ops.ordering import cumulative
-from tensmith.ops.precision import convert, widen
+from tensmith.ops.precision import convert
 from tensmith.ops.reduction import extreme, total
 from tensmith.ops.remainder import modulo
 from tensmith.ops.scatter import scatter_rows
@@ -83,7 +84,9 @@ def bincount(call: AtenCall, x: Node, weights: Node | None = None, least: Size =
 @converts("histc")
 def histogram(call: AtenCall, x: Node, bins: int = 100, low: Any = 0, high: Any = 0) -> Node:
     """Equal bounds stand for the data's own."""
-    x = _flat(widen(x))
+    if x.dtype.is_half:
+        raise UnsupportedError("PyTorch rounds the positions of 16-bit floats among the bins in its own way")
+    x = _flat(x)
     one = scalar(1, x.dtype)
     if low == high and x.size != 0:
         low, high = (extreme(x, combiner, (0,)) for combiner in ("min", "max"))
@@ -114,5 +117,8 @@ def _distinct(call: AtenCall, x: Node, dim: int | None, sorts: bool) -> list[Nod
 def unique(call: AtenCall, *arguments: Any) -> list[Node | None]:
     named = call.named(arguments)
     results = _distinct(call, named["self"], named.get("dim"), sorts=call.name != "unique_consecutive")
-    wanted = (True, named["return_inverse"], named["return_counts"])
+    wanted = (
+        True,
+        *(named[name] or named.get("dim") is not None for name in ("return_inverse", "return_counts")),
+    )
     return [result if is_wanted else None for result, is_wanted in zip(results, wanted)]

@@ -27,9 +27,10 @@ arithmetic("special_i1e", partial(bessel_i, order=1, scaled=True))
 
 @converts("polygamma")
 def polygamma(call: AtenCall, order: int, x: Node) -> Node:
-    if order > 1:
-        raise UnsupportedError("only the orders 0 and 1 are supported")
-    return (gamma.trigamma if order else gamma.digamma)(convert(x, call.dtype))
+    if order > gamma.HIGHEST_ORDER:
+        raise UnsupportedError(f"orders above {gamma.HIGHEST_ORDER} are not supported")
+    x = convert(x, call.dtype)
+    return gamma.polygamma(x, order=order) if order else gamma.digamma(x)
 
 
 @converts("nextafter")
