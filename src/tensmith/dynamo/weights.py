@@ -21,9 +21,8 @@ _RIGHT_OPERANDS = {aten.mm.default: 1, aten.bmm.default: 1, aten.addmm.default: 
 def worth_packing(graph: Any, weights: Iterable[Any], settings: Settings) -> set[Any]:
     if settings.device != "cpu" and settings.reads_contents:  # only a CPU's memory has checksums
         return set()
-    origins = {
-        node: {node} for node in weights if _can_pack(node, settings)
-    }  # of values that only weights decide
+    packable = (node for node in weights if _can_pack(node) and str(value_of(node).device) == settings.device)
+    origins = {node: {node} for node in packable}  # of values that only weights decide
     chosen: set[Any] = set()
     for node in graph.nodes:
         if node.op != "call_function":
@@ -35,13 +34,9 @@ def worth_packing(graph: Any, weights: Iterable[Any], settings: Settings) -> set
     return chosen
 
 
-def _can_pack(node: Any, settings: Settings) -> bool:
+def _can_pack(node: Any) -> bool:
     example = value_of(node)
-    if (
-        not torch.is_tensor(example)
-        or str(example.device) != settings.device
-        or example.layout is not torch.strided
-    ):
+    if not torch.is_tensor(example) or example.layout is not torch.strided:
         return False
     is_written = any(nodes.is_mutation(user) and user.args[0] is node for user in node.users)
     return not (is_written or nodes.symbols_in(example) or example._is_zerotensor())

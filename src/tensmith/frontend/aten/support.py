@@ -60,8 +60,8 @@ def _computes_a_size(node: Any) -> bool:
 
 
 def _tensor_refusal(value: Any) -> str | None:
-    if value.device.type != "cpu" or value.layout is not torch.strided or value.is_nested:
-        return f"only dense CPU tensors are supported, not {value.layout} on {value.device}"
+    if value.device.type not in ("cpu", "cuda") or value.layout is not torch.strided or value.is_nested:
+        return f"only dense CPU and CUDA tensors are supported, not {value.layout} on {value.device}"
     name = str(value.dtype).removeprefix("torch.")
     is_known = name in TENSOR_DTYPES or name in ("complex64", "complex128")
     return None if is_known else f"tensors of type {name} are not supported"
