@@ -72,6 +72,7 @@ def settings(**changes: int | str) -> Iterator[None]:
     order="shuffled"  of blocks, and of warps between barriers: one of `ORDERS`. In the last two each lane
                       runs alone until it must meet others, which finds a missing `bar.warp.sync`, slowly
     seed=0            of the shuffle
+    races=0           if 1, it is a fault for two warps to race for a byte of shared memory
     """
     saved = {name: _value(name).value for name in changes}
     enable().emulator_finish()

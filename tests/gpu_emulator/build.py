@@ -23,9 +23,13 @@ if os.uname().machine == "x86_64":
 UNUSED_FOR = 7 * 24 * 3600  # seconds, after which a build is removed
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tensmith-gpu-emulator"
+
+
 def library() -> Path:
     """The library for today's sources and this processor. Only the files that changed are compiled."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tensmith-gpu-emulator"
+    cache = cache_folder()
     salt = repr((FLAGS, _processor())).encode() + Path(__file__).read_bytes()
     objects = {
         source: cache / f"{source.stem}-{_digest(salt, *_texts(source, set()))}.o"

@@ -30,9 +30,15 @@ def context(device=0):
     try:
         yield
     finally:
-        gpu_emulator.clear_faults()
+        _recover()
         check(cu.cuCtxPopCurrent())
         check(cu.cuDevicePrimaryCtxRelease(device))
+
+
+def _recover():
+    """It uses the emulator's controls only after a fault, so that other tests can run on hardware too."""
+    if cu.cuCtxSynchronize() != (cu.CUresult.CUDA_SUCCESS,):
+        gpu_emulator.clear_faults()
 
 
 def upload(array):
@@ -65,7 +71,7 @@ def run(ptx, *arguments, name="kernel", shared=0, **geometry):
         addresses = {i: upload(value) for i, value in enumerate(arguments) if isinstance(value, np.ndarray)}
         for address in addresses.values():
             cleanup.callback(cu.cuMemFree, address)
-        cleanup.callback(gpu_emulator.clear_faults)
+        cleanup.callback(_recover)
         launch(
             function,
             *(addresses.get(i, value) for i, value in enumerate(arguments)),
@@ -74,3 +80,18 @@ def run(ptx, *arguments, name="kernel", shared=0, **geometry):
         )
         check(cu.cuCtxSynchronize())
         return [download(address, arguments[i]) for i, address in addresses.items()]
+
+
+def kernel(body):
+    """A kernel of one array. %all is its address, %i the thread's index, and %own that of word %i."""
+    return f""".version 8.0
+.target sm_80
+.address_size 64
+.shared .align 128 .b8 tile[8192];
+.visible .entry kernel(.param .u64 array) {{
+.reg .pred %p<4>; .reg .b16 %h<4>; .reg .b32 %r<8>, %i; .reg .b64 %d<4>, %all, %own;
+mov.u32 %r0, %ctaid.x; mov.u32 %r1, %ntid.x; mov.u32 %r2, %tid.x; mad.lo.u32 %i, %r0, %r1, %r2;
+ld.param.u64 %all, [array]; mad.wide.u32 %own, %i, 4, %all;
+{body}
+}}
+"""

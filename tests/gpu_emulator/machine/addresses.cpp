@@ -1,5 +1,6 @@
 // Checks the bounds and the alignment of every access.
 #include "machine/counts.h"
+#include "machine/races.h"
 
 namespace {
 
@@ -28,8 +29,9 @@ Region region_of(Warp& warp, Space space, u64 address, int lane) {
     }
 }
 
-void observe(Warp& warp, const Instruction& in, Space space, const u64* addresses, Mask lanes, u32 size, Access access) {
+void observe(Warp& warp, const Instruction& in, Space space, const u64* addresses, u8** found, Mask lanes, u32 size, Access access) {
     Block& block = *warp.block;
+    if (block.races && space == Space::Shared) block.races->access(warp, in, found, lanes, size, access);
     if (!block.counts || !lanes) return;
     if (space == Space::Shared) count_shared(*block.counts, in, addresses, lanes, size);
     if (space == Space::Global) count_global(*block.counts, in, addresses, lanes, size, access == Access::Read);
@@ -64,7 +66,7 @@ void locate_each(Warp& warp, const Instruction& in, Space space, u64* addresses,
         found[lane] = region.bytes + offset;
         lanes_in[int(own)] |= 1u << lane;
     }
-    for (Space own : {Space::Global, Space::Shared}) observe(warp, in, own, addresses, lanes_in[int(own)], size, access);
+    for (Space own : {Space::Global, Space::Shared}) observe(warp, in, own, addresses, found, lanes_in[int(own)], size, access);
 }
 
 }  // namespace
@@ -89,7 +91,7 @@ void locate(Warp& warp, const Instruction& in, int operand, Space space, s64 off
             bad |= on & ((at > last ? 1 : 0) | (addresses[lane] & (size - 1)));
             found[lane] = reinterpret_cast<u8*>(on ? u64(region.bytes) + at : u64(scratch));
         }
-        if (!bad) return observe(warp, in, own, addresses, warp.active, size, access);
+        if (!bad) return observe(warp, in, own, addresses, found, warp.active, size, access);
     }
     locate_each(warp, in, space, addresses, size, access, found, lengths);
 }

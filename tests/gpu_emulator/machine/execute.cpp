@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "machine/counts.h"
+#include "machine/races.h"
 
 std::string format(const char* pattern, ...) {
     va_list arguments;
@@ -137,7 +138,9 @@ void execute(const Launch& launch, const Checks& checks, std::string* report_to)
     poison(storage.get(), warps * warp_bytes);
 
     Block block{&launch, {}, std::vector<Warp>(warps), {SHARED_START, shared_bytes, storage.get() + warps * warp_bytes}};
+    Races races(checks.races ? shared_bytes : 0);
     block.counts = counts.get();
+    block.races = checks.races ? &races : nullptr;
     for (u32 index = 0; index < warps; index++) {
         Warp& warp = block.warps[index];
         warp.registers = storage.get() + index * warp_bytes;
@@ -157,6 +160,7 @@ void execute(const Launch& launch, const Checks& checks, std::string* report_to)
         block.index = position(blocks.take(), launch.grid);
         start_block(block, block_indices);
         run_block(block, checks.order, random);
+        races.pass_barrier();
         if (counts) count_block_end(*counts);
     }
     if (counts) *report_to += report(*counts);

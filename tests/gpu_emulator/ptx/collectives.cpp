@@ -1,6 +1,7 @@
 // What the lanes of a warp, or the warps of a block, do together.
 #include <algorithm>
 
+#include "machine/races.h"
 #include "ptx/decoder.h"
 
 namespace {
@@ -115,6 +116,7 @@ void arrive(Warp& warp, const Instruction& in) {
     for (Warp& other : block.warps)
         if (other.barrier == int(number)) other.barrier = -1, other.barrier_votes = barrier.votes;
     barrier = {};
+    if (block.races) block.races->pass_barrier();
 }
 
 void barrier(Decoder& d) {

@@ -19,7 +19,21 @@ Reg add(Decoder& d, Type type, Reg a, Reg b) {
     return with_bits(type, [&]<class T> { return d.apply([](T a, T b) -> T { return a + b; }, a, b); });
 }
 
+// add, min and max, where they are on two 16-bit integers in each lane.
+bool on_pairs(Decoder& d) {
+    int kind = d.opcode == "sub" ? -1 : d.take_one_of({"u16x2", "s16x2"});
+    if (kind < 0) return false;
+    enum { ADD, MIN, MAX };
+    Reg operation = d.constant(d.opcode == "add" ? ADD : d.opcode == "min" ? MIN : MAX);
+    d.write(0, d.apply([](u32 a, u32 b, u32 operation, u32 sign) -> u32 {
+        auto half = [=](u32 x, u32 y) { return (operation == ADD ? x + y : ((x ^ sign) < (y ^ sign)) == (operation == MIN) ? x : y) & 0xffff; };
+        return half(a & 0xffff, b & 0xffff) | half(a >> 16, b >> 16) << 16;
+    }, d.read(1, B32), d.read(2, B32), operation, d.constant(kind << 15)));
+    return true;
+}
+
 void add_or_subtract(Decoder& d) {
+    if (on_pairs(d)) return;
     Type type = take_integer(d);
     Reg a = d.read(1, type), b = d.read(2, type);
     if (type.kind == 's' && type.bits == 32 && d.take("sat"))
@@ -61,6 +75,7 @@ void divide(Decoder& d) {
 }
 
 void extreme(Decoder& d) {
+    if (on_pairs(d)) return;
     Type type = take_integer(d);
     Reg a = d.read(1, type), b = d.read(2, type);
     Reg result = with_integer(d, type, [&]<class T> {

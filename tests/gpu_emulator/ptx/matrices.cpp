@@ -5,6 +5,8 @@
 //   B (K x 8)   register j:  row 4E j + E t + i,  column g
 //   C (16 x 8)  register j:  row g + 8 (j / 2),  column 2t + j % 2
 // Sums are rounded to nearest here. Hardware truncates them, and adds in an order of its own.
+#include <algorithm>
+
 #include "machine/counts.h"
 #include "ptx/rounding.h"
 
@@ -113,7 +115,12 @@ void multiply(Decoder& d) {
         d.require(d.items(i).size() == counts[i]);
         for (const Operand& item : d.items(i)) i ? inputs.push_back(d.read(item, i == 3 ? sum : B32)) : outputs.push_back(d.temporary(false));
     }
+    std::vector<Reg> addends(inputs.end() - 4, inputs.end());
+    bool saturating = a.integer() && d.take("satfinite");
+    if (saturating) std::fill(inputs.end() - 4, inputs.end(), d.constant(0));
     d.emit(run, outputs, inputs, Flow::WholeWarp);
+    for (size_t i = 0; saturating && i < 4; i++)
+        outputs[i] = d.apply([](s32 a, s32 b) -> s32 { return std::clamp<s64>(s64(a) + b, INT32_MIN, INT32_MAX); }, outputs[i], addends[i]);
     for (size_t i = 0; i < 4; i++) d.write(d.operand(0).items[i], outputs[i]);
 }
 
@@ -122,6 +129,7 @@ template <bool TRANSPOSED> void load_matrices(Warp& warp, const Instruction& in)
     alignas(64) u8* rows[LANES];
     warp.active = ALL_LANES >> (LANES - 8 * in.outputs);
     locate(warp, in, in.outputs, in.space, in.value, 16, Access::Read, rows);
+    warp.active = ALL_LANES;
     for (int m = 0; m < in.outputs; m++) {
         u16* output = warp.at<u16>(in.regs[m]);
         alignas(64) u16 matrix[64];

@@ -1,6 +1,7 @@
 // Loads, stores and asynchronous copies.
 #include <algorithm>
 
+#include "machine/races.h"
 #include "ptx/decoder.h"
 
 namespace {
@@ -114,6 +115,10 @@ void await_copies(Warp& warp, const Instruction& in) {
         Mask due = 0;
         EACH_LANE(lane) due |= copy.group[lane] + u32(in.value) < warp.committed[lane] ? LANE_BIT[lane] : 0;
         due &= copy.pending & warp.active;
+        if (Races* races = warp.block->races; races && due) {
+            races->access(warp, *copy.instruction, copy.target, due, copy.size, Access::Write);
+            races->rewrites.clear();  // what it replaces is only poison
+        }
         EACH_LANE_OF(due, lane) {
             if (copy.source_size[lane] == 16) {
                 memcpy(copy.target[lane], copy.source[lane], 16);
