@@ -1,6 +1,5 @@
 """The tensors of `OrtValue`s on a GPU. Where a function takes `gpu`, None stands for the CPU."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,7 +50,7 @@ def placed(value: Any, gpu: int | None) -> Any:
 
 def tensor_at(gpu: int, address: int, dtype: np.dtype[Any], shape: Sequence[int]) -> GpuTensor:
     _require_numbers(dtype)
-    if min(shape, default=0) < 0 or (math.prod(shape) and not address):
+    if min(shape, default=0) < 0 or (0 not in shape and not address):
         raise raised(InvalidCall, f"a buffer cannot have the shape {[*shape]} at the address {address}")
     return GpuTensor(_Foreign(gpu, address, dtype, tuple(map(int, shape))))
 
