@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := $(VENV)/bin
 LOWEST := $(VENV)-lowest
 
-.PHONY: help demo test test-clients test-cross test-distributed test-llm test-lowest test-ml test-opinfo test-torch-models conformance lint gpu-check bench bench-llm verify
+.PHONY: help demo test test-clients test-cross test-distributed test-llm test-lowest test-ml test-opinfo test-torch-models conformance lint gpu-check bench bench-llm verify verify-cuda
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
@@ -25,6 +25,7 @@ help:
 	@echo "make lint     run ruff, mypy and import-linter"
 	@echo "make gpu-check    on a machine with a GPU: test there, and race PyTorch, in eight minutes"
 	@echo "make verify   check real models against ONNX Runtime"
+	@echo "make verify-cuda  check those models and all of ONNX's node tests on the emulated GPU"
 	@echo "make bench    race ONNX Runtime and OpenVINO on those models"
 	@echo "make bench-llm    race llama.cpp at generating text"
 
@@ -82,6 +83,10 @@ GPU_PYTHON ?= $(shell for python in $(BIN)/python $(PYTHON); do \
 gpu-check:
 	$(if $(GPU_PYTHON),,$(MAKE) $(VENV)/.installed-gpu-check)
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTHON),$(BIN)/python) -m benchmarks.gpu $(ARGS)
+
+verify-cuda: $(VENV)/.installed-test-cuda $(VENV)/.installed-bench
+	TENSMITH_CONFORMANCE=all $(BIN)/python -m pytest --quiet --capture=no -m cuda \
+		tests/backends/cuda/test_conformance.py tests/backends/cuda/test_models.py $(ARGS)
 
 verify: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.verify $(ARGS)
