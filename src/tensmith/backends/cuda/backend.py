@@ -14,6 +14,7 @@ from tensmith.backends.cuda.kernels.routines import routine_kernel
 from tensmith.backends.cuda.kernels.row_reduction import row_reduction_kernel
 from tensmith.backends.cuda.kernels.scatter import scatter_kernel
 from tensmith.backends.cuda.passes.half_products import narrow_products, round_products
+from tensmith.backends.cuda.passes.merge_projections import merge_projections
 from tensmith.backends.cuda.passes.pad_channels import pad_thin_channels
 from tensmith.backends.cuda.passes.parallel_routines import parallel_routines
 from tensmith.backends.cuda.ptx import Ptx
@@ -37,6 +38,7 @@ class CudaBackend(Backend):
             partial(narrow_products, patterns=self.patterns()),
             keep_low_precision_weights,
             fold_scales,
+            merge_projections,
             pad_thin_channels,
             *[partial(round_products, patterns=self.patterns())] * self.target.bf16_products,
             partial(parallel_routines, gpu=gpu_of(self.target)),

@@ -4,12 +4,15 @@ Pointers stay generic in the loop IR, and LLVM works out which are global and wh
 vector one instruction only where its alignment is proved, which an `Array` does from its offsets.
 """
 
+from dataclasses import replace
+
 from tensmith.backends.cuda.gpus import VECTOR_BYTES, gpu_of
+from tensmith.backends.cuda.masks import without_masked_loads
 from tensmith.backends.llvm.expressions import ExpressionWriter, type_text
 from tensmith.backends.llvm.machine import Machine
 from tensmith.backends.llvm.target import TargetLowering
-from tensmith.base.dtypes import bfloat16, float32
-from tensmith.ir.expr.scalar import Expr, Primitive
+from tensmith.base.dtypes import bfloat16, float32, uint64
+from tensmith.ir.expr.scalar import Const, Expr, Primitive
 from tensmith.ir.loop.nodes import Function, Intrinsic
 
 SHARED_MEMORY = "shared_memory"  # the one intrinsic that is not LLVM's: where the block's own memory starts
@@ -29,7 +32,7 @@ class Ptx(TargetLowering):
     linkage = "ptx_kernel"
     word_register = "l"
     has_rounding = converts_float16 = True
-    custom = ("cast",)
+    custom = ("cast", "div", "rem")
 
     def machine(self) -> Machine:
         capability = min(gpu_of(self.target).capability, _NEWEST_CAPABILITY)
@@ -46,7 +49,12 @@ class Ptx(TargetLowering):
     def parameter(self, kind: str, name: str) -> str:
         return f"{kind} align {VECTOR_BYTES} {name}" if kind == "ptr" else f"{kind} {name}"
 
+    def legalise(self, function: Function) -> Function:
+        return replace(function, body=without_masked_loads(function.body))
+
     def lower(self, writer: ExpressionWriter, node: Primitive) -> str | None:
+        if node.name != "cast":
+            return _by_constant(writer, node)
         if (source := node.arguments[0]).dtype is not float32 or node.dtype is not bfloat16:
             return None
         kind = "bfloat" if node.lanes == 1 else f"<{node.lanes} x bfloat>"
@@ -68,6 +76,15 @@ class Ptx(TargetLowering):
         if len(results) <= 1:
             return [value] * len(results)
         return [writer.instruction(f"extractvalue {returns} {value}, {i}") for i in range(len(results))]
+
+
+def _by_constant(writer: ExpressionWriter, node: Primitive) -> str | None:
+    """The common code hides an index's quotient from LLVM, which then cannot narrow it or hoist it."""
+    dividend, divisor = node.arguments
+    source = divisor.arguments[0] if isinstance(divisor, Primitive) and divisor.name == "cast" else None
+    if node.dtype is not uint64 or not isinstance(source, Const):
+        return None
+    return writer.instruction(f"u{node.name} {writer.typed(dividend)}, {writer.value(divisor)}")
 
 
 def _converted(writer: ExpressionWriter, value: Expr, kind: str) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from tensmith.base.dtypes import DType, bfloat16, float16, float32
 from tensmith.compiler.fusion.claims import Claims, Pattern
 from tensmith.compiler.fusion.group import is_update, is_view
 from tensmith.compiler.passes.fold_constants import find_weights
-from tensmith.ir.expr.size import at_most, estimate, product
+from tensmith.ir.expr.size import at_most, product
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, constant
 from tensmith.ops.elementwise import cast
@@ -29,7 +29,7 @@ from tensmith.ops.products import matmul
 
 _MOST_VIEWS = 16  # between a cast and its product
 _WORTH_A_KERNEL = 1 << 31  # flops, from which a kernel that only rounds an operand should pay for itself
-_MANY_COLUMNS = 512
+_MANY_USES = 512  # of each element
 
 
 def narrow_products(graph: Graph, patterns: Sequence[Pattern]) -> Graph:
@@ -113,7 +113,8 @@ def _rounded_under_transpose(node: Node) -> Node:
 
 
 def _is_large(node: Node) -> bool:
-    return at_most(_WORTH_A_KERNEL, node.definition.flops) and estimate(node.shape[-1]) >= _MANY_COLUMNS
+    flops = node.definition.flops
+    return at_most(_WORTH_A_KERNEL, flops) and at_most(2 * _MANY_USES * node.inputs[0].size, flops)
 
 
 def _rounds_for_free(graph: Graph, x: Node, products: Collection[Node]) -> bool:

@@ -6,7 +6,7 @@ shares a panel of the rows in shared memory, which it fills while those reads ar
 
 from tensmith.backends.cuda.gpus import VECTOR_BYTES, WARP
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
-from tensmith.backends.cuda.kernels.gemm.loading import converted
+from tensmith.backends.cuda.kernels.gemm.loading import converted, readable
 from tensmith.backends.cuda.kernels.gemm.operands import CodedWeight, Matrix
 from tensmith.backends.cuda.kernels.gemm.problems import Problem
 from tensmith.backends.cuda.kernels.gemm.tiles import ENOUGH_BLOCKS, MOST_PLAIN_TERMS, PRODUCTS_A_BLOCK
@@ -85,7 +85,7 @@ def gemv_kernel(kernel: GpuBuilder, problem: Problem) -> None:
 def _safe(kernel: GpuBuilder, term: Size, depth: Size, width: int) -> tuple[Size, Expr]:
     """A term that may be read in place of `term`, and whether they are the same."""
     is_term = expr(term) < depth
-    return kernel.b.index(select(is_term, expr(term // width), 0), "term") * width, is_term
+    return readable(kernel.b, term, is_term, width), is_term
 
 
 def _weights(matrix: Matrix, column: Size, term: Size, width: int) -> tuple[Expr, Expr | None]:

@@ -1,15 +1,28 @@
 """Brings each step's part of an operand to shared memory. Neighbouring threads copy neighbouring vectors."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
 from tensmith.backends.cuda.kernels.gemm.operands import Matrix
 from tensmith.backends.cuda.kernels.gemm.tiles import Plan
 from tensmith.backends.cuda.kernels.tensor_cores import SwizzledTile, copy_async
 from tensmith.base.dtypes import DType, float32
+from tensmith.ir.expr.formula import all_of
 from tensmith.ir.expr.scalar import Expr, cast, expr, select
 from tensmith.ir.expr.size import Size, minimum
+from tensmith.ir.loop.builder import Builder
+
+
+@dataclass(frozen=True, eq=False)
+class _Copy:
+    """A vector that a thread copies in every step."""
+
+    place: tuple[Size, Size]  # in the tile
+    line: Size
+    term: Size  # from the start of the step
+    in_tile: Expr  # a small tile has nothing for some threads
+    in_matrix: Expr
 
 
 class Loader:
@@ -22,50 +35,51 @@ class Loader:
         self._b, self._matrix, self._tiles, self._depth = kernel.b, matrix, tiles, plan.tile.depth
         lines = tiles.rows if matrix.by_depth else tiles.columns
         self._width, self._is_async = plan.copy_width(matrix, lines), plan.is_async(matrix, lines)
-        across = tiles.columns // self._width
-        count, self._is_active = tiles.rows * across, expr(kernel.thread) < tiles.rows * across
-        self._is_sparse = count < kernel.threads
-        self._copies: list[tuple[Size, Size, Size, Size, Expr]] = []
-        for number in range(0, count, kernel.threads):
-            row, column = (number + kernel.thread) // across, (number + kernel.thread) % across * self._width
+        across, is_ragged = tiles.columns // self._width, extent % lines != 0
+        self._copies: list[_Copy] = []
+        for start in range(0, tiles.rows * across, kernel.threads):
+            number = start + kernel.thread
+            row, column = number // across, number % across * self._width
             line, term = (first + row, column) if matrix.by_depth else (first + column, row)
-            exists = expr(True, self._is_active.dtype) if extent % lines == 0 else expr(line) < extent
-            if not self._is_async and (extent % lines != 0 or self._is_sparse):  # it reads before it asks
-                unit = 1 if matrix.by_depth else self._width
+            in_tile = expr(number) < tiles.rows * across
+            in_matrix = self._b.let(all_of([expr(line) < extent] * is_ragged))
+            if not self._is_async and (is_ragged or start + kernel.threads > tiles.rows * across):
+                unit = 1 if matrix.by_depth else self._width  # it reads whether or not it should
                 line = (
                     self._b.index(expr(minimum(line // unit, extent // unit - 1)), "line", extent // unit)
                     * unit
                 )
             matrix.prepare(line)
-            self._copies.append((row, column, line, term, self._b.let(exists)))
+            self._copies.append(_Copy((row, column), line, term, in_tile, in_matrix))
 
     def start(self, step: Size, end: Size, stage: Size) -> Callable[[], None]:
         """Start to fill a stage, with zeros from the term `end` on. Call the result to finish."""
         b, matrix, tile = self._b, self._matrix, self._tiles.stage(stage)
-        pending: list[tuple[Size, Size, Expr, Expr]] = []
-        for row, column, line, offset, exists in self._copies:
-            term = step * self._depth + offset
+        pending: list[tuple[_Copy, Expr]] = []
+        for copy in self._copies:
+            term = step * self._depth + copy.term
             is_term = expr(term) < end
             if self._is_async:
-                valid = exists & is_term & matrix.inside(line, term)
-                with self._if_active():
-                    size = self._width * matrix.dtype.itemsize
-                    copy_async(b, tile.address(row, column), matrix.address(line, term), valid, size)
-                continue
-            unit = self._width if matrix.by_depth else 1
-            term = b.index(select(is_term, expr(term // unit), 0), "term") * unit
-            value = matrix.read(line, term, self._width)
-            pending.append((row, column, is_term & matrix.inside(line, term), value))
+                valid = copy.in_matrix & is_term & matrix.inside(copy.line, term)
+                source, size = b.let(matrix.address(copy.line, term)), self._width * matrix.dtype.itemsize
+                with b.if_(copy.in_tile):
+                    copy_async(b, tile.address(*copy.place), source, valid, size)
+            else:
+                term = readable(b, term, is_term, self._width if matrix.by_depth else 1)
+                value = converted(matrix.read(copy.line, term, self._width), tile.memory.dtype)
+                pending.append((copy, select(is_term & matrix.inside(copy.line, term), value, 0)))
 
         def finish() -> None:
-            for row, column, valid, value in pending:
-                with self._if_active():
-                    tile.at(row, column).store(0, select(valid, converted(value, tile.memory.dtype), 0))
+            for copy, value in pending:
+                with b.if_(copy.in_tile):
+                    tile.at(*copy.place).store(0, value)
 
         return finish
 
-    def _if_active(self) -> AbstractContextManager[None]:
-        return self._b.if_(self._is_active) if self._is_sparse else nullcontext()
+
+def readable(b: Builder, term: Size, exists: Expr, width: int) -> Size:
+    """`term`, or else the first. A read that needs no branch can start long before its value is used."""
+    return b.index(select(exists, expr(term // width), 0), "term") * width
 
 
 def converted(value: Expr, dtype: DType) -> Expr:

@@ -36,6 +36,7 @@ class Matrix(ABC):
     by_depth = True  # a line's terms are neighbours in memory. Otherwise the lines are
     width: int  # of the widest vector of neighbours that can be read at once
     is_stored = True  # it has an `address`
+    is_affine = True  # one register serves all of a thread's addresses
 
     @abstractmethod
     def read(self, line: Size, term: Size, width: int) -> Expr:
@@ -105,16 +106,21 @@ class Elements(Matrix):
 class Patches(Elements):
     """The matrix that im2col would make: a line is a pixel of the result, and a term a tap and a channel."""
 
+    is_affine = False
+
     def __init__(self, kernel: GpuBuilder, conv: Node, shape: tuple[Size, Size], group: Size) -> None:
         image, taps = conv.inputs[0], conv.inputs[1].shape[:-1]
         windows: tuple[Window, ...] = conv.attributes["windows"]
+        self._padded = [False, *map(is_padded, windows, image.shape[1:]), False]
+        is_dense = image not in kernel.group.members and image.shape[-1] == taps[-1]
+        if windows and is_dense and windows[-1].dilation == 1 and not self._padded[-2]:
+            taps = (*taps[:-2], 1, taps[-2] * taps[-1])  # a window's line reads as one pixel of many channels
 
         def index(line: Size, term: Size) -> Index:
             (batch, *steps), (*tap, channel) = unflatten(line, conv.shape[:-1]), unflatten(term, taps)
             return batch, *map(Window.position, windows, steps, tap), group * taps[-1] + channel
 
         super().__init__(kernel, image, shape, index)
-        self._padded = [False, *map(is_padded, windows, image.shape[1:]), False]
         if any(self._padded):  # a vector must be all padding or none
             self.width = self.width if self.by_depth else 1
             while taps[-1] % self.width != 0:

@@ -17,7 +17,7 @@ from tensmith.backends.cuda.kernels.gemm.loading import Loader
 from tensmith.backends.cuda.kernels.gemm.microkernels import PAIRS_BYTES, Microkernel, ThreadTile, WarpTile
 from tensmith.backends.cuda.kernels.gemm.problems import Problem
 from tensmith.backends.cuda.kernels.gemm.results import Results
-from tensmith.backends.cuda.kernels.gemm.tiles import Plan, choose_plan
+from tensmith.backends.cuda.kernels.gemm.tiles import Plan, choose_plan, resident_blocks
 from tensmith.backends.cuda.kernels.instructions import barrier
 from tensmith.backends.cuda.kernels.tensor_cores import SwizzledTile, commit_copies, wait_for_copies
 from tensmith.base.dtypes import int64, uint8, uint32
@@ -33,7 +33,7 @@ _BLOCK_TERMS = 512  # of a long sum, that a total takes before it is emptied int
 def gemm_kernel(kernel: GpuBuilder, problem: Problem) -> None:
     plan, b = choose_plan(kernel, problem), kernel.b
     tile = plan.tile
-    block, _ = kernel.launch(plan.tiles * plan.splits, tile.threads)
+    block, _ = kernel.launch(plan.tiles * plan.splits, tile.threads, resident_blocks(kernel, plan))
     splits = plan.splits if isinstance(plan.splits, int) else b.index(expr(plan.splits), "splits", low=1)
     number, split = b.index(expr(block // splits), "tile", plan.tiles), block % splits
     corner = _corner(b, plan, number)

@@ -92,13 +92,11 @@ class Results:
         """Loop over this thread's vectors of the tile, up to `most` at a time."""
         threads, across = self._kernel.threads, self._sums.columns // width
         count = self._sums.rows * across
-        together = max(min(count // threads, most), 1)
-        with (
-            self._b.if_(expr(self._kernel.thread) < count),
-            self._b.loop(-(-count // (threads * together)), "vectors") as turn,
-        ):
-            numbers = ((turn * together + at) * threads + self._kernel.thread for at in range(together))
-            yield [(number // across, number % across * width) for number in numbers]
+        together = next((n for n in range(most, 1, -1) if count % (n * threads) == 0), 1)
+        with self._b.loop(-(-count // (threads * together)), "vectors") as turn:
+            numbers = [(turn * together + at) * threads + self._kernel.thread for at in range(together)]
+            with self._b.if_(expr(numbers[0]) < count):
+                yield [(number // across, number % across * width) for number in numbers]
 
     def _sum(self, row: Size, column: Size, width: int) -> Expr:
         slices = (self._sums.stage(at).at(row, column).load(0, width) for at in range(self._slices))

@@ -4,14 +4,14 @@ The first choices come from a rough count of cycles, with rates from NVIDIA's de
 H100. They affect speed alone.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.backends.cuda.gpus import VECTOR_BYTES, WARP
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
 from tensmith.backends.cuda.kernels.gemm.operands import Matrix
 from tensmith.backends.cuda.kernels.gemm.problems import Problem
-from tensmith.backends.cuda.kernels.tensor_cores import MMA_K
+from tensmith.backends.cuda.kernels.tensor_cores import BANKS_BYTES, MMA_K
 from tensmith.base.target import KIB
 from tensmith.ir.expr.size import Size, at_most, ceil_div, estimate, maximum, minimum
 from tensmith.runtime.cuda.abi import COUNTERS
@@ -20,14 +20,15 @@ ENOUGH_BLOCKS = 100  # to keep most of a large GPU busy
 PRODUCTS_A_BLOCK = 250_000  # for which it is worth starting another, until there are enough
 MOST_PLAIN_TERMS = 4096  # that one float32 total takes. Like terms leave it at worst 4e-5 off
 
-_MOST_OFFERED = 10
+_MOST_SHAPES = 10  # that the tuner is offered
 _MOST_COPIES = 16  # that one thread makes in a step. Each may need registers for an address
 _MOST_SPLITS = 128
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, _MOST_SPLITS)
 _SYMBOLIC_ROWS = 512  # the most that unknown rows are taken to be, since a few must be fast too
 _REGISTERS = 65536  # of a multiprocessor
+_SPARE_REGISTERS = 24  # of a thread, since a spill costs more than another block gains
 _LATENCY = 600  # cycles, of a read that L2 serves
-_L2_BYTES, _SHARED_BYTES = 32, 128  # that a multiprocessor reads in a cycle
+_L2_BYTES, _PEAK_L2_BYTES = 30, 56  # that a multiprocessor gets in a cycle, when all read and when few do
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,19 @@ _WARP_TILES = (
     Tile(128, 128, 64, 32),
     Tile(128, 64, 64, 32),
     Tile(64, 128, 32, 64),
+    Tile(64, 96, 32, 48),
     Tile(64, 64, 32, 32),
+    Tile(32, 96, 32, 48, 2),
     Tile(128, 32, 32, 32),
     Tile(64, 32, 32, 16),
     Tile(64, 32, 32, 32, 2),
     Tile(32, 64, 32, 32, 2),
+    Tile(32, 48, 32, 48, 4),
     Tile(32, 32, 16, 16),
     Tile(32, 32, 32, 32, 4),
     Tile(64, 16, 16, 16),
     Tile(16, 64, 16, 32, 2),
+    Tile(16, 48, 16, 48, 4),
     Tile(16, 32, 16, 32, 4),
     Tile(16, 16, 16, 16, 2),
 )
@@ -137,10 +142,13 @@ class Plan:
         same = matrix.is_stored and matrix.dtype is self.problem.staged_type(matrix)
         return same and self.copy_width(matrix, lines) * matrix.dtype.itemsize >= 4
 
+    def copies_of(self, matrix: Matrix, lines: int) -> int:
+        """That one thread makes in a step."""
+        return -(-lines * self.tile.depth // (self.copy_width(matrix, lines) * self.tile.threads))
+
     @property
     def copies(self) -> int:
-        vectors = (lines * self.tile.depth // self.copy_width(matrix, lines) for matrix, lines in self.sides)
-        return sum(-(-count // self.tile.threads) for count in vectors)
+        return sum(self.copies_of(*side) for side in self.sides)
 
     @property
     def stage_bytes(self) -> int:
@@ -160,15 +168,18 @@ class Plan:
         """About how many a thread needs."""
         words = self.problem.total.itemsize // 4
         held = self.tile.sums * words * (2 if self.is_long else 1)
-        return held + min(self.tile.sums * words, 48) + 5 * self.copies + 24
+        copying = sum(
+            self.copies_of(x, lines) * ((2 if x.is_affine else 5) + (0 if self.is_async(x, lines) else 5))
+            for x, lines in self.sides
+        )
+        return held + min(self.tile.sums * words, 48) + copying + 32
 
 
 def choose_plan(kernel: GpuBuilder, problem: Problem) -> Plan:
     room = kernel.target.l1_bytes - KIB  # which leaves some for a flag
     plans = [_with_splits(kernel, _with_stages(plan, room)) for plan in _candidates(problem)]
-    plans = [plan for plan in plans if plan.shared_bytes <= room and plan.registers <= 240]
-    plans.sort(key=lambda plan: _rank(kernel, plan))
-    plan = kernel.choices.among("tile", {str(plan.tile): plan for plan in plans[:_MOST_OFFERED]})
+    plans = [plan for plan in plans if plan.shared_bytes <= room and plan.registers <= 248]
+    plan = kernel.choices.among("tile", {str(plan.tile): plan for plan in _shortlist(kernel, plans)})
     stages = [n for n in (2, 3, 4, 6) if n * plan.stage_bytes <= room and not at_most(plan.steps, n - 2)]
     plan = replace(plan, stages=kernel.choices.number("stages", plan.stages, *stages))
     if not isinstance(plan.tiles * plan.steps, int):
@@ -180,6 +191,17 @@ def choose_plan(kernel: GpuBuilder, problem: Problem) -> Plan:
     return replace(plan, splits=kernel.choices.number("splits", plan.splits, *splits))
 
 
+def _shortlist(kernel: GpuBuilder, plans: Sequence[Plan]) -> list[Plan]:
+    """The best shape at each depth, and then the next shapes at their best."""
+    ranks = {plan: _rank(kernel, plan) for plan in plans}
+    best = min(plans, key=ranks.__getitem__)
+    by_shape: dict[Tile, list[Plan]] = {}
+    for plan in sorted(plans, key=lambda plan: ranks[plan][1]):
+        by_shape.setdefault(replace(plan.tile, depth=0), []).append(plan)
+    others = [depths[0] for depths in by_shape.values()]
+    return [best, *by_shape[replace(best.tile, depth=0)], *others[:_MOST_SHAPES]]
+
+
 def _candidates(problem: Problem) -> Iterator[Plan]:
     worker, unit = (WARP, MMA_K) if problem.half else (1, VECTOR_BYTES // problem.total.itemsize)
     for shape in _WARP_TILES if problem.half else _THREAD_TILES:
@@ -189,6 +211,17 @@ def _candidates(problem: Problem) -> Iterator[Plan]:
             is_small = unrolled <= (8192 if problem.half else 1024) and plan.copies <= _MOST_COPIES
             if depth % (unit * shape.slices) == 0 and is_small:
                 yield plan
+
+
+def resident_blocks(kernel: GpuBuilder, plan: Plan) -> int:
+    """How many to ask room for. Left to itself, `ptxas` takes all the registers that one block may have."""
+    wanted = -(-_likely_tiles(plan) * estimate(plan.splits) // kernel.gpu.multiprocessors)
+    return max(min(_fitting_blocks(kernel, plan, plan.registers + _SPARE_REGISTERS), wanted, 4), 1)
+
+
+def _fitting_blocks(kernel: GpuBuilder, plan: Plan, registers: int) -> int:
+    by_memory = (kernel.target.l1_bytes + KIB) // (plan.shared_bytes + KIB)  # the driver keeps 1 KiB of each
+    return min(by_memory, _REGISTERS // (registers * plan.tile.threads))
 
 
 def _with_stages(plan: Plan, room: int) -> Plan:
@@ -230,27 +263,33 @@ def _rank(kernel: GpuBuilder, plan: Plan) -> tuple[bool, float]:
     if isinstance(work, int):
         starves = work >= ENOUGH_BLOCKS * PRODUCTS_A_BLOCK and not at_most(enough, plan.tiles * plan.splits)
     else:
-        starves = plan.tile.rows * plan.tile.columns * plan.tile.depth > 1.1 * PRODUCTS_A_BLOCK
+        starves = plan.tile.rows * plan.tile.columns * plan.tile.depth > PRODUCTS_A_BLOCK
     return starves, _cycles(kernel, plan)
 
 
 def _cycles(kernel: GpuBuilder, plan: Plan) -> float:
-    p, tile, gpu, splits = plan.problem, plan.tile, kernel.gpu, estimate(plan.splits)
-    area, warps = tile.rows * tile.columns, tile.threads // WARP
-    rate = (1024 if p.half else 64) * (2 if gpu.capability >= 90 else 1)  # products in a cycle
-    part_bytes = (
-        tile.part_rows * p.staged_type(p.left).itemsize + tile.part_columns * p.staged_type(p.right).itemsize
-    )
-    reads = warps * part_bytes * tile.depth / tile.slices * (1 if p.half else WARP / 2)  # lanes share them
-    units = area * tile.depth / rate, (reads + plan.stage_bytes) / _SHARED_BYTES, plan.stage_bytes / _L2_BYTES
-    step = max(units) + (sum(units) - max(units)) / 4 + 2 * warps * plan.copies + 20
+    """Of the busiest multiprocessor."""
+    tile, splits, count = plan.tile, estimate(plan.splits), kernel.gpu.multiprocessors
+    area, blocks = tile.rows * tile.columns, _likely_tiles(plan) * splits
+    each = -(-blocks // count)
+    resident = max(min(_fitting_blocks(kernel, plan, plan.registers), each), 1)
+    rounds, fetched = -(-each // resident), min(_PEAK_L2_BYTES, _L2_BYTES * each * count / blocks)
+    step = _step_cycles(kernel, plan, fetched) * (
+        1 + WARP / (tile.threads * resident)
+    )  # few warps leave gaps
     in_flight = plan.stages - 1 if all(plan.is_async(*side) for side in plan.sides) else 1
-    steps, blocks = -(-estimate(plan.steps, 256) // splits), _likely_tiles(plan) * splits
-    each = -(-blocks // gpu.multiprocessors)
-    fit = min(gpu.shared_kib * KIB // plan.shared_bytes, _REGISTERS // (plan.registers * tile.threads))
-    resident = max(min(fit, each), 1)
-    step *= 1 + 1 / (warps * resident)  # with few warps, nothing fills the gaps
-    rounds = -(-each // resident)
-    loop = steps * max(each * step, rounds * _LATENCY / in_flight)
+    loop = -(-estimate(plan.steps, 256) // splits) * max(each * step, rounds * _LATENCY / in_flight)
     ends = each * area * (tile.slices + 2) / 32 + rounds * _LATENCY * (2 + area / tile.threads / 16)
-    return loop + ends + (4 * _LATENCY + splits * area * 4 / _L2_BYTES if splits > 1 else 0)
+    return loop + ends + (splits > 1) * (5 * _LATENCY + (each + splits) * area * 4 / _L2_BYTES)
+
+
+def _step_cycles(kernel: GpuBuilder, plan: Plan, fetched: float) -> float:
+    """Arithmetic, shared memory and L2, of which `fetched` bytes arrive in a cycle, mostly overlap."""
+    p, tile, warps = plan.problem, plan.tile, plan.tile.threads // WARP
+    products = (1024 if p.half else 64) * (2 if kernel.gpu.capability >= 90 else 1)  # in a cycle
+    left, right = (p.staged_type(matrix).itemsize for matrix in (p.left, p.right))
+    readers = warps if p.half else tile.threads / 2  # lanes that read the same address share a cycle
+    reads = readers * (tile.part_rows * left + tile.part_columns * right) * tile.depth / tile.slices
+    arithmetic = tile.rows * tile.columns * tile.depth / products
+    units = arithmetic, (reads + plan.stage_bytes) / BANKS_BYTES, plan.stage_bytes / fetched
+    return max(units) + (sum(units) - max(units)) / 4 + 2 * warps * plan.copies + 20
