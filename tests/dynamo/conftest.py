@@ -15,3 +15,12 @@ def pytest_pycollect_makemodule(module_path, parent):
     if not (find_spec("torch") or os.environ.get("CI")):
         return WithoutPyTorch.from_parent(parent, path=module_path)
     return None
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    import torch
+
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()

@@ -63,7 +63,7 @@ def _compile(module: Any, examples: Sequence[Any], settings: Settings) -> Callab
             fw_compiler=partial(forward, is_inference=False),
             bw_compiler=lambda graph, _: CompiledFunction(graph, (), settings),
             partition_fn=min_cut_rematerialization_partition,
-            decompositions=without_random(decompositions()),
+            decompositions=_decompositions(),
             keep_inference_input_mutations=True,
         )(module, examples)
     # It knows only of overlaps within one storage.
@@ -78,6 +78,13 @@ def _compile(module: Any, examples: Sequence[Any], settings: Settings) -> Callab
         return module.forward(*arguments)  # no input has been written yet
 
     return run
+
+
+def _decompositions() -> dict[Any, Any]:
+    table = without_random(decompositions())
+    if hasattr(torch.ops.prims, "fma"):  # Dynamo makes it of an optimiser's `addcmul_`
+        table[torch.ops.prims.fma.default] = lambda a, b, c: a * b + c
+    return table
 
 
 def _in_pytorch(module: Any, reason: str, settings: Settings) -> Callable[..., Any]:

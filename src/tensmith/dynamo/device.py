@@ -3,6 +3,7 @@
 NumPy's arrays would do, but PyTorch cannot resize memory that it has shared with them, and eager mode can.
 """
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from tensmith.frontend.aten.tensors import array_of
 from tensmith.runtime.artifact import Artifact
 from tensmith.runtime.conversion import DeviceTensor
 from tensmith.runtime.cpu.device import CpuDevice
+from tensmith.runtime.cpu.donation import overlapping
 from tensmith.runtime.cpu.pool import POOL
 from tensmith.runtime.device import LoadedCode, Vm
 from tensmith.runtime.executable import Executable
@@ -63,6 +65,10 @@ class _TorchDevice(CpuDevice):
     @staticmethod
     def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> TorchTensor:
         return TorchTensor(torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device=_CPU))
+
+    @staticmethod
+    def unwritable(donated: Sequence[int], tensors: Sequence[Any], starts: list[int]) -> set[int]:  # type: ignore[override]
+        return overlapping([x.tensor if type(x) is TorchTensor else x for x in tensors], starts)
 
     @staticmethod
     def address_of(tensor: Any) -> int:  # type: ignore[override]

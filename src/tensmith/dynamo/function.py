@@ -100,7 +100,7 @@ class CompiledFunction:
             own = {name: weights[name] for name in subgraph.operands if name in weights}
             traced = replace(subgraph.traced, weights=own)
             region = (
-                Region(traced, settings.options, settings.threads)
+                Region(traced, settings.options, settings.threads, subgraph.updates)
                 if settings.device == "cpu"
                 else GpuRegion(traced, settings.options, settings.device)
             )

@@ -79,10 +79,10 @@ class Partition:
             return
         compiled = self._is_compiled(node)
         needs |= self._barrier
-        if is_draw(node):
-            needs |= self._last_draw
+        if is_draw(node) or (node in self.fallbacks and getattr(node.target, "namespace", "") != "aten"):
+            needs |= self._last_draw  # others' operators may draw too, and not say so
             self._last_draw = {node}
-        elif nodes.is_mutation(node):
+        if nodes.is_mutation(node):
             needs |= self._since_barrier
             self._barrier, self._since_barrier = {node}, set()
         self._since_barrier.add(node)

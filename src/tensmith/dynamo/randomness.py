@@ -26,6 +26,13 @@ def blank() -> None:
 
 
 def is_draw(node: Any) -> bool:
+    """Checkpointing wraps a draw, to repeat it in the backward graph. Control flow may hold one too."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        held = (
+            getattr(node.graph.owning_module, x.target) for x in node.all_input_nodes if x.op == "get_attr"
+        )
+        inner = (each for part in held if isinstance(part, torch.fx.GraphModule) for each in part.graph.nodes)
+        return node.target.name().endswith("rng_state") or any(map(is_draw, inner))
     return node.target in (blank, aten.bernoulli_.float) or is_random(node)
 
 

@@ -1,7 +1,8 @@
 """One compiled region, as a function of PyTorch's tensors and numbers."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,29 @@ from tensmith.frontend.aten.traced import Traced
 
 
 class Region:
-    def __init__(self, traced: Traced, options: Options, threads: int | None) -> None:
+    def __init__(
+        self, traced: Traced, options: Options, threads: int | None, updates: Mapping[str, int]
+    ) -> None:
+        """Each input in `updates` may become the result at its place, with only the new part written."""
+        options = replace(options, donate=tuple(sorted(updates)))
         content, write = traced_writer(traced, options)
         self.model = cached_model(content, options, threads, write, open_for_torch)
         weakref.finalize(self, self.model.close).atexit = False
         examples = traced.examples
         self.inputs = [info.name for info in self.model.inputs]
         self._feeders = [feeder(examples[info.name], len(info.shape)) for info in self.model.inputs]
+        self._updates = updates
 
     def run(self, *operands: Any) -> list[Any]:
         """Takes a value for each of `inputs`, and gives contiguous tensors."""
         feeds = {name: feed(x) for name, feed, x in zip(self.inputs, self._feeders, operands)}
         results: list[Any] = self.model.run(feeds)
+        for name, place in self._updates.items():  # the compiler may have given its memory to another result
+            if (old := feeds[name]) is not results[place]:
+                results = [
+                    TorchTensor(x.tensor.clone()) if x is old and type(x) is TorchTensor else x
+                    for x in results
+                ]
         # A region with control flow leaves its results in arrays.
         return [x.tensor if type(x) is TorchTensor else tensor_of(x).clone() for x in results]
 

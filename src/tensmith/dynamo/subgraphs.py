@@ -1,6 +1,7 @@
 """Copies one region's nodes into a graph of their own, which the importer can take."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from tensmith.dynamo import nodes
-from tensmith.dynamo.layouts import dense_order
+from tensmith.dynamo.layouts import dense_order, is_row_major
 from tensmith.dynamo.nodes import value_of
 from tensmith.dynamo.partition import Partition
 from tensmith.frontend.aten.pairs import make_interface_real
@@ -24,9 +25,10 @@ class Subgraph:
     operands: dict[str, Any]  # the node that each of these inputs stands for
     symbols: dict[str, Any]  # and the symbol, for the rest
     results: Sequence[Any]
+    updates: dict[str, int]  # the inputs that it may overwrite, each with the place of its new value
 
 
-def extract(module: Any, partition: Partition, members: Sequence[Any], readers: Iterable[Any]) -> Subgraph:
+def extract(module: Any, partition: Partition, members: Sequence[Any], readers: Sequence[Any]) -> Subgraph:
     """`readers` are the nodes that come after the region."""
     graph, inside = Graph(), set(members)
     operands = {x.name: x for node in members for x in partition.sources(node) if x not in inside}
@@ -60,7 +62,19 @@ def extract(module: Any, partition: Partition, members: Sequence[Any], readers: 
         if torch.is_tensor(x := value_of(node)) and (order := dense_order(x)) and list(order) != sorted(order)
     }
     traced = Traced(GraphModule(module, graph), {}, list(outputs), orders, passes_extents=True)
-    return Subgraph(traced, members, operands, symbols, results)
+    return Subgraph(traced, members, operands, symbols, results, _updates(operands, results, readers))
+
+
+def _updates(operands: dict[str, Any], results: list[Any], readers: Sequence[Any]) -> dict[str, int]:
+    """The results that will be copied over inputs which nothing else reads later, as a cache's are."""
+    uses = Counter(nodes.base_of(x) for reader in readers for x in reader.all_input_nodes)
+    copies = (reader.args[:2] for reader in readers if reader.target is nodes.aten.copy_.default)
+    return {
+        old.name: results.index(new)
+        for old, new in copies
+        if old.name in operands and new in results and uses[old] == 1
+        if all(is_row_major(x := value_of(node)) and not x.is_complex() for node in (old, new))
+    }
 
 
 def _placeholder(graph: Any, name: str, value: Any) -> Any:

@@ -45,7 +45,7 @@ def keep_written_strides(module: Any) -> None:
     """`x.masked_fill_(...)` would take the strides of `x.masked_fill(...)`. A `copy_` keeps those of `x`."""
     graph = module.graph
     for node in [each for each in graph.nodes if each.op == "call_method" and _writes_values(each.target)]:
-        if _is_dense(example := _example(node)) and not is_row_major(example):
+        if _is_dense(example := _example(node)) and fills_storage(example) and not is_row_major(example):
             with graph.inserting_before(node):
                 spare = graph.call_method("clone", node.args[:1])
                 written = graph.call_method(node.target, (spare, *node.args[1:]), node.kwargs)
@@ -54,7 +54,7 @@ def keep_written_strides(module: Any) -> None:
 
 
 def _writes_values(method: str) -> bool:
-    """Whether a tensor's method changes its elements, and neither its layout nor the generator."""
+    """Whether a tensor's method changes its elements, and not its layout."""
     if (
         not method.endswith("_")
         or method in ("copy_", "requires_grad_")
@@ -62,8 +62,7 @@ def _writes_values(method: str) -> bool:
     ):
         return False
     packet = getattr(torch.ops.aten, method)
-    tags = {tag for name in packet.overloads() for tag in getattr(packet, name).tags}
-    return tags.isdisjoint((torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded))
+    return not any(torch.Tag.inplace_view in getattr(packet, name).tags for name in packet.overloads())
 
 
 def _example(node: Any) -> Any:

@@ -1,0 +1,70 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.dynamo.eager import compiled
+
+
+def transformer(dropout):
+    layer = nn.TransformerEncoderLayer(16, 2, 16, dropout, "gelu", batch_first=True)
+    module = nn.Sequential(nn.Embedding(20, 16), layer, nn.Flatten(), nn.Linear(80, 4))
+    return module, torch.randint(20, (8, 5))
+
+
+def cnn():
+    layers = nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
+    head = nn.Conv2d(8, 8, 3, 2), nn.Flatten(), nn.Dropout(0.2), nn.Linear(32, 4)
+    return nn.Sequential(*layers, *head), torch.randn(8, 3, 10, 10)
+
+
+def loss_of(module, x, labels):
+    return F.cross_entropy(module(x), labels)
+
+
+def train(module, x, forward):
+    torch.manual_seed(1)
+    optimiser, labels, losses = torch.optim.SGD(module.parameters(), 0.1), torch.randint(4, (len(x),)), []
+    for _ in range(10):
+        optimiser.zero_grad()
+        losses.append(loss := forward(module, x, labels))
+        loss.backward()
+        optimiser.step()
+    return torch.stack(losses), module.state_dict()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: transformer(0.0), pytest.param(lambda: transformer(0.1), marks=pytest.mark.torch_models), cnn],
+    ids=["transformer", "transformer with dropout", "cnn"],
+)
+def test_losses_and_weights_are_those_of_eager_mode(build):
+    module, x = build()
+    expected = train(copy.deepcopy(module), x, loss_of)
+    torch.testing.assert_close(train(module, x, compiled(loss_of)), expected, rtol=1e-4, atol=1e-5)
+    assert expected[0][-1] < 0.8 * expected[0][0]
+
+
+def test_a_checkpoint_draws_the_same_numbers_again():
+    def step(x):
+        return checkpoint(lambda x: F.dropout(x.sin()).cos(), x, use_reentrant=False) * torch.rand_like(x)
+
+    x, gradients = torch.randn(20, requires_grad=True), []
+    for side in (compiled(step), step):
+        torch.manual_seed(1)
+        gradients.append(torch.autograd.grad(side(x).sum(), x))
+    torch.testing.assert_close(*gradients)
+
+
+def test_gradients_flow_through_views_and_symbolic_sizes():
+    def step(x):
+        hidden = (x * x).t()
+        return hidden[1:], hidden.sin().mean(1)
+
+    run = compiled(step, dynamic=True)
+    for x in (torch.randn(rows, 4, requires_grad=True) for rows in (3, 7)):
+        found, expected = (torch.autograd.grad(sum(y.square().sum() for y in f(x)), x) for f in (run, step))
+        torch.testing.assert_close(found, expected)
