@@ -1,55 +1,72 @@
-"""Both PyTorch routes against eager PyTorch: `python -m benchmarks.pytorch resnet50|bert|gpt2`."""
+"""Races `torch.compile` on Tensmith against eager PyTorch and Inductor: `python -m benchmarks.pytorch`."""
 
 import argparse
+import os
 import statistics
-import time
-from collections.abc import Callable
+import tempfile
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 
 import tensmith
-from benchmarks.export import FirstOutput, pytorch_model
-from benchmarks.models import feeds
+from benchmarks.engines import Run, relative_error
+from benchmarks.pytorch_workloads import WORKLOADS
+from benchmarks.race import Contestant, race, speed_up
 
-ROUNDS, RUNS = 3, 3
-SETTLING_SECONDS = 0.05  # for the last engine's threads to stop spinning
-MOST_ERROR = 1e-4  # of the largest output
-
-
-def race(label: str, run: Callable[[], Any], eager: Callable[[], Any]) -> None:
-    """They take turns, and the medians are printed."""
-    expected = eager()
-    error = (run() - expected).abs().max() / expected.abs().max()
-    times: dict[Callable[[], Any], list[float]] = {run: [], eager: []}
-    for contestant in list(times) * ROUNDS:
-        time.sleep(SETTLING_SECONDS)
-        for _ in range(RUNS):
-            start = time.perf_counter()
-            contestant()
-            times[contestant].append(time.perf_counter() - start)
-    own, other = (statistics.median(seconds) * 1e3 for seconds in times.values())
-    print(f"{label:48} {own:7.1f} ms   eager {other:7.1f} ms   error {error:.1e}", flush=True)
-    if not error < MOST_ERROR:
-        raise SystemExit(f"the error is over {MOST_ERROR}")
+INFERENCE = ("resnet50", "bert", "recommender", "generate")
+ENGINES = {
+    "tensmith": partial(torch.compile, backend="tensmith"),
+    "eager": lambda forward: forward,
+    "inductor": torch.compile,
+    "tensmith-version": partial(torch.compile, backend="tensmith", options={"check_weights": "version"}),
+}
+MOST_ERROR = 1e-4
 
 
-@torch.no_grad()
+def load(workload: str, engine: str, threads: int, caches: str) -> Run:
+    os.environ.update(TENSMITH_CACHE_DIR=f"{caches}/tensmith", TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor")
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    return WORKLOADS[workload](ENGINES[engine])
+
+
+def measure(workload: str, options: argparse.Namespace) -> dict[str, float]:
+    """Prints a line for each engine, and gives the first one's speed-up over each."""
+    with ExitStack() as stack:
+        caches = options.caches or stack.enter_context(tempfile.TemporaryDirectory())
+        engines = {
+            name: stack.enter_context(Contestant(partial(load, workload, name, options.threads, caches)))
+            for name in options.engines
+        }
+        times = race(list(engines.values()), options.rounds)
+    ratios = {name: speed_up(times[0], own) for name, own in zip(engines, times)}
+    for (name, engine), own in zip(engines.items(), times):
+        error = relative_error(engine.output, engines["eager"].output) if "eager" in engines else 0
+        print(
+            f"{workload:17}{name:17}{statistics.median(own) * 1e3:9.3f} ms {ratios[name]:6.2f}x   "
+            f"first call {engine.first_result_seconds - engine.load_seconds:5.1f} s   "
+            f"peak {engine.peak_megabytes:5.0f} MB   error {error:.1e}",
+            flush=True,
+        )
+        if name.startswith("tensmith") and not error < MOST_ERROR:
+            raise SystemExit(f"the error is over {MOST_ERROR}")
+    return ratios
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    name = parser.parse_args().model
-    inputs = {key: torch.from_numpy(array) for key, array in feeds(name).items()}
-    module, arguments = FirstOutput(pytorch_model(name), list(inputs)).eval(), tuple(inputs.values())
-    torch.set_num_threads(tensmith.threads.count())
-    eager = partial(module, *arguments)
-    with tensmith.compile(torch.export.export(module, arguments)) as model:
-        named = {info.name: x for info, x in zip(model.inputs, arguments)}
-        race(f"{name} tensmith.compile", lambda: torch.from_numpy(model.run(named)[0]), eager)
-    for check in ("contents", "version"):
-        compiled = torch.compile(module, backend="tensmith", options={"check_weights": check})
-        race(f"{name} torch.compile, check_weights={check}", partial(compiled, *arguments), eager)
+    parser.add_argument("workloads", nargs="*", default=INFERENCE, help=", ".join(WORKLOADS))
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=["tensmith", "eager", "inductor"])
+    parser.add_argument("--threads", type=int, default=tensmith.threads.count())
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--caches", help="a folder that keeps compiled code; by default each compile is cold")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - WORKLOADS.keys():
+        parser.error(f"unknown workloads {sorted(unknown)}")
+    results = [measure(workload, options) for workload in options.workloads]
+    for name in options.engines[1:]:
+        print(f"geometric mean over {name}: {statistics.geometric_mean(each[name] for each in results):.2f}x")
 
 
 if __name__ == "__main__":
