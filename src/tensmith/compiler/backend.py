@@ -40,6 +40,8 @@ class Code:
 
 
 class Backend(ABC):
+    few_masked_scores = 0  # up to which it is not worth finding what an additive mask hides
+
     def __init__(self, target: Target) -> None:
         self.target = target
 

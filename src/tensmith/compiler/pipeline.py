@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import BinaryIO
 
 from tensmith.base.errors import InputError
@@ -35,7 +36,7 @@ def passes(backend: Backend) -> list[Pass]:
         simplify,
         sink_transposes,
         *backend.passes(),
-        find_mask_bounds,
+        partial(find_mask_bounds, few_scores=backend.few_masked_scores),
         split_reductions,
         merge_common_subexpressions,
     ]

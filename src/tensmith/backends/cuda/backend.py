@@ -17,6 +17,7 @@ from tensmith.backends.cuda.passes.half_products import narrow_products, round_p
 from tensmith.backends.cuda.passes.merge_projections import merge_projections
 from tensmith.backends.cuda.passes.pad_channels import pad_thin_channels
 from tensmith.backends.cuda.passes.parallel_routines import parallel_routines
+from tensmith.backends.cuda.passes.round_attention import round_attention
 from tensmith.backends.cuda.ptx import Ptx
 from tensmith.base.errors import UnsupportedError
 from tensmith.compiler.backend import Backend, Code, Image, Pass
@@ -33,6 +34,8 @@ from tensmith.ops.scatter import update_rows
 
 
 class CudaBackend(Backend):
+    few_masked_scores = 1 << 21  # finding the bounds takes seven launches
+
     def passes(self) -> Sequence[Pass]:
         return [
             partial(narrow_products, patterns=self.patterns()),
@@ -41,6 +44,7 @@ class CudaBackend(Backend):
             merge_projections,
             pad_thin_channels,
             *[partial(round_products, patterns=self.patterns())] * self.target.bf16_products,
+            *[partial(round_attention, target=self.target)] * self.target.bf16_products,
             partial(parallel_routines, gpu=gpu_of(self.target)),
         ]
 

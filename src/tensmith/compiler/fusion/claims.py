@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeAlias
 
-from tensmith.compiler.fusion.group import Group, forward_index, is_tangled
+from tensmith.compiler.fusion.group import Group, forward_index, is_tangled, is_view
 from tensmith.ir.expr.formula import index_variables
 from tensmith.ir.expr.index import Index, flatten
 from tensmith.ir.expr.size import Size
@@ -55,13 +55,19 @@ class Claims:
         chains = self.closed_chains(node, follows)
         chains = (chain for chain in chains if _has_step(indices[chain[-1]], chain[-1], indices[node][-1]))
         chain = next(chains)
-        if self._feeds_an_epilogue(chain[-1]):  # which can do any widening itself
+        if self._reader_widens(chain[-1]):
             chain = min((chain, *chains), key=lambda chain: min(chain[-1].dtype.itemsize, 4))
         return Group(chain[-1], product=node, epilogue=chain[1:])
 
-    def _feeds_an_epilogue(self, node: Node) -> bool:
+    def _reader_widens(self, node: Node) -> bool:
+        """Whether `node` feeds an epilogue or attention, which can do any widening itself."""
         user = self.only_user(node)
-        return user in self.groups and user in self.groups[user].epilogue and user.shape == node.shape
+        if user in self.groups and user in self.groups[user].epilogue:
+            return user.shape == node.shape
+        while user is not None and user not in self.groups and is_view(user):
+            user = self.only_user(user)
+        group = None if user is None else self.groups.get(user)
+        return group is not None and group.scores is not None and user in (group.scores, group.product)
 
     def closed_chains(
         self, seed: Node, accepts: Callable[[Node, Collection[Node]], bool]

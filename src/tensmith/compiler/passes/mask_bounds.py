@@ -48,13 +48,13 @@ GAP_SHARE = 8  # scores may span this fraction of that gap, which leaves room fo
 Bounds = tuple[Node, Node]
 
 
-def find_mask_bounds(graph: Graph) -> Graph:
+def find_mask_bounds(graph: Graph, few_scores: int) -> Graph:
     forms = (find_softmax(node.inputs[0]) for node in graph.nodes if node.op is matmul)
     logits = {form.logits for form in forms if form and not at_most(form.logits.shape[-1], FEWEST_KEYS - 1)}
-    return rewrite(graph, lambda node, original: _bounded(node) if original in logits else None)
+    return rewrite(graph, lambda node, original: _bounded(node, few_scores) if original in logits else None)
 
 
-def _bounded(logits: Node) -> Node:
+def _bounded(logits: Node, few_scores: int) -> Node:
     """`logits`, as `mask_bounds(finite_mask_bounds(...))`, or as much of that as its masks allow."""
     keys, inner = logits.shape[-1], logits
     conditions: list[Node] = []
@@ -69,7 +69,7 @@ def _bounded(logits: Node) -> Node:
             bounds.append(_hull(condition, keys))
     if inner.shape != logits.shape:
         return logits
-    if promise := _finite_mask_operands(logits):
+    if promise := None if at_most(logits.size, few_scores) else _finite_mask_operands(logits):
         inner = finite_mask_bounds(inner, *promise)
     if not bounds:
         return inner if promise else logits

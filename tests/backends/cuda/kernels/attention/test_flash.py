@@ -10,7 +10,7 @@ from tensmith.ir.graph.node import constant
 from tensmith.ops.attention import attend, join_heads, split_heads
 from tensmith.ops.elementwise import add, cast, div, exp, is_nan, mul, sub, where
 from tensmith.ops.indexing import gather
-from tensmith.ops.movement import concat, sliced, transpose
+from tensmith.ops.movement import concat, flip, sliced, transpose
 from tensmith.ops.normalization import softmax
 from tensmith.ops.products import matmul
 from tensmith.ops.reduction import reduce, total
@@ -167,12 +167,12 @@ def test_a_sink_and_a_cap_with_keys_and_values_that_lie_across(fast):
 def test_heads_are_split_and_joined_and_keys_are_gathered_in_the_kernel():
     q, pool, table = tensor("q", 1, 3, 32), tensor("pool", 1, 9, 32), tensor("table", "n", dtype="int64")
     k = split_heads(gather(pool, table, axis=1), 2)
-    v = split_heads(mul(gather(pool, table, axis=1), constant(2, float32)), 2)
+    v = split_heads(gather(flip(pool, [2]), table, axis=1), 2)
     result = join_heads(attend(split_heads(q, 2), k, v).result)
 
     def oracle(q, pool, table):
-        q, k = (x.reshape(1, -1, 2, 16).swapaxes(1, 2) for x in (q, pool[:, table]))
-        return expected(q, k, 2 * k).swapaxes(1, 2).reshape(1, 3, 32)
+        heads = (x.reshape(1, -1, 2, 16).swapaxes(1, 2) for x in (q, pool[:, table], pool[:, table, ::-1]))
+        return expected(*heads).swapaxes(1, 2).reshape(1, 3, 32)
 
     arrays = [normal(1, 3, 32), normal(1, 9, 32), np.arange(150) % 9]
     compiled = check([q, pool, table], result, oracle, arrays)
