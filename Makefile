@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := $(VENV)/bin
 LOWEST := $(VENV)-lowest
 
-.PHONY: help demo test test-clients test-cross test-distributed test-llm test-lowest test-ml test-opinfo test-torch-models conformance lint gpu-check bench bench-llm verify verify-cuda
+.PHONY: help demo test test-clients test-cross test-cuda test-distributed test-llm test-lowest test-ml test-opinfo test-torch-models conformance lint gpu-check bench bench-llm verify verify-cuda
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
@@ -16,6 +16,7 @@ help:
 	@echo "make conformance  compile and run all of ONNX's node tests"
 	@echo "make test-clients   run published programs on Tensmith and on ONNX Runtime, and compare"
 	@echo "make test-cross   run models on aarch64, riscv64 and hexagon under QEMU"
+	@echo "make test-cuda    test the CUDA back end on the emulated GPU"
 	@echo "make test-distributed   test every kind and size of session, MPI included"
 	@echo "make test-llm     check language models, SmolLM2 and GPT-2 among them, against transformers"
 	@echo "make test-lowest  run a sample of the tests with the lowest declared version of each dependency"
@@ -46,6 +47,9 @@ test-clients:
 
 test-cross: $(VENV)/.installed-test $(VENV)/.installed-cross
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m cross tests/backends tests/remote/runner tests/releases $(ARGS)
+
+test-cuda: $(VENV)/.installed-test-cuda
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m cuda $(ARGS)
 
 test-distributed: $(VENV)/.installed-test $(VENV)/.installed-mpi
 	scripts/loopback_only.sh $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m distributed tests/distributed tests/llm $(ARGS)

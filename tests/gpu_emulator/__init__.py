@@ -120,7 +120,7 @@ def live() -> dict[str, int]:
 def counters() -> dict[str, int]:
     """Totals since the process began.
 
-    `launches` counts `cuLaunchKernel`, also in a capture, and `kernels_run` what has really run. `waits`
+    `launches` counts `cuLaunchKernel`, and `kernels_run` what has really run. `waits`
     counts the times that the host waited for a stream. `abandoned` counts what was still alive when its
     context was destroyed, and so has left `live()` without being freed.
     """

@@ -99,7 +99,7 @@ EXPORT Result cuGetErrorString(int result, const char** text) { return describe(
 EXPORT Result cuGetProcAddress_v2(const char* name, void** address, int version, u64 flags, int* status) {
     static const std::map<std::string, int> SECOND_FORMS = {
         {"cuCtxPushCurrent", 4000}, {"cuCtxPopCurrent", 4000}, {"cuStreamDestroy", 4000}, {"cuEventDestroy", 4000},
-        {"cuStreamBeginCapture", 10010}, {"cuDevicePrimaryCtxRelease", 11000}, {"cuDevicePrimaryCtxReset", 11000},
+        {"cuDevicePrimaryCtxRelease", 11000}, {"cuDevicePrimaryCtxReset", 11000},
         {"cuDeviceGetUuid", 11040}, {"cuGetProcAddress", 12000}, {"cuEventElapsedTime", 12080}, {"cuCtxGetDevice", 13000},
         {"cuCtxSynchronize", 13000}, {"cuStreamGetCtx", 12050}, {"cuGraphAddKernelNode", 12000},
     };

@@ -27,7 +27,6 @@ void destroy(Context& context) {
     for (auto& [start, allocation] : driver.allocations)
         if (allocation.context == &context) starts.push_back(start), value("abandoned") += !allocation.in_module && !allocation.freed;
     for (u64 start : starts) release(start);
-    std::erase_if(driver.captures, [&](auto& capture) { return capture->streams[0]->context == &context; });
     std::erase_if(driver.objects, [&](auto& entry) {
         bool own = entry.second->context == &context;
         return value("abandoned") += own && entry.second->kind != FUNCTION, own;
@@ -72,8 +71,6 @@ int attribute(int which, int device) {
 Result synchronize_context(const char* name, Context* given) {
     return call(name, INITIALISED, [&] {
         Context& context = given ? checked(given) : current();
-        for (auto& stream : context.streams)
-            if (stream->capture) invalidate(*stream->capture, ERROR_STREAM_CAPTURE_UNSUPPORTED);
         value("waits")++;
         drain(context);
         require(!context.fault, context.fault);

@@ -36,24 +36,12 @@ struct Work {
     std::vector<Position> after;
 };
 
-enum CaptureMode { GLOBAL, THREAD_LOCAL, RELAXED };
-
-struct Capture {
-    std::vector<Action> actions;
-    std::vector<Stream*> streams;  // the first began it
-    int mode;
-    u64 thread;
-    bool invalid = false, ended = false;
-};
-
 struct Stream : Object {
     static constexpr Kind KIND = STREAM;
     bool blocking = true;  // whether it and the legacy stream wait for each other
     bool destroyed = false;
     std::deque<Work> queue;
     u64 done = 0;
-    std::shared_ptr<Capture> capture;
-    std::map<const Stream*, u64> captured;  // how much of each stream's captured work this one follows
 };
 
 // Each device has only its primary context.
@@ -86,7 +74,6 @@ struct Driver {
     std::map<Handle, std::shared_ptr<Object>> objects;
     Handle next_handle = 0x10000;
     std::map<u64, Allocation> allocations;
-    std::vector<std::shared_ptr<Capture>> captures;
     std::map<std::string, std::string> texts;
 };
 extern Driver& driver;
@@ -141,8 +128,3 @@ std::shared_ptr<Stream> find_stream(Handle);
 void enqueue(const std::shared_ptr<Stream>&, Action, std::vector<Position> after = {});
 void synchronize(const std::shared_ptr<Stream>&);
 void drain(Context&);
-
-// graphs.cpp
-[[noreturn]] void invalidate(Capture&, Result);
-void end_capture(std::shared_ptr<Capture>);
-void forbid_during_capture();  // for calls that the capture modes call unsafe

@@ -1,6 +1,4 @@
-// Graphs, built node by node or captured from streams. What is captured becomes a chain.
-#include <pthread.h>
-
+// Graphs, built node by node. Stream capture is not emulated.
 #include "driver/driver.h"
 
 namespace {
@@ -54,68 +52,7 @@ struct KernelNode {
     void **parameters, **extra;
 };
 
-thread_local int thread_mode = GLOBAL;
-
 }  // namespace
-
-void invalidate(Capture& capture, Result result) {
-    capture.invalid = true;
-    throw result;
-}
-
-void forbid_during_capture() {
-    if (thread_mode == RELAXED) return;
-    for (auto& capture : driver.captures)
-        if (capture->thread == pthread_self() ? capture->mode != RELAXED : capture->mode == GLOBAL && thread_mode == GLOBAL)
-            invalidate(*capture, ERROR_STREAM_CAPTURE_UNSUPPORTED);
-}
-
-void end_capture(std::shared_ptr<Capture> capture) {
-    for (Stream* stream : capture->streams) stream->capture = nullptr, stream->captured.clear();
-    capture->ended = true;
-    std::erase(driver.captures, capture);
-}
-
-EXPORT Result cuStreamBeginCapture_v2(Handle handle, int mode) {
-    CALL(INITIALISED, {
-        auto stream = find_stream(handle);
-        require(mode >= GLOBAL && mode <= RELAXED);
-        require(stream != stream->context->legacy, ERROR_STREAM_CAPTURE_UNSUPPORTED);
-        require(!stream->capture, ERROR_ILLEGAL_STATE);
-        driver.captures.push_back(stream->capture = std::make_shared<Capture>(Capture{{}, {stream.get()}, mode, pthread_self()}));
-    });
-}
-
-EXPORT Result cuStreamEndCapture(Handle handle, Handle* graph) {
-    CALL(INITIALISED, {
-        auto stream = find_stream(handle);
-        auto capture = stream->capture;
-        if (graph) *graph = 0;
-        require(bool(capture), ERROR_ILLEGAL_STATE);
-        if (capture->streams[0] != stream.get()) invalidate(*capture, ERROR_STREAM_CAPTURE_UNMATCHED);
-        require(capture->mode == RELAXED || capture->thread == pthread_self(), ERROR_STREAM_CAPTURE_WRONG_THREAD);
-        bool joined = true;
-        for (Stream* other : capture->streams) joined &= stream->captured[other] == other->captured[other];
-        end_capture(capture);
-        require(!capture->invalid, ERROR_STREAM_CAPTURE_INVALIDATED);
-        require(joined, ERROR_STREAM_CAPTURE_UNJOINED);
-        if (!graph) return;
-        auto chain = create<Graph>(graph);
-        Handle last = 0;
-        for (Action& action : capture->actions) last = chain->add(std::move(action), &last, last != 0);
-    });
-}
-
-EXPORT Result cuStreamIsCapturing(Handle handle, int* status) {
-    CALL(INITIALISED, {
-        auto capture = find_stream(handle)->capture;
-        require(status), *status = !capture ? 0 : capture->invalid ? 2 : 1;
-    });
-}
-
-EXPORT Result cuThreadExchangeStreamCaptureMode(int* mode) {
-    CALL(INITIALISED, { require(mode && *mode >= GLOBAL && *mode <= RELAXED), std::swap(*mode, thread_mode); });
-}
 
 EXPORT Result cuGraphCreate(Handle* graph, u32 flags) { CALL(CONTEXT, { require(!flags), create<Graph>(graph); }); }
 
@@ -140,7 +77,6 @@ EXPORT Result cuGraphLaunch(Handle executable, Handle handle) {
     CALL(CONTEXT, {
         auto stream = find_stream(handle);
         Actions actions = find<GraphExec>(executable)->actions;
-        if (stream->capture) invalidate(*stream->capture, ERROR_STREAM_CAPTURE_UNSUPPORTED);
         enqueue(stream, [actions] {
             for (const Action& action : *actions) action();
         });

@@ -75,7 +75,6 @@ Result copy(const char* name, u64 to, Side to_side, u64 from, Side from_side, u6
             if (target.device != source.device) value(target.device ? "bytes_to_device" : "bytes_to_host") += size;
             memmove(target.bytes, source.bytes, size);
         };
-        if (stream->capture) return enqueue(stream, action);
         if (source.pageable && target.device) {
             if (!asynchronous) synchronize(stream);
             return enqueue(stream, [=, staged = std::vector<u8>(source.bytes, source.bytes + size)] {
@@ -103,7 +102,6 @@ template <class T> Result fill(const char* name, u64 address, T pattern, u64 cou
 Result free_memory(const char* name, u64 address, bool host) {
     return call(name, CONTEXT, [=] {
         if (!address) return;
-        forbid_during_capture();
         auto found = driver.allocations.find(address);
         require(found != driver.allocations.end() && found->second.host == host && !found->second.in_module && !found->second.freed);
         Context& context = *found->second.context;
@@ -154,11 +152,11 @@ std::string describe_address(u64 address) {
 }
 
 EXPORT Result cuMemAlloc_v2(u64* address, size_t size) {
-    CALL(CONTEXT, { require(address && size), forbid_during_capture(), *address = allocate(current(), size, false).start; });
+    CALL(CONTEXT, { require(address && size), *address = allocate(current(), size, false).start; });
 }
 
 EXPORT Result cuMemHostAlloc(u64* address, size_t size, u32 flags) {
-    CALL(CONTEXT, { require(address && flags < 8), forbid_during_capture(), *address = size ? allocate(current(), size, true).start : 0; });
+    CALL(CONTEXT, { require(address && flags < 8), *address = size ? allocate(current(), size, true).start : 0; });
 }
 
 EXPORT Result cuMemAllocHost_v2(u64* address, size_t size) { return cuMemHostAlloc(address, size, 0); }

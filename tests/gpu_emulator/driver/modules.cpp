@@ -83,7 +83,6 @@ void build(Module& module, const char* text, Result& failure) {
 
 void load(Handle* result, const char* text, Log log) {
     require(result && text);
-    forbid_during_capture();
     if (!strstr(text, ".version")) refuse(ERROR_INVALID_IMAGE, "only PTX can be loaded");
     Handle handle;
     auto module = create<Module>(&handle);
@@ -177,7 +176,6 @@ EXPORT Result cuModuleLoadDataEx(Handle* module, const char* text, u32 count, co
 EXPORT Result cuModuleUnload(Handle handle) {
     CALL(CONTEXT, {
         auto module = find<Module>(handle);
-        forbid_during_capture();
         drain(*module->context);
         find<Module>(handle)->unload();
         driver.objects.erase(handle);

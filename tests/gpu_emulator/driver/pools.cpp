@@ -39,12 +39,6 @@ struct PoolProperties {
 
 enum { RELEASE_THRESHOLD = 4, RESERVED_NOW = 5, USED_NOW = 7 };
 
-std::shared_ptr<Stream> uncaptured_stream(Handle handle) {
-    auto stream = find_stream(handle);
-    if (stream->capture) refuse(ERROR_NOT_SUPPORTED, "graphs that allocate are not emulated");
-    return stream;
-}
-
 // The free has taken effect.
 void retire(u64 address) {
     Allocation& allocation = driver.allocations.at(address);
@@ -102,7 +96,7 @@ EXPORT Result cuMemPoolGetAttribute(Handle handle, int which, u64* result) {
 EXPORT Result cuMemAllocFromPoolAsync(u64* address, size_t size, Handle pool_handle, Handle stream_handle) {
     CALL(INITIALISED, {
         auto pool = find<Pool>(pool_handle);
-        auto stream = uncaptured_stream(stream_handle);
+        auto stream = find_stream(stream_handle);
         require(address), *address = 0;
         if (!size) return;
         Context& context = *pool->context;
@@ -128,7 +122,7 @@ EXPORT Result cuMemAllocFromPoolAsync(u64* address, size_t size, Handle pool_han
 
 EXPORT Result cuMemFreeAsync(u64 address, Handle handle) {
     CALL(INITIALISED, {
-        auto stream = uncaptured_stream(handle);
+        auto stream = find_stream(handle);
         if (!address) return;
         auto found = driver.allocations.find(address);
         require(found != driver.allocations.end() && !found->second.host && !found->second.in_module && !found->second.freed);

@@ -24,15 +24,6 @@
     X(MISALIGNED_ADDRESS, 716, "misaligned address")                                                        \
     X(LAUNCH_FAILED, 719, "unspecified launch failure")                                                     \
     X(NOT_SUPPORTED, 801, "operation not supported")                                                        \
-    X(STREAM_CAPTURE_UNSUPPORTED, 900, "operation not permitted when stream is capturing")                  \
-    X(STREAM_CAPTURE_INVALIDATED, 901, "operation failed due to a previous error during capture")           \
-    X(STREAM_CAPTURE_MERGE, 902, "operation would result in a merge of separate capture sequences")         \
-    X(STREAM_CAPTURE_UNMATCHED, 903, "capture was not ended in the same stream as it began")                \
-    X(STREAM_CAPTURE_UNJOINED, 904, "capturing stream has unjoined work")                                   \
-    X(STREAM_CAPTURE_ISOLATION, 905, "dependency created on uncaptured work in another stream")             \
-    X(STREAM_CAPTURE_IMPLICIT, 906, "operation would make the legacy stream depend on a capturing blocking stream") \
-    X(CAPTURED_EVENT, 907, "operation not permitted on an event last recorded in a capturing stream")       \
-    X(STREAM_CAPTURE_WRONG_THREAD, 908, "attempt to terminate a thread-local capture sequence from another thread") \
     X(UNKNOWN, 999, "unknown error")
 
 enum Result : int {

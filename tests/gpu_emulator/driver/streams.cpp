@@ -14,8 +14,6 @@ struct Event : Object {
     bool timed;
     Position position;
     std::shared_ptr<double> time_ms;
-    std::shared_ptr<Capture> capture;
-    std::map<const Stream*, u64> captured;
 };
 
 // After a fault, work is dropped.
@@ -63,27 +61,9 @@ std::shared_ptr<Stream> own_stream(Context& context) {
     return context.streams.push_back(stream), stream;
 }
 
-void forbid_capture(Stream& stream) {
-    if (stream.capture) invalidate(*stream.capture, ERROR_STREAM_CAPTURE_UNSUPPORTED);
-}
-
-std::shared_ptr<Event> uncaptured_event(Handle handle) {
-    auto event = find<Event>(handle);
-    if (event->capture && !event->capture->ended) invalidate(*event->capture, ERROR_CAPTURED_EVENT);
-    return require(!event->capture), event;
-}
-
-void join_capture(const std::shared_ptr<Stream>& stream, Event& event) {
-    require(!event.capture->ended);
-    if (stream == stream->context->legacy) invalidate(*event.capture, ERROR_STREAM_CAPTURE_IMPLICIT);
-    if (stream->capture && stream->capture != event.capture) invalidate(*stream->capture, ERROR_STREAM_CAPTURE_MERGE);
-    if (!stream->capture) (stream->capture = event.capture)->streams.push_back(stream.get());
-    for (auto [other, count] : event.captured) stream->captured[other] = std::max(stream->captured[other], count);
-}
-
 Result elapsed(const char* name, float* milliseconds, Handle first, Handle second) {
     return call(name, INITIALISED, [=] {
-        auto start = uncaptured_event(first), end = uncaptured_event(second);
+        auto start = find<Event>(first), end = find<Event>(second);
         require(milliseconds);
         require(start->timed && end->timed && start->time_ms && end->time_ms && start->context == end->context, ERROR_INVALID_HANDLE);
         require(reached(start->position) && reached(end->position), ERROR_NOT_READY);
@@ -106,16 +86,9 @@ std::shared_ptr<Stream> find_stream(Handle handle) {
 }
 
 void enqueue(const std::shared_ptr<Stream>& stream, Action action, std::vector<Position> after) {
-    if (stream->capture) {
-        require(!stream->capture->invalid, ERROR_STREAM_CAPTURE_INVALIDATED);
-        stream->capture->actions.push_back(std::move(action));
-        stream->captured[stream.get()]++;
-        return;
-    }
     Context& context = *stream->context;
     for (auto& other : context.streams) {
         if (other == stream || !other->blocking || !stream->blocking || (other != context.legacy && stream != context.legacy)) continue;
-        if (other->capture) invalidate(*other->capture, ERROR_STREAM_CAPTURE_IMPLICIT);
         if (!other->queue.empty()) after.push_back(end_of(other));
     }
     stream->queue.push_back({std::move(action), std::move(after)});
@@ -123,7 +96,6 @@ void enqueue(const std::shared_ptr<Stream>& stream, Action action, std::vector<P
 }
 
 void synchronize(const std::shared_ptr<Stream>& stream) {
-    forbid_capture(*stream);
     if (stream == stream->context->legacy) enqueue(stream, nullptr);
     wait_for(end_of(stream), *stream->context);
 }
@@ -139,7 +111,7 @@ EXPORT Result cuStreamCreate(Handle* handle, u32 flags) {
         require(flags <= 1);
         auto stream = create<Stream>(handle);
         stream->blocking = !flags;
-        std::erase_if(current().streams, [](auto& other) { return other->destroyed && other->queue.empty() && !other->capture; });
+        std::erase_if(current().streams, [](auto& other) { return other->destroyed && other->queue.empty(); });
         current().streams.push_back(stream);
     });
 }
@@ -150,13 +122,12 @@ EXPORT Result cuStreamDestroy_v2(Handle handle) {
     CALL(INITIALISED, {
         auto stream = find<Stream>(handle);
         stream->destroyed = true;
-        if (stream->capture && stream->capture->streams[0] == stream.get()) end_capture(stream->capture);
         driver.objects.erase(handle);
     });
 }
 
 EXPORT Result cuStreamSynchronize(Handle handle) { CALL(INITIALISED, { synchronize(find_stream(handle)); }); }
-EXPORT Result cuStreamQuery(Handle handle) { CALL(INITIALISED, { forbid_capture(*find_stream(handle)), query(end_of(find_stream(handle))); }); }
+EXPORT Result cuStreamQuery(Handle handle) { CALL(INITIALISED, { query(end_of(find_stream(handle))); }); }
 EXPORT Result cuStreamGetFlags(Handle handle, u32* flags) { CALL(INITIALISED, { require(flags), *flags = !find_stream(handle)->blocking; }); }
 EXPORT Result cuStreamGetCtx(Handle handle, Context** context) { CALL(INITIALISED, { require(context), *context = find_stream(handle)->context; }); }
 
@@ -165,24 +136,19 @@ EXPORT Result cuStreamWaitEvent(Handle stream_handle, Handle event_handle, u32 f
         auto stream = find_stream(stream_handle);
         auto event = find<Event>(event_handle);
         require(!flags);
-        if (event->capture) return join_capture(stream, *event);
-        if (stream->capture && event->position.stream) invalidate(*stream->capture, ERROR_STREAM_CAPTURE_ISOLATION);
-        if (!stream->capture) enqueue(stream, nullptr, {event->position});
+        enqueue(stream, nullptr, {event->position});
     });
 }
 
 EXPORT Result cuEventCreate(Handle* handle, u32 flags) { CALL(CONTEXT, { require(flags <= 3), create<Event>(handle)->timed = !(flags & 2); }); }
 EXPORT Result cuEventDestroy_v2(Handle handle) { CALL(INITIALISED, { find<Event>(handle), driver.objects.erase(handle); }); }
-EXPORT Result cuEventQuery(Handle handle) { CALL(INITIALISED, { query(uncaptured_event(handle)->position); }); }
+EXPORT Result cuEventQuery(Handle handle) { CALL(INITIALISED, { query(find<Event>(handle)->position); }); }
 
 EXPORT Result cuEventRecord(Handle event_handle, Handle stream_handle) {
     CALL(INITIALISED, {
         auto stream = find_stream(stream_handle);
         auto event = find<Event>(event_handle);
         require(event->context == stream->context, ERROR_INVALID_HANDLE);
-        event->capture = stream->capture;
-        event->captured = stream->captured;
-        if (stream->capture) return require(!stream->capture->invalid, ERROR_STREAM_CAPTURE_INVALIDATED);
         auto time = std::make_shared<double>();
         enqueue(stream, [time, context = stream->context] { *time = context->busy_ms; });
         event->time_ms = time;
@@ -192,7 +158,7 @@ EXPORT Result cuEventRecord(Handle event_handle, Handle stream_handle) {
 
 EXPORT Result cuEventSynchronize(Handle handle) {
     CALL(INITIALISED, {
-        auto event = uncaptured_event(handle);
+        auto event = find<Event>(handle);
         wait_for(event->position, *event->context);
     });
 }

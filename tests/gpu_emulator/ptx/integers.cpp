@@ -215,6 +215,12 @@ void dot(Decoder& d) {
                              : b.kind == 's' ? dot_bytes<u8, s8>(d) : dot_bytes<u8, u8>(d));
 }
 
+void mask_field(Decoder& d) {
+    d.require(d.take("clamp") && d.take("b32"));
+    d.write(0, d.apply([](u32 start, u32 length) -> u32 { return start < 32 ? low_bits(std::min(length, 32u)) << start : 0; },
+                       d.read(1, B32), d.read(2, B32)));
+}
+
 void absolute_difference(Decoder& d) {
     Type type = take_integer(d);
     d.write(0, with_integer(d, type, [&]<class T> {
@@ -261,6 +267,6 @@ Rules integer_rules() {
         {"shl shr", shift},           {"shf", funnel_shift},       {"bfe", extract_field},
         {"bfi", insert_field},        {"prmt", permute_bytes},     {"popc clz brev bfind", count_bits},
         {"lop3", look_up_logic},      {"dp4a", dot},               {"sad", absolute_difference},
-        {"setp set", compare},
+        {"setp set", compare},        {"bmsk", mask_field},
     };
 }
