@@ -58,7 +58,7 @@ class _TorchDevice(CpuDevice):
         return _OnTeam(code, stack) if openmp_entries() else code
 
     @staticmethod
-    def share(threads: int | None) -> int:  # type: ignore[override]
+    def share(threads: int | None) -> int:
         available: int = torch.get_num_threads()  # which also tells OpenMP, on a thread that is new to it
         return POOL.share(threads) if threads else min(POOL.share(None), available)
 
@@ -67,11 +67,11 @@ class _TorchDevice(CpuDevice):
         return TorchTensor(torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device=_CPU))
 
     @staticmethod
-    def unwritable(donated: Sequence[int], tensors: Sequence[Any], starts: list[int]) -> set[int]:  # type: ignore[override]
+    def unwritable(donated: Sequence[int], tensors: Sequence[Any], starts: list[int]) -> set[int]:
         return overlapping([x.tensor if type(x) is TorchTensor else x for x in tensors], starts)
 
     @staticmethod
-    def address_of(tensor: Any) -> int:  # type: ignore[override]
+    def address_of(tensor: Any) -> int:
         return tensor.address if type(tensor) is TorchTensor else address_of(tensor)
 
 

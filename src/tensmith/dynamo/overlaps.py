@@ -17,7 +17,7 @@ class Overlaps:
 
     def among(self, arguments: Sequence[Any], written: Collection[int]) -> set[tuple[object, ...]]:
         """Describes each pair of tensors whose addresses interleave, and of which one is `written`."""
-        found, reaching, furthest = set(), list[tuple[int, int, int]](), 0
+        found, reaching, furthest = set[tuple[object, ...]](), list[tuple[int, int, int]](), 0
         for span in sorted([_span(arguments[place], place) for place in self._places]):
             start, end, place = span
             if start >= furthest:

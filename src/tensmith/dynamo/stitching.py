@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -113,7 +113,7 @@ class _Writer:
             )
             self._values[node] = graph.call_function(restrided, (plain, strides, offset))
 
-    def _known(self, excluded: Any) -> Collection[Any]:
+    def _known(self, excluded: Any) -> set[Any]:
         definers = self._partition.definers.items()
         return {symbol for symbol, node in definers if node in self._values and node is not excluded}
 

@@ -67,7 +67,7 @@ def _polygamma(x: Expr, order: int) -> Expr:
     slopes = Polynomial([0, math.pi])  # of pi * cot(pi * x): each derivative is a polynomial in the cotangent
     for _ in range(order):
         slopes = slopes.deriv() * Polynomial([-math.pi, 0, -math.pi])
-    poles = polynomial(primitive("cos", angle) / primitive("sin", angle), slopes.coef.tolist())
+    poles = polynomial(primitive("cos", angle) / primitive("sin", angle), [*map(float, slopes.coef)])
     return select(x < 0, -total - poles, total if order % 2 else -total)
 
 

@@ -153,7 +153,8 @@ def multi_head_attention(call: AtenCall, *arguments: Any) -> list[Node]:
 
 @converts("_transformer_encoder_layer_fwd")
 def encoder_layer(call: AtenCall, *arguments: Any) -> Node:
-    named, x = call.named(arguments), arguments[0]
+    named = call.named(arguments)
+    x: Node = arguments[0]
 
     def attention_block(y: Node) -> Node:
         weights = list(arguments[3:7])

@@ -159,7 +159,7 @@ class _Gemm:
 
                 def ahead(number: Size) -> Prefetch:
                     start = (nth * panel_count + number) * self.trips * pace
-                    return following and (following.shifted(start), pace)
+                    return None if following is None else (following.shifted(start), pace)
 
                 self._over_panels(batch, first_tile + nth, (first_panel, panel_count), panels, ahead)
 

@@ -27,7 +27,7 @@ from tensmith.ir.expr.formula import all_of
 from tensmith.ir.expr.index import Index, unflatten
 from tensmith.ir.expr.scalar import equal, less, select
 from tensmith.ir.expr.size import Size, at_most, atom_of, ceil_div, estimate, maximum, minimum, variable
-from tensmith.ir.loop.builder import Array
+from tensmith.ir.loop.builder import Array, Cell
 from tensmith.ir.schedule.lanes import SCALAR, Lanes
 
 _MOST_SPLITS = 128  # since one thread merges them
@@ -151,7 +151,7 @@ class _Block:
         kernel, b, keys, size = self._kernel, self._b, self._heads.keys, self._tiling.keys
         assert kernel.group.scores is not None
         whole = Window(b, top, size, 0, keys)
-        columns, logits = [whole.nearest(key, keys) for key in self._products.keys], []
+        columns, logits = [whole.nearest(key, keys) for key in self._products.keys], list[list[Cell]]()
         for (index, _), row in zip(rows, scores):
             logits.append([])
             for column, score in zip(columns, row):
