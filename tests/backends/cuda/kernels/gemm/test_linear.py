@@ -48,7 +48,7 @@ def test_quantised_weights_are_decoded_for_tensor_cores():
     (operands, w), x = quantised(35, 192, 4, 32), tensor("x", "m", 192)
     compiled = Compiled([x], quantized_linear(x, *operands, 4, False), fast=True)
     compiled.check(
-        lambda a: a @ rounded(w.astype(np.float32)).T, *([rounded(normal(m, 192))] for m in (0, 1, 37))
+        lambda a: a @ rounded(w.astype(np.float32)).T, *([rounded(normal(m, 192))] for m in (0, 5, 37))
     )
     assert "mma.sync" in compiled.ptx[0]
 
@@ -68,6 +68,15 @@ def test_a_dequantised_weight_stays_in_bytes():
     Compiled([x], y).check(lambda a: a @ (codes * scales), [normal(1, 2048)])
     (call,) = program_of([x], y, target=gpu_target()).calls
     assert sum(each.data().nbytes for each in call.buffers if each.role == "weight") < 1.1 * codes.nbytes
+
+
+def test_one_kernel_streams_for_a_few_rows_and_uses_tiles_for_more():
+    x, w = tensor("x", "batch", "length", 256), rounded(normal(256, 48))
+    compiled = Compiled([x], matmul(x, constant(w)), fast=True)
+    cases = [[rounded(normal(batch, length, 256))] for batch, length in ((1, 1), (2, 2), (5, 1))]
+    compiled.check(lambda a: a @ w, *cases)
+    launches = [launch for case in cases for launch in compiled.launches(*case)]
+    assert [any(site.mmas for site in launch.sites) for launch in launches] == [False, False, True]
 
 
 def test_a_deep_weight_stays_accurate():

@@ -29,7 +29,7 @@ def flipped(node):
 def test_weights_with_any_number_of_rows(k, n, fast):
     x, w, bias = tensor("x", "m", k), numbers(k, n), normal(n)
     y = maximum(add(matmul(x, constant(w)), constant(bias)), constant(0, float32))
-    cases = [[numbers(m, k)] for m in (0, 1, 15, 17, 63, 64, 65, 131)]
+    cases = [[numbers(m, k)] for m in (0, 1, 4, 5, 15, 17, 63, 64, 65, 131)]
     assert len(Compiled([x], y, fast=fast).check(lambda a: np.maximum(a @ w + bias, 0), *cases).ptx) == 1
 
 

@@ -15,29 +15,25 @@ from collections.abc import Callable
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
 from tensmith.backends.cuda.kernels.gemm.loading import Loader
 from tensmith.backends.cuda.kernels.gemm.microkernels import PAIRS_BYTES, Microkernel, ThreadTile, WarpTile
-from tensmith.backends.cuda.kernels.gemm.problems import Problem
 from tensmith.backends.cuda.kernels.gemm.results import Results
-from tensmith.backends.cuda.kernels.gemm.tiles import Plan, choose_plan, resident_blocks
+from tensmith.backends.cuda.kernels.gemm.tiles import Plan
 from tensmith.backends.cuda.kernels.instructions import barrier
 from tensmith.backends.cuda.kernels.tensor_cores import SwizzledTile, commit_copies, wait_for_copies
-from tensmith.base.dtypes import int64, uint8, uint32
+from tensmith.base.dtypes import int64, uint32
 from tensmith.ir.expr.index import unflatten
 from tensmith.ir.expr.scalar import cast, equal, expr, select
-from tensmith.ir.expr.size import Poly, Size, ceil_div, minimum
+from tensmith.ir.expr.size import Size, ceil_div, minimum
 from tensmith.ir.loop.builder import Array, Builder
 
 _MOST_IN_BAND = 8  # rows of tiles whose blocks run together, so that they find each other's operands in L2
 _BLOCK_TERMS = 512  # of a long sum, that a total takes before it is emptied into another
 
 
-def gemm_kernel(kernel: GpuBuilder, problem: Problem) -> None:
-    plan, b = choose_plan(kernel, problem), kernel.b
-    tile = plan.tile
-    block, _ = kernel.launch(plan.tiles * plan.splits, tile.threads, resident_blocks(kernel, plan))
+def emit_gemm(kernel: GpuBuilder, plan: Plan, memory: Array) -> None:
+    b, block, problem, tile = kernel.b, kernel.block, plan.problem, plan.tile
     splits = plan.splits if isinstance(plan.splits, int) else b.index(expr(plan.splits), "splits", low=1)
     number, split = b.index(expr(block // splits), "tile", plan.tiles), block % splits
     corner = _corner(b, plan, number)
-    memory = kernel.shared_memory(uint8, plan.shared_bytes)
     worker = (WarpTile if problem.half else ThreadTile)(kernel, plan)
     begin, end = (_named(b, at * plan.steps // splits, plan.steps + 1) for at in (split, split + 1))
     with b.if_(expr(problem.node.inputs[0].size) > 0):
@@ -64,8 +60,7 @@ def _corner(b: Builder, plan: Plan, number: Size) -> tuple[Size, Size]:
     down, across = ceil_div(problem.rows, tile.rows), ceil_div(problem.columns, tile.columns)
     band = next(n for n in range(_MOST_IN_BAND, 0, -1) if down % n == 0)
     batch, bands, column, row = unflatten(number, (problem.batches, down // band, across, band))
-    if isinstance(problem.batch, Poly):
-        b.bind(problem.batch, expr(batch))
+    problem.bind_batch(b, batch)
     return _named(b, bands * band + row, down) * tile.rows, _named(b, column, across) * tile.columns
 
 

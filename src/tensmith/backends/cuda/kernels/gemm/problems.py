@@ -15,9 +15,10 @@ from tensmith.backends.cuda.kernels.gemm.operands import (
 from tensmith.backends.cuda.kernels.tensor_cores import TensorCoreDot
 from tensmith.base.dtypes import DType, int32
 from tensmith.ir.expr.index import Index, flatten, unflatten
-from tensmith.ir.expr.size import Size, product, variable
+from tensmith.ir.expr.size import Poly, Size, product, variable
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
+from tensmith.ir.loop.builder import Builder
 from tensmith.ops.broadcasting import broadcast_index
 from tensmith.ops.products import conv, matmul
 
@@ -46,6 +47,10 @@ class Problem:
         """The type in which tensor cores multiply, if they do."""
         dot = self.node.attributes.get("dot")
         return dot.right if isinstance(dot, TensorCoreDot) else None
+
+    def bind_batch(self, b: Builder, batch: Size) -> None:
+        if isinstance(self.batch, Poly):
+            b.bind(self.batch, batch)
 
     def staged_type(self, matrix: Matrix) -> DType:
         """How shared memory holds an operand. Rows of float32 are rounded only as they leave it."""

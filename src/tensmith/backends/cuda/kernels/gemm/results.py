@@ -60,7 +60,7 @@ class Results:
         """
         kernel, b, plan, dtype = self._kernel, self._b, self._plan, self._sums.memory.dtype
         area, width = self._sums.rows * self._sums.columns, VECTOR_BYTES // dtype.itemsize
-        blocks = plan.tiles * plan.splits
+        blocks = plan.blocks
         parts = kernel.workspace(dtype, (blocks if isinstance(blocks, int) else 2 * ENOUGH_BLOCKS) * area)
         parts, is_whole = parts.shifted(number * splits * area), b.cell(expr(splits) <= 1, "is_whole")
         with b.if_(expr(splits) > 1):

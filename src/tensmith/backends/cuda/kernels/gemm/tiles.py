@@ -27,6 +27,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, _MOST_SPLITS)
 _SYMBOLIC_ROWS = 512  # the most that unknown rows are taken to be, since a few must be fast too
 _REGISTERS = 65536  # of a multiprocessor
 _SPARE_REGISTERS = 24  # of a thread, since a spill costs more than another block gains
+_FEWEST_REGISTERS = 128
 _LATENCY = 600  # cycles, of a read that L2 serves
 _L2_BYTES, _PEAK_L2_BYTES = 30, 56  # that a multiprocessor gets in a cycle, when all read and when few do
 
@@ -117,6 +118,10 @@ class Plan:
     def tiles(self) -> Size:
         p, tile = self.problem, self.tile
         return p.batches * ceil_div(p.rows, tile.rows) * ceil_div(p.columns, tile.columns)
+
+    @property
+    def blocks(self) -> Size:
+        return self.tiles * self.splits
 
     @property
     def steps(self) -> Size:
@@ -216,7 +221,8 @@ def _candidates(problem: Problem) -> Iterator[Plan]:
 def resident_blocks(kernel: GpuBuilder, plan: Plan) -> int:
     """How many to ask room for. Left to itself, `ptxas` takes all the registers that one block may have."""
     wanted = -(-_likely_tiles(plan) * estimate(plan.splits) // kernel.gpu.multiprocessors)
-    return max(min(_fitting_blocks(kernel, plan, plan.registers + _SPARE_REGISTERS), wanted, 4), 1)
+    registers = max(plan.registers + _SPARE_REGISTERS, _FEWEST_REGISTERS)
+    return max(min(_fitting_blocks(kernel, plan, registers), wanted), 1)
 
 
 def _fitting_blocks(kernel: GpuBuilder, plan: Plan, registers: int) -> int:
@@ -261,7 +267,7 @@ def _rank(kernel: GpuBuilder, plan: Plan) -> tuple[bool, float]:
     p, enough = plan.problem, min(ENOUGH_BLOCKS, kernel.gpu.multiprocessors)
     work = p.batches * p.rows * p.columns * p.depth
     if isinstance(work, int):
-        starves = work >= ENOUGH_BLOCKS * PRODUCTS_A_BLOCK and not at_most(enough, plan.tiles * plan.splits)
+        starves = work >= ENOUGH_BLOCKS * PRODUCTS_A_BLOCK and not at_most(enough, plan.blocks)
     else:
         starves = plan.tile.rows * plan.tile.columns * plan.tile.depth > PRODUCTS_A_BLOCK
     return starves, _cycles(kernel, plan)
