@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TorchDynamoException
 from torch._functorch import config
+from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._pytree import tree_leaves
 
@@ -47,13 +48,17 @@ def compile_fx(
 
 def _compile(module: Any, examples: Sequence[Any], settings: Settings) -> Callable[..., Any]:
     overlaps, everything, written = Overlaps(examples), range(len(examples)), set[int]()
+    bare: list[CompiledFunction] = []  # the function, if it does all that the graph does
 
     def forward(graph: Any, _: object, *, is_inference: bool) -> CompiledFunction:
         metadata = torch._guards.TracingContext.get().fw_metadata
         changed = [place for place, info in enumerate(metadata.input_info) if info.mutates_data]
         # AOTAutograd merges inputs that overlap, and its positions are then not ours.
         written.update(everything if changed and len(metadata.input_info) != len(examples) else changed)
-        return CompiledFunction(graph, metadata.static_input_indices if is_inference else (), settings)
+        function = CompiledFunction(graph, metadata.static_input_indices if is_inference else (), settings)
+        if is_inference and _needs_no_wrapper(metadata, examples):
+            bare.append(function)
+        return function
 
     keep_written_strides(module)
     # It would replay an output's views on the merged input, and not on the one that they were taken from.
@@ -72,12 +77,26 @@ def _compile(module: Any, examples: Sequence[Any], settings: Settings) -> Callab
     def run(*arguments: Any) -> Any:
         if not written or overlaps.among(arguments, written) == traced:
             try:
-                return compiled(*arguments)
+                return bare[0](arguments) if bare else compiled(*arguments)
             except InputError:  # such as a bad index, for which PyTorch has an error of its own
                 pass
-        return module.forward(*arguments)  # no input has been written yet
+        return module.forward(*arguments)
 
     return run
+
+
+def _needs_no_wrapper(metadata: Any, examples: Sequence[Any]) -> bool:
+    """Whether AOTAutograd's wrapper would do nothing. It takes as long as a small model does."""
+    kinds = (*metadata.subclass_inp_meta, *metadata.subclass_fw_graph_out_meta)
+    return (
+        not (torch.is_grad_enabled() or torch._C._is_any_autocast_enabled() or metadata.tokens)
+        and metadata.grad_enabled_mutation is None
+        and len(metadata.input_info) == len(examples)
+        and all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in examples)
+        and all(isinstance(kind, PlainTensorMeta) for kind in kinds)
+        and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
+        and all(x.output_type is OutputType.non_alias and not x.dynamic_dims for x in metadata.output_info)
+    )
 
 
 def _decompositions() -> dict[Any, Any]:

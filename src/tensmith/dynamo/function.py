@@ -56,11 +56,11 @@ class CompiledFunction:
         self._variants: dict[tuple[int, ...], _Variant] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, arguments: list[Any]) -> Any:
+    def __call__(self, arguments: Sequence[Any]) -> Any:
         variant = self._variants.get(()) or self._variant(arguments)  # the first has nothing to check
         return variant.run(*arguments)
 
-    def _variant(self, arguments: list[Any]) -> _Variant:
+    def _variant(self, arguments: Sequence[Any]) -> _Variant:
         """One that is dropped is not closed, as another thread may be running it: its last user frees it."""
         key = tuple([id(arguments[place]) for place in self._static])
         with self._lock:
@@ -76,7 +76,7 @@ class CompiledFunction:
             self._variants[key] = variant = self._compile(arguments, unchanged)
             return variant
 
-    def _inherited(self, arguments: list[Any]) -> list[int]:
+    def _inherited(self, arguments: Sequence[Any]) -> list[int]:
         """What to pack for new tensors. Those that took the place of dead ones may soon be replaced too."""
         for variant in self._variants.values():
             owners = [owner() for owner in variant.owners]
@@ -85,7 +85,7 @@ class CompiledFunction:
                 return [place for place in same if place in variant.packed]
         return self._static
 
-    def _compile(self, arguments: list[Any], packed: Sequence[int]) -> _Variant:
+    def _compile(self, arguments: Sequence[Any], packed: Sequence[int]) -> _Variant:
         snapshot = Snapshot([arguments[place] for place in packed], self._summer if packed else None)
         run = self._build({self._inputs[place].name: arguments[place] for place in packed})
         return _Variant(run, packed, snapshot, [weakref.ref(arguments[place]) for place in self._static])
