@@ -45,9 +45,10 @@ def workload(name: str, small: bool) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _calibrate(model: Any, images: Any) -> None:
-    """Give the batch norms statistics, without which activations grow from block to block."""
-    for module in model.modules():
+    """Give the batch norms statistics, and damp each residual branch, or rounding errors would snowball."""
+    for name, module in model.named_modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = None
+            torch.nn.init.constant_(module.weight, 0.1 if name.endswith("layer.2.normalization") else 1)
     with torch.no_grad():
         model.train()(images)

@@ -62,6 +62,21 @@ def test_a_gpu_that_fails_falls_back_unless_that_is_forbidden(gpu):
         ort.InferenceSession(scaler(), providers=[(CUDA, {"device_id": -1})])
 
 
+@pytest.mark.parametrize("shape", ["2, 3", ""])  # with no rank, it is compiled only when it is run
+def test_a_model_that_the_gpu_refuses_runs_on_the_cpu(gpu, empty_cache, monkeypatch, shape):
+    def refuse(*_):
+        raise tensmith.UnsupportedError("Neg has no kernel")
+
+    monkeypatch.setattr("tensmith.backends.cuda.backend.CudaBackend.kernel", refuse)
+    source = parse(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Neg(x) }}")
+    with (
+        pytest.warns(UserWarning, match="Neg has no kernel"),
+        ort.InferenceSession(source, None, [CUDA]) as session,
+    ):
+        assert_array_equal(session.run(None, {"x": ort.OrtValue.ortvalue_from_numpy(X, "cuda")})[0], -X)
+    assert session.get_providers() == [CPU]
+
+
 def test_with_no_usable_driver_only_the_cpu_is_listed():
     code = "import tensmith.ort as ort; print(ort.get_available_providers(), ort.get_device())"
     environment = gpu_emulator.environment(driver_version=11080)
