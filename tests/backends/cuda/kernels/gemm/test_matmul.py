@@ -42,6 +42,20 @@ def test_every_size_symbolic(fast, transposed):
     Compiled([a, b], y, fast=fast).check(lambda p, q: p @ (q.T if transposed else q), *cases)
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2], ids=["batches", "rows and columns", "depth"])
+def test_a_size_far_below_its_symbol(axis):
+    def shape(size):
+        return [size if at == axis else 5 for at in range(3)]
+
+    def oracle(array):
+        rest = np.delete(array, range(5000), axis)
+        return rest @ rest.swapaxes(1, 2)
+
+    x = tensor("x", *shape("n"))
+    rest = slice_(x, axis=axis, start=5000, count=x.shape[axis] - 5000)
+    Compiled([x], matmul(rest, transpose(rest, order=(0, 2, 1)))).check(oracle, [normal(*shape(5007))])
+
+
 @pytest.mark.parametrize(
     ("left", "right"), [((2, 3, 5, 7), (7, 9)), ((2, 1, 5, 8), (3, 8, 36)), ((2, 3, 1, 12), (2, 1, 12, 8))]
 )

@@ -258,8 +258,13 @@ def _needed_splits(plan: Plan) -> Size:
 
 def _likely_tiles(plan: Plan) -> int:
     p, tile = plan.problem, plan.tile
-    rows = p.rows if isinstance(p.rows, int) else min(estimate(p.rows, _SYMBOLIC_ROWS), _SYMBOLIC_ROWS)
-    return estimate(p.batches, 2) * -(-rows // tile.rows) * -(-estimate(p.columns, 256) // tile.columns)
+    rows = p.rows if isinstance(p.rows, int) else min(_likely(p.rows, _SYMBOLIC_ROWS), _SYMBOLIC_ROWS)
+    return _likely(p.batches, 2) * -(-rows // tile.rows) * -(-_likely(p.columns, 256) // tile.columns)
+
+
+def _likely(size: Size, typical: int) -> int:
+    """Positive, even for a size such as `n - 5000`, whose symbol must be far from typical."""
+    return guess if (guess := estimate(size, typical)) > 0 else typical
 
 
 def _rank(kernel: GpuBuilder, plan: Plan) -> tuple[bool, float]:
@@ -284,7 +289,7 @@ def _cycles(kernel: GpuBuilder, plan: Plan) -> float:
         1 + WARP / (tile.threads * resident)
     )  # few warps leave gaps
     in_flight = plan.stages - 1 if all(plan.is_async(*side) for side in plan.sides) else 1
-    loop = -(-estimate(plan.steps, 256) // splits) * max(each * step, rounds * _LATENCY / in_flight)
+    loop = -(-_likely(plan.steps, 256) // splits) * max(each * step, rounds * _LATENCY / in_flight)
     ends = each * area * (tile.slices + 2) / 32 + rounds * _LATENCY * (2 + area / tile.threads / 16)
     return loop + ends + (splits > 1) * (5 * _LATENCY + (each + splits) * area * 4 / _L2_BYTES)
 
