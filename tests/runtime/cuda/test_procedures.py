@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 import tensmith
 from tensmith import InputError, lang
 from tensmith.api.targets import open_executable, resolve_target
+from tensmith.runtime.cuda import transfers
 from tensmith.runtime.values import Closure
 from tests import gpu_emulator
 from tests.runtime.cuda.foreign import library_on
@@ -96,3 +97,14 @@ def test_a_debug_sees_copies_and_strings_are_served_by_the_host():
     with tensmith.compile(graph, target="cuda") as model:
         y, k = model.run({"x": np.array(["a b", "c"], object)})
     assert (y.tolist(), k.tolist()) == ([["a", "b"], ["c", ""]], [2, 1])
+
+
+def test_an_array_too_large_to_pin_is_waited_for(call, monkeypatch):
+    """The driver may still be reading it when the copy returns."""
+    waits = []
+    for most in (X.nbytes, X.nbytes, X.nbytes - 1):
+        monkeypatch.setattr(transfers, "_MOST_PINNED_BYTES", most)
+        before = gpu_emulator.counters()["waits"]
+        assert call("look_up", X, 1) == 3
+        waits.append(gpu_emulator.counters()["waits"] - before)
+    assert waits[2] == waits[1] + 1

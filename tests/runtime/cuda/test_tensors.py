@@ -4,13 +4,14 @@ import sys
 
 import numpy as np
 import pytest
+from cuda.bindings import driver
 from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
 import tensmith
 from tensmith import InputError
 from tests import gpu_emulator, test_donation
-from tests.runtime.cuda.foreign import fields, library_on
+from tests.runtime.cuda.foreign import checked, fields, library_on
 from tests.small_models import X, parse, scaler
 
 pytestmark = pytest.mark.cuda
@@ -126,3 +127,16 @@ def test_a_donated_tensor_is_updated_where_it_lies(other, cut):
         results = model.run(feeds | {"a": both, "b": both})
         for got, wanted in zip(results, test_donation.expected(**feeds | {"b": feeds["a"]}), strict=True):
             assert_array_equal(other.read(got), wanted)
+
+
+@pytest.mark.parametrize("lent", [False, True], ids=["default stream", "lent"])
+def test_a_result_in_another_librarys_memory_waits_for_its_writes(other, lent):
+    feeds, stream = test_donation.feeds_for(), int(other.stream) if lent else 0
+    with tensmith.compile(test_donation.step(False), target="cuda", donate=["a"]) as model:
+        a = other.tensor(feeds["a"])
+        result = model.run(feeds | {"a": a})[0]
+        if lent:
+            result.__dlpack__(stream=stream)
+        checked(driver.cuMemsetD8Async(a.address, 0, a.twin.nbytes, stream))
+        y = model.run(feeds | {"a": result})[1]
+    assert_array_equal(y.numpy(), test_donation.expected(**feeds | {"a": 0 * a.twin})[1])

@@ -16,12 +16,25 @@ from tensmith.runtime.tensor import Tensor
 DEFAULT_STREAM = 0
 
 
-class Memory:
+class Owner:
+    """Keeps some elements alive."""
+
+    streams: set[int]  # on which other libraries may be using them
+
+
+class Borrowed(Owner):
+    """Another library's memory, which a result holds if it was donated."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule, self.streams = capsule, {DEFAULT_STREAM}
+
+
+class Memory(Owner):
     """An allocation from a pool, which is freed with its last reference. It may outlive its model."""
 
     def __init__(self, gpu: Gpu, address: int) -> None:
         """It takes over both `gpu` and `address`."""
-        self.streams = streams = set[int]()  # on which other libraries may be using it
+        self.streams = streams = set[int]()
 
         def release() -> None:
             if streams - {DEFAULT_STREAM}:  # their handles may be gone by now
@@ -69,10 +82,11 @@ class GpuArray(DeviceTensor):
 
     def wait_for_others(self) -> None:
         """Until the libraries that it was lent to have done what they queued."""
-        if isinstance(self.owner, Memory) and (streams := self.owner.streams):
-            call("cuCtxSynchronize") if streams - {DEFAULT_STREAM} else call(
-                "cuStreamSynchronize", DEFAULT_STREAM
-            )
+        streams = self.owner.streams if isinstance(self.owner, Owner) else set()
+        if streams - {DEFAULT_STREAM}:
+            call("cuCtxSynchronize")
+        elif streams:
+            call("cuStreamSynchronize", DEFAULT_STREAM)
 
 
 class GpuTensor(Tensor):
@@ -109,7 +123,7 @@ class GpuTensor(Tensor):
             return self._array.__dlpack__(**options)
         if device not in (None, self.__dlpack_device__()) or options.get("copy"):
             raise BufferError(f"a tensor on {self.device} can only be shared there, or copied to the CPU")
-        if isinstance(array.owner, Memory):
+        if isinstance(array.owner, Owner):
             array.owner.streams.add(DEFAULT_STREAM if stream in (None, dlpack.DEFAULT_STREAM) else stream)
         view = dlpack.View(array.ordinal, array.address, array.dtype, array.shape, None, array)
         return dlpack.to_capsule(view, options.get("max_version"))

@@ -12,7 +12,7 @@ from tensmith.runtime.cpu.donation import overlapping
 from tensmith.runtime.cuda import dlpack
 from tensmith.runtime.cuda.gpu import Gpu, call
 from tensmith.runtime.cuda.memory import Pool, Staging
-from tensmith.runtime.cuda.tensors import GpuArray, GpuTensor, Memory
+from tensmith.runtime.cuda.tensors import Borrowed, GpuArray, GpuTensor, Memory
 from tensmith.runtime.device import Allocator
 from tensmith.runtime.memory import address_of
 
@@ -64,8 +64,9 @@ class Transfers(Allocator):
         self.stays_on_gpu = True
         if view.strides is not None:
             return self._gathered(view, view.strides)
-        self._borrowed.append(array := self._array(view.address, view.dtype, view.shape, view.owner))
+        array = self._array(view.address, view.dtype, view.shape, Borrowed(view.owner))
         array.writable = view.writable
+        self._borrowed.append(array)
         return array
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> GpuArray:
@@ -101,6 +102,8 @@ class Transfers(Allocator):
             ADDRESS_SPACE[pinned : pinned + size], source = ADDRESS_SPACE[source : source + size], pinned
         if size:
             call("cuMemcpyHtoDAsync", address, source, size, self._stream)
+        if size > _MOST_PINNED_BYTES:  # the driver does not promise to have read pageable memory yet
+            call("cuStreamSynchronize", self._stream)
 
     def result(self, array: GpuArray) -> Any:
         """What the caller gets. An array is filled by `deliver`, once the stream has been waited for."""
