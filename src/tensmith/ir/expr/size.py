@@ -361,7 +361,8 @@ def _divide(size: Size, divisor: Size) -> tuple[Size, Size]:
             return quotient + coarse // inner, coarse % inner * unit + fine
     whole: Size = lift(Operation("//", rest, divisor))
     part: Size = lift(Operation("%", rest, divisor))
-    for atom in factors(rest):
+    summands = set(terms(rest))  # a product of sums has thousands, and splitting them on each atom is slow
+    for atom in (atom for atom in factors(rest) if ((atom,), 1) in summands):
         if not isinstance(atom, Operation) or (split := linear_in(rest, atom)) is None or split[0] != 1:
             continue
         if atom.operator == "//" and (isinstance(atom.right, int) or split[1] == 0):
@@ -389,6 +390,7 @@ def _common_factors(size: Size, divisor: Size) -> Iterator[Size]:
 
 
 _PROOF_DEPTH = 10
+_MOST_PROOF_TERMS = 256  # a product of several long sums has more, and each try at it takes seconds
 
 
 @lru_cache(maxsize=16384)
@@ -399,7 +401,7 @@ def _not_negative(size: Size, depth: int) -> bool:
     if all(c > 0 and all(isinstance(atom, Symbol) for atom in monomial) for monomial, c in size.terms):
         return True
     atom = max(factors(size))
-    if depth == 0 or isinstance(atom, Symbol):
+    if depth == 0 or isinstance(atom, Symbol) or len(size.terms) > _MOST_PROOF_TERMS:
         return False
 
     def holds(claim: Size) -> bool:
