@@ -47,7 +47,7 @@ def test_a_converter_may_refuse_late(monkeypatch):
 
 
 def test_a_fault_in_the_compiler_leaves_its_region_to_pytorch(monkeypatch):
-    monkeypatch.setattr(function, "Region", lambda *_: 1 / 0)
+    monkeypatch.setattr(function.Region, "__init__", lambda *_: 1 / 0)
     assert "ZeroDivisionError" in str(left_to_pytorch(lambda x: x.t().relu() + 1, (torch.randn(2, 3),)))
 
 
