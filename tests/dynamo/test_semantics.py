@@ -125,3 +125,47 @@ def test_sizes_may_depend_on_data():
 
 def test_complex_tensors_enter_and_leave_a_region():
     assert_matches(lambda z: z.t() * z.conj().t(), (torch.randn(2, 3, dtype=torch.complex64),))
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_each_draw_is_made_once_even_if_it_is_repeated_or_unused(requires_grad):
+    def draw(x):
+        torch.rand([]), F.dropout(x), (x + 1).detach().uniform_()
+        return sum(x * torch.randn_like(x) * torch.randint_like(x, 9) for _ in range(2))
+
+    x, outcomes = torch.randn(5, requires_grad=requires_grad), []
+    for side in (compiled(draw), draw):
+        torch.manual_seed(1)
+        y = side(x)
+        outcomes.append((y, torch.autograd.grad(y.sum(), x) if requires_grad else (), torch.get_rng_state()))
+    torch.testing.assert_close(*outcomes)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x.expand(2, 8).fill_(2),
+        lambda x: x.expand(2, 8)[0].sub_(torch.inf).sub_(1),
+        lambda x: torch._foreach_add_([x.unfold(0, 2, 3)], 1),
+    ],
+)
+def test_writes_through_windows_and_broadcasts_reach_their_base(write):
+    def step(x):
+        write(y := x + 1)
+        return y * 2
+
+    with pytest.warns(UserWarning, match="writes through"):
+        assert_matches(step, (torch.randn(8),), fallback=True)
+
+
+def test_an_operator_is_no_write_just_because_its_name_ends_in_an_underscore():
+    def combine(mask, row):
+        wide = row.expand(3, 3)
+        return wide & mask, wide.__or__(mask), mask.t().__xor__(row), mask.__eq__(row)
+
+    assert_matches(combine, (torch.randn(3, 3) > 0, torch.tensor([True, False, True])))
+
+
+def test_an_integer_argument_may_be_the_lowest_there_is():
+    samples = [(torch.arange(3), number) for number in (5, -7, torch.iinfo(torch.int64).min)]
+    assert_matches(lambda x, number: x + number, *samples, dynamic=True)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from tests.dynamo.eager import compiled
@@ -68,3 +69,34 @@ def test_gradients_flow_through_views_and_symbolic_sizes():
     for x in (torch.randn(rows, 4, requires_grad=True) for rows in (3, 7)):
         found, expected = (torch.autograd.grad(sum(y.square().sum() for y in f(x)), x) for f in (run, step))
         torch.testing.assert_close(found, expected)
+
+
+def test_a_graph_may_be_retained_after_one_was_not():
+    def step(x):
+        return (x @ x).sin().matmul(x).tanh().sum()
+
+    x, gradients = torch.randn(4, 4, requires_grad=True), []
+    for side in (compiled(step), step):
+        torch.autograd.grad(side(x), x)
+        loss = side(x)
+        gradients.append([torch.autograd.grad(loss, x, retain_graph=keeps) for keeps in (True, False)])
+    torch.testing.assert_close(*gradients)
+
+
+def test_what_opts_out_of_autocast_has_exact_gradients():
+    def step(x):
+        with torch.autocast("cpu", enabled=False):
+            return (x @ x).sin().sum()
+
+    x = torch.randn(4, 4, requires_grad=True)
+    with torch.autocast("cpu"):
+        losses = compiled(step)(x), step(x)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
+
+
+def test_dual_tensors_keep_their_tangents():
+    run, x = compiled(torch.sin), torch.randn(3)
+    run(x)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.ones(3))
+        torch.testing.assert_close(*(forward_ad.unpack_dual(side(dual)) for side in (run, torch.sin)))

@@ -10,6 +10,8 @@ from torch._dynamo.exc import TorchDynamoException
 from torch._functorch import config
 from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor import config as inductor_config
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 from tensmith.base.errors import InputError, UnsupportedError
@@ -17,7 +19,7 @@ from tensmith.dynamo.fallback import report
 from tensmith.dynamo.function import CompiledFunction
 from tensmith.dynamo.gpu import device_among
 from tensmith.dynamo.overlaps import Overlaps
-from tensmith.dynamo.randomness import without_random
+from tensmith.dynamo.randomness import drop_unused, is_draw, without_random
 from tensmith.dynamo.settings import Settings, checked_settings
 from tensmith.dynamo.writes import keep_written_strides, unsafe_write
 from tensmith.frontend.aten.support import decompositions
@@ -52,6 +54,8 @@ def _compile(module: Any, examples: Sequence[Any], settings: Settings) -> Callab
 
     def forward(graph: Any, _: object, *, is_inference: bool) -> CompiledFunction:
         metadata = torch._guards.TracingContext.get().fw_metadata
+        if metadata.bw_donated_idxs:  # no saved tensor is overwritten here, so `retain_graph` can be allowed
+            metadata.bw_donated_idxs.clear()
         changed = [place for place, info in enumerate(metadata.input_info) if info.mutates_data]
         # AOTAutograd merges inputs that overlap, and its positions are then not ours.
         written.update(everything if changed and len(metadata.input_info) != len(examples) else changed)
@@ -61,13 +65,17 @@ def _compile(module: Any, examples: Sequence[Any], settings: Settings) -> Callab
         return function
 
     keep_written_strides(module)
-    # It would replay an output's views on the merged input, and not on the one that they were taken from.
-    with config.patch(view_replay_for_aliased_outputs=not overlaps.among(examples, everything)):
+    with (
+        # It would replay an output's views on the merged input, and not on the one that they were taken from.
+        config.patch(view_replay_for_aliased_outputs=not overlaps.among(examples, everything)),
+        config.patch(backward_pass_autocast=_backward_autocast()),
+        inductor_config.patch(fallback_random=True),  # which makes FX keep the draws that nothing reads
+    ):
         compiled = aot_autograd(
             inference_compiler=partial(forward, is_inference=True),
             fw_compiler=partial(forward, is_inference=False),
             bw_compiler=lambda graph, _: CompiledFunction(graph, (), settings),
-            partition_fn=min_cut_rematerialization_partition,
+            partition_fn=_forward_and_backward,
             decompositions=_decompositions(),
             keep_inference_input_mutations=True,
         )(module, examples)
@@ -75,7 +83,8 @@ def _compile(module: Any, examples: Sequence[Any], settings: Settings) -> Callab
     traced = {overlap for overlap in overlaps.among(examples, written) if overlap[0]}
 
     def run(*arguments: Any) -> Any:
-        if not written or overlaps.among(arguments, written) == traced:
+        has_tangents = forward_ad._current_level >= 0  # Dynamo has no guard for dual tensors
+        if not has_tangents and (not written or overlaps.among(arguments, written) == traced):
             try:
                 return bare[0](arguments) if bare else compiled(*arguments)
             except InputError:  # such as a bad index, for which PyTorch has an error of its own
@@ -83,6 +92,20 @@ def _compile(module: Any, examples: Sequence[Any], settings: Settings) -> Callab
         return module.forward(*arguments)
 
     return run
+
+
+def _backward_autocast() -> Any:
+    """Programs call `backward` outside autocast. PyTorch's default would round what they keep in float32."""
+    return "off" if config.backward_pass_autocast == "same_as_forward" else config.backward_pass_autocast
+
+
+def _forward_and_backward(joint: Any, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
+    # PyTorch's CSE knows only some of the random operators, and would make two `randn_like` into one.
+    with config.patch(cse=config.cse and not any(map(is_draw, joint.graph.nodes))):
+        forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
+    drop_unused(backward.graph, keeps_draws=False)  # it has copies of the forward graph's
+    backward.recompile()
+    return forward, backward
 
 
 def _needs_no_wrapper(metadata: Any, examples: Sequence[Any]) -> bool:

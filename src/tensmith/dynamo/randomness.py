@@ -36,6 +36,13 @@ def is_draw(node: Any) -> bool:
     return node.target in (blank, aten.bernoulli_.float) or is_random(node)
 
 
+def drop_unused(graph: Any, keeps_draws: bool) -> None:
+    """A draw that nothing reads still moves the generator, and so decides the later ones."""
+    graph.eliminate_dead_code(
+        lambda node: node.is_impure(impure_random=False) or (keeps_draws and _moves_generator(node))
+    )
+
+
 def detach_draws(graph: Any) -> None:
     for node in [each for each in graph.nodes if is_random(each)]:
         name = node.target.__name__
@@ -45,6 +52,11 @@ def detach_draws(graph: Any) -> None:
             elif {name, name.partition(".")[0]} & _READ_ONLY_LAYOUT:
                 operand = value_of(node.args[0])
                 node.update_arg(0, _add(graph, operand, blank))
+    drop_unused(graph, keeps_draws=True)
+
+
+def _moves_generator(node: Any) -> bool:
+    return is_draw(node) and node.target is not blank
 
 
 def _split_dropout(graph: Any, node: Any) -> None:

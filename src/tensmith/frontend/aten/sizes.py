@@ -84,7 +84,8 @@ def size_of_data(value: Node, signed: bool = True) -> Size:
     value, zero = convert(value, int64), scalar(0, int64)
     if not signed:
         return as_size(value)
-    return as_size(ops.maximum(value, zero)) - as_size(ops.maximum(ops.neg(value), zero))
+    # The lowest int64 is its own negation. It then fails as a size, where a later `maximum` would give 0.
+    return as_size(ops.maximum(value, zero)) - as_size(ops.neg(ops.minimum(value, zero)))
 
 
 def may_be_negative(number: Any) -> bool:
