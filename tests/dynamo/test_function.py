@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import tensmith
-from tensmith.dynamo import region
+from tensmith.dynamo import function, region
 from tensmith.dynamo.checksums import Snapshot, checksum_model
 from tests.dynamo.eager import compiled
 
@@ -63,6 +63,29 @@ def test_modules_that_share_a_graph_keep_their_own_weights(packed):
     modules[0][0].weight.add_(1)
     torch.testing.assert_close(run(modules[0]), modules[0](x))
     assert packed == [1, 1, 0]
+
+
+@pytest.mark.parametrize(("keeps", "expected"), [(False, [2, 1, 1, 1]), (True, [2] * 4 + [0])])
+@torch.no_grad()
+def test_a_new_weight_at_each_call_is_not_compiled_each_time(packed, monkeypatch, keeps, expected):
+    monkeypatch.setattr(function, "_MOST_VARIANTS", 4)
+    module, x, kept = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Conv1d(2, 2, 1)), torch.randn(1, 2, 3), []
+    run = compiled(module)
+    for _ in range(8):
+        module[0].weight = nn.Parameter(torch.randn(2, 2, 1))
+        kept += [module[0].weight] * keeps
+        torch.testing.assert_close(run(x), module(x))
+    assert packed == expected
+
+
+@torch.no_grad()
+def test_statistics_that_eager_mode_updates_are_seen_without_a_new_version():
+    module, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), torch.randn(5, 2)
+    run = compiled(module, check_weights="version")
+    for _ in range(2):
+        module.train()(x)
+        module.eval()
+        torch.testing.assert_close(run(x), module(x))
 
 
 def test_a_snapshot_sees_every_part_of_an_unaligned_tensor():

@@ -4,7 +4,7 @@ PyTorch's version counter misses writes through `.data`, NumPy and DLPack, and t
 have none. Only the contents can tell, so one call of a compiled kernel sums them all at the speed of memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -74,15 +74,16 @@ def checksum_model(threads: int | None) -> Model:
 
 
 class Snapshot:
-    """Without a `summer`, it trusts addresses and version counters. It keeps no tensor alive."""
+    """It keeps no tensor alive."""
 
-    def __init__(self, tensors: Sequence[Any], summer: Model | None) -> None:
-        self._summer = summer
+    def __init__(self, tensors: Sequence[Any], summer: Model | None, trusted: Collection[int] = ()) -> None:
+        """`trusted` are the positions that have only their addresses and version counters compared."""
+        self._summer, self._trusted = summer, list(trusted)
         self._addresses: list[int] = []
-        starts = [range(0, byte_span(x), _PIECE_BYTES) for x in tensors]
-        self._owners = (
-            np.repeat(np.arange(len(tensors)), [*map(len, starts)]) if tensors else np.zeros(0, int)
-        )
+        self._summed = [place for place in range(len(tensors)) if place not in trusted]
+        starts = [range(0, byte_span(tensors[place]), _PIECE_BYTES) for place in self._summed]
+        self._owners = np.array([nth for nth, each in enumerate(starts) for _ in each], np.int64)
+        self._places = [*self._trusted, *(self._summed[nth] for nth in self._owners)]  # of the state's parts
         pieces = [(start, min(each.stop - start, _PIECE_BYTES)) for each in starts for start in each]
         self._offsets = self._pieces = np.array(pieces, np.int64).reshape(-1, 2)
         self._state = self._read(tensors)
@@ -91,15 +92,16 @@ class Snapshot:
         """Their positions. Dynamo's guards have seen to their types, shapes and strides."""
         if (state := self._read(tensors)) == self._state:
             return set()
-        differing = (place for place, (new, old) in enumerate(zip(state, self._state)) if new != old)
-        return {place if self._summer is None else int(self._owners[place]) for place in differing}
+        return {place for place, new, old in zip(self._places, state, self._state) if new != old}
 
     def _read(self, tensors: Sequence[Any]) -> list[Any]:
-        if self._summer is None:
-            return [(x.data_ptr(), None if x.is_inference() else x._version) for x in tensors]
-        if (addresses := [x.data_ptr() for x in tensors]) != self._addresses:
+        trusted = (tensors[place] for place in self._trusted)
+        state = [(x.data_ptr(), None if x.is_inference() else x._version) for x in trusted]
+        if self._summer is None or not self._summed:
+            return state
+        if (addresses := [tensors[place].data_ptr() for place in self._summed]) != self._addresses:
             pieces = self._offsets.copy()
             pieces[:, 0] += np.array(addresses, np.int64)[self._owners]
             self._pieces, self._addresses = pieces, addresses
         sums: Any = self._summer.run({"pieces": self._pieces})[0]
-        return list(sums.tensor.tolist())
+        return [*state, *sums.tensor.tolist()]

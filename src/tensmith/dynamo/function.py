@@ -6,6 +6,7 @@ good, at the cost of one more compilation, and the others stay packed.
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,9 +24,10 @@ from tensmith.dynamo.settings import Settings
 from tensmith.dynamo.stitching import stitched
 from tensmith.dynamo.storage import rebase_strided_views
 from tensmith.dynamo.subgraphs import Subgraph
-from tensmith.dynamo.weights import worth_packing
+from tensmith.dynamo.weights import needs_checksum, worth_packing
 
 _MOST_VARIANTS = 64
+_MOST_REPLACEMENTS = 3  # of one argument
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,10 @@ class _Variant:
     run: Callable[..., Any]
     packed: Sequence[int]  # the arguments' positions
     snapshot: Snapshot
-    owners: list[weakref.ref[Any]]
+    owners: dict[int, weakref.ref[Any]]  # by position
+
+    def dead(self) -> list[int]:
+        return [place for place, owner in self.owners.items() if owner() is None]
 
 
 class CompiledFunction:
@@ -48,12 +53,14 @@ class CompiledFunction:
         self._inputs = module.graph.find_nodes(op="placeholder")
         chosen = worth_packing(module.graph, [self._inputs[place] for place in weights], settings)
         self._static = [place for place, node in enumerate(self._inputs) if node in chosen]
-        self._summer = checksum_model(settings.threads) if settings.reads_contents and self._static else None
+        self._summed = {place for place in self._static if needs_checksum(self._inputs[place], settings)}
+        self._summer = checksum_model(settings.threads) if self._summed else None
         if self._summer:
             weakref.finalize(self, self._summer.close).atexit = False
         self._refused = nodes_elsewhere(module.graph, settings.device)
         self._reported: set[str] = set()
         self._variants: dict[tuple[int, ...], _Variant] = {}
+        self._replacements: Counter[int] = Counter()
         self._lock = threading.Lock()
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
@@ -62,33 +69,46 @@ class CompiledFunction:
 
     def _variant(self, arguments: Sequence[Any]) -> _Variant:
         """One that is dropped is not closed, as another thread may be running it: its last user frees it."""
-        key = tuple([id(arguments[place]) for place in self._static])
         with self._lock:
-            if (variant := self._variants.get(key)) and _is_alive(variant):  # or the ids were reused
+            variant = self._variants.get(self._key(arguments))
+            if variant and not variant.dead():  # or the ids were reused
                 if not (changed := variant.snapshot.changed([arguments[place] for place in variant.packed])):
                     return variant
                 unchanged = [place for nth, place in enumerate(variant.packed) if nth not in changed]
             else:
                 unchanged = self._inherited(arguments)
-            self._variants = {k: v for k, v in self._variants.items() if k != key and _is_alive(v)}
-            if len(self._variants) >= _MOST_VARIANTS:
-                del self._variants[next(iter(self._variants))]
-            self._variants[key] = variant = self._compile(arguments, unchanged)
+                self._make_room()
+            variant = self._compile(arguments, [place for place in unchanged if place in self._static])
+            self._variants[self._key(arguments)] = variant
             return variant
+
+    def _key(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([id(arguments[place]) for place in self._static])
+
+    def _make_room(self) -> None:
+        """Stop packing the arguments that keep being new tensors, or else every call might compile."""
+        self._replacements.update({place for each in self._variants.values() for place in each.dead()})
+        self._variants = {key: each for key, each in self._variants.items() if not each.dead()}
+        steady = [place for place in self._static if self._replacements[place] < _MOST_REPLACEMENTS]
+        if len(self._variants) >= _MOST_VARIANTS:
+            steady = []
+        if steady != self._static:
+            self._static, self._variants = steady, {}
 
     def _inherited(self, arguments: Sequence[Any]) -> list[int]:
         """What to pack for new tensors. Those that took the place of dead ones may soon be replaced too."""
         for variant in self._variants.values():
-            owners = [owner() for owner in variant.owners]
-            same = [p for p, owner in zip(self._static, owners) if owner is arguments[p]]
-            if same and not _is_alive(variant):
+            same = [place for place, owner in variant.owners.items() if owner() is arguments[place]]
+            if same and variant.dead():
                 return [place for place in same if place in variant.packed]
         return self._static
 
     def _compile(self, arguments: Sequence[Any], packed: Sequence[int]) -> _Variant:
-        snapshot = Snapshot([arguments[place] for place in packed], self._summer if packed else None)
+        trusted = [nth for nth, place in enumerate(packed) if place not in self._summed]
+        snapshot = Snapshot([arguments[place] for place in packed], self._summer, trusted)
         run = self._build({self._inputs[place].name: arguments[place] for place in packed})
-        return _Variant(run, packed, snapshot, [weakref.ref(arguments[place]) for place in self._static])
+        owners = {place: weakref.ref(arguments[place]) for place in self._static}
+        return _Variant(run, packed, snapshot, owners)
 
     def _build(self, weights: dict[str, Any]) -> Callable[..., Any]:
         """Each failure leaves more to PyTorch, until all the rest compiles."""
@@ -142,7 +162,3 @@ def _form(node: Any) -> str:
     """Its arguments, with tensors by their types and shapes, and which of its results are used."""
     arguments = map_arg((node.args, node.kwargs), value_of)
     return repr((arguments, sorted(user.args[1] for user in node.users if is_item(user))))
-
-
-def _is_alive(variant: _Variant) -> bool:
-    return all(owner() is not None for owner in variant.owners)

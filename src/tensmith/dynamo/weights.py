@@ -34,6 +34,11 @@ def worth_packing(graph: Any, weights: Iterable[Any], settings: Settings) -> set
     return chosen
 
 
+def needs_checksum(weight: Any, settings: Settings) -> bool:
+    """Eager mode updates the statistics of a batch norm, and leaves their version counters as they were."""
+    return settings.reads_contents or (value_of(weight).ndim == 1 and settings.device == "cpu")
+
+
 def _can_pack(node: Any) -> bool:
     example = value_of(node)
     if not torch.is_tensor(example) or example.layout is not torch.strided:
@@ -47,7 +52,8 @@ def _gaining(node: Any, settings: Settings) -> Iterator[Any]:
     if node.target is aten.convolution.default:
         yield node.args[1]
     elif node.target is aten._native_batch_norm_legit_no_training.default:
-        yield from node.all_input_nodes  # which fold into a scale and a shift
+        if settings.device == "cpu":  # where its statistics can have checksums
+            yield from node.all_input_nodes  # which fold into a scale and a shift
     elif (place := _RIGHT_OPERANDS.get(node.target)) is not None:
         # A product's own kernel packs a float32 weight for less than a checksum of it costs.
         example = value_of(node)
