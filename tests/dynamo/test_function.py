@@ -37,11 +37,12 @@ def test_changed_parameters_are_seen_and_the_rest_stay_packed(packed):
         lambda: module[0].weight.mul_(2),
         lambda: module[1].bias.data.add_(1),
         lambda: setattr(module[1], "weight", nn.Parameter(torch.randn(4, 4, 1))),
+        lambda: torch.utils.swap_tensors(module[2].weight, nn.Parameter(torch.randn(4, 4, 1))),
     ]
     for change in changes:
         change()
         torch.testing.assert_close(run(x), module(x))
-    assert packed == [3, 2, 1]
+    assert packed == [3, 2, 1, 0]
 
 
 @torch.no_grad()

@@ -100,3 +100,76 @@ def test_dual_tensors_keep_their_tangents():
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, torch.ones(3))
         torch.testing.assert_close(*(forward_ad.unpack_dual(side(dual)) for side in (run, torch.sin)))
+
+
+@torch.library.custom_op("tensmith_tests::noise", mutates_args=())
+def noise(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(x)
+
+
+noise.register_fake(torch.empty_like)
+
+
+class ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, scale):
+        context.save_for_backward(scale * 2)
+        return x + 1
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0], None
+
+
+def enqueue(x, queue):
+    loss = (x * queue.clone()).sum() + ScaledGradient.apply(x[1:], queue[1:]).sum()
+    queue[2:].copy_(x.detach()[:2])
+    return loss
+
+
+def enqueue_later(x, queue):
+    loss = (x * queue.clone()).sum()
+    torch._dynamo.graph_break()
+    queue.copy_(x.detach())
+    return loss
+
+
+def checkpointed_noise(x, _):
+    def inner(x):
+        torch.rand(2)
+        return (x * torch.randn_like(x)).sin() * torch.rand(1)
+
+    return checkpoint(inner, x, use_reentrant=False).sum()
+
+
+def assert_same_gradient(step, **options):
+    x, queue, outcomes = torch.randn(4, requires_grad=True), torch.randn(4), []
+    for side in (compiled(step, **options), step):
+        torch.manual_seed(1)
+        outcomes.append((torch.autograd.grad(side(x, own := queue.clone()), x), own, torch.get_rng_state()))
+    torch.testing.assert_close(*outcomes)
+
+
+@pytest.mark.parametrize("step", [enqueue, enqueue_later, checkpointed_noise])
+def test_the_backward_graph_sees_what_the_forward_one_saw(step):
+    assert_same_gradient(step)
+
+
+@pytest.mark.filterwarnings("ignore:Tensmith leaves")
+def test_two_calls_of_a_custom_operator_stay_two():
+    assert_same_gradient(lambda x, like: (x * noise(like) - x * noise(like)).sum(), fallback=True)
+
+
+def test_a_checkpoint_that_is_left_to_pytorch_draws_the_same_numbers_again():
+    def step(x, queue):
+        queue.unfold(0, 1, 2).add_(1)
+        return checkpointed_noise(x, queue)
+
+    with pytest.warns(UserWarning, match="whole graph"):
+        assert_same_gradient(step, fallback=True)
+
+
+def test_a_group_norm_of_symbolic_sizes_has_a_compiled_gradient():
+    module, x = nn.Sequential(nn.GroupNorm(2, 4)), torch.randn(3, 4, 5, requires_grad=True)
+    sides = compiled(module, dynamic=True), module
+    torch.testing.assert_close(*(torch.autograd.grad(side(x).sin().sum(), x) for side in sides))

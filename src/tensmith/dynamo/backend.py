@@ -9,7 +9,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import TorchDynamoException
 from torch._functorch import config
 from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config as inductor_config
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
@@ -19,8 +18,9 @@ from tensmith.dynamo.fallback import report
 from tensmith.dynamo.function import CompiledFunction
 from tensmith.dynamo.gpu import device_among
 from tensmith.dynamo.overlaps import Overlaps
-from tensmith.dynamo.randomness import drop_unused, is_draw, without_random
+from tensmith.dynamo.randomness import without_random
 from tensmith.dynamo.settings import Settings, checked_settings
+from tensmith.dynamo.training import backward_autocast, forward_and_backward, restore_checkpoints
 from tensmith.dynamo.writes import keep_written_strides, unsafe_write
 from tensmith.frontend.aten.support import decompositions
 
@@ -68,17 +68,18 @@ def _compile(module: Any, examples: Sequence[Any], settings: Settings) -> Callab
     with (
         # It would replay an output's views on the merged input, and not on the one that they were taken from.
         config.patch(view_replay_for_aliased_outputs=not overlaps.among(examples, everything)),
-        config.patch(backward_pass_autocast=_backward_autocast()),
+        config.patch(backward_pass_autocast=backward_autocast()),
         inductor_config.patch(fallback_random=True),  # which makes FX keep the draws that nothing reads
     ):
         compiled = aot_autograd(
             inference_compiler=partial(forward, is_inference=True),
             fw_compiler=partial(forward, is_inference=False),
             bw_compiler=lambda graph, _: CompiledFunction(graph, (), settings),
-            partition_fn=_forward_and_backward,
+            partition_fn=forward_and_backward,
             decompositions=_decompositions(),
             keep_inference_input_mutations=True,
         )(module, examples)
+    restore_checkpoints(module)
     # It knows only of overlaps within one storage.
     traced = {overlap for overlap in overlaps.among(examples, written) if overlap[0]}
 
@@ -92,20 +93,6 @@ def _compile(module: Any, examples: Sequence[Any], settings: Settings) -> Callab
         return module.forward(*arguments)
 
     return run
-
-
-def _backward_autocast() -> Any:
-    """Programs call `backward` outside autocast. PyTorch's default would round what they keep in float32."""
-    return "off" if config.backward_pass_autocast == "same_as_forward" else config.backward_pass_autocast
-
-
-def _forward_and_backward(joint: Any, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
-    # PyTorch's CSE knows only some of the random operators, and would make two `randn_like` into one.
-    with config.patch(cse=config.cse and not any(map(is_draw, joint.graph.nodes))):
-        forward, backward = min_cut_rematerialization_partition(joint, *arguments, **keywords)
-    drop_unused(backward.graph, keeps_draws=False)  # it has copies of the forward graph's
-    backward.recompile()
-    return forward, backward
 
 
 def _needs_no_wrapper(metadata: Any, examples: Sequence[Any]) -> bool:
@@ -138,5 +125,6 @@ def _in_pytorch(module: Any, reason: str, settings: Settings) -> Callable[..., A
     except UnsupportedError as refusal:  # Dynamo would wrap an error in compiling, or suppress it
         error = refusal
         return refuse
+    restore_checkpoints(module)
     forward: Callable[..., Any] = module.forward
     return forward

@@ -35,7 +35,9 @@ class _Variant:
     run: Callable[..., Any]
     packed: Sequence[int]  # the arguments' positions
     snapshot: Snapshot
-    owners: dict[int, weakref.ref[Any]]  # by position
+    owners: dict[
+        int, weakref.ref[Any]
+    ]  # storages, by position: `swap_tensors` refuses a tensor with a weakref
 
     def dead(self) -> list[int]:
         return [place for place, owner in self.owners.items() if owner() is None]
@@ -71,7 +73,7 @@ class CompiledFunction:
         """One that is dropped is not closed, as another thread may be running it: its last user frees it."""
         with self._lock:
             variant = self._variants.get(self._key(arguments))
-            if variant and not variant.dead():  # or the ids were reused
+            if variant and not variant.dead():  # or the addresses were reused
                 if not (changed := variant.snapshot.changed([arguments[place] for place in variant.packed])):
                     return variant
                 unchanged = [place for nth, place in enumerate(variant.packed) if nth not in changed]
@@ -83,7 +85,7 @@ class CompiledFunction:
             return variant
 
     def _key(self, arguments: Sequence[Any]) -> tuple[int, ...]:
-        return tuple([id(arguments[place]) for place in self._static])
+        return tuple([arguments[place].data_ptr() for place in self._static])
 
     def _make_room(self) -> None:
         """Stop packing the arguments that keep being new tensors, or else every call might compile."""
@@ -98,7 +100,11 @@ class CompiledFunction:
     def _inherited(self, arguments: Sequence[Any]) -> list[int]:
         """What to pack for new tensors. Those that took the place of dead ones may soon be replaced too."""
         for variant in self._variants.values():
-            same = [place for place, owner in variant.owners.items() if owner() is arguments[place]]
+            same = [
+                place
+                for place, owner in variant.owners.items()
+                if owner() is arguments[place].untyped_storage()
+            ]
             if same and variant.dead():
                 return [place for place in same if place in variant.packed]
         return self._static
@@ -107,7 +113,7 @@ class CompiledFunction:
         trusted = [nth for nth, place in enumerate(packed) if place not in self._summed]
         snapshot = Snapshot([arguments[place] for place in packed], self._summer, trusted)
         run = self._build({self._inputs[place].name: arguments[place] for place in packed})
-        owners = {place: weakref.ref(arguments[place]) for place in self._static}
+        owners = {place: weakref.ref(arguments[place].untyped_storage()) for place in self._static}
         return _Variant(run, packed, snapshot, owners)
 
     def _build(self, weights: dict[str, Any]) -> Callable[..., Any]:

@@ -36,6 +36,11 @@ def is_draw(node: Any) -> bool:
     return node.target in (blank, aten.bernoulli_.float) or is_random(node)
 
 
+def may_draw(node: Any) -> bool:
+    """Others' operators may, and not say so."""
+    return getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+
+
 def drop_unused(graph: Any, keeps_draws: bool) -> None:
     """A draw that nothing reads still moves the generator, and so decides the later ones."""
     graph.eliminate_dead_code(

@@ -139,6 +139,7 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "clamp": clip,
     "copysign": _copy_sign,
     "div": _divide,
+    "true_divide": _divide,  # which PyTorch makes of symbolic floats, after it has decomposed
     "elu": _elu,
     "exp2": lambda x: ops.power(_number(2, x), x),
     "floor": _whole(ops.floor),
