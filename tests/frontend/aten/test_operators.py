@@ -277,3 +277,10 @@ def test_fourier_transforms_match_eager():
 
     torch.manual_seed(0)
     assert_matches(transforms, (torch.randn(5, 12),))
+
+
+def test_a_linspace_of_integers_truncates_its_ends():
+    def spaces(end):
+        return [torch.linspace(4.3, each, 50, dtype=torch.int64) for each in (end, -3.7)]
+
+    assert_matches(spaces, (torch.tensor(0.9),))
