@@ -1,6 +1,7 @@
 """Which nodes compile, and how PyTorch should decompose a program to arrive at them."""
 
 import re
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +27,23 @@ def decompositions() -> dict[Any, Any]:
     """The table for AOTAutograd and for export."""
     table = dict(core_aten_decompositions())
     table |= get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE])
+    table |= {
+        op: partial(_linspace, rule) for op, rule in table.items() if op.__name__.startswith("linspace.")
+    }
     return {op: rule for op, rule in table.items() if not _is_kept_whole(op)}
+
+
+def _linspace(usual: Any, start: Any, end: Any, steps: Any, **kind: Any) -> Any:
+    """For integers, eager mode truncates the ends and steps in float64. Its decomposition does not."""
+    dtype = kind.get("dtype")
+    if dtype is None or dtype.is_floating_point or dtype.is_complex or steps < 2:
+        return usual(start, end, steps, **kind)
+    start, end = (x.to(dtype).double() if torch.is_tensor(x) else torch.sym_int(x) for x in (start, end))
+    at, step = (
+        torch.arange(steps, dtype=torch.float64, device=kind.get("device")),
+        (end - start) / (steps - 1),
+    )
+    return torch.where(at < steps // 2, start + step * at, end - step * (steps - 1 - at)).to(dtype)
 
 
 def _is_kept_whole(op: Any) -> bool:
