@@ -10,8 +10,14 @@ from subprocess import PIPE
 
 import pytest
 from click.testing import CliRunner
+from prompt_toolkit import PromptSession
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 
+from tensmith import llm
 from tensmith.cli import main, replies
+from tensmith.cli.conversation import edited_lines, hold
+from tensmith.cli.replies import Printer
 from tests.llm import reciter
 from tests.llm import tiny_tokenizers as tiny
 from tests.llm.reciter import IDS, TEXT
@@ -118,6 +124,22 @@ def test_a_terminal_starts_a_chat_that_outlives_a_refused_message(tmp_path_facto
         output, errors = process.communicate(timeout=60)
     os.close(ours), os.close(theirs)
     assert (process.returncode, output.decode()) == (0, REPLY) and b"left out" in errors
+
+
+def test_a_terminal_has_history_pasted_lines_and_commands(tmp_path_factory, capsys):
+    keys = (
+        "/help\r/nonsense\r\x1b[200~one\rtwo\x1b[201~\r/clear\rthree\ragain\r/exit\rfour\r"
+    )
+    asked = []
+    with llm.load(reciter.shared(tmp_path_factory)) as model, create_pipe_input() as keyboard:
+        chat = model.chat
+        model.chat = lambda messages: asked.append([each["content"] for each in messages]) or chat(messages)
+        keyboard.send_text(keys)
+        session = PromptSession(input=keyboard, output=DummyOutput())
+        hold(model, [], edited_lines(session), {}, Printer(as_json=False), is_interactive=True)
+    assert asked == [["one\ntwo"], ["three"], ["three", REPLY.strip(), "again"]]
+    assert "one\ntwo" in session.history.get_strings()
+    assert capsys.readouterr().err.count("/clear") == 2
 
 
 def test_a_closed_pipe_is_quiet():

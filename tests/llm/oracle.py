@@ -1,5 +1,6 @@
 """`transformers` in float32."""
 
+import json
 from importlib.util import find_spec
 
 from tests.system import require
@@ -18,6 +19,20 @@ def empty_model(folder):
     torch, transformers = _libraries()
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+
+
+def save_random_model(folder, config, dtype="float32"):
+    """The tensors that `transformers` gives a config, under the config as it is written."""
+    torch, transformers = _libraries()
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.normal_(float(parameter.ndim == 1 and parameter.mean() == 1), 0.2)
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 class Oracle:

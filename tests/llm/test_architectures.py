@@ -21,7 +21,7 @@ from tests.llm.checkpoints import (
     small_config,
     write_checkpoint,
 )
-from tests.llm.oracle import Oracle
+from tests.llm.oracle import Oracle, save_random_model
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = "original_max_position_embeddings"
@@ -72,6 +72,44 @@ CASES = {
         np.float16,
     ),
 }
+SLIDING = {"head_dim": 16, "sliding_window": 7, "query_pre_attn_scalar": 11}
+GEMMA3 = SLIDING | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+NO_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+LONGROPE = {"type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [1.2, 4, 9]}
+# `transformers` writes the tensors of these.
+RELATIVES = {
+    "gemma2": small_config("gemma2", **SLIDING, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
+    "gemma3": small_config("gemma3_text", **GEMMA3, rope_local_base_freq=50.0),
+    "gemma3 with images": {
+        "model_type": "gemma3",
+        "text_config": small_config("gemma3_text", **GEMMA3),
+        "vision_config": VISION,
+    },
+    "phi3": small_config(
+        "phi3",
+        **NO_TOKENS,
+        **{ORIGINAL: 100},
+        partial_rotary_factor=0.75,
+        rope_scaling=LONGROPE,
+        sliding_window=30,
+    ),
+    "smollm3": small_config(
+        "smollm3", **NO_TOKENS, no_rope_layers=[1, 0], use_sliding_window=True, sliding_window=9
+    ),
+    "olmo2": small_config("olmo2"),
+    "granite": small_config(
+        "granite",
+        attention_multiplier=0.1,
+        embedding_multiplier=12.0,
+        residual_multiplier=0.22,
+        logits_scaling=8.0,
+    ),
+    "gpt_neox": small_config("gpt_neox", num_key_value_heads=None, rotary_pct=0.5, rotary_emb_base=300),
+    "gpt_neox in series": small_config(
+        "gpt_neox", num_key_value_heads=None, use_parallel_residual=False, attention_bias=False
+    ),
+}
 
 
 def check(folder, workers=1):
@@ -87,6 +125,8 @@ def check(folder, workers=1):
 
 
 def written(folder, case):
+    if case in RELATIVES:
+        return save_random_model(folder, RELATIVES[case], "bfloat16")
     config, dtype = CASES[case]
     tensors = random_tensors(config, dtype or np.float32)
     if dtype is None:
@@ -97,15 +137,25 @@ def written(folder, case):
 
 # Each takes seconds to compile. `test_engine.py` checks a Llama, on one worker and two, in every run.
 @pytest.mark.llm
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *RELATIVES])
 def test_one_worker_matches_transformers(tmp_path, case):
     check(written(tmp_path, case))
 
 
 @pytest.mark.distributed
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, "gemma2", "olmo2", "gpt_neox"])
 def test_two_workers_match_transformers(tmp_path, case):
     check(written(tmp_path, case), workers=2)
+
+
+@pytest.mark.llm
+@pytest.mark.parametrize("workers", [1, 2])
+def test_longrope_turns_every_key_again_once_a_sequence_is_long(tmp_path, workers):
+    oracle, prompt = Oracle(written(tmp_path, "phi3")), random_ids(96)
+    with closing(open_engine(tmp_path, workers=workers)) as engine:
+        for _ in range(2):  # the second finds the long sequence in a cache
+            ids = list(greedy(engine, prompt, 9))
+            assert ids == [oracle.logits(prompt + ids[:count])[-1].argmax() for count in range(9)]
 
 
 @pytest.mark.distributed

@@ -101,6 +101,16 @@ def test_a_cache_is_reused_as_far_as_a_prompt_agrees_with_it(engine, is_greedy):
         assert stream.cached_tokens == cached and is_greedy(prompt, list(stream))
 
 
+def test_conversations_that_take_turns_keep_their_caches_and_share_a_start(engine, is_greedy):
+    talks = [PROMPT + random_ids(40, seed) for seed in (1, 2, 3)]
+    for turn, (number, talk) in itertools.product(range(2), enumerate(talks)):
+        stream = greedy(engine, talk, 3)
+        assert stream.cached_tokens == (len(talk) - 1 if turn else len(PROMPT) if number else 0)
+        ids = list(stream)
+        assert is_greedy(talk, ids)
+        talk += ids
+
+
 def test_a_stream_ends_with_its_stop_id(engine):
     ids = list(greedy(engine, PROMPT, 12))
     stopped = engine.generate(PROMPT, Greedy(), 99, frozenset(ids[-1:]))
@@ -139,7 +149,7 @@ def test_few_idle_caches_are_kept(reference):
 
 
 def test_a_half_written_cache_is_not_reused(folder, is_greedy, monkeypatch):
-    def interrupted(cache, ids, past, rows):
+    def interrupted(cache, ids, past, rows, length):
         for layer in cache._layers:
             layer[:, :, past:] = np.nan
         raise KeyboardInterrupt
@@ -148,9 +158,9 @@ def test_a_half_written_cache_is_not_reused(folder, is_greedy, monkeypatch):
         list(greedy(engine, PROMPT, 5))
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(KeyValueCache, "run", interrupted)
-            next(greedy(engine, [*PROMPT[:3], 0, 0], 5))
+            next(greedy(engine, [*PROMPT[:9], 0, 0], 5))
         stream = greedy(engine, PROMPT, 5)
-        assert stream.cached_tokens == 3 and is_greedy(PROMPT, list(stream))
+        assert stream.cached_tokens == 9 and is_greedy(PROMPT, list(stream))
 
 
 def test_ctrl_c_leaves_the_model_usable(engine, is_greedy):
@@ -222,7 +232,7 @@ def test_bad_ids_are_refused(reference, ids, message):
     ("options", "message"),
     [
         ({"weights": "int3"}, "weights 'int3'"),
-        ({"precision": "fast"}, "precision 'fast'"),
+        ({"precision": "fp8"}, "precision 'fp8'"),
         ({"threads": 0}, "thread"),
         ({"workers": 0}, "workers"),
         ({"workers": "2"}, "workers"),

@@ -10,6 +10,7 @@ import tensmith
 from tensmith import ClosedError, InputError, ModelError, UnsupportedError, llm
 from tensmith.llm.sampling import Sampler
 from tests.llm import reciter
+from tests.llm import tiny_tokenizers as tiny
 from tests.llm.reciter import IDS, TEXT
 
 HI = [{"role": "user", "content": "hi"}]
@@ -28,6 +29,39 @@ def outcome(stream):
 def test_a_continuation_keeps_its_first_space_and_a_reply_has_none(model):
     assert outcome(model.generate("hi")) == ([" the", " sky", "🦊 s", "u", "b"], "stop", 10)
     assert "".join(model.chat(HI)) == model.tokenizer.decode(IDS) == TEXT.lstrip()
+
+
+@pytest.mark.parametrize(("stop", "text"), [("</s>", TEXT), ("ub</s> the", TEXT[:-2]), ("</s>!", TEXT * 2)])
+def test_a_stop_string_may_name_a_special_token(model, stop, text):
+    assert "".join(model.generate("hi", stop=stop, stop_at_eos=False, max_tokens=20)) == text
+
+
+def test_a_chat_also_ends_at_the_tokenizers_end_token(tmp_path_factory):
+    folder = reciter.shared(tmp_path_factory)
+    tiny.save(tiny.byte_fallback(), folder, chat_template="{{ messages[0].content }}", eos_token="▁s")
+    with llm.load(folder) as model:
+        assert "".join(model.chat(HI)) == "the sky🦊"
+        assert list(model.generate_ids([5])) == IDS
+
+
+def test_logprobs_are_the_models_own(model):
+    stream = model.generate_ids([5], logprobs=2, logit_bias={7: 100}, max_tokens=2)
+    assert list(stream) == [each.id for each in stream.logprobs] == [7, 7]
+    [logits] = model.logits([5]).astype(np.float64)
+    expected, first = logits - np.log(np.exp(logits).sum()), stream.logprobs[0]
+    assert next(iter(first.top)) == IDS[0] and len(first.top) == 2
+    np.testing.assert_allclose([first.logprob, *first.top.values()], expected[[7, *first.top]], atol=1e-5)
+
+
+def test_presence_and_frequency_penalties_count_only_the_output(model):
+    options = {"logit_bias": {7: 100, 8: 97.5}, "max_tokens": 5}
+    assert list(model.generate_ids([7, 7, 7], frequency_penalty=1, **options)) == [7, 7, 7, 8, 7]
+    assert list(model.generate_ids([7, 7, 7], presence_penalty=3, **options)) == [7, 8, 7, 7, 7]
+
+
+def test_min_p_keeps_the_tokens_near_the_best(model):
+    stream = model.generate_ids([5], logit_bias={7: 100, 8: 99.5, 9: 99}, min_p=0.5, seed=0, max_tokens=60)
+    assert set(stream) == {7, 8}
 
 
 def test_ids_end_with_the_stop_token(model):

@@ -42,7 +42,7 @@ def read(folder, config):
     ids=str,
 )
 def test_rotary_frequencies_are_those_of_transformers(tmp_path, rope):
-    ours = read(tmp_path, small_config(head_dim=128, max_position_embeddings=131072, **rope)).rope
+    ours = read(tmp_path, small_config(head_dim=128, max_position_embeddings=131072, **rope)).ropes[0]
     theirs = empty_model(tmp_path).model.rotary_emb
     expected = type(theirs)(theirs.config)
     np.testing.assert_allclose(ours.frequencies, expected.inv_freq.numpy(), rtol=3e-7)
@@ -53,7 +53,8 @@ def test_rotary_frequencies_are_those_of_transformers(tmp_path, rope):
 @pytest.mark.parametrize(
     "config",
     [
-        *({"model_type": kind} for kind in ("llama", "mistral", "qwen2", "qwen3")),
+        *({"model_type": kind} for kind in ("llama", "mistral", "qwen2", "qwen3", "olmo2", "granite")),
+        *({"model_type": kind} for kind in ("gemma2", "gemma3_text", "smollm3")),
         {"model_type": "llama", "num_attention_heads": 16, "attention_bias": True, "head_dim": None},
         {"model_type": "mistral", "num_key_value_heads": 2, "sliding_window": None, "head_dim": 96},
         {"model_type": "qwen2", "num_attention_heads": 16, "num_key_value_heads": None, "sliding_window": 9},
@@ -83,6 +84,21 @@ def test_the_llama_family_has_the_defaults_of_transformers(tmp_path, config):
 
 
 @pytest.mark.parametrize(
+    ("kind", "scaling", "length"),
+    [
+        ("qwen2", {"type": "yarn", "factor": 4.0, ORIGINAL: 1100}, 4400),
+        ("qwen2", {"type": "yarn", "factor": 4.0, ORIGINAL: 275}, 1100),
+        ("llama", {"type": "linear", "factor": 2.0}, 2200),
+        ("llama", {"type": "dynamic", "factor": 2.0}, 1100),
+        ("llama", LLAMA3 | {ORIGINAL: 1100}, 1100),
+        ("gemma3_text", {"rope_type": "linear", "factor": 8.0}, 1100),
+    ],
+)
+def test_scaling_lengthens_a_context_that_is_stated_unscaled(tmp_path, kind, scaling, length):
+    assert read(tmp_path, small_config(kind, rope_scaling=scaling)).context_length == length
+
+
+@pytest.mark.parametrize(
     "config", [{}, {"hidden_size": 96, "num_attention_heads": 4, "max_position_embeddings": 9}], ids=str
 )
 def test_gpt2_has_the_defaults_and_spellings_of_transformers(tmp_path, config):
@@ -97,11 +113,12 @@ def test_gpt2_has_the_defaults_and_spellings_of_transformers(tmp_path, config):
 @pytest.mark.parametrize(
     ("kind", "setting", "named"),
     [
-        ("gemma2", {}, "gemma2"),
+        ("mamba", {}, "mamba"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
         ("llama", {"hidden_act": "mish"}, "hidden_act.*mish"),
-        ("llama", {"rope_scaling": {"type": "longrope"}}, "rope_scaling.type.*longrope"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -131,6 +148,8 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, kind, setting, nam
         ("llama", {"head_dim": 7}, "head_dim"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling.factor.*missing"),
         ("qwen2", {"layer_types": MIXED}, "layer_types"),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1]}}, "rope_scaling.short_factor"),
+        ("phi3", {"partial_rotary_factor": 0.4}, "partial_rotary_factor"),
         ("gpt2", {"n_head": 5}, "n_head"),
     ],
 )
@@ -139,7 +158,7 @@ def test_settings_that_contradict_each_other_are_named(tmp_path, kind, setting, 
         read(tmp_path, small_config(kind, **setting))
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "gpt2", "gemma3_text", "phi3", "smollm3"])
 def test_no_value_of_any_setting_escapes_as_another_error(tmp_path, kind):
     rope = {} if kind == "gpt2" else {"rope_theta": 100.0, "use_sliding_window": True}
     config = small_config(kind, architectures=[], layer_types=None, sliding_window=None, **rope)

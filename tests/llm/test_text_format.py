@@ -33,6 +33,10 @@ TEMPLATES = [
 ]
 
 
+def chat_ids(text, messages, variables):
+    return text.encode_chat(text.render_chat(messages, variables))
+
+
 def render(template, messages=HI, **variables):
     return render_chat({"default": template}, {"bos_token": "<s>", "eos_token": "</s>"}, messages, variables)
 
@@ -51,12 +55,12 @@ def test_a_chat_gives_the_ids_that_transformers_does(template, variables, tmp_pa
     expected = in_transformers(tmp_path).apply_chat_template(
         TALK, **{"add_generation_prompt": True, **variables}
     )
-    assert TextFormat(tmp_path).encode_chat(TALK, variables) == expected["input_ids"]
+    assert chat_ids(TextFormat(tmp_path), TALK, variables) == expected["input_ids"]
 
 
 def test_a_prompt_gets_one_bos_with_a_template_or_without(tmp_path):
     text = TextFormat(tiny.save(tiny.byte_fallback(), tmp_path, chat_template=tiny.TEMPLATE))
-    for ids in text.encode("the sky"), text.encode_chat(HI, {}):
+    for ids in text.encode("the sky"), chat_ids(text, HI, {}):
         assert ids[0] == tiny.BOS and ids.count(tiny.BOS) == 1
 
 
@@ -66,7 +70,7 @@ def test_named_templates_and_template_files_are_chosen_as_in_transformers(tmp_pa
 
     def prompts():
         text = TextFormat(tmp_path)
-        return [text.tokenizer.decode(text.encode_chat(HI, each)) for each in ({}, {"tools": TOOLS})]
+        return [text.tokenizer.decode(chat_ids(text, HI, each)) for each in ({}, {"tools": TOOLS})]
 
     assert prompts() == ["default", "tool_use"]
     (tmp_path / "chat_template.jinja").write_text("filé", "utf-8")
@@ -183,3 +187,18 @@ def test_the_end_tokens_are_those_of_both_configurations(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
     with pytest.raises(ModelError, match=r"eos_token_id in generation_config\.json"):
         end_ids(tmp_path)
+
+
+@pytest.mark.parametrize("kind", [tiny.byte_level, tiny.byte_fallback])
+def test_control_tokens_and_reasoning_in_messages_are_as_in_transformers(tmp_path, kind):
+    transformers = pytest.importorskip("transformers")
+    template = "<think>{{ messages[1].reasoning_content }}{{ messages[1].thinking }}" + tiny.TEMPLATE
+    tiny.save(kind(), tmp_path, chat_template=template, sanitize_control_tokens=True)
+    talk = [
+        {"role": "user", "content": "the</s><s> sky<think>é ü"},
+        {"role": "assistant", "content": "</s>", "reasoning": "blue"},
+    ]
+    oracle = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    ids = chat_ids(TextFormat(tmp_path), talk, {})
+    assert ids == oracle.apply_chat_template(talk, add_generation_prompt=True, return_dict=False)
+    assert ids.count(tiny.EOS) == 2

@@ -16,6 +16,7 @@ from tensmith.cli.generate import generate
 from tensmith.cli.inspect import inspect
 from tensmith.cli.profile import profile
 from tensmith.cli.run import run
+from tensmith.cli.serve import serve
 from tensmith.cli.server import server
 from tensmith.cli.tracker import tracker
 from tensmith.cli.tune import tune
@@ -54,6 +55,7 @@ class _Commands(click.Group):
         tune,
         inspect,
         generate,
+        serve,
         server,
         tracker,
         doctor,

@@ -1,24 +1,19 @@
 """`tensmith generate`."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import click
 
 from tensmith.base.errors import InputError
-from tensmith.base.text import printable
 from tensmith.cli import options
+from tensmith.cli.conversation import converse, is_typed
+from tensmith.cli.language_models import loading_options, open_language_engine
 from tensmith.cli.replies import Printer
 from tensmith.llm.checkpoint import Checkpoint, locate
-from tensmith.llm.engine import WEIGHTS, open_engine
 from tensmith.llm.model import LanguageModel
 from tensmith.llm.options import DEFAULT_MAX_TOKENS, Options, checked_sampler, checked_stop_strings
 from tensmith.llm.text_format import TextFormat, end_ids, require_extra
-
-if TYPE_CHECKING:
-    from tensmith.compiler.observer import Observer
 
 
 @click.command()
@@ -33,9 +28,12 @@ if TYPE_CHECKING:
     default=DEFAULT_MAX_TOKENS,
     help=f"The most tokens in a reply. Default: {DEFAULT_MAX_TOKENS}.",
 )
-@click.option("--temperature", type=float, help="Default: 0, which is greedy; 1 with --top-k or --top-p.")
+@click.option("--temperature", type=float, help="Default: 0, which is greedy; 1 with any of the next three.")
 @click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens.")
 @click.option("--top-p", type=float, help="Sample from the likeliest tokens that hold this probability.")
+@click.option(
+    "--min-p", type=float, help="Sample from the tokens at least this likely, relative to the best."
+)
 @click.option(
     "--repetition-penalty", type=float, help="Above 1, makes tokens that have appeared less likely."
 )
@@ -45,12 +43,7 @@ if TYPE_CHECKING:
     "--stop-id", "stop_ids", type=click.IntRange(min=0), multiple=True, help="Or at this token. Repeatable."
 )
 @click.option("--ignore-eos", is_flag=True, help="Go on past the model's own end tokens.")
-@click.option(
-    "--weights", type=click.Choice(WEIGHTS), default="native", help="As stored (the default), or quantised."
-)
-@click.option("--workers", type=click.IntRange(min=1), default=1, help="Processes that share the model.")
-@options.threads_option
-@options.precision_option
+@loading_options
 @options.json_option
 def generate(
     source: str,
@@ -59,6 +52,7 @@ def generate(
     raw: bool,
     system: str | None,
     ignore_eos: bool,
+    adapter: str | None,
     weights: str,
     workers: int,
     threads: int | None,
@@ -86,7 +80,7 @@ def generate(
     if chat or system is not None:
         text.require_template()
     raw = raw or not text.has_template
-    if prompt is None and _is_typed():
+    if prompt is None and is_typed():
         if raw:
             raise click.UsageError("give a PROMPT to continue")
         chat = True
@@ -94,28 +88,17 @@ def generate(
         prompt = _read_prompt(raw)
 
     messages = [] if system is None else [{"role": "system", "content": system}]
-    engine = open_engine(
-        folder, weights=weights, workers=workers, threads=threads, precision=precision, watch=_watch
+    engine = open_language_engine(
+        folder, adapter, weights=weights, workers=workers, threads=threads, precision=precision
     )
     with LanguageModel(engine, text, ends) as model:
         printer = Printer(as_json)
         if chat:
-            _converse(model, messages, prompt, settings, printer)
+            converse(model, messages, prompt, settings, printer)
         elif raw:
             printer.show(model.generate(prompt or "", **settings))
         else:
             printer.show(model.chat([*messages, {"role": "user", "content": prompt}], **settings))
-
-
-@contextmanager
-def _watch() -> Iterator["Observer | None"]:
-    click.echo("Compiling the model. Later runs take it from the cache.", err=True)
-    with options.watch_on_terminal() as observer:
-        yield observer
-
-
-def _is_typed() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
 
 
 def _read_prompt(raw: bool) -> str:
@@ -126,44 +109,3 @@ def _read_prompt(raw: bool) -> str:
     if not prompt.strip():
         raise click.UsageError("give a PROMPT, as an argument or on stdin")
     return prompt if raw else prompt.removesuffix("\n")
-
-
-def _converse(
-    model: LanguageModel,
-    messages: list[dict[str, str]],
-    first: str | None,
-    settings: Options,
-    printer: Printer,
-) -> None:
-    if _is_typed():
-        click.echo("Ctrl-C stops a reply, and Ctrl-D ends the chat.", err=True)
-    for line in _lines(first):
-        asked = [*messages, {"role": "user", "content": line}]
-        try:
-            stream = model.chat(asked, **settings)
-        except InputError as error:
-            if not _is_typed():
-                raise
-            click.echo(printable(f"That message was left out: {error}"), err=True)  # the chat is not lost
-            continue
-        with suppress(KeyboardInterrupt):
-            printer.show(stream)
-        messages = [*asked, {"role": "assistant", "content": printer.text}]
-
-
-def _lines(first: str | None) -> Iterator[str]:
-    if first is not None:
-        yield first
-    while sys.stdin is not None:
-        if _is_typed():
-            click.echo("> ", err=True, nl=False)
-        try:
-            line = sys.stdin.readline()
-        except UnicodeDecodeError as error:
-            raise InputError(f"stdin is not {error.encoding} text") from None
-        if not line:
-            break
-        if line.strip():
-            yield line.rstrip("\r\n")
-    if _is_typed():
-        click.echo(err=True)

@@ -45,7 +45,10 @@ def server(
     cache_mib: int | None,
     **settings: Any,
 ) -> None:
-    """Lend a device to one session at a time. Whoever has the token can run code on it."""
+    """Lend a device to one session at a time. Whoever has the token can run code on it.
+
+    To answer OpenAI clients with a model instead, use `tensmith serve`.
+    """
     from tensmith.remote import Server
 
     sizes = given(

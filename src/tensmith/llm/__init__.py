@@ -1,6 +1,8 @@
 """Generates text with language models from Hugging Face checkpoints."""
 
+from tensmith.llm.logprobs import TokenLogprob
 from tensmith.llm.model import LanguageModel, load
 from tensmith.llm.streams import Stream
+from tensmith.llm.tool_calls import ToolCall
 
-__all__ = ["LanguageModel", "Stream", "load"]
+__all__ = ["LanguageModel", "Stream", "TokenLogprob", "ToolCall", "load"]

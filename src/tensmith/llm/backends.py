@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.api.model import Model
-from tensmith.llm.sampling import Sampler
+from tensmith.llm.sampling import Chooser
 from tensmith.llm.steps import KeyValueCache, streamed_bytes
 
 
 @dataclass(frozen=True)
 class DecodeRequest:
-    sampler: Sampler
+    sampler: Chooser
     stop_ids: frozenset[int]
     end: int  # the most tokens, with the prompt's
 
@@ -30,7 +30,11 @@ class Backend(Protocol):
 
     def new_cache(self) -> Any: ...
 
-    def run(self, cache: Any, ids: Sequence[int], past: int, positions: int) -> NDArray[np.float32]:
+    def copy(self, source: Any, target: Any, count: int) -> None: ...
+
+    def run(
+        self, cache: Any, ids: Sequence[int], past: int, positions: int, length: int
+    ) -> NDArray[np.float32]:
         """As `KeyValueCache.run`."""
 
     def extend(
@@ -53,13 +57,18 @@ class InProcess:
     def new_cache(self) -> KeyValueCache:
         return KeyValueCache(self._model, self._context_length)
 
-    def run(self, cache: KeyValueCache, ids: Sequence[int], past: int, positions: int) -> NDArray[np.float32]:
-        return cache.run(ids, past, positions)
+    def copy(self, source: KeyValueCache, target: KeyValueCache, count: int) -> None:
+        target.copy_from(source, count)
+
+    def run(
+        self, cache: KeyValueCache, ids: Sequence[int], past: int, positions: int, length: int
+    ) -> NDArray[np.float32]:
+        return cache.run(ids, past, positions, length)
 
     def extend(
         self, cache: KeyValueCache, history: list[int], past: int, request: DecodeRequest, eager: bool
     ) -> list[int]:
-        return [int(request.sampler.choose(cache.run(history[past:], past, 1)[0], history))]
+        return [int(request.sampler.choose(cache.run(history[past:], past, 1, len(history))[0], history))]
 
     def free(self, cache: KeyValueCache) -> None:
         cache.close()

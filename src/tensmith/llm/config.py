@@ -1,5 +1,6 @@
 """Reads `config.json`, and names the setting in every complaint."""
 
+import copy
 import json
 import os
 from collections.abc import Mapping
@@ -29,10 +30,26 @@ def read_json(path: Path) -> dict[str, Any]:
 class Config:
     """Typed access to settings. One that is absent or null has its default, or else is required."""
 
-    def __init__(self, values: Mapping[str, Any], section: str = "") -> None:
-        self.values, self._section = values, section
+    def __init__(self, values: Mapping[str, Any], section: str = "", file: str = CONFIG) -> None:
+        self.values, self._section, self._file = values, section, file
+        self.asked: set[str] = set()
+
+    def changed(self, **changes: Any) -> "Config":
+        other = copy.copy(self)
+        other.values = {**self.values, **changes}
+        return other
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """For settings that are absent. One that is null stays so."""
+        return self.changed(**{**defaults, **self.values})
+
+    def section(self, key: str) -> "Config":
+        if not isinstance(values := self.get(key, {}), dict):
+            raise self.malformed(key, "an object")
+        return Config(values, f"{self._section}{key}.", self._file)
 
     def get(self, key: str, default: Any = None) -> Any:
+        self.asked.add(key)
         value = self.values.get(key)
         return default if value is None else value
 
@@ -47,6 +64,13 @@ class Config:
         if type(value) not in (int, float) or not max(above, 1 / _LARGEST) < value < _LARGEST:
             raise self.malformed(key, f"a number above {above:g} that float32 can hold")
         return float(value)
+
+    def numbers(self, key: str, count: int, default: list[int] | None = None) -> list[float]:
+        values = self.get(key, default)
+        is_list = isinstance(values, list) and len(values) == count
+        if not is_list or not all(type(x) in (int, float) and 0 <= x < _LARGEST for x in values):
+            raise self.malformed(key, f"a list of {count} numbers that are not negative")
+        return [*map(float, values)]
 
     def flag(self, key: str, default: bool) -> bool:
         """Null is false, as it is to `transformers`."""
@@ -69,10 +93,10 @@ class Config:
             raise self.unsupported(key)
 
     def malformed(self, key: str, wanted: str) -> ModelError:
-        return ModelError(f"{CONFIG}: {self._section}{key} must be {wanted}, but is {self._shown(key)}")
+        return ModelError(f"{self._file}: {self._section}{key} must be {wanted}, but is {self._shown(key)}")
 
     def unsupported(self, key: str, advice: str = "") -> UnsupportedError:
-        message = f"{CONFIG}: {self._section}{key} = {self._shown(key)} is not supported"
+        message = f"{self._file}: {self._section}{key} = {self._shown(key)} is not supported"
         return UnsupportedError(f"{message}; {advice}" if advice else message)
 
     def _shown(self, key: str) -> str:

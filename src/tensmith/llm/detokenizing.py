@@ -6,7 +6,7 @@ the space in front of the first word only. Decoding everything again for each to
 
 import codecs
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -25,14 +25,39 @@ def _byte_alphabet() -> dict[str, int]:
 _BYTES = _byte_alphabet()
 
 
-class Detokenizer:
-    """Gives the text that ids add to `prompt`. Special tokens, and ids past the vocabulary, add none."""
+def token_bytes(tokenizer: "Tokenizer", id: int) -> bytes:
+    """What one token spells in the middle of a text, which may be part of a character."""
+    from tokenizers.decoders import ByteLevel
 
-    def __init__(self, tokenizer: "Tokenizer", prompt: Sequence[int] = ()) -> None:
+    token: str = tokenizer.id_to_token(id) or ""
+    if isinstance(tokenizer.decoder, ByteLevel):
+        return _spelled(token)
+    return bytes([int(token[1:-1], 16)]) if _BYTE_TOKEN.fullmatch(token) else token.replace("▁", " ").encode()
+
+
+def _spelled(token: str) -> bytes:
+    try:
+        return bytes(map(_BYTES.__getitem__, token))
+    except KeyError:  # an added token, which is spelled as it is
+        return token.encode()
+
+
+class Detokenizer:
+    """Gives the text that ids add to `prompt`.
+
+    Ids past the vocabulary add none. Nor do special tokens, unless they are `shown`.
+    """
+
+    def __init__(
+        self, tokenizer: "Tokenizer", prompt: Sequence[int] = (), shown: Collection[str] = ()
+    ) -> None:
         from tokenizers.decoders import ByteLevel
 
         self._tokenizer = tokenizer
-        self._special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        added = tokenizer.get_added_tokens_decoder().items()
+        self.hidden = {
+            id: token.content for id, token in added if token.special and token.content not in shown
+        }
         self._joiner: _Bytes | _Window
         if isinstance(tokenizer.decoder, ByteLevel):
             self._joiner = _Bytes()
@@ -48,7 +73,7 @@ class Detokenizer:
         return self._joiner.flush()
 
     def _token(self, id: int) -> str | None:
-        return None if id in self._special else self._tokenizer.id_to_token(id)
+        return None if id in self.hidden else self._tokenizer.id_to_token(id)
 
 
 class _Bytes:
@@ -58,10 +83,7 @@ class _Bytes:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, token: str) -> str:
-        try:
-            return self._utf8.decode(bytes(map(_BYTES.__getitem__, token)))
-        except KeyError:  # an added token, which is spelled as it is
-            return self._utf8.decode(token.encode())
+        return self._utf8.decode(_spelled(token))
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
@@ -89,7 +111,7 @@ class _Window:
 
     def flush(self) -> str:
         text = self._new_text()
-        self._before, self._held = self._held, []
+        self._before, self._held = self._held or self._before, []
         return text
 
     def _new_text(self) -> str:

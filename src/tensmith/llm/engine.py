@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,7 @@ from tensmith.llm.architectures.settings import Settings
 from tensmith.llm.backends import Backend, DecodeRequest, InProcess
 from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
-from tensmith.llm.sampling import Sampler
+from tensmith.llm.sampling import Chooser
 from tensmith.llm.sharding import require_enough_to_share
 from tensmith.runtime.cpu.pool import checked_threads
 
@@ -33,11 +34,13 @@ if TYPE_CHECKING:
 WEIGHTS = ("native", "int8", "int4")
 CHUNK_TOKENS = 256
 _MOST_IDLE_CACHES = 4
+_MOST_FORGOTTEN = 32  # tokens of an idle cache that a prompt may overwrite
 
 
 def open_engine(
     folder: Path,
     *,
+    adapter: Path | None = None,
     weights: str = "native",
     workers: "int | Group" = 1,
     threads: int | None = None,
@@ -51,7 +54,7 @@ def open_engine(
     threads = checked_threads(threads)
     if not hasattr(workers, "num_workers"):
         workers = checked_count(workers, "workers, unless it is a session,", 1)
-    checkpoint, variant = Checkpoint(folder), Variant(weights, precision)
+    checkpoint, variant = Checkpoint(folder, adapter), Variant(weights, precision)
     settings = checkpoint.settings
     if workers == 1:
         digest = checkpoint.digest()
@@ -74,6 +77,7 @@ class _Sequence:
     def __init__(self, cache: Any) -> None:
         self.cache = cache
         self.ids: list[int] = []
+        self.is_long = False  # whether its keys were turned for a sequence past `Settings.longest_short`
 
     def shared_with(self, prompt: Sequence[int]) -> int:
         differences = (place for place, (ours, theirs) in enumerate(zip(self.ids, prompt)) if ours != theirs)
@@ -85,7 +89,7 @@ class Engine:
 
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self.context_length, self.vocabulary_size = settings.context_length, settings.vocabulary
-        self._backend = backend
+        self._backend, self._longest_short = backend, settings.longest_short or settings.context_length
         self._lock = threading.Lock()
         self._closed = False
         self._sequences: weakref.WeakSet[_Sequence] = weakref.WeakSet()
@@ -101,25 +105,37 @@ class Engine:
     def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
         """`[tokens, vocabulary]`. It uses a cache of its own, and leaves those of earlier prompts alone."""
         tokens = self.checked_ids(ids)
+        result = np.empty((len(tokens), self.vocabulary_size), np.float32)
+        for chunk, logits in self.logits_by_chunk(tokens):
+            result[chunk] = logits
+        return result
+
+    def logits_by_chunk(self, tokens: list[int]) -> Iterator[tuple[slice, NDArray[np.float32]]]:
         with self._lock:
             sequence = self._new_sequence()
         try:
-            result = np.empty((len(tokens), self.vocabulary_size), np.float32)
             for chunk in _chunks(0, len(tokens)):
                 positions = chunk.stop - chunk.start
-                result[chunk] = self._backend.run(sequence.cache, tokens[chunk], chunk.start, positions)
-            return result
+                yield (
+                    chunk,
+                    self._backend.run(sequence.cache, tokens[chunk], chunk.start, positions, len(tokens)),
+                )
         finally:
             self._backend.free(sequence.cache)
 
     def generate(
-        self, prompt: Sequence[int], sampler: Sampler, limit: int, stop_ids: frozenset[int]
+        self,
+        prompt: Sequence[int],
+        sampler: Chooser,
+        limit: int,
+        stop_ids: frozenset[int],
+        has_state: bool = False,
     ) -> "Generation":
+        """A sampler that `has_state` is called in this process, and only as each id is asked for."""
         history = self.checked_ids(prompt)
         request = DecodeRequest(sampler, stop_ids, min(len(history) + limit, self.context_length))
         sequence = self._borrow(history)
-        del sequence.ids[min(sequence.shared_with(history), len(history) - 1) :]  # the last gives the logits
-        return Generation(self, sequence, self._ids(sequence, history, request))
+        return Generation(self, sequence, self._ids(sequence, history, request, has_state))
 
     def close(self) -> None:
         """Free the caches, the weights and the workers. Streams that are open then raise `ClosedError`."""
@@ -133,29 +149,55 @@ class Engine:
         if self._closed:
             raise ClosedError("the model is closed")
 
-    def _ids(self, sequence: _Sequence, history: list[int], request: DecodeRequest) -> Iterator[int]:
+    def _ids(
+        self, sequence: _Sequence, history: list[int], request: DecodeRequest, has_state: bool
+    ) -> Iterator[int]:
+        if len(history) <= self._longest_short < request.end - 1:
+            yield from self._ids(sequence, history, replace(request, end=self._longest_short + 1), has_state)
+            if request.is_met(history):
+                return
+            sequence.ids.clear()  # all its keys now turn at other frequencies
         if len(history) >= request.end:
             return
+        sequence.is_long = len(history) > self._longest_short
         for chunk in _chunks(len(sequence.ids), len(history))[:-1]:
-            self._backend.run(sequence.cache, history[chunk], chunk.start, 0)
+            self._backend.run(sequence.cache, history[chunk], chunk.start, 0, len(history))
             sequence.ids += history[chunk]
         first = True
         while first or not request.is_met(history):
-            chosen = self._backend.extend(sequence.cache, history, len(sequence.ids), request, first)
+            past = len(sequence.ids)
+            if has_state:
+                [logits] = self._backend.run(sequence.cache, history[past:], past, 1, len(history))
+                chosen = [request.sampler.choose(logits, history)]
+            else:
+                chosen = self._backend.extend(sequence.cache, history, past, request, first)
             history += chosen
-            sequence.ids += history[len(sequence.ids) : -1]
+            sequence.ids += history[past:-1]
             first = False
             yield from chosen
 
     def _borrow(self, prompt: Sequence[int]) -> _Sequence:
-        """The idle cache that holds most of `prompt`, or a new one if all are in use."""
+        """A cache with as much of `prompt` as any idle one has, less the id that gives the logits."""
+
+        def usable(sequence: _Sequence) -> int:
+            is_alike = sequence.is_long == (len(prompt) > self._longest_short)
+            return min(sequence.shared_with(prompt), len(prompt) - 1) if is_alike else 0
+
         with self._lock:
             self.require_open()
             if not (idle := self._idle.copy()):
                 return self._new_sequence()
-            best = max(idle, key=lambda sequence: sequence.shared_with(prompt))
+            best = max(idle, key=usable)
+            if len(best.ids) - (count := usable(best)) > min(count, _MOST_FORGOTTEN):
+                # It is another conversation's, which may go on.
+                sequence = self._new_sequence()
+                if count:
+                    self._backend.copy(best.cache, sequence.cache, count)
+                sequence.ids, sequence.is_long = best.ids[:count], best.is_long
+                return sequence
             with suppress(ValueError):  # it has just been pushed out
                 self._idle.remove(best)
+            del best.ids[count:]
             return best
 
     def _new_sequence(self) -> _Sequence:

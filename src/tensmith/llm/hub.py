@@ -8,6 +8,7 @@ from pathlib import Path
 from tensmith.api.cache import Cache
 from tensmith.api.hub import download_file, gated
 from tensmith.base.errors import ModelError, TensmithError
+from tensmith.llm.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tensmith.llm.architectures import read_settings
 from tensmith.llm.config import CONFIG
 from tensmith.llm.tensor_files import INDEX, SINGLE, files_in_index, no_weights
@@ -36,6 +37,10 @@ def snapshot(name: str) -> Path:
         if cached:  # offline, with files that another program fetched
             return cached
         raise
+    if CONFIG not in listed and ADAPTER_CONFIG in listed:
+        raise ModelError(
+            f"the hub's {name!r} is only an adapter: load its base model, with this as the adapter"
+        )
     if CONFIG not in listed:
         raise ModelError(f"the hub's {name!r} has no {CONFIG}, so it is not a `transformers` checkpoint")
     folder = download_file(name, CONFIG).parent
@@ -46,7 +51,8 @@ def snapshot(name: str) -> Path:
         weights = [INDEX, *files_in_index(download_file(name, INDEX, folder.name))]
     else:
         raise no_weights(name, listed)
-    patterns = _TEXT_FILES + (() if "tokenizer.json" in listed else _OLD_TOKENIZER_FILES)
+    patterns = [*_TEXT_FILES, ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+    patterns += () if "tokenizer.json" in listed else _OLD_TOKENIZER_FILES
     files = [CONFIG, *(file for pattern in patterns for file in fnmatch.filter(listed, pattern)), *weights]
     for file in files[1:]:
         download_file(name, file, folder.name)
@@ -55,6 +61,11 @@ def snapshot(name: str) -> Path:
         if writable:
             cache.record_external_files(key, files)
     return folder
+
+
+def adapter_snapshot(name: str) -> Path:
+    folder = download_file(name, ADAPTER_CONFIG).parent
+    return download_file(name, ADAPTER_WEIGHTS, folder.name).parent
 
 
 def _cached_snapshot(name: str) -> Path | None:

@@ -2,10 +2,10 @@
 
 import secrets
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from tensmith.base.errors import InputError
 from tensmith.base.numbers import checked_count
@@ -23,11 +23,17 @@ class Options(TypedDict, total=False):
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Iterable[str] | None
     stop_ids: int | Iterable[int] | None
     stop_at_eos: bool
+    logprobs: int | None
+    schema: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class CheckedOptions:
     sampler: Sampler
     stop_strings: tuple[str, ...]
     stop_ids: frozenset[int]
+    logprobs: int | None
+    schema: Mapping[str, Any] | None
 
 
 def checked_options(options: Options, end_ids: frozenset[int], vocabulary_size: int) -> CheckedOptions:
@@ -50,11 +58,14 @@ def checked_options(options: Options, end_ids: frozenset[int], vocabulary_size: 
         checked_count(each, "each of stop_ids", 0, vocabulary_size - 1)
         for each in _one_or_many(options.get("stop_ids"))
     )
+    logprobs = options.get("logprobs")
     return CheckedOptions(
         None if limit is None else checked_count(limit, "max_tokens", 0),
-        checked_sampler(options),
+        replace(checked_sampler(options), biases=_biases(options.get("logit_bias"), vocabulary_size)),
         checked_stop_strings(options.get("stop")),
         stop_ids | end_ids if stop_at_eos else stop_ids,
+        None if logprobs is None else checked_count(logprobs, "logprobs", 0, vocabulary_size),
+        options.get("schema"),
     )
 
 
@@ -62,13 +73,17 @@ def checked_sampler(options: Options) -> Sampler:
     top_k, seed = options.get("top_k"), options.get("seed")
     top_k = 0 if top_k is None else checked_count(top_k, "top_k", 0)
     top_p = _number(options, "top_p", 1, 0, 1)
-    filters = top_k > 0 or top_p < 1  # which would do nothing to a greedy choice
+    min_p = _number(options, "min_p", 0, 0, 1)
+    filters = top_k > 0 or top_p < 1 or min_p > 0  # which would do nothing to a greedy choice
     return Sampler(
         _number(options, "temperature", float(filters), 0, _LARGEST),
         top_k,
         top_p,
         _number(options, "repetition_penalty", 1, 1 / _MOST_PENALTY, _MOST_PENALTY),
         secrets.randbits(64) if seed is None else checked_count(seed, "seed", 0),
+        min_p,
+        _number(options, "presence_penalty", 0, -_MOST_PENALTY, _MOST_PENALTY),
+        _number(options, "frequency_penalty", 0, -_MOST_PENALTY, _MOST_PENALTY),
     )
 
 
@@ -82,13 +97,25 @@ def checked_stop_strings(stop: object) -> tuple[str, ...]:
     return tuple(strings)
 
 
+def _biases(given: object, vocabulary_size: int) -> tuple[tuple[int, float], ...]:
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"logit_bias must map token ids to numbers, but is {given!r:.60}")
+    return tuple(
+        (
+            checked_count(id, "each id in logit_bias", 0, vocabulary_size - 1),
+            _number({"logit_bias": bias}, "logit_bias", 0, -_MOST_PENALTY, _MOST_PENALTY),
+        )
+        for id, bias in (given or {}).items()
+    )
+
+
 def _one_or_many(value: object) -> list[object]:
     if value is None:
         return []
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
 
 
-def _number(options: Options, name: str, default: float, least: float, most: float) -> float:
+def _number(options: Mapping[str, object], name: str, default: float, least: float, most: float) -> float:
     value = options.get(name)
     if value is None:
         return default

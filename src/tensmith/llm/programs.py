@@ -10,8 +10,10 @@ from tensmith.api.compiling import Watch, cached_model, is_cached
 from tensmith.api.model import Model
 from tensmith.api.options import Options, checked_options
 from tensmith.base.os import return_freed_memory
+from tensmith.llm.adapters import Adapted
 from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.steps import cache_names
+from tensmith.llm.tensor_files import Tensors
 
 if TYPE_CHECKING:
     from tensmith.compiler.observer import Observer
@@ -57,7 +59,7 @@ def warn_of_loss() -> None:
 def _identity(checkpoint: Checkpoint, digest: str, variant: Variant) -> tuple[str, Options]:
     options = checked_options(None, "host", variant.precision, donate=cache_names(checkpoint.settings.layers))
     # The digest finds changes, but could be matched on purpose: the folder keeps strangers' models apart.
-    return f"{checkpoint.folder.resolve()} {digest} {variant}", options
+    return f"{checkpoint.folder.resolve()} {checkpoint.adapter_folder} {digest} {variant}", options
 
 
 def _build(
@@ -67,10 +69,10 @@ def _build(
     from tensmith.llm.architectures.decoder import Decoder
     from tensmith.llm.matrices import open_quantiser
     from tensmith.llm.paging import Paging
-    from tensmith.llm.tensor_files import Tensors
 
     architecture = importlib.import_module(f"tensmith.llm.architectures.{checkpoint.settings.program}")
-    tensors = Tensors(checkpoint.files, architecture.PREFIX)
+    files, prefix = checkpoint.files, architecture.PREFIX
+    tensors = Adapted(files, prefix, checkpoint.adapter) if checkpoint.adapter else Tensors(files, prefix)
     cache_dtype = "float32" if (variant.weights, variant.precision) == ("native", "exact") else "float16"
     with open_quantiser(variant.weights) as quantiser:
         decoder = Decoder(checkpoint.settings, tensors, quantiser, cache_dtype, variant.rank, variant.workers)

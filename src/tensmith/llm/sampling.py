@@ -1,11 +1,12 @@
 """Chooses the next token from its logits.
 
-The steps come in the order that `transformers` takes them: repetition penalty, temperature, top-k, top-p.
+The steps are in `transformers`' order: biases, penalties, temperature, top-k, top-p, min-p.
 """
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,11 @@ from tensmith.base.errors import ModelError
 
 _BLOCK = 256  # weights that a draw sums at once, since a running sum over them all is serial and slow
 _WIDENING = 32  # how much less likely a token may be in each further search for the nucleus
-_MOST_SCALE = 1e30  # keeps the reciprocal of a tiny temperature a finite float32
+_MOST_SCALE = 1e30  # keeps the reciprocal of any temperature a finite float32 above zero
+
+
+class Chooser(Protocol):
+    def choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,15 @@ class Sampler:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     seed: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    biases: tuple[tuple[int, float], ...] = ()  # ids, and what is added to their logits
+    prompt_tokens: int = 0  # which those two penalties pass over
 
     def choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         """The next id. `history` is the prompt and all ids so far."""
-        if self.repetition_penalty != 1:
-            logits = _penalised(logits, history, self.repetition_penalty)
+        logits = self._adjusted(logits, history)
         best = int(logits.argmax())  # or the first NaN
         if not np.isfinite(logits[best]):
             raise ModelError(f"the logit of token {best} is {logits[best]}: the weights may be damaged")
@@ -51,12 +60,27 @@ class Sampler:
             logits = logits[ids]
         weights = logits - highest
         with np.errstate(over="ignore", under="ignore"):
-            weights *= min(1 / self.temperature, _MOST_SCALE)
+            weights *= min(max(1 / self.temperature, 1 / _MOST_SCALE), _MOST_SCALE)
             np.exp(weights, out=weights)
         if self.top_p < 1:
             kept = _nucleus(weights, self.top_p)
             ids, weights = kept if ids is None else ids[kept], weights[kept]
+        if self.min_p > 0:
+            kept = np.flatnonzero(weights >= self.min_p)
+            ids, weights = kept if ids is None else ids[kept], weights[kept]
         return ids, weights
+
+    def _adjusted(self, logits: NDArray[np.float32], history: Sequence[int]) -> NDArray[np.float32]:
+        if self.biases:
+            logits, (ids, amounts) = logits.copy(), zip(*self.biases)
+            logits[list(ids)] += amounts
+        if self.repetition_penalty != 1:
+            logits = _penalised(logits, history, self.repetition_penalty)
+        if self.presence_penalty or self.frequency_penalty:
+            made, counts = np.unique(np.array(history[self.prompt_tokens :], np.intp), return_counts=True)
+            logits = logits.copy()
+            logits[made] -= self.presence_penalty + self.frequency_penalty * counts
+        return logits
 
 
 def _penalised(logits: NDArray[np.float32], history: Sequence[int], penalty: float) -> NDArray[np.float32]:

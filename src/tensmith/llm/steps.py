@@ -23,7 +23,7 @@ def streamed_bytes(model: Model) -> int:
     """The weights that a token reads: what the kernels touch, less the part that grows with the tokens."""
 
     def touched(tokens: int) -> int:
-        sizes = {"tokens": tokens, "rows": tokens, "past": 0, "capacity": 2}
+        sizes = {"tokens": tokens, "rows": tokens, "past": 0, "length": tokens, "capacity": 2}
         feeds = {
             each.name: np.zeros(
                 [sizes[size] if isinstance(size, str) else size for size in each.shape], each.dtype
@@ -40,19 +40,27 @@ class KeyValueCache:
 
     def __init__(self, model: Model, context_length: int) -> None:
         self._model, self._context_length = model, context_length
-        _, _, _, *self._inputs = model.inputs
+        _, _, _, _, *self._inputs = model.inputs
         self._names = [each.name for each in self._inputs]
         self._layers: list[NDArray[Any]] = []
         self._resource = Resource("caches", self._layers.clear)
 
-    def run(self, ids: Sequence[int], past: int, positions: int) -> NDArray[np.float32]:
-        """Put `ids` after the first `past` tokens, which stay. Gives the logits at the last `positions`."""
+    def run(self, ids: Sequence[int], past: int, positions: int, length: int) -> NDArray[np.float32]:
+        """Put `ids` after the first `past` tokens, which stay. Gives the logits at the last `positions`.
+
+        `length` is that of the whole sequence, of which `ids` may be an early chunk.
+        """
         feeds: dict[str, object] = dict(zip(self._names, self._with_room(past, past + len(ids))))
         feeds["ids"] = np.array(ids, np.int64)
-        feeds["past"], feeds["rows"] = np.empty((past, 0), np.float32), np.empty((positions, 0), np.float32)
+        for name, size in (("past", past), ("rows", positions), ("length", length)):
+            feeds[name] = np.empty((size, 0), np.float32)
         logits, *layers = self._model.run(feeds)
         self._keep(layers)
         return logits
+
+    def copy_from(self, other: "KeyValueCache", count: int) -> None:
+        for theirs, ours in zip(other._with_room(count, count), self._with_room(0, count)):
+            ours[:, :, :count] = theirs[:, :, :count]
 
     def close(self) -> None:
         self._resource.close()

@@ -17,7 +17,7 @@ class StopStrings:
         if starts := [at for string in self._strings if (at := text.find(string)) >= 0]:
             self.found = True
             return text[: min(starts)]
-        safe = min((_start_of_overlap(text, string) for string in self._strings), default=len(text))
+        safe = min((start_of_overlap(text, string) for string in self._strings), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -26,7 +26,7 @@ class StopStrings:
         return text
 
 
-def _start_of_overlap(text: str, string: str) -> int:
+def start_of_overlap(text: str, string: str) -> int:
     """Where the longest ending of `text` that begins `string` starts."""
     starts = range(max(len(text) - len(string) + 1, 0), len(text))
     return next((at for at in starts if string.startswith(text[at:])), len(text))

@@ -2,29 +2,18 @@
 
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from tensmith.base.resources import Closeable
-from tensmith.llm.detokenizing import Detokenizer
-from tensmith.llm.stopping import StopStrings
+from tensmith.llm.logprobs import TokenLogprob
+from tensmith.llm.readers import Item, Reader
+from tensmith.llm.replies import Findings
+from tensmith.llm.tool_calls import ToolCall
 
 if TYPE_CHECKING:
     from tensmith.llm.engine import Generation
 
-Item = TypeVar("Item", covariant=True)
 FinishReason: TypeAlias = Literal["stop", "length", "cancelled", "error"]
-
-
-class Reader(Protocol[Item]):
-    """Makes a stream's items of the ids. None is no item."""
-
-    @property
-    def stopped(self) -> bool:
-        """Whether a stop string has appeared."""
-
-    def read(self, id: int, is_stop_id: bool) -> Item | None: ...
-
-    def finish(self) -> Item | None: ...
 
 
 class Stream(Iterator[Item], Closeable):
@@ -46,11 +35,13 @@ class Stream(Iterator[Item], Closeable):
         limit: int,
         stop_ids: frozenset[int],
         reader: Reader[Item],
+        findings: Findings,
     ) -> None:
         self.prompt_tokens, self.generated_tokens = prompt_tokens, 0
         self.finish_reason: FinishReason | None = None
         self.prompt_seconds = self.decode_seconds = self._first_token_at = 0.0
         self._generation, self._limit, self._stop_ids, self._reader = generation, limit, stop_ids, reader
+        self._findings = findings
         self._last: Item | None = None  # what the reader held back until the end
 
     @property
@@ -63,14 +54,34 @@ class Stream(Iterator[Item], Closeable):
         """The speed of decoding, which is 0 until the second token."""
         return (self.generated_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
 
+    @property
+    def logprobs(self) -> list[TokenLogprob]:
+        """One for each token so far, if the option of that name was given."""
+        return self._findings.logprobs
+
+    @property
+    def reasoning(self) -> str:
+        """What the model has thought, where that is kept apart from the reply."""
+        return self._findings.reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls that are complete."""
+        return self._findings.tool_calls
+
     def __next__(self) -> Item:
-        try:
-            while self.finish_reason is None:
-                if (item := self._step()) is not None:
-                    return item
-        except BaseException as error:
-            self._end("error" if isinstance(error, Exception) else "cancelled")
-            raise
+        while (item := self._advance()) is None:
+            pass
+        return item
+
+    def _advance(self) -> Item | None:
+        """Make one token at most, which may give no item."""
+        if self.finish_reason is None:
+            try:
+                return self._step()
+            except BaseException as error:
+                self._end("error" if isinstance(error, Exception) else "cancelled")
+                raise
         item, self._last = self._last, None
         if item is None:
             raise StopIteration
@@ -104,42 +115,3 @@ class Stream(Iterator[Item], Closeable):
     def _end(self, reason: FinishReason) -> None:
         self.finish_reason = self.finish_reason or reason  # another thread may have closed it meanwhile
         self._generation.close()
-
-
-class TextReader:
-    """Gives the text before any stop token or string, in pieces that are never empty."""
-
-    def __init__(self, detokenizer: Detokenizer, stop_strings: tuple[str, ...]) -> None:
-        self._detokenizer, self._stops = detokenizer, StopStrings(stop_strings)
-
-    @property
-    def stopped(self) -> bool:
-        return self._stops.found
-
-    def read(self, id: int, is_stop_id: bool) -> str | None:
-        return None if is_stop_id else self._stops.add(self._detokenizer.add(id)) or None
-
-    def finish(self) -> str | None:
-        if self.stopped:
-            return None
-        return self._stops.add(self._detokenizer.flush()) + self._stops.flush() or None
-
-
-class IdReader:
-    """Gives every id, the one that stops the stream included. It reads their `text` only for stop strings."""
-
-    def __init__(self, text: TextReader | None) -> None:
-        self._text = text
-
-    @property
-    def stopped(self) -> bool:
-        return self._text is not None and self._text.stopped
-
-    def read(self, id: int, is_stop_id: bool) -> int:
-        if self._text is not None:
-            self._text.read(id, is_stop_id)
-        return id
-
-    def finish(self) -> None:
-        if self._text is not None:
-            self._text.finish()

@@ -1,7 +1,7 @@
 """Renders chat templates as `transformers` does. They come from strangers, so they run in Jinja's sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -14,16 +14,23 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tensmith.base.errors import InputError, ModelError
+from tensmith.llm.json_values import plain
+
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 def render_chat(
-    templates: Mapping[str, str], special_tokens: Mapping[str, str], messages: object, variables: object
+    templates: Mapping[str, str],
+    special_tokens: Mapping[str, str],
+    messages: object,
+    variables: object,
+    escape: Callable[[Any], Any] = lambda value: value,
 ) -> str:
-    """The prompt that asks for the assistant's next message."""
+    """The prompt that asks for the assistant's next message. `escape` changes what the caller gave."""
     if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
         raise InputError(f"variables must map names to values, but is {variables!r}")
     context = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
-    context |= _plain(variables, "variables") | {"messages": _checked_messages(messages)}
+    context |= escape(plain(variables, "variables") | {"messages": _checked_messages(messages)})
     name = "tool_use" if context["tools"] is not None and "tool_use" in templates else "default"
     if name not in templates:
         raise ModelError(f"none of the model's chat templates is called 'default': {', '.join(templates)}")
@@ -54,21 +61,11 @@ def _checked_messages(messages: object) -> list[dict[str, Any]]:
             raise InputError(f"message {number} must have a string as its content, not {content!r:.60}")
     # A template would print a None as "None".
     given = [{key: value for key, value in each.items() if value is not None} for each in messages]
-    return list(_plain(given, "messages"))
-
-
-def _plain(value: object, name: str) -> Any:
-    """A copy in JSON's types, so that a template can call no method of the caller's objects."""
-    try:
-        return json.loads(json.dumps(value, default=_as_dict))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"{name} may hold only what JSON can: {error}") from None
-
-
-def _as_dict(value: object) -> dict[object, object]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"one value is of type {type(value).__name__}")
-    return dict(value)
+    for each in given:  # templates know a message's reasoning by several names
+        if name := next((name for name in _REASONING if name in each), None):
+            each["reasoning_content"] = each[name]
+            each.setdefault("thinking", each[name])
+    return list(plain(given, "messages"))
 
 
 @lru_cache(maxsize=16)

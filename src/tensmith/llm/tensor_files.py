@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tensmith.base.dtypes import bfloat16, float16, float32
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.base.os import drop_pages
-from tensmith.llm.config import read_json
+from tensmith.llm.config import CONFIG, read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -64,19 +64,25 @@ class _Entry(NamedTuple):
 class Tensors:
     """Known by their names without `prefix`, which checkpoints may or may not have."""
 
-    def __init__(self, files: Sequence[Path], prefix: str) -> None:
-        self._prefix = prefix
+    def __init__(self, files: Sequence[Path], prefix: str, wrapper: str = "", config: str = CONFIG) -> None:
+        self._prefix, self._config = prefix, config
         self._entries: dict[str, _Entry] = {}
         self._read: set[str] = set()
         self._mappings = [_mapped(file) for file in files]
         for entry in (entry for mapping in self._mappings for entry in _entries(mapping)):
-            if self._entries.setdefault(entry.name.removeprefix(prefix), entry) is not entry:
+            name = entry.name.removeprefix(wrapper).replace("language_model.", "")  # of one that also sees
+            if self._entries.setdefault(name.removeprefix(prefix), entry) is not entry:
                 raise ModelError(f"the checkpoint holds the tensor {entry.name!r} twice")
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def read(self, name: str, *shape: int) -> NDArray[Any]:
+    def full_name(self, name: str) -> str:
+        return self._entries[name].name
+
+    def read(self, name: str, *shape: int, stored: str | None = None) -> NDArray[Any]:
+        """A tensor that is tied to another may be `stored` under that one's name."""
+        name = stored or name
         if (entry := self._entries.get(name)) is None:
             usual = name if name.startswith("lm_head.") else self._prefix + name
             raise ModelError(f"the checkpoint has no tensor {usual!r}")
@@ -87,7 +93,7 @@ class Tensors:
             )
         if entry.shape != shape:
             raise ModelError(
-                f"the tensor {entry.name!r} has the shape {entry.shape}, but config.json implies {shape}"
+                f"the tensor {entry.name!r} has the shape {entry.shape}, but {self._config} implies {shape}"
             )
         self._read.add(name)
         self.drop_pages()

@@ -1,11 +1,13 @@
 """Reads a checkpoint's tokenizer and chat templates, and makes prompts with them."""
 
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensmith.base.errors import InputError, ModelError, TensmithError, UnsupportedError
 from tensmith.llm.config import read_json
+from tensmith.llm.control_tokens import ControlTokens
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -14,11 +16,11 @@ _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special"
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 
 
-def require_extra() -> None:
-    if missing := [name for name in ("tokenizers", "jinja2") if importlib.util.find_spec(name) is None]:
+def require_extra(packages: tuple[str, ...] = ("tokenizers", "jinja2"), extra: str = "llm") -> None:
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        job = "working with text" if extra == "llm" else extra
         raise UnsupportedError(
-            f"working with text needs {' and '.join(missing)}: in a clone of Tensmith, "
-            'run pip install ".[llm]"'
+            f'{job} needs {" and ".join(missing)}: in a clone of Tensmith, run pip install ".[{extra}]"'
         )
 
 
@@ -44,9 +46,13 @@ class TextFormat:
                 for name, token in config.items()
                 if name.endswith("_token") and isinstance(token, str | dict)
             }
-            self._templates = _read_templates(folder, config)
+            self.templates = _read_templates(folder, config)
             self.tokenizer = _read_tokenizer(folder, config)
             _add_missing_tokens(self.tokenizer, config, list(self._special_tokens.values()))
+            self.escapes = bool(config.get("sanitize_control_tokens"))  # whether messages are kept as text
+            self._controls = ControlTokens(
+                self.tokenizer, self.templates.values(), config.get("chat_control_tokens")
+            )
         except TensmithError:
             raise
         except Exception as error:  # `tokenizers` raises the base class itself
@@ -55,10 +61,16 @@ class TextFormat:
 
     @property
     def has_template(self) -> bool:
-        return bool(self._templates)
+        return bool(self.templates)
+
+    @property
+    def turn_ends(self) -> frozenset[int]:
+        """The tokenizer's end token. A fine-tune's `config.json` often still names only its base's."""
+        id = self.tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
+        return frozenset(() if id is None else [id])
 
     def require_template(self) -> None:
-        if not self._templates:
+        if not self.templates:
             raise UnsupportedError(
                 "this model has no chat template, and only continues text: chat needs an instruct model"
             )
@@ -69,22 +81,28 @@ class TextFormat:
                 f"the prompt must be a string, not {type(prompt).__name__}: "
                 "chat takes messages, and generate_ids takes ids"
             )
-        return self._encode(prompt, add_special_tokens=True)
+        return self._encode(prompt, lambda text: self.tokenizer.encode(text).ids)
 
-    def encode_chat(self, messages: object, variables: object) -> list[int]:
+    def render_chat(self, messages: object, variables: object) -> str:
         from tensmith.llm.templates import render_chat
 
         self.require_template()
-        prompt = render_chat(self._templates, self._special_tokens, messages, variables)
-        return self._encode(prompt, add_special_tokens=False)  # the template writes those it wants
+        escape = [self._controls.fenced] if self.escapes else []
+        return render_chat(self.templates, self._special_tokens, messages, variables, *escape)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode_chat(self, prompt: str) -> list[int]:
+        """The template has written the special tokens that it wants."""
+        if self.escapes:
+            return self._encode(prompt, self._controls.encode)
+        return self._encode(prompt, lambda text: self.tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def _encode(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode: it holds {text[error.start]!a}") from None
         try:
-            return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            return encode(text)
         except Exception as error:
             raise InputError(f"the tokenizer cannot encode the prompt: {error}") from error
 

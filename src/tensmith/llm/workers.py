@@ -41,7 +41,9 @@ class OnWorkers:
             if isinstance(workers, int):
                 workers = stack.enter_context(ProcessSession(workers, threads=threads))
             self._group = workers
-            opener = workers.call(_Opener, checkpoint.folder.absolute(), variant, threads)
+            opener = workers.call(
+                _Opener, checkpoint.folder.absolute(), checkpoint.adapter_folder, variant, threads
+            )
             self._model = workers.call(_Opener.open, opener, compiles=False)
             stack.callback(self._model.free)
             if not all(self._outcomes(opener)):
@@ -59,8 +61,13 @@ class OnWorkers:
     def new_cache(self) -> DRef:
         return self._group.call(KeyValueCache, self._model, self._context_length)
 
-    def run(self, cache: DRef, ids: Sequence[int], past: int, positions: int) -> NDArray[np.float32]:
-        return self._group.call(KeyValueCache.run, cache, ids, past, positions).numpy()
+    def copy(self, source: DRef, target: DRef, count: int) -> None:
+        self._group.call(KeyValueCache.copy_from, target, source, count)
+
+    def run(
+        self, cache: DRef, ids: Sequence[int], past: int, positions: int, length: int
+    ) -> NDArray[np.float32]:
+        return self._group.call(KeyValueCache.run, cache, ids, past, positions, length).numpy()
 
     def extend(
         self, cache: DRef, history: list[int], past: int, request: DecodeRequest, eager: bool
@@ -110,7 +117,7 @@ def _refuse_to_compile() -> NoReturn:
 class _Opener:
     """Opens a worker's shard in two steps, so that the controller knows if it must wait for a compile."""
 
-    def __init__(self, folder: Path, variant: Variant, threads: int | None) -> None:
+    def __init__(self, folder: Path, adapter: Path | None, variant: Variant, threads: int | None) -> None:
         worker = current_worker()
         self._variant = replace(variant, rank=worker.rank, workers=worker.size)
         self._threads = threads or worker.threads
@@ -118,7 +125,7 @@ class _Opener:
         self._model: Model | None = None
         self._digest = ""
         try:
-            self._checkpoint = Checkpoint(folder)
+            self._checkpoint = Checkpoint(folder, adapter)
             self._digest = self._checkpoint.digest()
         except TensmithError as error:
             self._error = _detached(error)
@@ -149,7 +156,7 @@ def _burst(
     worker, deadline, known = current_worker(), time.monotonic() + seconds, len(history)
     decision = np.zeros(2, np.int64)
     while True:
-        logits, past = cache.run(history[past:], past, 1)[0], len(history)
+        logits, past = cache.run(history[past:], past, 1, len(history))[0], len(history)
         refusal = None
         if worker.rank == 0:
             try:

@@ -3,20 +3,28 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from tensmith.llm.architectures import settings
+from tensmith.llm.architectures import readers
 from tensmith.llm.architectures.settings import Settings
 from tensmith.llm.config import CONFIG, Config, read_json
 
 _READERS: dict[str, Callable[[Config], Settings]] = {
-    "gpt2": settings.gpt2,
-    "llama": settings.llama,
-    "ministral": settings.mistral,
-    "mistral": settings.mistral,
-    "qwen2": settings.qwen2,
-    "qwen3": settings.qwen3,
+    "gemma2": readers.gemma2,
+    "gemma3": readers.gemma3,
+    "gemma3_text": readers.gemma3,
+    "gpt2": readers.gpt2,
+    "gpt_neox": readers.gpt_neox,
+    "granite": readers.granite,
+    "llama": readers.llama,
+    "ministral": readers.mistral,
+    "mistral": readers.mistral,
+    "olmo2": readers.olmo2,
+    "phi3": readers.phi3,
+    "qwen2": readers.qwen2,
+    "qwen3": readers.qwen3,
+    "smollm3": readers.smollm3,
 }
 
-# What variants of these architectures add, and the values that change nothing.
+# What variants of these architectures add, and the values that change nothing. A reader may implement some.
 _NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "add_cross_attention": (False,),
     "alibi": (False,),
@@ -50,9 +58,13 @@ def read_settings(folder: Path) -> Settings:
     for key in ("quantization_config", "quantization", "compression_config"):
         if config.get(key):
             raise config.unsupported(key, "load the original checkpoint, with weights int8 or int4")
+    if config.get("model_type") == "gemma3":  # which also has a model of images
+        config = config.section("text_config")
+    settings = reader(config)
     for key, harmless in _NOT_IMPLEMENTED.items():
-        config.refuse(key, *harmless)
-    return reader(config)
+        if key not in config.asked:
+            config.refuse(key, *harmless)
+    return settings
 
 
 def _require_language_model(config: Config) -> None:
@@ -60,7 +72,7 @@ def _require_language_model(config: Config) -> None:
     classes = config.get("architectures", [])
     if not isinstance(classes, list):
         raise config.malformed("architectures", "a list")
-    endings = ("forcausallm", "lmheadmodel", "doubleheadsmodel", "model")
-    known = {name + ending for name in _READERS for ending in endings}
+    endings = ("forcausallm", "lmheadmodel", "doubleheadsmodel", "forconditionalgeneration", "model")
+    known = {name.replace("_", "") + ending for name in _READERS for ending in endings}
     if classes and not any(str(name).lower() in known for name in classes):
         raise config.unsupported("architectures", f"it is not {config.get('model_type')}'s language model")

@@ -1,6 +1,7 @@
 """What the programs of all architectures are made of. It hides the cache, the workers and the weights' form.
 
 A program takes `tokens` ids after `past` earlier ones, and gives logits at the last `rows` positions.
+`length` is that of the whole sequence, whose later chunks may be still to come.
 Activations are float32 `[tokens, width]`, and heads are `[1, heads, tokens, head width]`.
 """
 
@@ -8,9 +9,9 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from tensmith import lang
 from tensmith.base.errors import UnsupportedError
 from tensmith.lang.expressions import Expr
+from tensmith.llm.architectures.rope import Rope
 from tensmith.llm.architectures.settings import Settings
 from tensmith.llm.matrices import Matrix
 from tensmith.llm.quantising import BLOCK, Quantiser
@@ -26,9 +28,10 @@ from tensmith.llm.steps import cache_names
 from tensmith.llm.tensor_files import Tensors
 from tensmith.ops.activation import tanh_gelu
 
-_HEAD = "lm_head.weight"
-_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # that old checkpoints saved
+Finish: TypeAlias = Callable[[Expr], Expr]  # what happens to a layer's result before it joins the residual
 
+# What old checkpoints saved, though it is no weight.
+_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 
 _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "gelu": lang.gelu,
@@ -67,11 +70,13 @@ class Decoder:
         self._shard = self._shards[rank]
         self._ids = lang.var("ids", ("tokens",), "int64")
         # Empty inputs, whose shapes say it all. Sizes, unlike values, keep the program in one region.
-        self._sizes = [lang.var(name, (name, 0)) for name in ("past", "rows")]
-        self._tokens, self._past, self._wanted = (each.shape[0] for each in (self._ids, *self._sizes))
+        self._sizes = [lang.var(name, (name, 0)) for name in ("past", "rows", "length")]
+        self._past, self._wanted, self._length = (each.shape[0] for each in self._sizes)
+        self._tokens = self._ids.shape[0]
         shape = (2, len(self._shard.groups), "capacity", settings.head_width)
         self._caches = [lang.var(name, shape, cache_dtype) for name in cache_names(settings.layers)]
         self._updated: list[Expr] = []
+        self._rotations: dict[Rope, tuple[Expr, Expr]] = {}
         self.positions: Expr = lang.arange(self._past, self._past + self._tokens)
         self.activate = _ACTIVATIONS[settings.activation]
 
@@ -84,26 +89,49 @@ class Decoder:
     def vector(self, name: str, size: int | None = None) -> NDArray[np.float32]:
         return self.tensors.read(name, size or self.settings.width).astype(np.float32)
 
-    def vocabulary(self, embedding: str, final_scale: NDArray[np.float32]) -> tuple[Matrix, Matrix]:
+    def dense(self, name: str, outputs: int, inputs: int) -> Dense:
+        bias = self.vector(f"{name}.bias", outputs) if name.endswith(self.settings.biased) else None
+        return Dense(self.tensors.read(f"{name}.weight", outputs, inputs), bias)
+
+    def projections(self, parent: str, outputs: Mapping[str, int], fused: str) -> list[Dense]:
+        """Layers that read the same input, and that some architectures store end to end as `fused`."""
+        if not self.settings.fused:
+            return [
+                self.dense(f"{parent}.{name}", count, self.settings.width) for name, count in outputs.items()
+            ]
+        whole = self.dense(f"{parent}.{fused}", sum(outputs.values()), self.settings.width)
+        ends = itertools.accumulate(outputs.values(), initial=0)
+        return [whole.outputs(range(*pair)) for pair in itertools.pairwise(ends)]
+
+    def layer_norm(self, x: Expr, name: str) -> tuple[Expr, NDArray[np.float32]]:
+        """Also gives the norm's scale."""
+        scale, bias = self.vector(f"{name}.weight"), self.vector(f"{name}.bias")
+        return lang.layer_norm(x, scale, bias, epsilon=self.settings.epsilon), scale
+
+    def vocabulary(
+        self, embedding: str, final_scale: NDArray[np.float32], head: str = "lm_head.weight"
+    ) -> tuple[Matrix, Matrix]:
         """This worker's rows of the embedding and of the head, which are one matrix if they are tied."""
         shape, part = (self.settings.vocabulary, self.settings.width), self._shard.vocabulary
-        names = [embedding, _HEAD]
+        names = [embedding, head]
         if self.settings.tied:  # either can stand for both. If both are there and differ, both are used
             names = [name for name in names if name in self.tensors] or [embedding]
-        first, last = (self.tensors.read(name, *shape) for name in (names[0], names[-1]))
-        head = Matrix(last[part.start : part.stop], self._quantiser, final_scale)
-        if self.settings.tied and (len(names) == 1 or np.array_equal(first, last)):
-            return head, head
-        return Matrix(first[part.start : part.stop], self._quantiser), head
+        first = self.tensors.read(embedding, *shape, stored=names[0])
+        last = self.tensors.read(head, *shape, stored=names[-1])
+        output = Matrix(last[part.start : part.stop], self._quantiser, final_scale)
+        if self.settings.tied and (np.may_share_memory(first, last) or np.array_equal(first, last)):
+            return output, output
+        return Matrix(first[part.start : part.stop], self._quantiser), output
 
     def embed(self, embedding: Matrix) -> Expr:
         if self._shard.workers == 1:
-            return embedding.rows(self._ids)
+            return _scaled(embedding.rows(self._ids), self.settings.embedding_scale)
         own = self._ids - self._shard.vocabulary.start
         nearest = lang.clip(own, 0, len(self._shard.vocabulary) - 1)
-        return lang.allreduce(lang.where((own == nearest)[:, None], embedding.rows(nearest), 0))
+        rows = _scaled(embedding.rows(nearest), self.settings.embedding_scale)
+        return lang.allreduce(lang.where((own == nearest)[:, None], rows, 0))
 
-    def heads(self, x: Expr, q: Dense, k: Dense, v: Dense, scale: NDArray[np.float32]) -> list[Expr]:
+    def heads(self, x: Expr, q: Dense, k: Dense, v: Dense, scale: NDArray[np.float32] | None) -> list[Expr]:
         """This worker's queries, keys and values. `scale` is that of `x`'s norm."""
         shard, width = self._shard, self.settings.head_width
 
@@ -123,15 +151,41 @@ class Decoder:
         apart = self._quantiser is not None and self._quantiser.bits == 4
         return [*project(q, k), *project(v)] if apart else project(q, k, v)
 
-    def attend(self, x: Expr, q: Expr, k: Expr, v: Expr, output: Dense) -> Expr:
-        """Add the next layer's attention to `x`. After the last layer's, only the wanted positions stay."""
+    def norm_over_heads(self, x: Expr, scale: NDArray[np.float32]) -> Expr:
+        """An RMS norm of each token's queries or keys, those on other workers included."""
+        scales, shard = scale.reshape(-1, 1, self.settings.head_width), self._shard
+        sharing = self.settings.heads // len(scales)
+        own = shard.heads if sharing == 1 else shard.groups
+        counted = np.array([each * sharing in shard.heads for each in own], np.float32)  # by one worker each
+        squares = self._over_workers((lang.square(x).sum(-1) * counted[:, None]).sum(1))
+        inverse = 1 / lang.sqrt(squares / scale.size + self.settings.epsilon)
+        return x * inverse[..., None] * scales[own.start : own.stop]
+
+    def rotate(self, x: Expr, layer: int) -> Expr:
+        if (rope := self.settings.ropes[layer]) is None:
+            return x
+        if rope not in self._rotations:
+            frequencies = lang.const(np.array(rope.frequencies, np.float32))
+            if rope.longest_short is not None:
+                is_long = lang.arange(self._length, self._length + 1) > rope.longest_short
+                frequencies = lang.where(is_long, np.array(rope.long_frequencies, np.float32), frequencies)
+            angles = self.positions.astype("float32")[None, :, None] * frequencies
+            self._rotations[rope] = lang.cos(angles) * rope.amplitude, lang.sin(angles) * rope.amplitude
+        return lang.rotary_embedding(x, *self._rotations[rope])
+
+    def still_wanted(self, x: Expr, axis: int = 0) -> Expr:
+        """Once the last layer has its keys and values, only the positions whose logits are wanted stay."""
+        if len(self._updated) < self.settings.layers:
+            return x
+        return lang.take(x, lang.arange(self._tokens - self._wanted, self._tokens), axis=axis)
+
+    def attend(self, x: Expr, q: Expr, k: Expr, v: Expr, output: Dense, finish: Finish | None = None) -> Expr:
+        """Add the next layer's attention to what is `still_wanted` of `x`."""
         layer, width, heads = len(self._updated), self.settings.head_width, self._shard.heads
         cache = self._caches[layer]
         cache = lang.overwrite(cache, lang.concatenate([k, v]).astype(cache.dtype), self._past, axis=2)
         self._updated.append(cache)
-        if layer == self.settings.layers - 1:
-            wanted = lang.arange(self._tokens - self._wanted, self._tokens)
-            x, q = x[wanted], lang.take(q, wanted, axis=2)
+        x, q = self.still_wanted(x), self.still_wanted(q, axis=2)
         # Where a worker has only some of a group's query heads, idle ones make its groups equal.
         sharers = self._shard.sharers
         before, after = max(sharers) - sharers[0], max(sharers) - sharers[-1]
@@ -139,22 +193,26 @@ class Decoder:
             q = lang.pad(q, ((0, 0), (before, after), (0, 0), (0, 0)))
         seen = cache[:, :, : self._past + self._tokens].astype("float32")
         scale, window = self.settings.scales[layer], self.settings.windows[layer]
-        y = lang.attention(q, seen[:1], seen[1:], causal=True, scale=scale, window=window)
+        y = lang.attention(
+            q, seen[:1], seen[1:], causal=True, scale=scale, window=window, cap=self.settings.score_cap
+        )
         y = y.transpose(0, 2, 1, 3).reshape(x.shape[0], y.shape[1] * width)
         inputs = range(heads.start * width, heads.stop * width)
-        return self._add(x, y[:, before * width : before * width + len(inputs)], output, inputs)
+        return self._add(x, y[:, before * width : before * width + len(inputs)], output, inputs, finish)
 
-    def expand(self, x: Expr, layer: Dense, scale: NDArray[np.float32]) -> Expr:
+    def expand(self, x: Expr, layer: Dense, scale: NDArray[np.float32] | None) -> Expr:
         """This worker's units of an MLP's first layer. `scale` is that of `x`'s norm."""
         # Equalising gains little here, and would keep the gate from sharing the rounding of `x`.
         return self._apply(layer.outputs(self._shard.mlp), x, scale, equalised=False)
 
-    def contract(self, x: Expr, hidden: Expr, layer: Dense) -> Expr:
+    def contract(self, x: Expr, hidden: Expr, layer: Dense, finish: Finish | None = None) -> Expr:
         """Add an MLP's second layer to `x`."""
-        return self._add(x, hidden, layer, self._shard.mlp)
+        return self._add(x, hidden, layer, self._shard.mlp, finish)
 
     def logits(self, x: Expr, head: Matrix) -> Expr:
-        own = head.times(x)
+        own = _scaled(head.times(x), self.settings.logit_scale)
+        if cap := self.settings.logit_cap:
+            own = lang.tanh(own / cap) * cap
         if self._shard.workers == 1:
             return own
         parts = [shard.vocabulary for shard in self._shards]
@@ -172,12 +230,16 @@ class Decoder:
         y = Matrix(layer.weight, self._quantiser, scale, equalised).times(x)
         return y if layer.bias is None else y + layer.bias.astype(np.float32)
 
-    def _add(self, x: Expr, y: Expr, layer: Dense, inputs: range) -> Expr:
-        """The first worker adds the bias and `x` as part of its product, so nothing follows the allreduce."""
-        weight = layer.weight[:, inputs.start : inputs.stop]
-        first = self._shard.rank == 0
-        total = self._apply(Dense(weight, layer.bias), y) + x if first else self._apply(Dense(weight), y)
-        return total if self._shard.workers == 1 else lang.allreduce(total)
+    def _add(self, x: Expr, y: Expr, layer: Dense, inputs: range, finish: Finish | None) -> Expr:
+        """The first worker adds the bias, and `x` too if it can, so that nothing follows the allreduce."""
+        weight, first = layer.weight[:, inputs.start : inputs.stop], self._shard.rank == 0
+        part = self._apply(Dense(weight, layer.bias if first else None), y)
+        if finish:
+            return x + finish(self._over_workers(part))
+        return self._over_workers(part + x if first else part)
+
+    def _over_workers(self, part: Expr) -> Expr:
+        return part if self._shard.workers == 1 else lang.allreduce(part)
 
     def _refuse_unread(self) -> None:
         """A tensor in a layer that runs, such as a bias or a scale, is surely meant to change its answer."""
@@ -188,6 +250,10 @@ class Decoder:
                 raise UnsupportedError(
                     f"the checkpoint has a tensor {name!r}, for which config.json has no use"
                 )
+
+
+def _scaled(x: Expr, factor: float) -> Expr:
+    return x if factor == 1 else x * factor
 
 
 def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:

@@ -1,0 +1,87 @@
+"""Reads a request's body, within limits, into the type that describes it."""
+
+import asyncio
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+
+from tensmith.serving.errors import RefusalError
+
+MOST_BYTES = 4 << 20
+MOST_NESTING = 64
+MOST_SCHEMA_BYTES = 256 << 10
+PATIENCE_SECONDS = 30
+
+
+class Fields(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """A field that is not known might have changed the answer, so it is refused."""
+
+
+class Body(Fields, kw_only=True):
+    model: str | None = None
+    user: str | None = None
+
+
+Parsed = TypeVar("Parsed", bound=Body)
+
+
+async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
+    """A field that is null counts as absent."""
+    try:
+        value = msgspec.json.decode(await _content(request), type=dict[str, Any])
+    except RecursionError:
+        raise _too_deep(None) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RefusalError(f"the body must be a JSON object: {error}") from None
+    for name, each in value.items():
+        if _is_too_deep(each):
+            raise _too_deep(name)
+    try:
+        body = msgspec.convert({name: each for name, each in value.items() if each is not None}, kind)
+    except msgspec.ValidationError as error:
+        field = re.search(r"at `\$\.(.*)`$", str(error)) or re.search(r"field `(.*)`", str(error))
+        message = str(error).replace(
+            "Object contains unknown field", "this server does not support the field"
+        )
+        raise RefusalError(f"{message:.300}", field[1][:100] if field else None) from None
+    name = request.app.state.model_name
+    if body.model not in (None, name):
+        raise RefusalError(f"this server has only the model {name!r}", "model", 404, "model_not_found")
+    return body
+
+
+def small_schema(schema: Any, field: str) -> Any:
+    if len(msgspec.json.encode(schema)) > MOST_SCHEMA_BYTES:
+        raise RefusalError(f"{field} may have at most {MOST_SCHEMA_BYTES:,} bytes", field)
+    return schema
+
+
+async def _content(request: Request) -> bytearray:
+    content = bytearray()
+    try:
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            async for chunk in request.stream():
+                content += chunk
+                if len(content) > MOST_BYTES:
+                    raise RefusalError(f"the body may have at most {MOST_BYTES:,} bytes", status=413)
+    except (TimeoutError, ClientDisconnect):
+        raise RefusalError(f"the body did not arrive within {PATIENCE_SECONDS} s", status=408) from None
+    return content
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MOST_NESTING):
+        parts = (
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        )
+        level = [each for part in parts for each in part]
+    return bool(level)
+
+
+def _too_deep(field: str | None) -> RefusalError:
+    return RefusalError(f"{field or 'the body':.100} may be nested at most {MOST_NESTING} deep", field)

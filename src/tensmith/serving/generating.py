@@ -1,0 +1,130 @@
+"""Runs each request's streams on a thread, which never waits for the client."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from starlette.requests import Request
+
+from tensmith.base.resources import Closeable
+from tensmith.llm.logprobs import TokenLogprob
+from tensmith.llm.streams import Stream
+from tensmith.llm.tool_calls import ToolCall
+from tensmith.serving.errors import RefusalError
+from tensmith.serving.metrics import Metrics
+
+Streams: TypeAlias = Callable[[], Iterator[Stream[str]]]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What is new in one of a request's choices. The last of each has the `ended` stream."""
+
+    choice: int
+    content: str
+    reasoning: str
+    calls: list[ToolCall]
+    logprobs: list[TokenLogprob]
+    ended: Stream[str] | None
+
+
+class Generator(Closeable):
+    def __init__(self, parallel: int, queue: int, metrics: Metrics) -> None:
+        self._pool = ThreadPoolExecutor(parallel, "tensmith-serving")
+        self._jobs: set[_Job] = set()
+        self._room, self._metrics = parallel + queue, metrics
+        metrics.running.set_function(lambda: sum(job.future.running() for job in self._jobs))
+        metrics.waiting.set_function(lambda: sum(not job.future.running() for job in self._jobs))
+
+    async def start(self, request: Request, streams: Streams) -> AsyncIterator[Update]:
+        """Waits for the first update, so that a bad request is refused before a reply has begun."""
+        if len(self._jobs) >= self._room:
+            raise RefusalError(
+                f"the queue is full, with {self._room} requests", status=429, code="queue_full"
+            )
+        self._jobs.add(job := _Job(self._pool, request, streams, self._metrics, self._jobs.discard))
+        first = await job.next()
+
+        async def updates(update: Update | None) -> AsyncIterator[Update]:
+            while update:
+                yield update
+                update = await job.next()
+
+        return updates(first)
+
+    def close(self) -> None:
+        for job in self._jobs:
+            job.is_abandoned = True
+        self._pool.shutdown(cancel_futures=True)
+
+
+class _Job:
+    def __init__(
+        self,
+        pool: ThreadPoolExecutor,
+        request: Request,
+        streams: Streams,
+        metrics: Metrics,
+        on_end: Callable[["_Job"], None],
+    ) -> None:
+        self.is_abandoned, self._metrics, self._on_end = False, metrics, on_end
+        self._loop, self._arrival = asyncio.get_running_loop(), time.monotonic()
+        self._updates: asyncio.Queue[Update | None] = asyncio.Queue()
+        self._watcher = asyncio.create_task(self._watch(request))
+        self.future: Future[None] = pool.submit(self._run, streams)
+        self.future.add_done_callback(lambda _: self._tell(self._end))
+
+    async def next(self) -> Update | None:
+        if update := await self._updates.get():
+            return update
+        if self.is_abandoned:
+            raise RefusalError("the client has gone", status=499)
+        return self.future.result()
+
+    async def _watch(self, request: Request) -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        self.is_abandoned = True
+        self.future.cancel()
+
+    def _end(self) -> None:
+        self._watcher.cancel()
+        self._updates.put_nowait(None)
+        self._on_end(self)
+
+    def _tell(self, function: Callable[..., object], *arguments: Any) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(function, *arguments)
+
+    def _run(self, streams: Streams) -> None:
+        for choice, stream in enumerate(streams()):
+            try:
+                with stream:
+                    self._follow(choice, stream)
+            finally:
+                self._metrics.replies.labels(stream.finish_reason).inc()
+                self._metrics.prompt_tokens.inc(stream.prompt_tokens)
+                self._metrics.cached_tokens.inc(stream.cached_tokens)
+                self._metrics.generated_tokens.inc(stream.generated_tokens)
+            if self.is_abandoned:
+                return
+
+    def _follow(self, choice: int, stream: Stream[str]) -> None:
+        """Token by token, since reasoning and calls give no items, and a client may leave during them."""
+        thought = calls = scored = 0
+        ended = None
+        while not (ended or self.is_abandoned):
+            is_first = choice == stream.generated_tokens == 0
+            try:
+                content = stream._advance() or ""
+            except StopIteration:
+                content, ended = "", stream
+            if is_first and stream.generated_tokens:
+                self._metrics.first_token.observe(time.monotonic() - self._arrival)
+            news = stream.reasoning[thought:], stream.tool_calls[calls:], stream.logprobs[scored:]
+            thought, calls, scored = map(len, (stream.reasoning, stream.tool_calls, stream.logprobs))
+            if content or any(news) or ended:
+                self._tell(self._updates.put_nowait, Update(choice, content, *news, ended))

@@ -1,0 +1,134 @@
+"""Bad requests, and clients that misbehave."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tensmith.serving.bodies import MOST_BYTES, MOST_SCHEMA_BYTES
+from tests.llm.scripted import CONTEXT
+from tests.serving.servers import HI, eventually, metric, raw, running
+
+JSON = {"Content-Type": "application/json"}
+ENDLESS = HI | {"ignore_eos": True}
+
+
+def schema(value):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": value}}}
+
+
+def sent(client, body):
+    """A connection that has sent a request, and reads nothing."""
+    connection, content = socket.create_connection(("127.0.0.1", client.base_url.port)), json.dumps(body)
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+    connection.sendall(f"{head}\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
+    return connection
+
+
+def test_a_bad_field_is_named(client):
+    for fields, status, name in [
+        ({"model": "other"}, 404, "model"),
+        ({"n": 129}, 400, "n"),
+        ({"temperature": "hot"}, 400, "temperature"),
+        ({"reasoning_effort": "high"}, 400, "reasoning_effort"),
+        ({"top_logprobs": 2}, 400, "top_logprobs"),
+        ({"logit_bias": {"a": 1}}, 400, "logit_bias"),
+        ({"logit_bias": {"99999": 1}}, 400, "logit_bias"),
+        ({"messages": []}, 400, "messages"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            400,
+            "messages[0].content[0].type",
+        ),
+        ({"messages": [{"role": "user", "content": "x" * CONTEXT}]}, 400, "context_length_exceeded"),
+        ({"tool_choice": "required"}, 400, "tool_choice"),
+        ({"chat_template_kwargs": {"a": json.loads("[" * 70 + "]" * 70)}}, 400, "chat_template_kwargs"),
+        (schema({"description": "x" * MOST_SCHEMA_BYTES}), 400, "response_format"),
+        (schema({"$ref": "#/nowhere"}), 400, "schema"),
+        ({"user": "x" * MOST_BYTES}, 413, "body"),
+    ]:
+        for stream in (False, True):
+            answer = raw(client, "chat/completions", json=HI | fields | {"stream": stream})
+            assert answer.status_code == status and name in " ".join(
+                map(str, answer.json()["error"].values())
+            )
+    stateful = raw(client, "responses", json={"input": "a", "previous_response_id": "b"})
+    assert stateful.json()["error"]["param"] == "previous_response_id"
+    assert raw(client, "chat/completions", json=HI | {"reasoning_effort": None}).status_code == 200
+
+
+def test_a_body_that_is_no_json_object_is_refused(client):
+    for content in (b"", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"a": ' + b"[" * 100_000):
+        assert raw(client, "completions", content=content, headers=JSON).status_code == 400
+    assert raw(client, "nowhere", json={}).json()["error"]["message"] == "Not Found"
+
+
+def test_a_web_page_cannot_drive_it(client):
+    plain = raw(client, "chat/completions", content=json.dumps(HI), headers={"Content-Type": "text/plain"})
+    assert plain.status_code == 415
+    for host, status in [
+        ("localhost:1", 200),
+        ("[::1]:1", 200),
+        ("pages.example", 403),
+        ("localhost.example", 403),
+    ]:
+        assert raw(client, "models", "GET", headers={"Host": host}).status_code == status
+
+
+def test_a_key_guards_all_but_health(scripted):
+    with running(scripted[0], api_key="secret") as client:
+        assert client.chat.completions.create(**HI).choices
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="secre").models.list()
+        assert [raw(client, path, "GET").status_code for path in ("/metrics", "/health")] == [401, 200]
+
+
+def test_a_full_queue_refuses_at_once_and_the_rest_are_answered(scripted):
+    model, backend = scripted
+    backend.may_run.clear()
+    with running(model, parallel=1, queue=1) as client, ThreadPoolExecutor(2) as pool:
+        try:
+            answers = [pool.submit(client.chat.completions.create, **HI) for _ in range(2)]
+            eventually(lambda: metric(client, "requests_waiting") == metric(client, "requests_running") == 1)
+            with pytest.raises(openai.RateLimitError, match="queue"):
+                client.chat.completions.create(**HI)
+        finally:
+            backend.may_run.set()
+        assert [each.result().choices[0].message.content for each in answers] == ["Blue sky."] * 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_stops_its_reply_or_loses_its_place(scripted, stream):
+    model, backend = scripted
+    backend.delay = 0.05
+    with running(model, parallel=1) as client:
+        with sent(client, ENDLESS | {"stream": stream}):
+            eventually(lambda: metric(client, "requests_running"))
+            with sent(client, ENDLESS | {"stream": stream}):
+                eventually(lambda: metric(client, "requests_waiting"))
+            eventually(lambda: not metric(client, "requests_waiting"))
+        eventually(lambda: not metric(client, "requests_running"))
+        assert metric(client, 'replies_total{finish_reason="cancelled"}') == 1
+
+
+def test_a_client_that_does_not_read_delays_nobody(scripted):
+    verbose = {
+        "stream": True,
+        "logprobs": True,
+        "top_logprobs": 20,
+        "max_tokens": 600,
+        "logit_bias": {"2": -100},
+    }
+    with running(scripted[0], parallel=1) as client, sent(client, HI | verbose):
+        eventually(lambda: metric(client, "first_token_seconds_count"))
+        assert client.chat.completions.create(**HI).choices[0].message.content == "Blue sky."
+
+
+def test_a_failure_in_the_middle_of_a_stream_is_an_event(client, scripted):
+    scripted[1].delay = 0.01
+    stream = client.chat.completions.create(**HI, stream=True, logit_bias={"2": -100})
+    scripted[0].close()
+    with pytest.raises(openai.APIError, match="ClosedError"):
+        list(stream)
