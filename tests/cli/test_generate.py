@@ -127,9 +127,7 @@ def test_a_terminal_starts_a_chat_that_outlives_a_refused_message(tmp_path_facto
 
 
 def test_a_terminal_has_history_pasted_lines_and_commands(tmp_path_factory, capsys):
-    keys = (
-        "/help\r/nonsense\r\x1b[200~one\rtwo\x1b[201~\r/clear\rthree\ragain\r/exit\rfour\r"
-    )
+    keys = "/help\r/nonsense\r\x1b[200~one\rtwo\x1b[201~\r/clear\rthree\ragain\r/exit\rfour\r"
     asked = []
     with llm.load(reciter.shared(tmp_path_factory)) as model, create_pipe_input() as keyboard:
         chat = model.chat

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tensmith.llm.backends import InProcess
+from tensmith.llm.backends import Backend
 from tensmith.llm.engine import Engine
 from tensmith.llm.text_format import TextFormat
+from tensmith.runtime.pages import PAGE
 from tests.llm import tiny_tokenizers as tiny
 
 VOCABULARY, CONTEXT = 320, 3000
@@ -33,21 +34,37 @@ def template(markers="<tool_call><think>", start=""):
     )
 
 
-class Scripted(InProcess):
-    def __init__(self, tokenizer):
+class Scripted(Backend):
+    def __init__(self, tokenizer, capacity):
+        self._pages, self.steps = np.zeros((capacity, PAGE), int), []
         self._tokenizer, self.script, self.prompt, self.delay = tokenizer, "", "", 0
         self.may_run = threading.Event()
         self.may_run.set()
 
-    def new_cache(self):
-        return _Cache(self)
+    def weight_bytes(self):
+        return 0
+
+    def run(self, chunks):
+        """Its pages hold the ids themselves."""
+        self.may_run.wait()
+        time.sleep(self.delay)
+        self.steps.append([len(chunk.ids) for chunk in chunks])
+        rows = []
+        for chunk in chunks:
+            places = np.arange(chunk.past + len(chunk.ids))
+            slots = np.array(chunk.pages)[places // PAGE], places % PAGE
+            self._pages[slots[0][chunk.past :], slots[1][chunk.past :]] = chunk.ids
+            ids = self._pages[slots].tolist()
+            rows += [self.logits(ids[: end + 1]) for end in places[len(ids) - chunk.rows :]]
+        return np.array(rows)
+
+    def copy(self, source, target):
+        self._pages[target] = self._pages[source]
 
     def close(self):
         self.may_run.set()
 
     def logits(self, ids):
-        self.may_run.wait()
-        time.sleep(self.delay)
         self.prompt, _, said = self._tokenizer.decode(ids, skip_special_tokens=False).rpartition("REPLY:")
         rest = self.script.removeprefix(said) if self.script.startswith(said) else ""
         logits = np.random.default_rng(ids).standard_normal(VOCABULARY, np.float32)
@@ -55,27 +72,11 @@ class Scripted(InProcess):
         return logits
 
 
-class _Cache:
-    def __init__(self, backend):
-        self._backend, self._ids = backend, []
-
-    def run(self, ids, past, positions, length):
-        self._ids[past:] = ids
-        ends = range(len(self._ids) - positions + 1, len(self._ids) + 1)
-        return np.array([self._backend.logits(self._ids[:end]) for end in ends])
-
-    def copy_from(self, other, count):
-        self._ids = other._ids[:count]
-
-    def close(self):
-        pass
-
-
-def scripted_model(kind, folder, chat_template=None):
+def scripted_model(kind, folder, chat_template=None, capacity=200):
     """Gives the model, and what holds its script."""
     tokenizer = tiny.byte_level()
     tokenizer.add_special_tokens(["[TOOL_CALLS]"])
     text = TextFormat(tiny.save(tokenizer, folder, chat_template=chat_template or template()))
-    backend = Scripted(text.tokenizer)
+    backend = Scripted(text.tokenizer, capacity)
     settings = SimpleNamespace(context_length=CONTEXT, vocabulary=VOCABULARY, longest_short=None)
-    return kind(Engine(settings, backend), text, frozenset([tiny.EOS])), backend
+    return kind(Engine(settings, backend, capacity, capacity), text, frozenset([tiny.EOS])), backend

@@ -11,7 +11,8 @@ import tensmith
 from tensmith import lang
 from tensmith.distributed import ThreadSession
 from tensmith.llm.architectures.decoder import _ACTIVATIONS
-from tensmith.llm.engine import CHUNK_TOKENS, open_engine
+from tensmith.llm.batches import CHUNK_TOKENS
+from tensmith.llm.engine import open_engine
 from tests.llm.checkpoints import (
     BFLOAT16,
     greedy,

@@ -15,11 +15,13 @@ import pytest
 import tensmith
 from tensmith.distributed import ProcessSession, ThreadSession
 from tensmith.llm.architectures import read_settings
-from tensmith.llm.engine import CHUNK_TOKENS, open_engine
+from tensmith.llm.batches import CHUNK_TOKENS
+from tensmith.llm.engine import open_engine
 from tensmith.llm.sharding import shards
-from tensmith.llm.steps import LEAST_CAPACITY, KeyValueCache
+from tensmith.llm.steps import KeyValueCache
 from tests.distributed.kinds import MPI, open_session, running
 from tests.llm.checkpoints import (
+    BFLOAT16,
     Greedy,
     greedy,
     random_ids,
@@ -80,8 +82,8 @@ def test_logits_match_transformers(engine, folder):
     assert relative_error(engine.logits(ids), Oracle(folder).logits(ids)) < 2e-5
 
 
-def test_a_cache_grows_as_far_as_the_context(engine, is_greedy):
-    prompt = random_ids(LEAST_CAPACITY - 5)
+def test_a_stream_goes_as_far_as_the_context(engine, is_greedy):
+    prompt = random_ids(CONTEXT - 80)
     ids = list(greedy(engine, prompt, 10**9))
     assert len(prompt) + len(ids) == CONTEXT and is_greedy(prompt, ids)
     assert list(greedy(engine, prompt + ids, 5)) == list(greedy(engine, prompt, 0)) == []
@@ -111,6 +113,44 @@ def test_conversations_that_take_turns_keep_their_caches_and_share_a_start(engin
         talk += ids
 
 
+def assert_logits_are_the_same_in_any_company(engine):
+    """Alone; prefilled where they were decoded; and beside others that start and end at other times."""
+
+    class Keeping:
+        def __init__(self):
+            self.rows = []
+
+        def choose(self, logits, history):
+            self.rows.append(logits.copy())
+            return int(logits.argmax())
+
+    def rows(prompt, count):
+        ids = list(engine.generate(prompt, keeping := Keeping(), count, frozenset(), has_state=True))
+        return prompt + ids[:-1], keeping.rows
+
+    prompts = [random_ids(length, length) for length in (1, 5, 60, 120, 250, 300, 2, 3, 9, 17)]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        together = list(pool.map(rows, prompts, itertools.count(12)))
+    for prompt, (ids, found) in zip(prompts, together):
+        np.testing.assert_array_equal(found, engine.logits(ids)[len(prompt) - 1 :])
+        np.testing.assert_array_equal(found, rows(prompt, len(found))[1])
+
+
+def test_logits_have_the_same_bits_in_any_company(engine):
+    assert_logits_are_the_same_in_any_company(engine)
+
+
+@pytest.mark.llm
+@pytest.mark.parametrize(
+    "options", [{}, {"weights": "int8"}, {"weights": "int4"}, {"precision": "bf16"}], ids=str
+)
+def test_so_they_have_with_any_weights(tmp_path, options):
+    config = small_config("mistral", sliding_window=150, hidden_size=128, head_dim=40, intermediate_size=8256)
+    write_checkpoint(tmp_path, config, random_tensors(config, BFLOAT16))
+    with closing(open_engine(tmp_path, **options)) as engine:
+        assert_logits_are_the_same_in_any_company(engine)
+
+
 def test_a_stream_ends_with_its_stop_id(engine):
     ids = list(greedy(engine, PROMPT, 12))
     stopped = engine.generate(PROMPT, Greedy(), 99, frozenset(ids[-1:]))
@@ -126,7 +166,7 @@ def test_a_sampler_sees_the_whole_history(engine):
     assert list(engine.generate([1, 2], Summing(), 7, frozenset())) == [3, 6, 12, 24, 48, 96, 91]
 
 
-def test_interleaved_and_concurrent_streams_each_own_a_cache(engine, is_greedy):
+def test_interleaved_and_concurrent_streams_give_the_same_ids(engine, is_greedy):
     prompts = [random_ids(5 + seed, seed) for seed in range(3)]
     taken_in_turn = list(zip(*zip(*(greedy(engine, prompt, 20) for prompt in prompts))))
     with ThreadPoolExecutor(3) as pool:
@@ -141,17 +181,17 @@ def test_an_abandoned_stream_gives_its_cache_back(engine, is_greedy):
     assert stream.cached_tokens >= len(PROMPT) + 2 and is_greedy(PROMPT + ids, list(stream))
 
 
-def test_few_idle_caches_are_kept(reference):
-    streams = [greedy(reference, PROMPT, 2) for _ in range(9)]
-    assert tensmith.live_resources()["caches"] == 9
+def test_streams_that_are_dropped_hold_no_pages(reference):
+    streams = [greedy(reference, PROMPT, 5) for _ in range(9)]
+    assert len({*map(next, streams)}) == 1 and reference.scheduler.held_pages() == 9
     del streams
-    assert tensmith.live_resources()["caches"] == 4
+    assert reference.scheduler.held_pages() == 0
 
 
 def test_a_half_written_cache_is_not_reused(folder, is_greedy, monkeypatch):
-    def interrupted(cache, ids, past, rows, length):
+    def interrupted(cache, chunks):
         for layer in cache._layers:
-            layer[:, :, past:] = np.nan
+            layer[chunks[0].pages[0]] = np.nan
         raise KeyboardInterrupt
 
     with closing(open_engine(folder)) as engine:
@@ -160,7 +200,7 @@ def test_a_half_written_cache_is_not_reused(folder, is_greedy, monkeypatch):
             patch.setattr(KeyValueCache, "run", interrupted)
             next(greedy(engine, [*PROMPT[:9], 0, 0], 5))
         stream = greedy(engine, PROMPT, 5)
-        assert stream.cached_tokens == 9 and is_greedy(PROMPT, list(stream))
+        assert stream.cached_tokens == 10 and is_greedy(PROMPT, list(stream))
 
 
 def test_ctrl_c_leaves_the_model_usable(engine, is_greedy):
@@ -189,7 +229,7 @@ def test_close_frees_everything_under_open_streams(engine, reference):
     next(started), next(started), list(finished)
     engine.close()
     now = tensmith.live_resources()
-    assert now["models"] == 1 and now.get("caches", 0) == len(reference._idle)
+    assert now["models"] == 1 and now["caches"] == 1
     for use in (started.__next__, fresh.__next__, lambda: engine.logits([1]), lambda: greedy(engine, [1], 1)):
         with pytest.raises(tensmith.ClosedError):
             use()
@@ -233,6 +273,7 @@ def test_bad_ids_are_refused(reference, ids, message):
     [
         ({"weights": "int3"}, "weights 'int3'"),
         ({"precision": "fp8"}, "precision 'fp8'"),
+        ({"cache_mb": 0}, "cache_mb"),
         ({"threads": 0}, "thread"),
         ({"workers": 0}, "workers"),
         ({"workers": "2"}, "workers"),

@@ -55,6 +55,7 @@ def generate(
     adapter: str | None,
     weights: str,
     workers: int,
+    cache_mb: int | None,
     threads: int | None,
     precision: str,
     as_json: bool,
@@ -89,7 +90,13 @@ def generate(
 
     messages = [] if system is None else [{"role": "system", "content": system}]
     engine = open_language_engine(
-        folder, adapter, weights=weights, workers=workers, threads=threads, precision=precision
+        folder,
+        adapter,
+        weights=weights,
+        workers=workers,
+        cache_mb=cache_mb,
+        threads=threads,
+        precision=precision,
     )
     with LanguageModel(engine, text, ends) as model:
         printer = Printer(as_json)

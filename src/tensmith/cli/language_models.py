@@ -25,6 +25,7 @@ _OPTIONS = (
         help="As stored (the default), or quantised.",
     ),
     click.option("--workers", type=click.IntRange(min=1), default=1, help="Processes that share the model."),
+    click.option("--cache-mb", type=click.IntRange(min=1), metavar="N", help="The key-value cache's budget."),
     options.threads_option,
     options.precision_option,
 )

@@ -35,7 +35,7 @@ _PACKAGES = ("starlette", "uvicorn", "prometheus_client", "tokenizers", "jinja2"
 )
 @click.option("--insecure", is_flag=True, help="Serve beyond loopback with no key.")
 @click.option("--name", help="The model's name in requests. Default: MODEL.")
-@click.option("--parallel", type=click.IntRange(min=1), default=4, help="Replies made at once. Default: 4.")
+@click.option("--parallel", type=click.IntRange(min=1), default=32, help="Replies made at once. Default: 32.")
 @click.option(
     "--queue", type=click.IntRange(min=0), default=256, help="Requests that may wait. Default: 256."
 )
@@ -106,8 +106,8 @@ def _sentence_model(
 ) -> "SentenceModel":
     from tensmith.serving.sentences import Companions, SentenceModel
 
-    if loading["adapter"] or loading["weights"] != "native" or loading["workers"] != 1:
-        raise click.UsageError("--adapter, --weights and --workers are for a language model")
+    if loading["adapter"] or loading["cache_mb"] or loading["weights"] != "native" or loading["workers"] != 1:
+        raise click.UsageError("--adapter, --cache-mb, --weights and --workers are for a language model")
     companions, recipe = Companions(source), options.Recipe({}, "host", loading["precision"], None)
     pooling = pooling or companions.pooling()
     if options.is_compiled(source):

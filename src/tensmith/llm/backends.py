@@ -1,15 +1,17 @@
-"""Where a model runs: what the engine asks of it, and the answer for this process."""
+"""Where a model runs: what the scheduler asks of it, and the answer for this process."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.api.model import Model
+from tensmith.base.resources import close_all
 from tensmith.llm.sampling import Chooser
-from tensmith.llm.steps import KeyValueCache, streamed_bytes
+from tensmith.llm.steps import Chunk, KeyValueCache
 
 
 @dataclass(frozen=True)
@@ -23,55 +25,44 @@ class DecodeRequest:
         return len(history) >= self.end or history[-1] in self.stop_ids
 
 
-class Backend(Protocol):
-    """A cache is freed when it is dropped. Any number of threads may call, each with a cache of its own."""
+class Backend(ABC):
+    """It has one step at a time."""
 
+    longest_burst = 0  # tokens that it would rather choose for itself, than be asked for one by one
+
+    @abstractmethod
     def weight_bytes(self) -> int: ...
 
-    def new_cache(self) -> Any: ...
-
-    def copy(self, source: Any, target: Any, count: int) -> None: ...
-
-    def run(
-        self, cache: Any, ids: Sequence[int], past: int, positions: int, length: int
-    ) -> NDArray[np.float32]:
+    @abstractmethod
+    def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         """As `KeyValueCache.run`."""
 
-    def extend(
-        self, cache: Any, history: list[int], past: int, request: DecodeRequest, eager: bool
-    ) -> list[int]:
-        """Run `history[past:]`, and give the next id. Unless `eager`, it may run that too, and so on."""
+    @abstractmethod
+    def copy(self, source: int, target: int) -> None:
+        """Of pages."""
 
-    def free(self, cache: Any) -> None: ...
+    def burst(self, chunk: Chunk, history: list[int], request: DecodeRequest) -> list[int]:
+        """Run `chunk`, choose the next id, run that, and so on for a while."""
+        raise NotImplementedError
 
+    @abstractmethod
     def close(self) -> None: ...
 
 
-class InProcess:
-    def __init__(self, model: Model, context_length: int) -> None:
-        self._model, self._context_length = model, context_length
+class InProcess(Backend):
+    def __init__(self, model: Model, capacity: int) -> None:
+        with ExitStack() as stack:
+            self._model, self._cache = stack.enter_context(model), KeyValueCache(model, capacity)
+            stack.pop_all()
 
     def weight_bytes(self) -> int:
-        return streamed_bytes(self._model)
+        return self._cache.streamed_bytes()
 
-    def new_cache(self) -> KeyValueCache:
-        return KeyValueCache(self._model, self._context_length)
+    def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
+        return self._cache.run(chunks)
 
-    def copy(self, source: KeyValueCache, target: KeyValueCache, count: int) -> None:
-        target.copy_from(source, count)
-
-    def run(
-        self, cache: KeyValueCache, ids: Sequence[int], past: int, positions: int, length: int
-    ) -> NDArray[np.float32]:
-        return cache.run(ids, past, positions, length)
-
-    def extend(
-        self, cache: KeyValueCache, history: list[int], past: int, request: DecodeRequest, eager: bool
-    ) -> list[int]:
-        return [int(request.sampler.choose(cache.run(history[past:], past, 1, len(history))[0], history))]
-
-    def free(self, cache: KeyValueCache) -> None:
-        cache.close()
+    def copy(self, source: int, target: int) -> None:
+        self._cache.copy(source, target)
 
     def close(self) -> None:
-        self._model.close()
+        close_all([self._cache.close, self._model.close])

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tensmith import lang
 from tensmith.lang.expressions import Expr
 from tensmith.llm.quantising import Quantiser, column_sizes
+from tensmith.ops.linear import linear
 
 
 def open_quantiser(weights: str) -> AbstractContextManager[Quantiser | None]:
@@ -37,7 +38,7 @@ class Matrix:
     def times(self, x: Expr) -> Expr:
         """From float32 `[..., inputs]` to `[..., outputs]`."""
         if self._bits is None:
-            return lang.linear(x, *self._parts)
+            return lang.apply(linear, x, *self._parts, in_order=True)
         return lang.linear(self._restored(x), *self._parts, bits=self._bits, round_inputs=True)
 
     def rows(self, ids: Expr) -> Expr:

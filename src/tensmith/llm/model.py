@@ -38,6 +38,7 @@ def load(
     workers: "int | Session" = 1,
     threads: int | None = None,
     precision: str = "exact",
+    cache_mb: int | None = None,
 ) -> "LanguageModel":
     """Compile a language model, or take it from the compile cache.
 
@@ -48,6 +49,7 @@ def load(
         workers: How many processes share the model, or a session to share it over, which stays the caller's.
         threads: The most threads that each worker uses.
         precision: "exact" computes in float32; "bf16" lets products round their operands.
+        cache_mb: The most megabytes that all streams' keys and values take.
     """
     folder = locate(source)
     text: TextFormat | TensmithError
@@ -63,12 +65,13 @@ def load(
         workers=workers,
         threads=threads,
         precision=precision,
+        cache_mb=cache_mb,
     )
     return LanguageModel(engine, text, ends)
 
 
 class LanguageModel(Closeable):
-    """What `load` returns. Its streams may be interleaved, or read in different threads.
+    """What `load` returns. Its streams may be interleaved. Those read in different threads share steps.
 
     `generate`, `chat` and `generate_ids` take these options:
         max_tokens: The most tokens to make. Default: 512. With None, until the context is full.

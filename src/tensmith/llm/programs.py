@@ -28,6 +28,10 @@ class Variant:
     rank: int = 0
     workers: int = 1
 
+    @property
+    def cache_dtype(self) -> str:
+        return "float32" if (self.weights, self.precision) == ("native", "exact") else "float16"
+
 
 def open_program(
     checkpoint: Checkpoint, digest: str, variant: Variant, threads: int | None, watch: Watch
@@ -73,8 +77,9 @@ def _build(
     architecture = importlib.import_module(f"tensmith.llm.architectures.{checkpoint.settings.program}")
     files, prefix = checkpoint.files, architecture.PREFIX
     tensors = Adapted(files, prefix, checkpoint.adapter) if checkpoint.adapter else Tensors(files, prefix)
-    cache_dtype = "float32" if (variant.weights, variant.precision) == ("native", "exact") else "float16"
     with open_quantiser(variant.weights) as quantiser:
-        decoder = Decoder(checkpoint.settings, tensors, quantiser, cache_dtype, variant.rank, variant.workers)
+        decoder = Decoder(
+            checkpoint.settings, tensors, quantiser, variant.cache_dtype, variant.rank, variant.workers
+        )
         function = decoder.function(architecture.logits(decoder))
     write_model(function, options, file, Paging(tensors, observer))

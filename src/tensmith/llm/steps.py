@@ -1,7 +1,8 @@
-"""Runs one worker's compiled program over its key-value cache."""
+"""Runs one worker's compiled program on a batch, over its paged key-value cache."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,85 +12,97 @@ from tensmith.api.model import Model
 from tensmith.base.errors import ClosedError, InputError
 from tensmith.base.os import zeroed_pages
 from tensmith.base.resources import Resource
+from tensmith.runtime.pages import PAGE, SEGMENT, TILE_TOKENS
 
-LEAST_CAPACITY = 1024
+_FEW_CHUNKS = 16  # with fewer, a token that is decoded shares its segments among threads
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A sequence's next `ids`, after `past` earlier ones. Logits are wanted at its last `rows` positions."""
+
+    ids: Sequence[int]
+    past: int
+    pages: Sequence[int]
+    rows: int
+    is_long: bool = False  # whether the whole sequence is past `Settings.longest_short`
 
 
 def cache_names(layers: int) -> list[str]:
     return [f"cache{layer}" for layer in range(layers)]
 
 
-def streamed_bytes(model: Model) -> int:
-    """The weights that a token reads: what the kernels touch, less the part that grows with the tokens."""
-
-    def touched(tokens: int) -> int:
-        sizes = {"tokens": tokens, "rows": tokens, "past": 0, "length": tokens, "capacity": 2}
-        feeds = {
-            each.name: np.zeros(
-                [sizes[size] if isinstance(size, str) else size for size in each.shape], each.dtype
-            )
-            for each in model.inputs
-        }
-        return sum(call.bytes for call in model._executable.trace(feeds).calls)
-
-    return 2 * touched(1) - touched(2)
+def feeds_of(chunks: Sequence[Chunk]) -> dict[str, NDArray[Any]]:
+    """All but the caches. `Decoder` says what each is."""
+    lists: dict[str, list[Any]] = {
+        name: [] for name in ("ids", "positions", "is_long", "slots", "wanted", "pages", "tiles", "spans")
+    }
+    ids, tiles, spans, states = lists["ids"], lists["tiles"], lists["spans"], 0
+    for chunk in chunks:
+        first, table, count = len(ids), len(lists["pages"]), len(chunk.ids)
+        positions = range(chunk.past, chunk.past + count)
+        ids += chunk.ids
+        lists["positions"] += positions
+        lists["is_long"] += [chunk.is_long] * count
+        lists["slots"] += [chunk.pages[at // PAGE] * PAGE + at % PAGE for at in positions]
+        lists["wanted"] += range(first + count - chunk.rows, first + count)
+        lists["pages"] += chunk.pages[: positions[-1] // PAGE + 1]
+        if count == 1 and len(chunks) < _FEW_CHUNKS:
+            segments = range(chunk.past // SEGMENT + 1)
+            tiles += [(first, 1, chunk.past, table, each, each + 1, states + each) for each in segments]
+            spans.append(states)
+            states += len(segments)
+            continue
+        for top in reversed(range(0, count, TILE_TOKENS)):  # the last cost most, so they go first
+            height, position = min(count - top, TILE_TOKENS), chunk.past + top
+            end = (position + height - 1) // SEGMENT + 1
+            tiles.append((first + top, height, position, table, 0, end, states + top))
+        spans += range(states, states + count)
+        states += count
+    spans.append(states)
+    feeds = {name: np.array(values, np.int64) for name, values in lists.items()}
+    return feeds | {"states": np.empty((states, 0), np.int64)}
 
 
 class KeyValueCache:
-    """One sequence's keys and values. It does not know which of them are valid: each run is told."""
+    """`capacity` pages for each layer. It does not know what they hold: each run is told."""
 
-    def __init__(self, model: Model, context_length: int) -> None:
-        self._model, self._context_length = model, context_length
-        _, _, _, _, *self._inputs = model.inputs
-        self._names = [each.name for each in self._inputs]
-        self._layers: list[NDArray[Any]] = []
+    def __init__(self, model: Model, capacity: int) -> None:
+        inputs = [each for each in model.inputs if each.name.startswith("cache")]
+        self._model, self._names = model, [each.name for each in inputs]
+        shape, dtype = (len(inputs), capacity, *map(int, inputs[0].shape[1:])), inputs[0].dtype
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        try:
+            memory = zeroed_pages(size)
+        except (OSError, OverflowError):
+            raise InputError(f"there is no memory for a cache of {size:,} bytes: lower cache_mb") from None
+        self._layers: list[NDArray[Any]] = list(np.frombuffer(memory, dtype).reshape(shape))
         self._resource = Resource("caches", self._layers.clear)
 
-    def run(self, ids: Sequence[int], past: int, positions: int, length: int) -> NDArray[np.float32]:
-        """Put `ids` after the first `past` tokens, which stay. Gives the logits at the last `positions`.
+    def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
+        """The wanted logits of each chunk in turn."""
+        return self._model.run(feeds_of(chunks) | dict(zip(self._names, self._open_layers())))[0]
 
-        `length` is that of the whole sequence, of which `ids` may be an early chunk.
-        """
-        feeds: dict[str, object] = dict(zip(self._names, self._with_room(past, past + len(ids))))
-        feeds["ids"] = np.array(ids, np.int64)
-        for name, size in (("past", past), ("rows", positions), ("length", length)):
-            feeds[name] = np.empty((size, 0), np.float32)
-        logits, *layers = self._model.run(feeds)
-        self._keep(layers)
-        return logits
+    def copy(self, source: int, target: int) -> None:
+        for layer in self._open_layers():
+            layer[target] = layer[source]
 
-    def copy_from(self, other: "KeyValueCache", count: int) -> None:
-        for theirs, ours in zip(other._with_room(count, count), self._with_room(0, count)):
-            ours[:, :, :count] = theirs[:, :, :count]
+    def streamed_bytes(self) -> int:
+        """The weights that a token reads: what the kernels touch, less what grows with the tokens."""
+
+        def touched(tokens: int) -> int:
+            spare = [np.zeros_like(layer[:1]) for layer in self._open_layers()]
+            feeds = feeds_of([Chunk([0] * tokens, 0, [0], tokens)]) | dict(zip(self._names, spare))
+            calls = self._model._executable.trace(feeds).calls
+            return sum(call.bytes for call in calls if "pages" not in call.name)
+
+        return 2 * touched(1) - touched(2)
 
     def close(self) -> None:
         self._resource.close()
 
-    def _with_room(self, past: int, needed: int) -> list[NDArray[Any]]:
+    def _open_layers(self) -> list[NDArray[Any]]:
         layers = self._layers.copy()
         if self._resource.closed:
             raise ClosedError("the model is closed")
-        if layers and layers[0].shape[2] >= needed:
-            return layers
-        grown = self._allocate(min(max(2 * needed, LEAST_CAPACITY), self._context_length))
-        for old, new in zip(layers, grown):
-            new[:, :, :past] = old[:, :, :past]
-        self._keep(grown)
-        return grown
-
-    def _allocate(self, capacity: int) -> list[NDArray[Any]]:
-        _, groups, _, width = self._inputs[0].shape
-        shape, dtype = (len(self._inputs), 2, int(groups), capacity, int(width)), self._inputs[0].dtype
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        try:
-            memory = zeroed_pages(size)
-        except OSError:
-            raise InputError(
-                f"there is no memory for a cache of {capacity:,} tokens ({size:,} bytes)"
-            ) from None
-        return list(np.frombuffer(memory, dtype).reshape(shape))
-
-    def _keep(self, layers: list[NDArray[Any]]) -> None:
-        self._layers[:] = layers
-        if self._resource.closed:  # by another thread, meanwhile
-            self._layers.clear()
+        return layers

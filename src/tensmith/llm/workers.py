@@ -16,17 +16,19 @@ from tensmith.api.model import Model
 from tensmith.base.errors import ClosedError, ModelError, TensmithError, WorkerError
 from tensmith.distributed import DRef, Group, ProcessSession, current_worker
 from tensmith.distributed.tasks import keep_model
-from tensmith.llm.backends import DecodeRequest
+from tensmith.llm.backends import Backend, DecodeRequest
 from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
-from tensmith.llm.steps import KeyValueCache, streamed_bytes
+from tensmith.llm.steps import Chunk, KeyValueCache
 
 # A round trip costs about a hundredth of this, and text still seems to flow.
 _BURST_SECONDS = 0.05
 
 
-class OnWorkers:
+class OnWorkers(Backend):
     """Each worker compiles its own shard, for its own CPU and into its own host's cache."""
+
+    longest_burst = 128
 
     def __init__(
         self,
@@ -35,8 +37,8 @@ class OnWorkers:
         workers: int | Group,
         threads: int | None,
         watch: Watch,
+        capacity: int,
     ) -> None:
-        self._context_length = checkpoint.settings.context_length
         with ExitStack() as stack:
             if isinstance(workers, int):
                 workers = stack.enter_context(ProcessSession(workers, threads=threads))
@@ -53,33 +55,27 @@ class OnWorkers:
                     self._outcomes(opener)
                 if any(self._each(_Opener.was_lost, opener)):  # one shard may have pushed another out
                     warn_of_loss()
+            self._cache = workers.call(KeyValueCache, self._model, capacity)
+            stack.callback(self._cache.free)
+            workers.sync()
             self._owned = stack.pop_all()
 
     def weight_bytes(self) -> int:
-        return sum(self._each(streamed_bytes, self._model))
+        return sum(self._each(KeyValueCache.streamed_bytes, self._cache))
 
-    def new_cache(self) -> DRef:
-        return self._group.call(KeyValueCache, self._model, self._context_length)
+    def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
+        return self._group.call(KeyValueCache.run, self._cache, chunks).numpy()
 
-    def copy(self, source: DRef, target: DRef, count: int) -> None:
-        self._group.call(KeyValueCache.copy_from, target, source, count)
+    def copy(self, source: int, target: int) -> None:
+        self._group.call(KeyValueCache.copy, self._cache, source, target)
 
-    def run(
-        self, cache: DRef, ids: Sequence[int], past: int, positions: int, length: int
-    ) -> NDArray[np.float32]:
-        return self._group.call(KeyValueCache.run, cache, ids, past, positions, length).numpy()
-
-    def extend(
-        self, cache: DRef, history: list[int], past: int, request: DecodeRequest, eager: bool
-    ) -> list[int]:
-        outcome = self._group.call(_burst, cache, history, past, request, 0 if eager else _BURST_SECONDS)
-        ids: list[int] | TensmithError = outcome.value()
+    def burst(self, chunk: Chunk, history: list[int], request: DecodeRequest) -> list[int]:
+        ids: list[int] | TensmithError = self._group.call(
+            _burst, self._cache, chunk, history, request
+        ).value()
         if isinstance(ids, TensmithError):
             raise ids
         return ids
-
-    def free(self, cache: DRef) -> None:
-        cache.free()
 
     def close(self) -> None:
         with suppress(WorkerError):  # raised only once all is freed
@@ -150,14 +146,13 @@ class _Opener:
 
 
 def _burst(
-    cache: KeyValueCache, history: list[int], past: int, request: DecodeRequest, seconds: float
+    cache: KeyValueCache, chunk: Chunk, history: list[int], request: DecodeRequest
 ) -> list[int] | TensmithError:
-    """Generate for about that long. The first worker chooses each id, and when to stop, for all."""
-    worker, deadline, known = current_worker(), time.monotonic() + seconds, len(history)
+    """The first worker chooses each id, and when to stop, for all."""
+    worker, deadline, known = current_worker(), time.monotonic() + _BURST_SECONDS, len(history)
     decision = np.zeros(2, np.int64)
     while True:
-        logits, past = cache.run(history[past:], past, 1, len(history))[0], len(history)
-        refusal = None
+        [logits], refusal = cache.run([chunk]), None
         if worker.rank == 0:
             try:
                 decision[:] = request.sampler.choose(logits, history), time.monotonic() >= deadline
@@ -165,6 +160,7 @@ def _burst(
                 decision[:], refusal = (0, True), _detached(error)
         worker.broadcast(decision, decision)
         token, late = decision.tolist()
+        chunk = replace(chunk, ids=[token], past=len(history))
         history.append(token)
         if late or request.is_met(history):
             return refusal or history[known:]

@@ -81,9 +81,17 @@ class _Product(Formula):
 
 @op
 def linear(
-    x: Tensor, weight: Tensor, *blocks: Tensor, coding: Coding | None = None, dot: Dot | None = None
+    x: Tensor,
+    weight: Tensor,
+    *blocks: Tensor,
+    coding: Coding | None = None,
+    dot: Dot | None = None,
+    in_order: bool = False,
 ) -> Formula:
-    """`x @ weight.T` in float32. With an integer `dot`, the last operand is `round_blocks(x)`."""
+    """`x @ weight.T` in float32. With an integer `dot`, the last operand is `round_blocks(x)`.
+
+    Sums that are `in_order` have the same bits however many rows there are, as integer ones always do.
+    """
     require(x.rank > 0 and weight.rank == 2, "it needs rows, and a weight with two axes")
     require(x.dtype is float32 or dot is not None, f"the rows must be float32, not {x.dtype}")
     if coding is None:

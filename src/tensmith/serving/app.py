@@ -92,6 +92,8 @@ def open_server(
     app.state.model, app.state.model_name = model, name
     with ExitStack() as stack:
         if isinstance(model, ServedModel):
+            metrics.pages.labels("held").set_function(model._engine.scheduler.held_pages)
+            metrics.pages.labels("all").set(model._engine.capacity)
             app.state.generator = stack.enter_context(Generator(parallel, queue, metrics))
         else:
             app.state.batcher = Batcher(model, queue, metrics)

@@ -57,7 +57,7 @@ class Generator(Closeable):
 
     def close(self) -> None:
         for job in self._jobs:
-            job.is_abandoned = True
+            job.abandon()
         self._pool.shutdown(cancel_futures=True)
 
 
@@ -73,6 +73,7 @@ class _Job:
         self.is_abandoned, self._metrics, self._on_end = False, metrics, on_end
         self._loop, self._arrival = asyncio.get_running_loop(), time.monotonic()
         self._updates: asyncio.Queue[Update | None] = asyncio.Queue()
+        self._stream: Stream[str] | None = None
         self._watcher = asyncio.create_task(self._watch(request))
         self.future: Future[None] = pool.submit(self._run, streams)
         self.future.add_done_callback(lambda _: self._tell(self._end))
@@ -84,11 +85,16 @@ class _Job:
             raise RefusalError("the client has gone", status=499)
         return self.future.result()
 
+    def abandon(self) -> None:
+        self.is_abandoned = True
+        self.future.cancel()
+        if self._stream:
+            self._stream.close()  # which also ends a long prompt
+
     async def _watch(self, request: Request) -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self.is_abandoned = True
-        self.future.cancel()
+        self.abandon()
 
     def _end(self) -> None:
         self._watcher.cancel()
@@ -102,7 +108,7 @@ class _Job:
     def _run(self, streams: Streams) -> None:
         for choice, stream in enumerate(streams()):
             try:
-                with stream:
+                with stream as self._stream:
                     self._follow(choice, stream)
             finally:
                 self._metrics.replies.labels(stream.finish_reason).inc()

@@ -29,6 +29,7 @@ from tensmith.base.os.linux.memory import (
     drop_pages,
     free,
     map_code,
+    physical_memory,
     return_freed_memory,
     zeroed_pages,
 )

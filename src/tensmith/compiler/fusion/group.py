@@ -11,6 +11,7 @@ from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lowering import bind_axes
 from tensmith.ops.movement import reshape, transpose
 from tensmith.ops.overwriting import overwrite
+from tensmith.ops.paged_attention import write_pages
 from tensmith.ops.products import conv, matmul
 from tensmith.ops.scatter import update_rows
 
@@ -48,7 +49,7 @@ class Group:
 
 def is_update(node: Node) -> bool:
     """Whether `node` is its first operand, but for as many elements as its second has."""
-    return node.op in (overwrite, update_rows)
+    return node.op in (overwrite, update_rows, write_pages)
 
 
 def is_product(node: Node) -> bool:

@@ -168,13 +168,11 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     window: int | None = None,
-    cap: float | None = None,
 ) -> Node:
     """On `[batch, heads, tokens, width]`. `k` and `v` may have fewer heads, and earlier tokens too.
 
     A bool mask says which keys a query may see; any other is added to the scores. With a `window`,
-    a query sees only itself and the `window - 1` keys before it, so that implies `causal`. With a `cap`, each
-    scaled score becomes `cap * tanh(score / cap)`.
+    a query sees only itself and the `window - 1` keys before it, so that implies `causal`.
     """
     require(q.rank == k.rank == v.rank == 4, "the queries, keys and values need four axes each")
     given = None if mask is None else tensor(mask)
@@ -185,9 +183,7 @@ def attention(
         past = scalar(k.shape[2] - q.shape[2], int64)
         allowed = heads.all_masks(allowed, heads.band(q.shape[2], k.shape[2], past, behind, 0))
     factor = None if scale is None else _number(scale, "the scale")
-    limit = 0 if cap is None else _number(cap, "the cap")
-    require(cap is None or limit > 0, "the cap must be above zero")
-    return heads.attend(q, k, v, scale=factor, cap=limit, bias=bias, allowed=allowed).result
+    return heads.attend(q, k, v, scale=factor, bias=bias, allowed=allowed).result
 
 
 @operator

@@ -1,7 +1,6 @@
 """What the programs of all architectures are made of. It hides the cache, the workers and the weights' form.
 
-A program takes `tokens` ids after `past` earlier ones, and gives logits at the last `rows` positions.
-`length` is that of the whole sequence, whose later chunks may be still to come.
+A program takes a batch of ids, from any number of sequences, and gives logits for those that are wanted.
 Activations are float32 `[tokens, width]`, and heads are `[1, heads, tokens, head width]`.
 """
 
@@ -27,6 +26,8 @@ from tensmith.llm.sharding import shards
 from tensmith.llm.steps import cache_names
 from tensmith.llm.tensor_files import Tensors
 from tensmith.ops.activation import tanh_gelu
+from tensmith.ops.paged_attention import attend_to_pages, merge_states, write_pages
+from tensmith.runtime.pages import PAGE, Tile
 
 Finish: TypeAlias = Callable[[Expr], Expr]  # what happens to a layer's result before it joins the residual
 
@@ -68,23 +69,30 @@ class Decoder:
         self.settings, self.tensors, self._quantiser = settings, tensors, quantiser
         self._shards = shards(settings, workers, BLOCK)
         self._shard = self._shards[rank]
-        self._ids = lang.var("ids", ("tokens",), "int64")
-        # Empty inputs, whose shapes say it all. Sizes, unlike values, keep the program in one region.
-        self._sizes = [lang.var(name, (name, 0)) for name in ("past", "rows", "length")]
-        self._past, self._wanted, self._length = (each.shape[0] for each in self._sizes)
-        self._tokens = self._ids.shape[0]
-        shape = (2, len(self._shard.groups), "capacity", settings.head_width)
+        shapes = {
+            "ids": ("tokens",),
+            "positions": ("tokens",),  # in their sequences
+            "is_long": ("tokens",),  # as in `Chunk`
+            "slots": ("tokens",),  # where their keys and values go
+            "wanted": ("rows",),  # the tokens whose logits are
+            # As `ops.paged_attention` takes them.
+            "pages": ("listed",),
+            "tiles": ("tiles", len(Tile)),
+            "states": ("states", 0),
+            "spans": ("edges",),
+        }
+        self._inputs = {name: lang.var(name, shape, "int64") for name, shape in shapes.items()}
+        self._ids, self.positions = self._inputs["ids"], self._inputs["positions"]
+        self._tokens, self._wanted = self._ids.shape[0], self._inputs["wanted"].shape[0]
+        shape = ("capacity", len(self._shard.groups), 2, PAGE * settings.head_width)
         self._caches = [lang.var(name, shape, cache_dtype) for name in cache_names(settings.layers)]
         self._updated: list[Expr] = []
         self._rotations: dict[Rope, tuple[Expr, Expr]] = {}
-        self.positions: Expr = lang.arange(self._past, self._past + self._tokens)
         self.activate = _ACTIVATIONS[settings.activation]
 
     def function(self, logits: Expr) -> Expr:
         self._refuse_unread()
-        return lang.function(
-            [self._ids, *self._sizes, *self._caches], (logits, *self._updated), name="decode"
-        )
+        return lang.function([*self._inputs.values(), *self._caches], (logits, *self._updated), name="decode")
 
     def vector(self, name: str, size: int | None = None) -> NDArray[np.float32]:
         return self.tensors.read(name, size or self.settings.width).astype(np.float32)
@@ -167,36 +175,31 @@ class Decoder:
         if rope not in self._rotations:
             frequencies = lang.const(np.array(rope.frequencies, np.float32))
             if rope.longest_short is not None:
-                is_long = lang.arange(self._length, self._length + 1) > rope.longest_short
+                is_long = self._inputs["is_long"][:, None] > 0
                 frequencies = lang.where(is_long, np.array(rope.long_frequencies, np.float32), frequencies)
             angles = self.positions.astype("float32")[None, :, None] * frequencies
             self._rotations[rope] = lang.cos(angles) * rope.amplitude, lang.sin(angles) * rope.amplitude
         return lang.rotary_embedding(x, *self._rotations[rope])
 
-    def still_wanted(self, x: Expr, axis: int = 0) -> Expr:
-        """Once the last layer has its keys and values, only the positions whose logits are wanted stay."""
-        if len(self._updated) < self.settings.layers:
-            return x
-        return lang.take(x, lang.arange(self._tokens - self._wanted, self._tokens), axis=axis)
+    def still_wanted(self, x: Expr) -> Expr:
+        """After the last layer's attention, only the tokens whose logits are wanted stay."""
+        return x if len(self._updated) < self.settings.layers else x[self._inputs["wanted"]]
 
     def attend(self, x: Expr, q: Expr, k: Expr, v: Expr, output: Dense, finish: Finish | None = None) -> Expr:
         """Add the next layer's attention to what is `still_wanted` of `x`."""
         layer, width, heads = len(self._updated), self.settings.head_width, self._shard.heads
-        cache = self._caches[layer]
-        cache = lang.overwrite(cache, lang.concatenate([k, v]).astype(cache.dtype), self._past, axis=2)
-        self._updated.append(cache)
-        x, q = self.still_wanted(x), self.still_wanted(q, axis=2)
+        new = lang.concatenate([k, v]).astype(self._caches[layer].dtype)
+        self._updated.append(lang.apply(write_pages, self._caches[layer], new, self._inputs["slots"]))
         # Where a worker has only some of a group's query heads, idle ones make its groups equal.
         sharers = self._shard.sharers
         before, after = max(sharers) - sharers[0], max(sharers) - sharers[-1]
         if before or after:
             q = lang.pad(q, ((0, 0), (before, after), (0, 0), (0, 0)))
-        seen = cache[:, :, : self._past + self._tokens].astype("float32")
-        scale, window = self.settings.scales[layer], self.settings.windows[layer]
-        y = lang.attention(
-            q, seen[:1], seen[1:], causal=True, scale=scale, window=window, cap=self.settings.score_cap
-        )
-        y = y.transpose(0, 2, 1, 3).reshape(x.shape[0], y.shape[1] * width)
+        settings, where = self.settings, [self._inputs[name] for name in ("pages", "tiles", "states")]
+        form = {"scale": settings.scales[layer], "window": settings.windows[layer], "cap": settings.score_cap}
+        states = lang.apply(attend_to_pages, q[0], self._updated[-1], *where, **form)
+        y = lang.apply(merge_states, states, self._inputs["spans"], self._ids, width=width)
+        x, y = self.still_wanted(x), self.still_wanted(y)
         inputs = range(heads.start * width, heads.stop * width)
         return self._add(x, y[:, before * width : before * width + len(inputs)], output, inputs, finish)
 

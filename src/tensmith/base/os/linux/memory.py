@@ -5,6 +5,7 @@ Python's `mmap` would keep a descriptor open for each file, and cannot make a wr
 
 import ctypes
 import mmap
+import os
 import platform
 import sys
 from contextlib import closing, suppress
@@ -85,6 +86,10 @@ def reservable_bytes() -> int:
 def zeroed_pages(size: int) -> mmap.mmap:
     """Private memory that lives as long as any view of it. A page takes room only once it is written."""
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
 def drop_pages(mapping: mmap.mmap) -> None:

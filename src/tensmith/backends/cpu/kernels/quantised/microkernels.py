@@ -100,7 +100,9 @@ class _FloatMicrokernel(Microkernel):
         self._numbers = 32 // coding.bits if coding else 2 if unpaired else 1  # that a word decodes to
         self.unpacked_size = self._numbers * self.tile.width
         self.row_bytes = 4 * self._numbers * self.steps
-        self.tile = self.tile.over(self._numbers * self.steps)
+        self._in_order = node.attributes.get("in_order", False)
+        if not self._in_order:
+            self.tile = self.tile.over(self._numbers * self.steps)
 
     def row(self, index: Index) -> Array:
         array, offset = self.kernel.locate(self.node.inputs[0], (*index, 0))
@@ -111,10 +113,10 @@ class _FloatMicrokernel(Microkernel):
 
     def gemv(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
         b, tile, run = self.b, self.tile, panel.layout.run
-        zero, count = Const(0, float32, tile.lanes), GEMV_SUMS // len(rows)
+        zero, count = Const(0, float32, tile.lanes), 1 if self._in_order else GEMV_SUMS // len(rows)
         places = [*itertools.product(range(len(rows)), range(tile.vectors))]
         totals = {place: [b.cell(zero, "sum") for _ in range(count)] for place in places}
-        unrolled = math.gcd(run, count)  # words, enough to use every sum
+        unrolled = math.gcd(run, GEMV_SUMS // len(rows))  # words, enough to use every sum
         cells = [cell for each in totals.values() for cell in each]
         blocks = Blocks(b, cells, -(-run * self._numbers // count)) if tile.sums_in_blocks else None
 

@@ -1,0 +1,115 @@
+"""Batching, sharing and the cache's budget, on a model whose next id depends on all that its pages hold."""
+
+import itertools
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tensmith import InputError, llm
+from tensmith.llm.batches import CHUNK_TOKENS
+from tensmith.llm.page_pool import PagePool
+from tensmith.runtime.pages import PAGE
+from tests.llm.checkpoints import random_ids
+from tests.llm.scripted import scripted_model
+from tests.llm.tiny_tokenizers import EOS
+
+
+class Rambler:
+    def __init__(self, folder, capacity=200):
+        self.model, self.backend = scripted_model(llm.LanguageModel, folder, capacity=capacity)
+
+    def stream(self, prompt, count):
+        return self.model.generate_ids(prompt, max_tokens=count, logit_bias={EOS: -1000})
+
+    def expected(self, prompt, count):
+        ids = list(prompt)
+        for _ in range(count):
+            logits = self.backend.logits(ids)
+            logits[EOS] = -1000
+            ids.append(int(logits.argmax()))
+        return ids[len(prompt) :]
+
+    def at_once(self, prompts, count):
+        barrier = threading.Barrier(len(prompts))
+
+        def read(prompt):
+            stream = self.stream(prompt, count)
+            barrier.wait()
+            return list(stream)
+
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            assert list(pool.map(read, prompts)) == [self.expected(prompt, count) for prompt in prompts]
+
+
+def test_threads_share_steps_with_each_other_and_with_prompts(tmp_path):
+    rambler = Rambler(tmp_path)
+    rambler.backend.delay = 0.04
+    rambler.at_once([random_ids(length, length) for length in (3, 4, 5, 6, 7, 4 * CHUNK_TOKENS)], 12)
+    steps = rambler.backend.steps
+    assert [1] * 6 in steps and any(1 in step and max(step) > PAGE for step in steps)
+    assert all(sum(count for count in step if count > 1) <= CHUNK_TOKENS for step in steps)
+
+
+def test_a_shared_prompt_is_computed_once(tmp_path):
+    rambler, shared = Rambler(tmp_path), random_ids(2000)
+    rambler.at_once([[*shared, user] for user in range(8)], 3)
+    assert sum(map(sum, rambler.backend.steps)) < len(shared) + 8 * PAGE
+
+
+def test_streams_that_do_not_fit_together_take_turns(tmp_path):
+    rambler, prompts = Rambler(tmp_path, capacity=3), [random_ids(PAGE + 50, seed) for seed in range(4)]
+    rambler.at_once(prompts, 40)
+    in_one_thread = zip(*zip(*(rambler.stream(prompt, 20) for prompt in prompts)))
+    assert [*map(list, in_one_thread)] == [rambler.expected(prompt, 20) for prompt in prompts]
+
+
+def test_a_stream_that_nobody_reads_gives_up_its_pages(tmp_path):
+    rambler, prompt = Rambler(tmp_path, capacity=2), random_ids(100)
+    first = next(paused := rambler.stream(prompt, 5))
+    rambler.at_once([random_ids(100, 1)], 5)
+    assert [first, *paused] == rambler.expected(prompt, 5)
+
+
+def test_the_budget_limits_one_stream_too(tmp_path):
+    rambler = Rambler(tmp_path, capacity=2)
+    assert len(list(stream := rambler.stream([5], 500))) == 2 * PAGE - 1 and stream.finish_reason == "length"
+    with pytest.raises(InputError, match="cache_mb has room for only 128"):
+        rambler.stream([5] * 129, 1)
+
+
+def test_idle_pages_go_by_least_recent_use(tmp_path):
+    rambler, (a, b, c) = Rambler(tmp_path, capacity=5), (random_ids(2 * PAGE, seed) for seed in (1, 2, 3))
+    for prompt in (a, b, [*a, 9], c):
+        list(rambler.stream(prompt, 1))
+    assert rambler.stream(a, 1).cached_tokens == 2 * PAGE - 1 and rambler.stream(b, 1).cached_tokens == 0
+
+
+def test_few_idle_pages_are_kept_where_the_budget_is_large():
+    table = []
+    pool, seen = PagePool(10_000, 20, lambda: set(table)), set()
+    for number in range(500):
+        table.clear()
+        assert pool.grow(table, 1)
+        pool.note(table[0], b"", [number])
+        seen.update(table)
+    assert 20 < len(seen) < 60
+
+
+def test_a_crowd_that_leaves_and_stalls_changes_no_reply_and_leaves_nothing_held(tmp_path):
+    rambler, starts = Rambler(tmp_path, capacity=12), [random_ids(150, seed) for seed in range(3)]
+
+    def client(seed):
+        rng = random.Random(seed)
+        prompt = rng.choice(starts)[: rng.randrange(150)] + random_ids(rng.randrange(1, 90), seed)
+        with rambler.stream(prompt, 30) as stream:
+            ids = list(itertools.islice(stream, rng.randrange(30)))
+            time.sleep(rng.choice([0, 0, 0.05]))
+            ids += stream if seed % 3 else []
+        return ids == rambler.expected(prompt, len(ids))
+
+    with ThreadPoolExecutor(16) as pool:
+        assert all(pool.map(client, range(96)))
+    assert rambler.model._engine.scheduler.held_pages() == 0
