@@ -19,8 +19,8 @@ from tensmith.base.host import default_threads, host_target
 from tensmith.base.os import cpu_name
 from tensmith.llm.checkpoint import locate
 
-PARTS = ("accuracy", "decode", "prefill", "workers", "first-token")
-DECODED, PREFILLED = 128, 512
+PARTS = ("accuracy", "decode", "prefill", "users", "server", "workers", "first-token")
+DECODED, PREFILLED, USERS = 128, 512, 8
 
 
 def parse_options() -> argparse.Namespace:
@@ -69,6 +69,17 @@ def run_part(part: str, checkpoint: Path, options: argparse.Namespace) -> tuple[
     if part == "first-token":
         seconds = {kind: speed.first_token_seconds(options.model, kind, threads, rounds) for kind in kinds}
         return seconds, report.first_token(seconds)
+    if part in ("users", "server"):
+        work, over_http = Work(ids[:1], DECODED, USERS), part == "server"
+        duels = {
+            kind: speed.with_many_users(
+                checkpoint, kind, file(RIVALS[kind]), work, threads, rounds, over_http
+            )
+            for kind in kinds
+        }
+        return duels, report.against_llama_cpp(
+            f"{USERS} users decoding{' over HTTP' * over_http}", duels, 1.8
+        )
     work, verb = (decoding, "Decoding") if part == "decode" else (prefilling, "Prefilling")
     duels = {
         kind: speed.against_llama_cpp(checkpoint, kind, file(RIVALS[kind]), work, threads, rounds)

@@ -19,15 +19,16 @@ RIVALS = {"native": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 class Work:
     prompt: list[int]
     new_tokens: int
+    users: int = 1
 
     @property
     def tokens(self) -> int:
         """How many go through the model. The last new one does not."""
-        return len(self.prompt) + self.new_tokens - 1
+        return (len(self.prompt) + self.new_tokens - 1) * self.users
 
     def prompts(self) -> Iterator[list[int]]:
         """Each starts with another token, so that no engine can reuse a prefix."""
-        return ([first, *self.prompt[1:]] for first in itertools.cycle(range(100, 200)))
+        return ([first, *self.prompt[1:]] for first in itertools.cycle(range(100, 10_000)))
 
 
 def load_tensmith(checkpoint: Path, work: Work, **options: Any) -> Run:

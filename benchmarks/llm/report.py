@@ -36,7 +36,7 @@ def _speeds(duel: Duel) -> list[str]:
     return [*rates, f"{duel.speed_up:.2f}x", _share(duel)]
 
 
-def against_llama_cpp(title: str, duels: dict[str, Duel]) -> str:
+def against_llama_cpp(title: str, duels: dict[str, Duel], aim: float = 1.3) -> str:
     header = ["Weights", "tensmith (tokens/s)", "llama.cpp (tokens/s)", "Speed-up", "Read bandwidth"]
     header += ["Peak MB", "llama.cpp's peak MB", "Its faster setting"]
     rows = [
@@ -50,7 +50,9 @@ def against_llama_cpp(title: str, duels: dict[str, Duel]) -> str:
     ]
     ratios = [duel.speed_up for duel in duels.values()]
     mean = statistics.geometric_mean(ratios)
-    aims = [(f"geometric mean {mean:.2f}x. At least 1.3x, none under 1.0x", mean >= 1.3 and min(ratios) >= 1)]
+    aims = [
+        (f"geometric mean {mean:.2f}x. At least {aim}x, none under 1.0x", mean >= aim and min(ratios) >= 1)
+    ]
     aims += [
         (f"{kind} streams its weights at 70% of the bandwidth", duel.bandwidth_share >= 0.7)
         for kind, duel in duels.items()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks import peak
 from benchmarks.engines import Run
+from benchmarks.llm import users
 from benchmarks.llm.engines import Work, load_llama_cpp, load_tensmith
 from benchmarks.race import Contestant, race, speed_up
 
@@ -45,6 +46,22 @@ def against_llama_cpp(
     return _duel(ours, rivals, work, threads, rounds)
 
 
+def with_many_users(
+    checkpoint: Path, weights: str, file: Path, work: Work, threads: int, rounds: int, over_http: bool
+) -> Duel:
+    options = {
+        "weights": weights,
+        "threads": threads,
+        "precision": "bf16" if weights == "native" else "exact",
+    }
+    ours = partial(users.load_server if over_http else users.load_threads, checkpoint, work, **options)
+    rivals = {
+        "plain attention": partial(users.load_llama_cpp, file, work, threads, False),
+        "flash attention": partial(users.load_llama_cpp, file, work, threads, True),
+    }
+    return _duel(ours, rivals, work, threads, rounds)
+
+
 def against_one_worker(checkpoint: Path, weights: str, work: Work, rounds: int) -> Duel:
     load = partial(load_tensmith, checkpoint, work, weights=weights, threads=1)
     return _duel(partial(load, workers=2), {"one worker": load}, work, 2, rounds)
@@ -65,8 +82,8 @@ def _duel(
     )
     setting, rival = min(zip(rivals, others), key=lambda each: speed_up(ours.rounds, each[1].rounds))
     bandwidth = reader.output / min(reads)
-    streamed = runners[0].output * work.tokens / min(ours.rounds)
-    share = streamed / bandwidth if len(work.prompt) == 1 else None
+    is_streaming = len(work.prompt) == work.users == 1
+    share = runners[0].output * work.tokens / min(ours.rounds) / bandwidth if is_streaming else None
     return Duel(ours, rival, setting, speed_up(ours.rounds, rival.rounds), bandwidth, share)
 
 

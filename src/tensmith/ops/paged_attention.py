@@ -175,8 +175,8 @@ class _Attention:
             count = b.index(minimum(rows - top, height), "count")
             seen = position + (top + count - 1) // self._sharing + 1
             keys = b.index(minimum(maximum(seen - start, 0), SEGMENT), "keys")
-            for row in range(height):
-                self._fresh_state(row).clear()
+            for each in range(height):
+                self._fresh_state(each).clear()
             with self._each_page(segment, keys) as (at, page):
                 ahead = page.shifted(PAGE * width) if streams else None
                 left, sums = (self._queries.shifted(top * width), width), (self._scores.shifted(at), SEGMENT)

@@ -29,7 +29,7 @@ def prepare_linear(graph: Graph, target: Target) -> Graph:
             rounded = round_blocks(x, rounding=Rounding.suiting(coding, dot))
             return linear(*node.inputs, rounded, coding=coding, dot=dot)
         if weight.dtype is bfloat16 and isa_of(target).rounds_to_bfloat16:
-            return linear(convert(x, bfloat16), weight, **node.attributes | {"dot": BFLOAT16_PAIRS})
+            return linear(convert(x, bfloat16), weight, **{**node.attributes, "dot": BFLOAT16_PAIRS})
         return None
 
     return rewrite(graph, rule)
