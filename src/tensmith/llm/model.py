@@ -158,7 +158,7 @@ class LanguageModel(Closeable):
         return self._engine.logits(token_ids)
 
     def close(self) -> None:
-        """Free the caches, the weights and any workers that `load` started. Closing twice is harmless."""
+        """Free the cache, the weights and any workers that `load` started. Closing twice is harmless."""
         self._engine.close()
 
     def __enter__(self) -> Self:

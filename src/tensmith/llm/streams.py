@@ -88,14 +88,14 @@ class Stream(Iterator[Item], Closeable):
         return item
 
     def close(self) -> None:
-        """Stop early, and give the cache back to the model. Closing twice is harmless."""
+        """Stop early, and give its pages back to the model. Closing twice is harmless."""
         self._last = None
         self._end("cancelled")
 
     def _step(self) -> Item | None:
         id = self._next_id()
         item = None if id is None else self._reader.read(id, id in self._stop_ids)
-        # The end comes with the last token, and not a call later, so that its cache is free at once.
+        # The end comes with the last token, and not a call later, so that its pages are free at once.
         if id is None or id in self._stop_ids or self._reader.stopped or self.generated_tokens == self._limit:
             self._last = self._reader.finish()
             self._end("stop" if id in self._stop_ids or self._reader.stopped else "length")
