@@ -73,6 +73,29 @@ def test_a_stream_that_nobody_reads_gives_up_its_pages(tmp_path):
     assert [first, *paused] == rambler.expected(prompt, 5)
 
 
+def test_it_does_so_while_another_keeps_running(tmp_path):
+    rambler = Rambler(tmp_path, capacity=10)
+    rambler.backend.delay = 0.05
+    next(paused := rambler.stream(random_ids(4 * PAGE), 5))
+    with ThreadPoolExecutor(1) as pool, rambler.stream([5], PAGE - 2) as busy:
+        next(busy)
+        reading = pool.submit(list, busy)
+        next(rambler.stream(random_ids(5 * PAGE, 1), 1))
+        assert not reading.done()
+    paused.close()
+
+
+def test_a_stream_that_waits_for_pages_starts_once_their_holder_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr("tensmith.llm.scheduler._PATIENCE_SECONDS", 30)
+    rambler = Rambler(tmp_path, capacity=2)
+    next(holder := rambler.stream(random_ids(100), 5))
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(list, rambler.stream(random_ids(100, 1), 1))
+        time.sleep(0.05)
+        holder.close()
+        assert waiting.result(timeout=10)
+
+
 def test_the_budget_limits_one_stream_too(tmp_path):
     rambler = Rambler(tmp_path, capacity=2)
     assert len(list(stream := rambler.stream([5], 500))) == 2 * PAGE - 1 and stream.finish_reason == "length"

@@ -25,6 +25,7 @@ class Sequence:
         self.cached_tokens = 0  # of its prompt
         self.scored = 0  # positions whose logits it has had, if it `scores_all`
         self.thread = 0  # that last asked for it
+        self.answered_at = 0.0  # when it last stopped asking
         self.result: Any = None
 
 
@@ -36,6 +37,7 @@ class Batcher:
         self.pool = PagePool(capacity, most_idle, self.held)
         self.sequences: dict[Sequence, None] = {}
         self.ended: deque[Sequence] = deque()  # the garbage collector appends to this
+        self.lacks_pages = False  # whether the last plan left a sequence waiting for some
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence] = None
@@ -48,17 +50,17 @@ class Batcher:
         """Every token that can be decoded, and as much of the prompts as fits. Others wait for pages."""
         self.forget_ended()
         batch: dict[Sequence, Chunk] = {}
-        room, may_admit = CHUNK_TOKENS, True
+        room, self.lacks_pages = CHUNK_TOKENS, False
         for sequence in [each for each in self.sequences if each in asking]:
             if self._should_start_again(sequence):
                 self.preempt(sequence)
             is_decoding = sequence.table and sequence.computed == len(sequence.ids) - 1
             if not is_decoding and (not room or self._is_about_to_be_shared(sequence, batch)):
                 continue
-            if may_admit and not sequence.table:
+            if not (sequence.table or self.lacks_pages):
                 self._admit(sequence)
             if not (sequence.table and self._grow(sequence)):
-                may_admit = False
+                self.lacks_pages = True
                 continue
             left = len(sequence.ids) - sequence.computed
             if (

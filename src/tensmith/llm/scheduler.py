@@ -16,6 +16,7 @@ from tensmith.runtime.pages import PAGE
 
 _LINGERING, _LONGEST_LINGER = 0.5, 0.02  # a share of the last step's time, and seconds
 _PATIENCE_SECONDS = 0.2  # with a stream that holds pages and is not being read
+_POLL_SECONDS = 0.005  # for pages, since a stream that ends wakes nobody
 
 
 class Scheduler:
@@ -67,8 +68,12 @@ class Scheduler:
                     self._step(batch)
         finally:
             with self._lock:
-                self._asking.discard(sequence)
+                self._answered(sequence)
                 self._resign(sequence)
+
+    def _answered(self, sequence: Sequence) -> None:
+        self._asking.discard(sequence)
+        sequence.answered_at = time.monotonic()
 
     def _resign(self, sequence: Sequence) -> None:
         if self._leader is sequence:
@@ -87,20 +92,23 @@ class Scheduler:
         if self.is_closed:
             raise ClosedError("the model is closed")
         batch = self._batcher.plan(self._asking)
-        if not batch and any(not each.has_ended for each in self._asking):
-            self._make_room()
+        if self._batcher.lacks_pages:
+            self._make_room(is_stuck=not batch)
         return batch
 
-    def _make_room(self) -> None:
-        """Nobody who asks can have pages, unless a stream that is not being read gives up its own."""
+    def _make_room(self, is_stuck: bool) -> None:
+        """Streams that are not being read give up their pages. This thread's own cannot be while it waits."""
+        me, now = threading.get_ident(), time.monotonic()
         holders = [each for each in self._batcher.sequences if each.table and each not in self._asking]
-        is_mine = any(each.thread == threading.get_ident() for each in holders)
-        if not self._asked.wait_for(
-            lambda: any(each in self._asking or each.has_ended for each in holders),
-            0 if is_mine or not holders else _PATIENCE_SECONDS,
-        ):
-            for each in holders or [each for each in self._batcher.sequences if each.table][-1:]:
-                self._batcher.preempt(each)
+        unread = [
+            each
+            for each in holders
+            if now - each.answered_at > _PATIENCE_SECONDS or (is_stuck and each.thread == me)
+        ]
+        for each in unread:
+            self._batcher.preempt(each)
+        if is_stuck and not unread:
+            self._asked.wait(_POLL_SECONDS)
 
     def _step(self, batch: dict[Sequence, Chunk]) -> None:
         if len(batch) == 1 and self._burst(*next(iter(batch.items()))):
@@ -112,7 +120,7 @@ class Scheduler:
             for sequence, chunk in batch.items():
                 # A sequence is told first: if Ctrl-C comes between, it only computes some ids again.
                 if chunk.rows:
-                    self._asking.discard(sequence)
+                    self._answered(sequence)
                     sequence.result, first = logits[first : first + chunk.rows], first + chunk.rows
                     sequence.scored = chunk.past + len(chunk.ids)
                     self._served.append(sequence)
@@ -132,7 +140,7 @@ class Scheduler:
                 return False
         chosen = self._backend.burst(chunk, sequence.ids, replace(request, end=end))
         with self._lock:
-            self._asking.discard(sequence)
+            self._answered(sequence)
             sequence.ids += chosen
             sequence.result = chosen
             self._batcher.advance(sequence, len(sequence.ids) - 1 - chunk.past)
