@@ -148,7 +148,7 @@ def adaptive_max_pool(call: AtenCall, x: Node, sizes: Sizes) -> list[Node]:
 def fractional_max_pool(call: AtenCall, x: Node, sizes: Sizes, counts: Sizes, samples: Node) -> list[Node]:
     """Each channel's `samples` shift its windows: in two dimensions the last axis's comes first."""
     space, bounds = space_of(call, x.shape), []
-    rank, samples = len(space), widen(samples)
+    rank = len(space)  # the windows are placed in the samples' own type, as in eager mode
     for axis, (extent, size, count) in enumerate(zip(space, each_axis(sizes, rank), each_axis(counts, rank))):
         which = expand(scalar(1 - axis if rank == 2 else axis, int64), shape=(*x.shape[:-rank], 1))
         shift = gather_elements(samples, reshaped(which, (*(1,) * (3 - which.rank), *which.shape)), axis=2)
