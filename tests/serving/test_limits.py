@@ -2,27 +2,38 @@
 
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import openai
 import pytest
 
 from tensmith.serving.bodies import MOST_BYTES, MOST_SCHEMA_BYTES
+from tensmith.serving.sentences import Companions
+from tests.llm import tiny_tokenizers as tiny
 from tests.llm.scripted import CONTEXT
 from tests.serving.servers import HI, eventually, metric, raw, running
 
 JSON = {"Content-Type": "application/json"}
 ENDLESS = HI | {"ignore_eos": True}
+NONE = {"type": "function", "function": {"name": "none"}}
 
 
 def schema(value):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": value}}}
 
 
-def sent(client, body):
+def called(arguments, **fields):
+    call = {"function": {"name": "a", "arguments": arguments}} | fields
+    return {"messages": [{"role": "assistant", "tool_calls": [call]}]}
+
+
+def sent(client, body, route="chat/completions"):
     """A connection that has sent a request, and reads nothing."""
     connection, content = socket.create_connection(("127.0.0.1", client.base_url.port)), json.dumps(body)
-    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+    head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
     connection.sendall(f"{head}\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
     return connection
 
@@ -47,6 +58,9 @@ def test_a_bad_field_is_named(client):
         ({"chat_template_kwargs": {"a": json.loads("[" * 70 + "]" * 70)}}, 400, "chat_template_kwargs"),
         (schema({"description": "x" * MOST_SCHEMA_BYTES}), 400, "response_format"),
         (schema({"$ref": "#/nowhere"}), 400, "schema"),
+        ({"response_format": {"type": "json_object", "json_schema": {"schema": {}}}}, 400, "response_format"),
+        (called('{"a":' * 700 + "1" + "}" * 700), 400, "nested"),
+        ({"tools": [NONE], "tool_choice": NONE}, 400, "tool_choice"),
         ({"user": "x" * MOST_BYTES}, 413, "body"),
     ]:
         for stream in (False, True):
@@ -57,6 +71,20 @@ def test_a_bad_field_is_named(client):
     stateful = raw(client, "responses", json={"input": "a", "previous_response_id": "b"})
     assert stateful.json()["error"]["param"] == "previous_response_id"
     assert raw(client, "chat/completions", json=HI | {"reasoning_effort": None}).status_code == 200
+
+
+def test_a_huge_prompt_is_refused_before_much_of_it_is_encoded(client):
+    text = "a b " * (MOST_BYTES // 5)
+    for route, body in [("completions", {"prompt": text}), ("responses", {"input": text})]:
+        error = raw(client, route, json=body).json()["error"]
+        counted = int(error["message"].removeprefix("the text has over ").split()[0])
+        assert error["code"] == "context_length_exceeded" and CONTEXT < counted < len(text) / 50
+
+
+def test_a_null_is_absent_at_any_depth_except_in_a_schema(client):
+    assert raw(client, "responses", json={"input": "a", "text": {"verbosity": None}}).status_code == 200
+    assert raw(client, "chat/completions", json=called("{}", id=None, type=None)).status_code == 200
+    assert client.chat.completions.create(**HI | schema({"const": None})).choices[0].message.content == "null"
 
 
 def test_a_body_that_is_no_json_object_is_refused(client):
@@ -111,6 +139,40 @@ def test_a_client_that_leaves_stops_its_reply_or_loses_its_place(scripted, strea
             eventually(lambda: not metric(client, "requests_waiting"))
         eventually(lambda: not metric(client, "requests_running"))
         assert metric(client, 'replies_total{finish_reason="cancelled"}') == 1
+
+
+def test_a_client_that_leaves_stops_the_scoring_of_its_prompt(client, backend):
+    backend.may_run.clear()
+    backend.delay = 0.1
+    with sent(client, {"prompt": [5] * 2000, "echo": True, "logprobs": 0}, "completions"):
+        eventually(lambda: metric(client, "requests_running"))
+    backend.may_run.set()
+    eventually(lambda: not metric(client, "requests_running"))
+    assert sum(map(sum, backend.steps)) < 2000 and not metric(client, 'cache_pages{state="held"}')
+
+
+def test_a_client_that_leaves_has_no_more_of_its_inputs_embedded():
+    may_run, runs = threading.Event(), []
+
+    def embed(texts):
+        runs.append(may_run.wait())
+        return np.ones((len(texts), 1), np.float32)
+
+    with running(SimpleNamespace(width=1, ids_of=list, embed=embed)) as client:
+        try:
+            with sent(client, {"input": [[5] * 500] * 40}, "embeddings"):
+                eventually(lambda: metric(client, "requests_waiting"))
+            eventually(lambda: not metric(client, "requests_waiting"))
+        finally:
+            may_run.set()
+        assert raw(client, "embeddings", json={"input": [5]}).status_code == 200 and len(runs) == 2
+
+
+@pytest.mark.parametrize(("kind", "most"), [("bert", 514), ("mpnet", 512)])
+def test_an_input_may_use_only_the_positions_that_its_model_gives_tokens(tmp_path, kind, most):
+    tiny.save(tiny.byte_level(), tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, "max_position_embeddings": 514}))
+    assert Companions(str(tmp_path / "model.onnx")).most_tokens == most
 
 
 def test_a_client_that_does_not_read_delays_nobody(scripted):

@@ -12,7 +12,7 @@ from tensmith.base.errors import InputError
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_FENCE = "\ufdd0"  # a noncharacter, which Unicode keeps for such uses
+FENCE = "\ufdd0"  # a noncharacter, which Unicode keeps for such uses
 
 
 class ControlTokens:
@@ -32,14 +32,14 @@ class ControlTokens:
     def fenced(self, value: Any) -> Any:
         """Of a value in JSON's types."""
         if isinstance(value, str):
-            return re.sub(self._names, rf"{_FENCE}\g<0>{_FENCE}", value.replace(_FENCE, ""))
+            return re.sub(self._names, rf"{FENCE}\g<0>{FENCE}", value.replace(FENCE, ""))
         if isinstance(value, dict):
             return {self.fenced(key): self.fenced(each) for key, each in value.items()}
         return [*map(self.fenced, value)] if isinstance(value, list) else value
 
     def encode(self, prompt: str) -> list[int]:
         """A template may cut a message, and so part a name from one of its fences."""
-        first, *others = re.split(rf"{_FENCE}({self._names}){_FENCE}|{_FENCE}", prompt)
+        first, *others = re.split(rf"{FENCE}({self._names}){FENCE}|{FENCE}", prompt)
         ids = self._with_added_tokens(first)
         for name, text in zip(others[::2], others[1::2]):
             spelling = self._midway(name, as_text=True) if name else []

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from tensmith.base.errors import InputError, ModelError, TensmithError, UnsupportedError
 from tensmith.llm.config import read_json
-from tensmith.llm.control_tokens import ControlTokens
+from tensmith.llm.control_tokens import FENCE, ControlTokens
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_SLICE_CHARACTERS, _TOKENS_OF_A_CUT = 1 << 15, 64  # more than cutting a word in two can add
 
 
 def require_extra(packages: tuple[str, ...] = ("tokenizers", "jinja2"), extra: str = "llm") -> None:
@@ -36,7 +37,18 @@ def end_ids(folder: Path) -> frozenset[int]:
     return frozenset(found)
 
 
+def refuse_if_far_too_long(tokenizer: "Tokenizer", text: str, most_tokens: int) -> None:
+    """Counts by slices. Megabytes encoded at once would hold the GIL, and so every thread, for seconds."""
+    count = 0
+    for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
+        count += len(tokenizer.encode(text[end - _SLICE_CHARACTERS : end])) - _TOKENS_OF_A_CUT
+        if count > most_tokens:
+            raise InputError(f"the text has over {count} tokens, past the context length of {most_tokens}")
+
+
 class TextFormat:
+    most_tokens: int | None = None  # if it is set, a text with far more is refused early
+
     def __init__(self, folder: Path) -> None:
         require_extra()
         try:
@@ -102,7 +114,11 @@ class TextFormat:
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode: it holds {text[error.start]!a}") from None
         try:
+            if self.most_tokens:
+                refuse_if_far_too_long(self.tokenizer, text.replace(FENCE, ""), self.most_tokens)
             return encode(text)
+        except InputError:
+            raise
         except Exception as error:
             raise InputError(f"the tokenizer cannot encode the prompt: {error}") from error
 

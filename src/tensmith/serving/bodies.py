@@ -13,6 +13,7 @@ MOST_BYTES = 4 << 20
 MOST_NESTING = 64
 MOST_SCHEMA_BYTES = 256 << 10
 PATIENCE_SECONDS = 30
+_FREE_FORM = ("schema", "parameters", "chat_template_kwargs")  # in which a null is a value
 
 
 class Fields(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
@@ -36,10 +37,9 @@ async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RefusalError(f"the body must be a JSON object: {error}") from None
     for name, each in value.items():
-        if _is_too_deep(each):
-            raise _too_deep(name)
+        shallow(each, name)
     try:
-        body = msgspec.convert({name: each for name, each in value.items() if each is not None}, kind)
+        body = msgspec.convert(_without_nulls(value), kind)
     except msgspec.ValidationError as error:
         field = re.search(r"at `\$\.(.*)`$", str(error)) or re.search(r"field `(.*)`", str(error))
         message = str(error).replace(
@@ -71,7 +71,20 @@ async def _content(request: Request) -> bytearray:
     return content
 
 
-def _is_too_deep(value: object) -> bool:
+async def disconnection(request: Request) -> None:
+    """Returns once the client has gone. Its body must have been read."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        given = ((name, each) for name, each in value.items() if each is not None)
+        return {name: each if name in _FREE_FORM else _without_nulls(each) for name, each in given}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+
+
+def shallow(value: Any, field: str) -> Any:
     level = [value]
     for _ in range(MOST_NESTING):
         parts = (
@@ -80,7 +93,9 @@ def _is_too_deep(value: object) -> bool:
             if isinstance(each, dict | list)
         )
         level = [each for part in parts for each in part]
-    return bool(level)
+    if level:
+        raise _too_deep(field)
+    return value
 
 
 def _too_deep(field: str | None) -> RefusalError:

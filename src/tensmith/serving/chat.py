@@ -92,7 +92,7 @@ async def chat_completions(request: Request) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise RefusalError("top_logprobs needs logprobs to be true", "top_logprobs")
     messages = [message.for_template() for message in body.messages]
-    tool_choice = body.tool_choice.function.name if isinstance(body.tool_choice, _Tool) else body.tool_choice
+    tool_choice = body.tool_choice.function if isinstance(body.tool_choice, _Tool) else body.tool_choice
     options = body.chat_options([tool.function for tool in body.tools or ()], tool_choice) | {
         "max_tokens": body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         "logprobs": body.top_logprobs if body.logprobs else None,

@@ -54,12 +54,15 @@ class _Choices:
         self._echoes: list[tuple[str, int, list[TokenLogprob]]] = []  # the text, the first id, the others
         self._offsets: dict[int, int] = {}  # of each choice that has begun
 
-    def streams(self) -> Iterator[Stream[str]]:
+    def streams(self) -> Iterator[Stream[str] | None]:
         model, body = self._model, self._body
         for prompt, ids in zip(self._prompts, [*map(model.ids_of, self._prompts)]):
             if body.echo:
                 text = prompt if isinstance(prompt, str) else model.tokenizer.decode(ids, False)
-                scores = [] if body.logprobs is None else [*model.prompt_logprobs(ids, body.logprobs)]
+                scores = []
+                for score in () if body.logprobs is None else model.prompt_logprobs(ids, body.logprobs):
+                    scores.append(score)
+                    yield None
                 self._echoes.append((text, ids[0], scores))
             for choice in range(body.n):
                 yield model.complete(

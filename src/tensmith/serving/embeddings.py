@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tensmith.serving.bodies import Body, read_body
+from tensmith.serving.bodies import Body, disconnection, read_body
 from tensmith.serving.completions import one_or_many
-from tensmith.serving.errors import RefusalError
+from tensmith.serving.errors import RefusalError, client_gone
 from tensmith.serving.metrics import Metrics
 from tensmith.serving.sending import whole
 from tensmith.serving.sentences import SentenceModel
@@ -36,16 +36,27 @@ class Batcher:
         self._worker: asyncio.Task[None] | None = None
         metrics.waiting.set_function(lambda: len(self._requests))
 
-    async def embed(self, texts: list[list[int]]) -> list[NDArray[np.float32]]:
+    async def embed(self, request: Request, texts: list[list[int]]) -> list[NDArray[np.float32]]:
         if len(self._requests) >= self._room:
             raise RefusalError(
                 f"the queue is full, with {self._room} requests", status=429, code="queue_full"
             )
         inputs: list[_Input] = [(ids, asyncio.Future()) for ids in texts]
-        self._requests.append(sorted(inputs, key=lambda each: -len(each[0])))
+        self._requests.append(left := sorted(inputs, key=lambda each: -len(each[0])))
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
-        return await asyncio.gather(*(future for _, future in inputs))
+        rows = asyncio.gather(*(future for _, future in inputs))
+        watcher = asyncio.create_task(disconnection(request))
+        watcher.add_done_callback(lambda _: rows.cancel())
+        try:
+            return await rows
+        except asyncio.CancelledError:
+            if watcher.done():
+                raise client_gone() from None
+            raise
+        finally:
+            watcher.cancel()
+            self._requests = deque(each for each in self._requests if each is not left)
 
     async def _work(self) -> None:
         while batch := self._next_batch():
@@ -84,7 +95,7 @@ async def embeddings(request: Request) -> Response:
     if len(given := one_or_many(body.input, "input")) > MOST_INPUTS:
         raise RefusalError(f"input may have at most {MOST_INPUTS} items", "input")
     texts = await asyncio.to_thread(lambda: [*map(model.ids_of, given)])
-    rows, tokens = await request.app.state.batcher.embed(texts), sum(map(len, texts))
+    rows, tokens = await request.app.state.batcher.embed(request, texts), sum(map(len, texts))
     is_text = body.encoding_format == "float"
     encoded = (row.tolist() if is_text else base64.b64encode(row.astype("<f4")).decode() for row in rows)
     return whole(

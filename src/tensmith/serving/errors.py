@@ -26,6 +26,10 @@ class RefusalError(Exception):
         return JSONResponse(self.body(), self.status, {"Retry-After": "1"} if self.status == 429 else None)
 
 
+def client_gone() -> RefusalError:
+    return RefusalError("the client has gone", status=499)
+
+
 def refusal_of(error: Exception) -> RefusalError:
     match error:
         case RefusalError():

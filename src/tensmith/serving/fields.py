@@ -1,12 +1,12 @@
 """The fields that the routes for generation share, and the options that they stand for."""
 
 import json
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, cast, get_args
 
 from msgspec import Meta, field
 
 from tensmith.llm.options import Options
-from tensmith.serving.bodies import Body, Fields, small_schema
+from tensmith.serving.bodies import Body, Fields, shallow, small_schema
 from tensmith.serving.errors import RefusalError
 
 MOST_CHOICES = 128
@@ -76,7 +76,9 @@ class ChatSampling(Sampling, kw_only=True):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def chat_options(self, functions: list[Function], tool_choice: str) -> dict[str, Any]:
+    def chat_options(self, functions: list[Function], tool_choice: str | Function) -> dict[str, Any]:
+        if isinstance(tool_choice, Function) and tool_choice.name in get_args(ToolMode):
+            raise RefusalError(f"a tool that is called {tool_choice.name!r} cannot be chosen", "tool_choice")
         tools = [
             {
                 "type": "function",
@@ -91,7 +93,7 @@ class ChatSampling(Sampling, kw_only=True):
         return {
             "variables": self.chat_template_kwargs,
             "tools": small_schema(tools, "tools"),
-            "tool_choice": tool_choice,
+            "tool_choice": tool_choice if isinstance(tool_choice, str) else tool_choice.name,
             "parallel_tool_calls": self.parallel_tool_calls,
         }
 
@@ -102,6 +104,8 @@ ToolMode = Literal["auto", "none", "required"]
 
 def schema_of(kind: FormatType, given: JsonSchema | None, param: str) -> dict[str, Any] | None:
     if kind != "json_schema":
+        if given and given.schema is not None:
+            raise RefusalError(f"{param} has a schema, so its type must be json_schema", param)
         return None if kind == "text" else {"type": "object"}
     if given is None or given.schema is None:
         raise RefusalError(f"{param} has no schema", param)
@@ -115,7 +119,7 @@ def templates_role(role: str) -> str:
 def templates_call(id: str, name: str, arguments: str, param: str) -> dict[str, Any]:
     """A chat template takes the arguments as an object, and not as its text."""
     try:
-        decoded = json.loads(arguments or "{}")
+        decoded = shallow(json.loads(arguments or "{}"), param)
     except (ValueError, RecursionError):
         raise RefusalError(f"the arguments of the call {id!r:.60} are not JSON", param) from None
     return {"id": id, "type": "function", "function": {"name": name, "arguments": decoded}}

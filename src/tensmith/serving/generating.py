@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 from starlette.requests import Request
@@ -13,10 +14,11 @@ from tensmith.base.resources import Closeable
 from tensmith.llm.logprobs import TokenLogprob
 from tensmith.llm.streams import Stream
 from tensmith.llm.tool_calls import ToolCall
-from tensmith.serving.errors import RefusalError
+from tensmith.serving.bodies import disconnection
+from tensmith.serving.errors import RefusalError, client_gone
 from tensmith.serving.metrics import Metrics
 
-Streams: TypeAlias = Callable[[], Iterator[Stream[str]]]
+Streams: TypeAlias = Callable[[], Iterator[Stream[str] | None]]  # None is a chance to give up
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class _Job:
         if update := await self._updates.get():
             return update
         if self.is_abandoned:
-            raise RefusalError("the client has gone", status=499)
+            raise client_gone()
         return self.future.result()
 
     def abandon(self) -> None:
@@ -92,8 +94,7 @@ class _Job:
             self._stream.close()  # which also ends a long prompt
 
     async def _watch(self, request: Request) -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
+        await disconnection(request)
         self.abandon()
 
     def _end(self) -> None:
@@ -106,7 +107,7 @@ class _Job:
             self._loop.call_soon_threadsafe(function, *arguments)
 
     def _run(self, streams: Streams) -> None:
-        for choice, stream in enumerate(streams()):
+        for choice, stream in enumerate(filter(None, takewhile(lambda _: not self.is_abandoned, streams()))):
             try:
                 with stream as self._stream:
                     self._follow(choice, stream)

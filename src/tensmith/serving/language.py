@@ -18,6 +18,7 @@ class ServedModel(LanguageModel):
     def __init__(self, engine: Engine, text: TextFormat, end_ids: frozenset[int]) -> None:
         super().__init__(engine, text, end_ids)
         text.escapes = self._always_parts_reasoning = True
+        text.most_tokens = engine.context_length
         self.turn_ends = end_ids | text.turn_ends
 
     def ids_of(self, prompt: str | list[int]) -> list[int]:

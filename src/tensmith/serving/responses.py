@@ -60,9 +60,8 @@ async def responses(request: Request) -> Response:
     body, model = await read_body(request, _Request), request.app.state.model
     if body.background:
         raise RefusalError("background needs state, and this server keeps none", "background")
-    tool_choice = body.tool_choice.name if isinstance(body.tool_choice, _Tool) else body.tool_choice
     wants_logprobs = "message.output_text.logprobs" in (body.include or ())
-    messages, options = _messages(body), body.chat_options(list(body.tools or ()), tool_choice)
+    messages, options = _messages(body), body.chat_options(list(body.tools or ()), body.tool_choice)
     options |= {
         "max_tokens": body.max_output_tokens,
         "logprobs": body.top_logprobs or (0 if wants_logprobs else None),

@@ -12,10 +12,17 @@ from tensmith.api import hub
 from tensmith.api.model import Model
 from tensmith.base.errors import InputError, ModelError, UnsupportedError
 from tensmith.llm.config import Config, read_json
+from tensmith.llm.text_format import refuse_if_far_too_long
 
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 _POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "lasttoken": "last"}
 _USUAL_LENGTH = 512
+_COUNT_FROM_TWO = (
+    "camembert",
+    "mpnet",
+    "roberta",
+    "xlm-roberta",
+)  # so no token has their first two positions
 
 
 class Companions:
@@ -31,7 +38,9 @@ class Companions:
             raise ModelError(f"'{path}' is malformed: {error}") from None
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
-        self.most_tokens = self._config("config.json").count("max_position_embeddings", _USUAL_LENGTH)
+        config = self._config("config.json")
+        unused = 2 if config.values.get("model_type") in _COUNT_FROM_TWO else 0
+        self.most_tokens = config.count("max_position_embeddings", _USUAL_LENGTH + unused) - unused
 
     def pooling(self) -> str:
         config = self._config("1_Pooling/config.json")
@@ -72,6 +81,8 @@ class SentenceModel:
 
     def ids_of(self, text: str | list[int]) -> list[int]:
         tokenizer, most = self._companions.tokenizer, self._companions.most_tokens
+        if isinstance(text, str):
+            refuse_if_far_too_long(tokenizer, text, most)
         ids: list[int] = tokenizer.encode(text).ids if isinstance(text, str) else text
         if not (text and ids):
             raise InputError("an input is empty")
