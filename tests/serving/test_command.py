@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -42,6 +43,16 @@ def test_sigterm_lets_a_running_request_finish(tmp_path_factory):
             "".join(chunk.choices[0].delta.content or "" for chunk in stream) == (reciter.TEXT * 300).lstrip()
         )
         process.wait()
+
+
+def test_a_second_ctrl_c_ends_it_at_once_and_quietly(tmp_path_factory):
+    with served(reciter.shared(tmp_path_factory)) as (process, client):
+        stream = client.chat.completions.create(**HI, n=128, stream=True, extra_body={"ignore_eos": True})
+        for _ in range(2):
+            process.send_signal(signal.SIGINT)
+            time.sleep(0.5)
+        process.wait(30)
+        stream.close()
 
 
 def test_other_machines_need_a_key(monkeypatch):

@@ -83,6 +83,10 @@ def serve(
         # Uvicorn raises its signal again once the requests have ended, which must not cut the closing short.
         for number in (signal.SIGINT, signal.SIGTERM):
             stack.callback(signal.signal, number, signal.signal(number, server.handle_exit))
+        # A second Ctrl-C cancels the requests, and uvicorn would print a traceback for each.
+        log = logging.getLogger("uvicorn.error")
+        log.addFilter(is_news := lambda _: not server.force_exit)
+        stack.callback(log.removeFilter, is_news)
         listener.listen()
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         click.echo(printable(f"Serving {name or source} at {url}"), err=True)
