@@ -23,6 +23,7 @@ from tests.llm.checkpoints import (
     write_checkpoint,
 )
 from tests.llm.oracle import Oracle, save_random_model
+from tests.llm.test_engine import assert_logits_are_the_same_in_any_company
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = "original_max_position_embeddings"
@@ -98,6 +99,10 @@ RELATIVES = {
     "smollm3": small_config(
         "smollm3", **NO_TOKENS, no_rope_layers=[1, 0], use_sliding_window=True, sliding_window=9
     ),
+    "mixtral": small_config("mixtral", num_local_experts=3, sliding_window=150),
+    "qwen3_moe": small_config(
+        "qwen3_moe", num_experts=40, num_experts_per_tok=3, moe_intermediate_size=72, mlp_only_layers=[0]
+    ),
     "olmo2": small_config("olmo2"),
     "granite": small_config(
         "granite",
@@ -144,9 +149,18 @@ def test_one_worker_matches_transformers(tmp_path, case):
 
 
 @pytest.mark.distributed
-@pytest.mark.parametrize("case", [*CASES, "gemma2", "olmo2", "gpt_neox"])
+@pytest.mark.parametrize("case", [*CASES, "gemma2", "mixtral", "olmo2", "gpt_neox"])
 def test_two_workers_match_transformers(tmp_path, case):
     check(written(tmp_path, case), workers=2)
+
+
+@pytest.mark.llm
+@pytest.mark.parametrize("options", [{}, {"weights": "int8"}, {"precision": "bf16"}], ids=str)
+def test_experts_stay_close_and_give_the_same_bits_in_any_company(tmp_path, options):
+    oracle, ids = Oracle(written(tmp_path, "qwen3_moe")), random_ids(40)
+    with closing(open_engine(tmp_path, **options)) as engine:
+        assert relative_error(engine.logits(ids), oracle.logits(ids)) < 0.06
+        assert_logits_are_the_same_in_any_company(engine)
 
 
 @pytest.mark.llm

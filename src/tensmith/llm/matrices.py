@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tensmith import lang
 from tensmith.lang.expressions import Expr
 from tensmith.llm.quantising import Quantiser, column_sizes
+from tensmith.ops.experts import by_expert
 from tensmith.ops.linear import linear
 
 
@@ -40,6 +41,12 @@ class Matrix:
         if self._bits is None:
             return lang.apply(linear, x, *self._parts, in_order=True)
         return lang.linear(self._restored(x), *self._parts, bits=self._bits, round_inputs=True)
+
+    def by_expert(self, x: Expr, chosen: Expr, experts: int) -> Expr:
+        """As `times`, for the rows of several experts end to end. `x` may lack columns of padding."""
+        if missing := self._inputs - x.shape[1]:
+            x = lang.pad(x, ((0, 0), (0, missing)))
+        return lang.apply(by_expert, x, chosen, *self._parts, experts=experts, bits=self._bits)
 
     def rows(self, ids: Expr) -> Expr:
         """float32 `[len(ids), inputs]`."""

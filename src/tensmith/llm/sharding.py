@@ -18,12 +18,13 @@ class Shard:
     sharers: tuple[int, ...]  # how many of `heads` use each of `groups`
     mlp: range
     vocabulary: range
+    expert_mlp: range
 
 
 def require_enough_to_share(settings: Settings, workers: int) -> None:
     counts = {
         "attention heads": settings.heads,
-        "MLP units": settings.mlp_width,
+        "MLP units": min(settings.mlp_width, _expert_width(settings)),
         "tokens": settings.vocabulary,
     }
     for what, count in counts.items():
@@ -40,13 +41,18 @@ def shards(settings: Settings, workers: int, block: int) -> list[Shard]:
         _split(settings.heads, workers, 1),
         _split(settings.mlp_width, workers, block),
         _split(settings.vocabulary, workers, block),
+        _split(_expert_width(settings), workers, block),
     )
     found = []
-    for rank, (heads, mlp, vocabulary) in enumerate(parts):
+    for rank, (heads, *others) in enumerate(parts):
         groups = range(heads[0] // sharing, heads[-1] // sharing + 1)
         sharers = tuple(sum(head // sharing == group for head in heads) for group in groups)
-        found.append(Shard(rank, workers, heads, groups, sharers, mlp, vocabulary))
+        found.append(Shard(rank, workers, heads, groups, sharers, *others))
     return found
+
+
+def _expert_width(settings: Settings) -> int:
+    return settings.experts.width if settings.experts else settings.mlp_width
 
 
 def _split(total: int, parts: int, block: int) -> list[range]:

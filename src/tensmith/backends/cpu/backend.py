@@ -11,6 +11,7 @@ from tensmith.backends.cpu.kernels.conv.direct import direct_kernel, is_direct
 from tensmith.backends.cpu.kernels.conv.winograd import ranked_forms, winograd_kernel
 from tensmith.backends.cpu.kernels.default import default_kernel, visit
 from tensmith.backends.cpu.kernels.gemm.blocking import gemm_kernel
+from tensmith.backends.cpu.kernels.quantised.experts import experts_kernel
 from tensmith.backends.cpu.kernels.quantised.linear import linear_kernel
 from tensmith.backends.cpu.kernels.quantised.packed_weights import tied_layouts
 from tensmith.backends.cpu.kernels.row_reduction import row_reduction_kernel
@@ -30,6 +31,7 @@ from tensmith.compiler.passes.low_precision_weights import keep_low_precision_we
 from tensmith.compiler.vm.program import Contents
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.nodes import Function
+from tensmith.ops.experts import expert_linear
 from tensmith.ops.linear import linear
 
 
@@ -54,7 +56,9 @@ class CpuBackend(Backend):
 
     def kernel(self, request: KernelRequest) -> CpuBuilder:
         kernel, group, product = CpuBuilder(request), request.group, request.group.product
-        if group.root.op is not None and group.root.op.kernel is not None:
+        if group.root.op is expert_linear:
+            experts_kernel(kernel)
+        elif group.root.op is not None and group.root.op.kernel is not None:
             group.root.op.kernel(kernel, node=group.root)
         elif group.in_place:
             visit(kernel, group.root.inputs[1].shape, overwrite_element)

@@ -17,10 +17,12 @@ _READERS: dict[str, Callable[[Config], Settings]] = {
     "llama": readers.llama,
     "ministral": readers.mistral,
     "mistral": readers.mistral,
+    "mixtral": readers.mixtral,
     "olmo2": readers.olmo2,
     "phi3": readers.phi3,
     "qwen2": readers.qwen2,
     "qwen3": readers.qwen3,
+    "qwen3_moe": readers.qwen3_moe,
     "smollm3": readers.smollm3,
 }
 

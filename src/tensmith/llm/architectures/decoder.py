@@ -68,7 +68,7 @@ class Decoder:
     ) -> None:
         self.settings, self.tensors, self._quantiser = settings, tensors, quantiser
         self._shards = shards(settings, workers, BLOCK)
-        self._shard = self._shards[rank]
+        self.shard = self._shards[rank]
         shapes = {
             "ids": ("tokens",),
             "positions": ("tokens",),  # in their sequences
@@ -84,7 +84,7 @@ class Decoder:
         self._inputs = {name: lang.var(name, shape, "int64") for name, shape in shapes.items()}
         self._ids, self.positions = self._inputs["ids"], self._inputs["positions"]
         self._tokens, self._wanted = self._ids.shape[0], self._inputs["wanted"].shape[0]
-        shape = ("capacity", len(self._shard.groups), 2, PAGE * settings.head_width)
+        shape = ("capacity", len(self.shard.groups), 2, PAGE * settings.head_width)
         self._caches = [lang.var(name, shape, cache_dtype) for name in cache_names(settings.layers)]
         self._updated: list[Expr] = []
         self._rotations: dict[Rope, tuple[Expr, Expr]] = {}
@@ -111,6 +111,11 @@ class Decoder:
         ends = itertools.accumulate(outputs.values(), initial=0)
         return [whole.outputs(range(*pair)) for pair in itertools.pairwise(ends)]
 
+    def matrix(self, stored: NDArray[Any], scale: NDArray[np.float32] | None = None) -> Matrix:
+        """`scale` is that of the norm before it, and may lack columns of padding."""
+        gain = None if scale is None else np.pad(scale, (0, stored.shape[1] - len(scale)))
+        return Matrix(stored, self._quantiser, gain)
+
     def layer_norm(self, x: Expr, name: str) -> tuple[Expr, NDArray[np.float32]]:
         """Also gives the norm's scale."""
         scale, bias = self.vector(f"{name}.weight"), self.vector(f"{name}.bias")
@@ -120,7 +125,7 @@ class Decoder:
         self, embedding: str, final_scale: NDArray[np.float32], head: str = "lm_head.weight"
     ) -> tuple[Matrix, Matrix]:
         """This worker's rows of the embedding and of the head, which are one matrix if they are tied."""
-        shape, part = (self.settings.vocabulary, self.settings.width), self._shard.vocabulary
+        shape, part = (self.settings.vocabulary, self.settings.width), self.shard.vocabulary
         names = [embedding, head]
         if self.settings.tied:  # either can stand for both. If both are there and differ, both are used
             names = [name for name in names if name in self.tensors] or [embedding]
@@ -132,16 +137,16 @@ class Decoder:
         return Matrix(first[part.start : part.stop], self._quantiser), output
 
     def embed(self, embedding: Matrix) -> Expr:
-        if self._shard.workers == 1:
+        if self.shard.workers == 1:
             return _scaled(embedding.rows(self._ids), self.settings.embedding_scale)
-        own = self._ids - self._shard.vocabulary.start
-        nearest = lang.clip(own, 0, len(self._shard.vocabulary) - 1)
+        own = self._ids - self.shard.vocabulary.start
+        nearest = lang.clip(own, 0, len(self.shard.vocabulary) - 1)
         rows = _scaled(embedding.rows(nearest), self.settings.embedding_scale)
         return lang.allreduce(lang.where((own == nearest)[:, None], rows, 0))
 
     def heads(self, x: Expr, q: Dense, k: Dense, v: Dense, scale: NDArray[np.float32] | None) -> list[Expr]:
         """This worker's queries, keys and values. `scale` is that of `x`'s norm."""
-        shard, width = self._shard, self.settings.head_width
+        shard, width = self.shard, self.settings.head_width
 
         def project(*parts: Dense) -> list[Expr]:
             biases = [part.bias for part in parts if part.bias is not None]
@@ -161,11 +166,11 @@ class Decoder:
 
     def norm_over_heads(self, x: Expr, scale: NDArray[np.float32]) -> Expr:
         """An RMS norm of each token's queries or keys, those on other workers included."""
-        scales, shard = scale.reshape(-1, 1, self.settings.head_width), self._shard
+        scales, shard = scale.reshape(-1, 1, self.settings.head_width), self.shard
         sharing = self.settings.heads // len(scales)
         own = shard.heads if sharing == 1 else shard.groups
         counted = np.array([each * sharing in shard.heads for each in own], np.float32)  # by one worker each
-        squares = self._over_workers((lang.square(x).sum(-1) * counted[:, None]).sum(1))
+        squares = self.over_workers((lang.square(x).sum(-1) * counted[:, None]).sum(1))
         inverse = 1 / lang.sqrt(squares / scale.size + self.settings.epsilon)
         return x * inverse[..., None] * scales[own.start : own.stop]
 
@@ -187,11 +192,11 @@ class Decoder:
 
     def attend(self, x: Expr, q: Expr, k: Expr, v: Expr, output: Dense, finish: Finish | None = None) -> Expr:
         """Add the next layer's attention to what is `still_wanted` of `x`."""
-        layer, width, heads = len(self._updated), self.settings.head_width, self._shard.heads
+        layer, width, heads = len(self._updated), self.settings.head_width, self.shard.heads
         new = lang.concatenate([k, v]).astype(self._caches[layer].dtype)
         self._updated.append(lang.apply(write_pages, self._caches[layer], new, self._inputs["slots"]))
         # Where a worker has only some of a group's query heads, idle ones make its groups equal.
-        sharers = self._shard.sharers
+        sharers = self.shard.sharers
         before, after = max(sharers) - sharers[0], max(sharers) - sharers[-1]
         if before or after:
             q = lang.pad(q, ((0, 0), (before, after), (0, 0), (0, 0)))
@@ -206,17 +211,17 @@ class Decoder:
     def expand(self, x: Expr, layer: Dense, scale: NDArray[np.float32] | None) -> Expr:
         """This worker's units of an MLP's first layer. `scale` is that of `x`'s norm."""
         # Equalising gains little here, and would keep the gate from sharing the rounding of `x`.
-        return self._apply(layer.outputs(self._shard.mlp), x, scale, equalised=False)
+        return self._apply(layer.outputs(self.shard.mlp), x, scale, equalised=False)
 
     def contract(self, x: Expr, hidden: Expr, layer: Dense, finish: Finish | None = None) -> Expr:
         """Add an MLP's second layer to `x`."""
-        return self._add(x, hidden, layer, self._shard.mlp, finish)
+        return self._add(x, hidden, layer, self.shard.mlp, finish)
 
     def logits(self, x: Expr, head: Matrix) -> Expr:
         own = _scaled(head.times(x), self.settings.logit_scale)
         if cap := self.settings.logit_cap:
             own = lang.tanh(own / cap) * cap
-        if self._shard.workers == 1:
+        if self.shard.workers == 1:
             return own
         parts = [shard.vocabulary for shard in self._shards]
         if missing := max(map(len, parts)) - own.shape[1]:
@@ -235,14 +240,14 @@ class Decoder:
 
     def _add(self, x: Expr, y: Expr, layer: Dense, inputs: range, finish: Finish | None) -> Expr:
         """The first worker adds the bias, and `x` too if it can, so that nothing follows the allreduce."""
-        weight, first = layer.weight[:, inputs.start : inputs.stop], self._shard.rank == 0
+        weight, first = layer.weight[:, inputs.start : inputs.stop], self.shard.rank == 0
         part = self._apply(Dense(weight, layer.bias if first else None), y)
         if finish:
-            return x + finish(self._over_workers(part))
-        return self._over_workers(part + x if first else part)
+            return x + finish(self.over_workers(part))
+        return self.over_workers(part + x if first else part)
 
-    def _over_workers(self, part: Expr) -> Expr:
-        return part if self._shard.workers == 1 else lang.allreduce(part)
+    def over_workers(self, part: Expr) -> Expr:
+        return part if self.shard.workers == 1 else lang.allreduce(part)
 
     def _refuse_unread(self) -> None:
         """A tensor in a layer that runs, such as a bias or a scale, is surely meant to change its answer."""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from tensmith import lang
 from tensmith.lang.expressions import Expr
 from tensmith.llm.architectures.decoder import Decoder, Finish
+from tensmith.llm.architectures.experts import add_experts
 
 PREFIX = "model."
 
@@ -17,7 +18,7 @@ def logits(model: Decoder) -> Expr:
     embedding, head = model.vocabulary("embed_tokens.weight", final_scale)
     x = model.embed(embedding)
     for layer in range(settings.layers):
-        x = _mlp(model, _attention(model, x, layer), f"layers.{layer}")
+        x = _mlp(model, _attention(model, x, layer), layer)
     return model.logits(_norm(model, x, final_scale), head)
 
 
@@ -39,10 +40,12 @@ def _attention(model: Decoder, x: Expr, index: int) -> Expr:
     return model.attend(x, model.rotate(q, index), model.rotate(k, index), v, output, finish)
 
 
-def _mlp(model: Decoder, x: Expr, layer: str) -> Expr:
-    settings = model.settings
+def _mlp(model: Decoder, x: Expr, index: int) -> Expr:
+    settings, layer = model.settings, f"layers.{index}"
     norm = "post_attention_layernorm" if settings.norms == "before" else "pre_feedforward_layernorm"
     normed, scale = _before(model, x, f"{layer}.{norm}")
+    if settings.experts and index in settings.experts.layers:
+        return add_experts(model, x, normed, scale, layer)
     sizes = dict.fromkeys(("gate_proj", "up_proj"), settings.mlp_width)
     gate, up = (
         model.expand(normed, each, scale) for each in model.projections(f"{layer}.mlp", sizes, "gate_up_proj")

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from tensmith.llm.architectures.rope import read_rope
-from tensmith.llm.architectures.settings import Settings
+from tensmith.llm.architectures.settings import Experts, Settings
 from tensmith.llm.config import Config
 
 _MOST_LAYERS = 4096
 _WIDEST_HEAD = 4096
+_MOST_EXPERTS = 4096
 _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_fast": "gelu_tanh",
@@ -53,6 +54,42 @@ def mistral(config: Config) -> Settings:
     config.refuse("attention_bias", False)
     config.refuse("mlp_bias", False)
     return _with_windows(config, settings, _window(config, 4096), lambda layer: True)
+
+
+def mixtral(config: Config) -> Settings:
+    settings = mistral(config.with_defaults(rms_norm_eps=1e-5, rope_theta=1e6, sliding_window=None))
+    count, chosen = _expert_counts(config, 8, 2)
+    return replace(
+        settings, experts=Experts(count, chosen, settings.mlp_width, True, tuple(range(settings.layers)))
+    )
+
+
+def qwen3_moe(config: Config) -> Settings:
+    settings = _llama_family(
+        config,
+        vocab_size=151936,
+        hidden_size=2048,
+        intermediate_size=6144,
+        num_hidden_layers=24,
+        num_key_value_heads=4,
+        max_position_embeddings=32768,
+    )
+    window = _window(config, 4096) if config.flag("use_sliding_window", False) else None
+    step, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
+    if not isinstance(dense, list):
+        raise config.malformed("mlp_only_layers", "a list")
+    experts = Experts(
+        *_expert_counts(config, 128, 8),
+        config.count("moe_intermediate_size", 768),
+        config.flag("norm_topk_prob", False),
+        tuple(layer for layer in range(step - 1, settings.layers, step) if layer not in dense),
+    )
+    return replace(
+        _with_windows(config, settings, window, lambda layer: True),
+        biased=_attention_biases(config),
+        query_key_norms="each head",
+        experts=experts,
+    )
 
 
 def qwen2(config: Config) -> Settings:
@@ -276,6 +313,11 @@ def _gemma(config: Config, period: int, **differences: Any) -> Settings:
         norm_offset=1,
         embedding_scale=settings.width**0.5,
     )
+
+
+def _expert_counts(config: Config, usual: int, usually_chosen: int) -> tuple[int, int]:
+    count = config.count("num_local_experts", config.count("num_experts", usual), most=_MOST_EXPERTS)
+    return count, config.count("num_experts_per_tok", usually_chosen, most=count)
 
 
 def _attention_biases(config: Config) -> tuple[str, ...]:

@@ -7,6 +7,15 @@ from tensmith.llm.architectures.rope import Rope
 
 
 @dataclass(frozen=True)
+class Experts:
+    count: int
+    chosen: int  # by each token
+    width: int  # of each one's MLP
+    normalises: bool  # the shares of those chosen are scaled to add up to 1
+    layers: tuple[int, ...]  # that have them in place of an MLP
+
+
+@dataclass(frozen=True)
 class Settings:
     """All that decides a model's answers, besides its tensors. Its `repr` is part of the cache's key."""
 
@@ -36,6 +45,7 @@ class Settings:
     logit_scale: float = 1
     score_cap: float | None = None  # x becomes cap * tanh(x / cap)
     logit_cap: float | None = None
+    experts: Experts | None = None
 
     @property
     def longest_short(self) -> int | None:

@@ -7,6 +7,7 @@ from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.ir.expr.dots import BFLOAT16_PAIRS, BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, Dot
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
+from tensmith.ops.experts import expert_linear
 from tensmith.ops.linear import Coding, decode_blocks, fills_words, linear
 from tensmith.ops.movement import transpose
 from tensmith.ops.precision import convert
@@ -19,17 +20,21 @@ def prepare_linear(graph: Graph, target: Target) -> Graph:
     weights = find_weights(graph)
 
     def rule(node: Node, original: Node) -> Node | None:
-        if node.op is not linear:
+        if node.op is not linear and node.op is not expert_linear:
             return None
         (x, weight, *blocks), coding = node.inputs, node.attributes.get("coding")
-        if original in weights or not weights.issuperset(original.inputs[1:]) or not fills_words(node):
+        if node.op is linear and (
+            original in weights or not weights.issuperset(original.inputs[1:]) or not fills_words(node)
+        ):
             matrix = decode_blocks(weight, *blocks, coding=coding) if coding else convert(weight, float32)
             return any_matmul(x, transpose(matrix, order=(1, 0)))
         if coding and coding.rounds and (dot := integer_dot(coding, target)):
             rounded = round_blocks(x, rounding=Rounding.suiting(coding, dot))
-            return linear(*node.inputs, rounded, coding=coding, dot=dot)
+            return node.op(*node.inputs, rounded, **{**node.attributes, "dot": dot})
         if weight.dtype is bfloat16 and isa_of(target).rounds_to_bfloat16:
-            return linear(convert(x, bfloat16), weight, **{**node.attributes, "dot": BFLOAT16_PAIRS})
+            return node.op(
+                convert(x, bfloat16), *node.inputs[1:], **{**node.attributes, "dot": BFLOAT16_PAIRS}
+            )
         return None
 
     return rewrite(graph, rule)

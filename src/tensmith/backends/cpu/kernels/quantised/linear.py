@@ -26,10 +26,10 @@ MC_TILES = 24  # enough to pay for unpacking a KC block
 
 def linear_kernel(kernel: CpuBuilder) -> None:
     assert kernel.group.product is not None
-    _Linear(kernel, kernel.group.product).emit()
+    LinearTemplate(kernel, kernel.group.product).emit()
 
 
-class _Linear:
+class LinearTemplate:
     def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         self.kernel, self.b, self.node = kernel, kernel.b, node
         self.rows, self.columns = product(node.shape[:-1]), node.shape[-1]
@@ -53,13 +53,16 @@ class _Linear:
                 self._warm_up(panel)
             started.value = Const(True, boolean)
             first_tile, tile_count = self.mc_blocks.part(b, mc_block)
-            height = min(GEMV_SUMS, self.rows) if isinstance(self.rows, int) else GEMV_SUMS
-            few = GEMV_SUMS * (1 if panel.coding else 2)  # floats are cheap enough to decode twice
-            gemm = partial(self._gemm, panel, first_tile, tile_count)
-            several = partial(self._by_rows, few, partial(self._gemv, panel, height), gemm)
-            self._by_rows(1, partial(self._gemv, panel, 1), several)
+            self._multiply(panel, first_tile, tile_count)
             rows = self.tiles.span(b, first_tile, tile_count)
             finish_tile(kernel, self, self.tile, 0, rows, number, self.held)
+
+    def _multiply(self, panel: Panel, first_tile: Size, tile_count: Size) -> None:
+        height = min(GEMV_SUMS, self.rows) if isinstance(self.rows, int) else GEMV_SUMS
+        few = GEMV_SUMS * (1 if panel.coding else 2)  # floats are cheap enough to decode twice
+        gemm = partial(self._gemm, panel, first_tile, tile_count)
+        several = partial(self._by_rows, few, partial(self._gemv, panel, height), gemm)
+        self._by_rows(1, partial(self._gemv, panel, 1), several)
 
     def _warm_up(self, panel: Panel) -> None:
         """The first row may be in another core's cache. Met one by one, its misses would outlast a task."""
