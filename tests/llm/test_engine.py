@@ -285,6 +285,12 @@ def test_bad_options_are_refused(folder, options, message):
         open_engine(folder, **options)
 
 
+def test_the_cache_keeps_to_its_budget_over_all_workers(folder):
+    with ThreadSession(2) as session, closing(open_engine(folder, workers=session, cache_mb=3)) as engine:
+        sizes = session.call(lambda cache: sum(x.nbytes for x in cache._layers), engine._backend._cache)
+        assert 2.9e6 < sizes.value(0) + sizes.value(1) <= 3e6
+
+
 def test_a_token_streams_every_weight_but_the_embedding(reference):
     streamed = sum(each.nbytes for name, each in random_tensors(CONFIG).items() if "embed" not in name)
     assert streamed <= reference.weight_bytes < 1.25 * streamed  # narrow matrices are padded

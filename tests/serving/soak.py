@@ -31,7 +31,9 @@ BODIES = [
 
 def ask(port, body, habit="finishes"):
     with closing(HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
+        connection.request(
+            "POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"}
+        )
         if habit == "leaves at once":
             return None
         response = connection.getresponse()
@@ -43,7 +45,9 @@ def ask(port, body, habit="finishes"):
 
 
 def megabytes(process):
-    return int(re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]) * 1024 // 10**6
+    return (
+        int(re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]) * 1024 // 10**6
+    )
 
 
 def main():
@@ -52,7 +56,9 @@ def main():
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--cache-mb", default="50", help="so little that streams must wait and be pre-empted")
     options = parser.parse_args()
-    with served("HuggingFaceTB/SmolLM2-135M-Instruct", "--weights=int8", f"--cache-mb={options.cache_mb}") as both:
+    with served(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "--weights=int8", f"--cache-mb={options.cache_mb}"
+    ) as both:
         process, client = both
         port = client.base_url.port
         alone, before = [ask(port, body) for body in BODIES], megabytes(process)
@@ -63,12 +69,16 @@ def main():
             while time.monotonic() < deadline:
                 number = rng.randrange(len(BODIES))
                 habit = rng.choice(["finishes"] * 5 + ["leaves", "leaves at once", "stalls"])
-                outcomes[habit if ask(port, BODIES[number], habit) in (None, alone[number]) else "differs"] += 1
+                outcomes[
+                    habit if ask(port, BODIES[number], habit) in (None, alone[number]) else "differs"
+                ] += 1
             return outcomes
 
         with ThreadPoolExecutor(options.clients) as pool:
             outcomes = sum(pool.map(user, range(options.clients)), Counter())
-        eventually(lambda: not metric(client, "requests_running") + metric(client, 'cache_pages{state="held"}'))
+        eventually(
+            lambda: not metric(client, "requests_running") + metric(client, 'cache_pages{state="held"}')
+        )
         print(f"{dict(outcomes)}; no page is held; {before} MB before and {megabytes(process)} MB after")
     return outcomes["differs"] > 0
 

@@ -21,8 +21,8 @@ from tests.serving.servers import HI, client_of
 
 
 @contextmanager
-def served(source):
-    command = [sys.executable, "-m", "tensmith", "serve", str(source), "--port", "0", "--name", "m"]
+def served(source, *options):
+    command = [sys.executable, "-m", "tensmith", "serve", str(source), "--port", "0", "--name", "m", *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = next(line for line in process.stderr if line.startswith("Serving m at http://127.0.0.1:"))

@@ -24,7 +24,7 @@ from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
 from tensmith.llm.sampling import Chooser
 from tensmith.llm.scheduler import Scheduler
-from tensmith.llm.sharding import require_enough_to_share
+from tensmith.llm.sharding import require_enough_to_share, shards
 from tensmith.runtime.cpu.pool import checked_threads
 from tensmith.runtime.pages import PAGE
 
@@ -55,7 +55,9 @@ def open_engine(
         workers = checked_count(workers, "workers, unless it is a session,", 1)
     checkpoint, variant = Checkpoint(folder, adapter), Variant(weights, precision)
     settings = checkpoint.settings
-    capacity, most_idle = _pages(settings, variant, cache_mb)
+    count = workers if isinstance(workers, int) else workers.num_workers
+    require_enough_to_share(settings, count)
+    capacity, most_idle = _pages(settings, variant, count, cache_mb)
     if workers == 1:
         digest = checkpoint.digest()
         model = open_program(checkpoint, digest, variant, threads, watch)
@@ -64,15 +66,15 @@ def open_engine(
         return Engine(settings, InProcess(model, capacity), capacity, most_idle)
     from tensmith.llm.workers import OnWorkers  # one worker starts sooner without sessions
 
-    require_enough_to_share(settings, workers if isinstance(workers, int) else workers.num_workers)
     return Engine(
         settings, OnWorkers(checkpoint, variant, workers, threads, watch, capacity), capacity, most_idle
     )
 
 
-def _pages(settings: Settings, variant: Variant, cache_mb: int | None) -> tuple[int, int]:
+def _pages(settings: Settings, variant: Variant, workers: int, cache_mb: int | None) -> tuple[int, int]:
     """How many the cache has, and how many of those it keeps for prompts that may come again."""
-    elements = settings.layers * settings.groups * 2 * PAGE * settings.head_width
+    groups = sum(len(shard.groups) for shard in shards(settings, workers, 1))  # some may be on two workers
+    elements = settings.layers * groups * 2 * PAGE * settings.head_width
     size = elements * np.dtype(variant.cache_dtype).itemsize
     if cache_mb is not None:
         capacity = checked_count(cache_mb, "cache_mb", -(-size // 10**6)) * 10**6 // size
