@@ -81,7 +81,7 @@ TIMM = {
     "test_byobnet": {},
     "mobilenetv3_small_050": {},
     "mobilevit_xxs": {},
-    "poolformer_s12": {"layers": (1, 1, 1, 1)},
+    "poolformer_s12": {},
     "mixer_s32_224": {"img_size": 64},
 }
 
