@@ -73,7 +73,7 @@ def load_llama_cpp(file: Path, work: Work, threads: int, flash_attention: bool) 
         c.llama_model_load_from_file(bytes(file), c.llama_model_default_params()),
         c.llama_context_default_params(),
     )
-    settings.n_ctx, settings.n_seq_max, settings.no_perf = work.tokens, work.users, True
+    settings.n_ctx, settings.n_seq_max, settings.no_perf = 256 * work.users, work.users, True
     settings.n_threads = settings.n_threads_batch = threads
     settings.flash_attn_type = (
         c.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash_attention else c.LLAMA_FLASH_ATTN_TYPE_DISABLED

@@ -28,6 +28,13 @@ class Sequence:
         self.answered_at = 0.0  # when it last stopped asking
         self.result: Any = None
 
+    def next_chunk(self, room: int) -> Chunk:
+        """A prompt's chunks are as even as they can be. A last id needs no `room`."""
+        start, left = self.computed, len(self.ids) - self.computed
+        count = 1 if left == 1 else min(-(left // (-left // CHUNK_TOKENS)), room)
+        rows = max(start + count - max(self.scored, start), 0) if self.scores_all else int(count == left)
+        return Chunk(self.ids[start : start + count], start, self.table, rows, self.is_long)
+
 
 class Batcher:
     """Earlier sequences come first. It is for one thread at a time, but `ended` is for any."""
@@ -52,30 +59,21 @@ class Batcher:
         batch: dict[Sequence, Chunk] = {}
         room, self.lacks_pages = CHUNK_TOKENS, False
         for sequence in [each for each in self.sequences if each in asking]:
+            is_decoding = sequence.table and sequence.computed == len(sequence.ids) - 1
             if self._should_start_again(sequence):
                 self.preempt(sequence)
-            is_decoding = sequence.table and sequence.computed == len(sequence.ids) - 1
+            elif is_decoding and sequence.computed < len(sequence.table) * PAGE:
+                batch[sequence] = sequence.next_chunk(room)
+                continue
             if not is_decoding and (not room or self._is_about_to_be_shared(sequence, batch)):
                 continue
             if not (sequence.table or self.lacks_pages):
                 self._admit(sequence)
             if not (sequence.table and self._grow(sequence)):
                 self.lacks_pages = True
-                continue
-            left = len(sequence.ids) - sequence.computed
-            if (
-                count := 1 if left == 1 else min(-(left // (-left // CHUNK_TOKENS)), room)
-            ):  # as even as can be
-                room -= count * (left > 1)
-                start = sequence.computed
-                rows = (
-                    max(start + count - max(sequence.scored, start), 0)
-                    if sequence.scores_all
-                    else int(count == left)
-                )
-                batch[sequence] = Chunk(
-                    sequence.ids[start : start + count], start, sequence.table, rows, sequence.is_long
-                )
+            elif (chunk := sequence.next_chunk(room)).ids:
+                batch[sequence] = chunk
+                room -= 0 if is_decoding and len(chunk.ids) == 1 else min(len(chunk.ids), room)
         return batch
 
     def advance(self, sequence: Sequence, count: int) -> None:

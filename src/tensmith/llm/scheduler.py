@@ -85,9 +85,9 @@ class Scheduler:
             me = threading.get_ident()
             return all(each in self._asking or each.has_ended or each.thread == me for each in sequences)
 
-        self._asked.wait_for(
-            lambda: all_ask(self._served), min(self._step_seconds * _LINGERING, _LONGEST_LINGER)
-        )
+        if not self._asking.issuperset(self._served):
+            linger = min(self._step_seconds * _LINGERING, _LONGEST_LINGER)
+            self._asked.wait_for(lambda: all_ask(self._served), linger)
         self._served = []
         if self.is_closed:
             raise ClosedError("the model is closed")

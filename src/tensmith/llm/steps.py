@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +13,11 @@ from tensmith.base.os import zeroed_pages
 from tensmith.base.resources import Resource
 from tensmith.runtime.pages import PAGE, SEGMENT, TILE_TOKENS
 
+_LISTS = ("ids", "positions", "is_long", "slots", "wanted", "pages", "tiles", "spans")
 _FEW_CHUNKS = 16  # with fewer, a token that is decoded shares its segments among threads
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """A sequence's next `ids`, after `past` earlier ones. Logits are wanted at its last `rows` positions."""
 
     ids: Sequence[int]
@@ -34,19 +33,17 @@ def cache_names(layers: int) -> list[str]:
 
 def feeds_of(chunks: Sequence[Chunk]) -> dict[str, NDArray[Any]]:
     """All but the caches. `Decoder` says what each is."""
-    lists: dict[str, list[Any]] = {
-        name: [] for name in ("ids", "positions", "is_long", "slots", "wanted", "pages", "tiles", "spans")
-    }
-    ids, tiles, spans, states = lists["ids"], lists["tiles"], lists["spans"], 0
+    ids, places, is_long, slots, wanted, pages, tiles, spans = lists = [list[Any]() for _ in _LISTS]
+    states = 0
     for chunk in chunks:
-        first, table, count = len(ids), len(lists["pages"]), len(chunk.ids)
+        first, table, count = len(ids), len(pages), len(chunk.ids)
         positions = range(chunk.past, chunk.past + count)
         ids += chunk.ids
-        lists["positions"] += positions
-        lists["is_long"] += [chunk.is_long] * count
-        lists["slots"] += [chunk.pages[at // PAGE] * PAGE + at % PAGE for at in positions]
-        lists["wanted"] += range(first + count - chunk.rows, first + count)
-        lists["pages"] += chunk.pages[: positions[-1] // PAGE + 1]
+        places += positions
+        is_long += [chunk.is_long] * count
+        slots += [chunk.pages[at // PAGE] * PAGE + at % PAGE for at in positions]
+        wanted += range(first + count - chunk.rows, first + count)
+        pages += chunk.pages[: positions[-1] // PAGE + 1]
         if count == 1 and len(chunks) < _FEW_CHUNKS:
             segments = range(chunk.past // SEGMENT + 1)
             tiles += [(first, 1, chunk.past, table, each, each + 1, states + each) for each in segments]
@@ -60,7 +57,7 @@ def feeds_of(chunks: Sequence[Chunk]) -> dict[str, NDArray[Any]]:
         spans += range(states, states + count)
         states += count
     spans.append(states)
-    feeds = {name: np.array(values, np.int64) for name, values in lists.items()}
+    feeds = {name: np.array(values, np.int64) for name, values in zip(_LISTS, lists)}
     return feeds | {"states": np.empty((states, 0), np.int64)}
 
 

@@ -160,7 +160,7 @@ def _burst(
                 decision[:], refusal = (0, True), _detached(error)
         worker.broadcast(decision, decision)
         token, late = decision.tolist()
-        chunk = replace(chunk, ids=[token], past=len(history))
+        chunk = chunk._replace(ids=[token], past=len(history))
         history.append(token)
         if late or request.is_met(history):
             return refusal or history[known:]

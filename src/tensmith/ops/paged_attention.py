@@ -41,14 +41,18 @@ def write_pages(kernel: Loops, node: Node) -> None:
     assert kernel.in_place
     b, (_, new, slots) = kernel.b, node.inputs
     _, groups, tokens, width = new.shape
-    with kernel.task_loop(groups) as group, b.loop(tokens, "token") as token:
-        slot = b.index(kernel.array(slots)[token], "slot")
-        page = kernel.output.shifted((slot // PAGE * groups + group) * 2 * PAGE * width)
-        with b.loop(width, "k") as k:
-            page[k * PAGE + slot % PAGE] = kernel.array(new)[(group * tokens + token) * width + k]
-        with b.loop(width, "k") as k:
-            value = kernel.array(new)[((groups + group) * tokens + token) * width + k]
-            page[(PAGE + slot % PAGE) * width + k] = value
+    with kernel.task_loop(groups * 2) as task, b.loop(tokens, "token") as token:
+        (group, is_value), slot = unflatten(task, (groups, 2)), b.index(kernel.array(slots)[token], "slot")
+        page = kernel.output.shifted((slot // PAGE * groups * 2 + task) * PAGE * width)
+        source = kernel.array(new).shifted(((is_value * groups + group) * tokens + token) * width)
+        with b.if_(equal(is_value, 1)), b.loop(width, "k") as k:
+            page[slot % PAGE * width + k] = source[k]
+        with b.else_():
+            column = page.shifted(slot % PAGE)
+            with b.if_(equal(token, 0) | equal(slot % _LINE, 0)), b.loop(width, "k") as k:
+                b.prefetch(column.address(k * PAGE), 1)  # stores alone would miss one at a time
+            with b.loop(width, "k") as k:
+                column[k * PAGE] = source[k]
 
 
 def _padded(width: int) -> int:
@@ -138,7 +142,7 @@ class _Attention:
     def emit(self) -> None:
         kernel, b, (q, _, pages, tiles, _) = self._kernel, self._b, self._node.inputs
         with kernel.task_loop(tiles.shape[0] * self._groups) as task:
-            number, self._group = unflatten(task, (tiles.shape[0], self._groups))
+            self._group, number = unflatten(task, (self._groups, tiles.shape[0]))
             fields = kernel.array(tiles).shifted(number * len(Tile))
             self._tile = tile = {field: b.index(fields[field.value], field.name.lower()) for field in Tile}
             self._table, rows = (
@@ -182,7 +186,7 @@ class _Attention:
                 left, sums = (self._queries.shifted(top * width), width), (self._scores.shifted(at), SEGMENT)
                 self._product(height, left, (page, PAGE), width, sums, False, ahead)
             with b.loop(count, "row") as row:
-                self._softmax(row, position + (top + row) // self._sharing - start)
+                self._softmax(row, keys, position + (top + row) // self._sharing - start)
             with self._each_page(segment, keys) as (at, page):
                 following = b.index(minimum(start + at + PAGE, seen - 1) // PAGE, "following")
                 left, right = (self._scores.shifted(at), SEGMENT), (page.shifted(PAGE * width), width)
@@ -207,7 +211,7 @@ class _Attention:
         with self._b.loop(ceil_div(keys, PAGE), "nth") as nth:
             yield nth * PAGE, self._page(segment * (SEGMENT // PAGE) + nth)
 
-    def _softmax(self, row: Size, own_key: Size) -> None:
+    def _softmax(self, row: Size, keys: Size, own_key: Size) -> None:
         """Turn a row's scores into weights. Those of keys that it does not see may be anything until then."""
         b, attributes, state = self._b, self._node.attributes, self._fresh_state(row)
         scores, last = self._scores.shifted(row * SEGMENT), b.let(cast(expr(own_key), int32))
@@ -215,7 +219,7 @@ class _Attention:
             b.cell(Const(_LOWEST, float32, _LINE), "peaks"),
             b.cell(Const(0, float32, _LINE), "totals"),
         )
-        with b.loop(SEGMENT // _LINE, "line") as line:
+        with b.loop(ceil_div(keys, _LINE), "line") as line:
             logits = scores.load(line * _LINE, _LINE) * attributes["scale"]
             if cap := attributes["cap"]:
                 logits = primitive("tanh", logits / cap) * cap
@@ -228,7 +232,7 @@ class _Attention:
             scores.store(line * _LINE, logits := b.let(select(sees, logits, -math.inf)))
             peaks.value = larger(peaks.value, logits)
         state.sums[state.peak] = peak = b.let(across_lanes("fmax", peaks.value))
-        with b.loop(SEGMENT // _LINE, "line") as line:
+        with b.loop(ceil_div(keys, _LINE), "line") as line:
             scores.store(line * _LINE, weights := b.let(_weight(scores.load(line * _LINE, _LINE) - peak)))
             totals.value += weights
         state.sums[state.total] = across_lanes("sum", totals.value)

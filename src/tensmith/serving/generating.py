@@ -20,6 +20,9 @@ from tensmith.serving.metrics import Metrics
 
 Streams: TypeAlias = Callable[[], Iterator[Stream[str] | None]]  # None is a chance to give up
 
+# Sending takes cores from the model, so a reply pauses this long between chunks for each other request.
+_PAUSE_SECONDS, _LONGEST_PAUSE = 0.006, 0.05
+
 
 @dataclass(frozen=True)
 class Update:
@@ -47,7 +50,7 @@ class Generator(Closeable):
             raise RefusalError(
                 f"the queue is full, with {self._room} requests", status=429, code="queue_full"
             )
-        self._jobs.add(job := _Job(self._pool, request, streams, self._metrics, self._jobs.discard))
+        self._jobs.add(job := _Job(self._pool, request, streams, self._metrics, self._jobs))
         first = await job.next()
 
         async def updates(update: Update | None) -> AsyncIterator[Update]:
@@ -70,9 +73,9 @@ class _Job:
         request: Request,
         streams: Streams,
         metrics: Metrics,
-        on_end: Callable[["_Job"], None],
+        jobs: set["_Job"],
     ) -> None:
-        self.is_abandoned, self._metrics, self._on_end = False, metrics, on_end
+        self.is_abandoned, self._metrics, self._jobs = False, metrics, jobs
         self._loop, self._arrival = asyncio.get_running_loop(), time.monotonic()
         self._updates: asyncio.Queue[Update | None] = asyncio.Queue()
         self._stream: Stream[str] | None = None
@@ -100,7 +103,7 @@ class _Job:
     def _end(self) -> None:
         self._watcher.cancel()
         self._updates.put_nowait(None)
-        self._on_end(self)
+        self._jobs.discard(self)
 
     def _tell(self, function: Callable[..., object], *arguments: Any) -> None:
         if not self._loop.is_closed():
@@ -122,16 +125,20 @@ class _Job:
     def _follow(self, choice: int, stream: Stream[str]) -> None:
         """Token by token, since reasoning and calls give no items, and a client may leave during them."""
         thought = calls = scored = 0
-        ended = None
+        content, ended, due = "", None, 0.0
         while not (ended or self.is_abandoned):
             is_first = choice == stream.generated_tokens == 0
             try:
-                content = stream._advance() or ""
+                content += stream._advance() or ""
             except StopIteration:
-                content, ended = "", stream
+                ended = stream
+            now = time.monotonic()
             if is_first and stream.generated_tokens:
-                self._metrics.first_token.observe(time.monotonic() - self._arrival)
+                self._metrics.first_token.observe(now - self._arrival)
+            if now < due and not ended:
+                continue
             news = stream.reasoning[thought:], stream.tool_calls[calls:], stream.logprobs[scored:]
             thought, calls, scored = map(len, (stream.reasoning, stream.tool_calls, stream.logprobs))
             if content or any(news) or ended:
                 self._tell(self._updates.put_nowait, Update(choice, content, *news, ended))
+                content, due = "", now + min((len(self._jobs) - 1) * _PAUSE_SECONDS, _LONGEST_PAUSE)

@@ -14,6 +14,7 @@ from tensmith.backends.cpu.kernels.gemm.blocking import finish_tile
 from tensmith.backends.cpu.kernels.quantised.microkernels import GEMV_SUMS, KcBlock, microkernel_for
 from tensmith.backends.cpu.kernels.quantised.packed_weights import Panel, layouts_of
 from tensmith.base.dtypes import boolean, float32, uint8
+from tensmith.ir.expr.dots import MIXED_BYTES, SIGNED_BYTES
 from tensmith.ir.expr.index import Index, unflatten
 from tensmith.ir.expr.scalar import Const, less
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum, product
@@ -59,7 +60,9 @@ class LinearTemplate:
 
     def _multiply(self, panel: Panel, first_tile: Size, tile_count: Size) -> None:
         height = min(GEMV_SUMS, self.rows) if isinstance(self.rows, int) else GEMV_SUMS
-        few = GEMV_SUMS * (1 if panel.coding else 2)  # floats are cheap enough to decode twice
+        # Some weights are cheap enough to decode again for each pass, and memory then stays busy throughout.
+        passes = 3 if self.microkernel.dot in (MIXED_BYTES, SIGNED_BYTES) else 1 if panel.coding else 2
+        few = GEMV_SUMS * passes
         gemm = partial(self._gemm, panel, first_tile, tile_count)
         several = partial(self._by_rows, few, partial(self._gemv, panel, height), gemm)
         self._by_rows(1, partial(self._gemv, panel, 1), several)
