@@ -20,12 +20,12 @@ from tensmith.base.dtypes import float32, int32
 from tensmith.ir.expr.formula import Tensor
 from tensmith.ir.expr.index import unflatten
 from tensmith.ir.expr.scalar import Const, Expr, cast, equal, expr, fma, iota, larger, primitive, select
-from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum
+from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum, variable
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.types import TensorType
 from tensmith.ir.loop.builder import Array, Builder
-from tensmith.ir.schedule.lanes import across_lanes
+from tensmith.ir.schedule.lanes import across_lanes, vector_loop
 from tensmith.ops.routine import Loops, routine
 from tensmith.runtime.pages import PAGE, SEGMENT, TILE_TOKENS, Tile
 
@@ -45,14 +45,21 @@ def write_pages(kernel: Loops, node: Node) -> None:
         (group, is_value), slot = unflatten(task, (groups, 2)), b.index(kernel.array(slots)[token], "slot")
         page = kernel.output.shifted((slot // PAGE * groups * 2 + task) * PAGE * width)
         source = kernel.array(new).shifted(((is_value * groups + group) * tokens + token) * width)
-        with b.if_(equal(is_value, 1)), b.loop(width, "k") as k:
-            page[slot % PAGE * width + k] = source[k]
+        with b.if_(equal(is_value, 1)):
+            _copy(b, source, page.shifted(slot % PAGE * width), width)
         with b.else_():
             column = page.shifted(slot % PAGE)
             with b.if_(equal(token, 0) | equal(slot % _LINE, 0)), b.loop(width, "k") as k:
                 b.prefetch(column.address(k * PAGE), 1)  # stores alone would miss one at a time
-            with b.loop(width, "k") as k:
-                column[k * PAGE] = source[k]
+            run = math.gcd(*static_shape((width, 8)))
+            with b.loop(width // run, "run") as number:
+                for k in (number * run + at for at in range(run)):
+                    column[k * PAGE] = source[k]
+
+
+def _copy(b: Builder, source: Array, target: Array, count: Size) -> None:
+    k = variable("k", count)
+    vector_loop(b, k, count, _LINE, lambda lanes: lanes.store(target, k, lanes.load(source, k)))
 
 
 def _padded(width: int) -> int:
@@ -149,10 +156,10 @@ class _Attention:
                 kernel.array(pages).shifted(tile[Tile.TABLE]),
                 tile[Tile.TOKENS] * self._sharing,
             )
-            with b.loop(rows + _TALLEST, "row") as row, b.loop(self._width, "k") as k:
+            with b.loop(rows + _TALLEST, "row") as row:
                 token, head = self._place(b.index(minimum(row, rows - 1), "own"))  # the last fills the gap
                 at = (head * q.shape[1] + tile[Tile.FIRST_TOKEN] + token) * self._width
-                self._queries[row * self._width + k] = kernel.array(q)[at + k]
+                _copy(b, kernel.array(q).shifted(at), self._queries.shifted(row * self._width), self._width)
             with b.loop(rows, "row") as row:
                 self._state(row).clear()
             with b.if_(equal(tile[Tile.TOKENS], 1)):
