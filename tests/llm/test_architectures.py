@@ -149,7 +149,7 @@ def test_one_worker_matches_transformers(tmp_path, case):
 
 
 @pytest.mark.distributed
-@pytest.mark.parametrize("case", [*CASES, "gemma2", "mixtral", "olmo2", "gpt_neox"])
+@pytest.mark.parametrize("case", [*CASES, *RELATIVES])
 def test_two_workers_match_transformers(tmp_path, case):
     check(written(tmp_path, case), workers=2)
 

@@ -31,7 +31,7 @@ def logits(model: Decoder) -> Expr:
         source = model.still_wanted(before) if settings.parallel else x
         normed, scale = model.layer_norm(source, f"{layer}.post_attention_layernorm")
         hidden = model.expand(normed, model.dense(f"{layer}.mlp.dense_h_to_4h", mlp_width, width), scale)
-        x = model.contract(
-            x, model.activate(hidden), model.dense(f"{layer}.mlp.dense_4h_to_h", width, mlp_width)
-        )
+        down = model.dense(f"{layer}.mlp.dense_4h_to_h", width, mlp_width)
+        # Every worker must add `x` itself, or only the first would need attention's allreduce.
+        x = model.contract(x, model.activate(hidden), down, (lambda y: y) if settings.parallel else None)
     return model.logits(model.layer_norm(x, "final_layer_norm")[0], head)
