@@ -32,9 +32,7 @@ _OPTIONS = (
 
 
 def loading_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    return options.with_options(command, _OPTIONS)
 
 
 def open_language_engine(folder: Path, adapter: str | None, **loading: Any) -> Engine:

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -139,6 +139,12 @@ class Recipe:
     def for_made_up_inputs(self, source: str) -> tuple["Recipe", Shapes]:
         """An artifact's sizes cannot be pinned, so with one `--shape` sizes the inputs instead."""
         return (replace(self, shapes={}), self.shapes) if is_compiled(source) else (self, {})
+
+
+def with_options(command: Callable[..., Any], decorators: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    for decorator in reversed(decorators):
+        command = decorator(command)
+    return command
 
 
 def recipe_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -90,7 +90,7 @@ def remote_options(command: Command) -> Command:
             raise click.UsageError("--device cannot apply with --remote: the server chooses its GPU")
         return command(remote=remote if stray else None, **arguments)
 
-    return _with_options(wrapper, _BORROWING)
+    return options.with_options(wrapper, _BORROWING)
 
 
 def listening_options(command: Command) -> Command:
@@ -106,13 +106,7 @@ def listening_options(command: Command) -> Command:
         listening = given(host=take("host"), port=take("port"), heartbeat_timeout=take("heartbeat_timeout"))
         return command(trust=trust, listening=listening, **arguments)
 
-    return _with_options(wrapper, _LISTENING)
-
-
-def _with_options(command: Command, decorators: tuple[Callable[[Command], Command], ...]) -> Command:
-    for decorator in reversed(decorators):
-        command = decorator(command)
-    return command
+    return options.with_options(wrapper, _LISTENING)
 
 
 @contextmanager

@@ -3,14 +3,15 @@
 import logging
 import signal
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from tensmith import load
+from tensmith.api.model import Model
 from tensmith.base.text import printable
 from tensmith.cli import options
 from tensmith.cli.language_models import loading_options, open_language_engine
+from tensmith.cli.remote import open_model
 from tensmith.llm.checkpoint import locate
 from tensmith.llm.text_format import TextFormat, end_ids, require_extra
 
@@ -114,9 +115,5 @@ def _sentence_model(
         raise click.UsageError("--adapter, --cache-mb, --weights and --workers are for a language model")
     companions, recipe = Companions(source), options.Recipe({}, "host", loading["precision"], None)
     pooling = pooling or companions.pooling()
-    if options.is_compiled(source):
-        options.refuse_compile_options(source, recipe)
-        model = load(source, threads=loading["threads"])
-    else:
-        model = options.compile_model(source, recipe, loading["threads"])
-    return SentenceModel(stack.enter_context(model), companions, pooling)
+    model = stack.enter_context(open_model(source, recipe, loading["threads"], None))
+    return SentenceModel(cast(Model, model), companions, pooling)

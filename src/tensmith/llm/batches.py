@@ -23,10 +23,15 @@ class Sequence:
         self.computed, self.prefix = 0, b""  # the name of its full pages
         self.is_long = self.has_run = self.has_ended = False
         self.cached_tokens = 0  # of its prompt
-        self.scored = 0  # positions whose logits it has had, if it `scores_all`
+        self.scored = 0  # how far it has had logits
         self.thread = 0  # that last asked for it
         self.answered_at = 0.0  # when it last stopped asking
         self.result: Any = None
+
+    @property
+    def reusable(self) -> list[int]:
+        """The ids that it may find in the cache. The last must run, since it gives the logits."""
+        return [] if self.scores_all else self.ids[:-1]
 
     def next_chunk(self, room: int) -> Chunk:
         """A prompt's chunks are as even as they can be. A last id needs no `room`."""
@@ -48,7 +53,9 @@ class Batcher:
 
     def add(self, sequence: Sequence) -> None:
         self.sequences[sequence] = None
-        self._look_up(sequence)
+        table, prefix = self._whole_pages(sequence)
+        start = len(table) * PAGE
+        sequence.cached_tokens = start + self.pool.best_after(prefix, sequence.reusable[start:][:PAGE])[0]
 
     def held(self) -> set[int]:
         return {page for sequence in self.sequences for page in sequence.table}
@@ -97,16 +104,9 @@ class Batcher:
             self.sequences.pop(sequence := self.ended.popleft(), None)
             self.pool.touch(sequence.table)
 
-    def _look_up(self, sequence: Sequence) -> tuple[list[int], bytes, int]:
-        """Its whole pages that the cache has, their name, and how many ids it has in all."""
+    def _whole_pages(self, sequence: Sequence) -> tuple[list[int], bytes]:
         root = b"long" if len(sequence.ids) > self._longest_short else b""
-        known = [] if sequence.scores_all else sequence.ids[:-1]  # the last gives the logits
-        table, prefix = self.pool.whole_pages(root, known)
-        start = len(table) * PAGE
-        count = start + self.pool.best_after(prefix, known[start : start + PAGE])[0]
-        if not sequence.has_run:
-            sequence.cached_tokens = count
-        return table, prefix, count
+        return self.pool.whole_pages(root, sequence.reusable)
 
     def _should_start_again(self, sequence: Sequence) -> bool:
         """If all its keys turn at other frequencies now, or another sequence has computed its next page."""
@@ -128,14 +128,14 @@ class Batcher:
         return False
 
     def _admit(self, sequence: Sequence) -> None:
-        table, sequence.prefix, _ = self._look_up(sequence)
+        table, sequence.prefix = self._whole_pages(sequence)
         sequence.computed = start = len(table) * PAGE
         sequence.table = table
-        if not self.pool.grow(table, -(-len(sequence.ids) // PAGE)):
+        if not self.pool.grow(table, len(sequence.ids)):
             sequence.table = []
             return
-        rest = [] if sequence.scores_all else sequence.ids[start:-1][:PAGE]
-        count, page = self.pool.best_after(sequence.prefix, rest)  # growing may have taken the best
+        rest = sequence.reusable[start:][:PAGE]
+        count, page = self.pool.best_after(sequence.prefix, rest)  # only now, since growing evicts pages
         if count:
             self._backend.copy(page, table[start // PAGE])
             sequence.computed += count
@@ -144,7 +144,7 @@ class Batcher:
 
     def _grow(self, sequence: Sequence) -> bool:
         """For its next token, at the cost of the latest sequences."""
-        while not self.pool.grow(sequence.table, -(-len(sequence.ids) // PAGE)):
+        while not self.pool.grow(sequence.table, len(sequence.ids)):
             latest = next(each for each in reversed(self.sequences) if each.table)
             if latest is sequence:
                 return False

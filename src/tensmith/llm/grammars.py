@@ -43,9 +43,7 @@ class Grammars:
         from llguidance import LLMatcher
 
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0)
-        if matcher.is_error():
-            reason = matcher.get_error().partition("\n")[0]
-            raise InputError(f"{name} cannot be enforced: {reason:.300}")
+        _require_no_error(matcher, name)
         return matcher
 
     def encode(self, text: str) -> list[int]:
@@ -73,14 +71,15 @@ class Constrained:
         if self._matcher is None or self.is_complete:
             return self._chooser.choose(logits, history)
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._require_no_error()
+        _require_no_error(self._matcher, self._name)
         allowed = np.unpackbits(mask, count=len(logits), bitorder="little").view(bool)
         id = self._chooser.choose(np.where(allowed, logits, -np.inf), history)
         self._matcher.consume_token(id)
-        self._require_no_error()
+        _require_no_error(self._matcher, self._name)
         return id
 
-    def _require_no_error(self) -> None:
-        if self._matcher.is_error():  # such as a limit on its work
-            reason = self._matcher.get_error().partition("\n")[0]
-            raise InputError(f"{self._name} cannot be enforced: {reason:.300}")
+
+def _require_no_error(matcher: "LLMatcher", name: str) -> None:
+    if matcher.is_error():  # such as a keyword that it lacks, or a limit on its work
+        reason = matcher.get_error().partition("\n")[0]
+        raise InputError(f"{name} cannot be enforced: {reason:.300}")

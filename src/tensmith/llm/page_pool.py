@@ -34,9 +34,9 @@ class PagePool:
         self._contents: OrderedDict[int, _Content] = OrderedDict()  # the least recently used first
         self._following: dict[bytes, set[int]] = {}  # by prefix. `_contents` has the last word
 
-    def grow(self, table: list[int], length: int) -> bool:
-        """Make `table`, which must count as held, that long. If it cannot be, nothing is changed."""
-        if len(self._free) < (missing := length - len(table)):
+    def grow(self, table: list[int], tokens: int) -> bool:
+        """Give `table`, which must count as held, room for `tokens`. If it cannot be, nothing is changed."""
+        if len(self._free) < (missing := -(-tokens // PAGE) - len(table)):
             self._sweep(missing)
         if len(self._free) < missing:
             return False

@@ -12,7 +12,6 @@ from tensmith.base.errors import ClosedError
 from tensmith.llm.backends import Backend
 from tensmith.llm.batches import Batcher, Sequence
 from tensmith.llm.steps import Chunk
-from tensmith.runtime.pages import PAGE
 
 _LINGERING, _LONGEST_LINGER = 0.5, 0.02  # a share of the last step's time, and seconds
 _PATIENCE_SECONDS = 0.2  # with a stream that holds pages and is not being read
@@ -134,9 +133,7 @@ class Scheduler:
         end = min(request.end, known + self._backend.longest_burst)
         end = end if sequence.is_long else min(end, self._longest_short + 1)
         with self._lock:
-            if self._asking != {sequence} or not self._batcher.pool.grow(
-                sequence.table, -(-(end - 1) // PAGE)
-            ):
+            if self._asking != {sequence} or not self._batcher.pool.grow(sequence.table, end - 1):
                 return False
         chosen = self._backend.burst(chunk, sequence.ids, replace(request, end=end))
         with self._lock:

@@ -18,7 +18,7 @@ from tensmith.serving.bodies import PATIENCE_SECONDS
 from tensmith.serving.chat import chat_completions
 from tensmith.serving.completions import completions
 from tensmith.serving.embeddings import Batcher, embeddings
-from tensmith.serving.errors import RefusalError, refusal_of
+from tensmith.serving.errors import RefusalError, other_model, refusal_of
 from tensmith.serving.generating import Generator
 from tensmith.serving.guard import Guard
 from tensmith.serving.language import ServedModel
@@ -67,7 +67,7 @@ def open_server(
 
     async def one_model(request: Request) -> Response:
         if request.path_params["name"] != name:
-            raise RefusalError(f"this server has only the model {name!r}", "model", 404, "model_not_found")
+            raise other_model(name)
         return whole(card)
 
     async def other_kind(request: Request) -> Response:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
-from tensmith.serving.errors import RefusalError
+from tensmith.serving.errors import RefusalError, other_model
 
 MOST_BYTES = 4 << 20
 MOST_NESTING = 64
@@ -48,7 +48,7 @@ async def read_body(request: Request, kind: type[Parsed]) -> Parsed:
         raise RefusalError(f"{message:.300}", field[1][:100] if field else None) from None
     name = request.app.state.model_name
     if body.model not in (None, name):
-        raise RefusalError(f"this server has only the model {name!r}", "model", 404, "model_not_found")
+        raise other_model(name)
     return body
 
 

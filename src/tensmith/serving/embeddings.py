@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from tensmith.serving.bodies import Body, disconnection, read_body
 from tensmith.serving.completions import one_or_many
-from tensmith.serving.errors import RefusalError, client_gone
+from tensmith.serving.errors import RefusalError, client_gone, queue_full
 from tensmith.serving.metrics import Metrics
 from tensmith.serving.sending import whole
 from tensmith.serving.sentences import SentenceModel
@@ -38,9 +38,7 @@ class Batcher:
 
     async def embed(self, request: Request, texts: list[list[int]]) -> list[NDArray[np.float32]]:
         if len(self._requests) >= self._room:
-            raise RefusalError(
-                f"the queue is full, with {self._room} requests", status=429, code="queue_full"
-            )
+            raise queue_full(self._room)
         inputs: list[_Input] = [(ids, asyncio.Future()) for ids in texts]
         self._requests.append(left := sorted(inputs, key=lambda each: -len(each[0])))
         if self._worker is None or self._worker.done():

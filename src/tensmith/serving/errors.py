@@ -30,6 +30,14 @@ def client_gone() -> RefusalError:
     return RefusalError("the client has gone", status=499)
 
 
+def queue_full(room: int) -> RefusalError:
+    return RefusalError(f"the queue is full, with {room} requests", status=429, code="queue_full")
+
+
+def other_model(served: str) -> RefusalError:
+    return RefusalError(f"this server has only the model {served!r}", "model", 404, "model_not_found")
+
+
 def refusal_of(error: Exception) -> RefusalError:
     match error:
         case RefusalError():

@@ -15,7 +15,7 @@ from tensmith.llm.logprobs import TokenLogprob
 from tensmith.llm.streams import Stream
 from tensmith.llm.tool_calls import ToolCall
 from tensmith.serving.bodies import disconnection
-from tensmith.serving.errors import RefusalError, client_gone
+from tensmith.serving.errors import client_gone, queue_full
 from tensmith.serving.metrics import Metrics
 
 Streams: TypeAlias = Callable[[], Iterator[Stream[str] | None]]  # None is a chance to give up
@@ -47,9 +47,7 @@ class Generator(Closeable):
     async def start(self, request: Request, streams: Streams) -> AsyncIterator[Update]:
         """Waits for the first update, so that a bad request is refused before a reply has begun."""
         if len(self._jobs) >= self._room:
-            raise RefusalError(
-                f"the queue is full, with {self._room} requests", status=429, code="queue_full"
-            )
+            raise queue_full(self._room)
         self._jobs.add(job := _Job(self._pool, request, streams, self._metrics, self._jobs))
         first = await job.next()
 

@@ -74,7 +74,7 @@ def qwen3_moe(config: Config) -> Settings:
         num_key_value_heads=4,
         max_position_embeddings=32768,
     )
-    window = _window(config, 4096) if config.flag("use_sliding_window", False) else None
+    window = _window_if_used(config, 4096)
     step, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
     if not isinstance(dense, list):
         raise config.malformed("mlp_only_layers", "a list")
@@ -145,7 +145,7 @@ def smollm3(config: Config) -> Settings:
     interval = config.count("no_rope_layer_interval", 4)
     usual = [(layer + 1) % interval for layer in range(settings.layers)]
     rotates = config.numbers("no_rope_layers", settings.layers, usual)  # despite its name, 1 has RoPE
-    window = _window(config, None) if config.flag("use_sliding_window", False) else None
+    window = _window_if_used(config, None)
     return replace(
         _with_windows(config, settings, window, lambda layer: not rotates[layer]),
         ropes=tuple(rope if turns else None for rope, turns in zip(settings.ropes, rotates)),
@@ -296,7 +296,7 @@ def _qwen(config: Config, **differences: Any) -> Settings:
         **differences,
     )
     config.refuse("mlp_bias", False)
-    window = _window(config, 4096) if config.flag("use_sliding_window", False) else None
+    window = _window_if_used(config, 4096)
     first = config.count("max_window_layers", 28, least=0)
     return _with_windows(config, settings, window, lambda layer: layer >= first)
 
@@ -336,6 +336,10 @@ def _cap(config: Config, key: str, default: float | None) -> float | None:
 def _window(config: Config, default: int | None) -> int | None:
     config = config.with_defaults(sliding_window=default)
     return None if config.get("sliding_window") is None else config.count("sliding_window")
+
+
+def _window_if_used(config: Config, default: int | None) -> int | None:
+    return _window(config, default) if config.flag("use_sliding_window", False) else None
 
 
 def _sliding(config: Config, layers: int, usual: Callable[[int], bool]) -> list[bool]:
