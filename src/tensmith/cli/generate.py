@@ -58,6 +58,8 @@ def generate(
     cache_mb: int | None,
     threads: int | None,
     precision: str,
+    target: str,
+    device: str | None,
     as_json: bool,
     **given: Any,
 ) -> None:
@@ -97,6 +99,8 @@ def generate(
         cache_mb=cache_mb,
         threads=threads,
         precision=precision,
+        target=target,
+        device=device,
     )
     with LanguageModel(engine, text, ends) as model:
         printer = Printer(as_json)

@@ -28,6 +28,8 @@ _OPTIONS = (
     click.option("--cache-mb", type=click.IntRange(min=1), metavar="N", help="The key-value cache's budget."),
     options.threads_option,
     options.precision_option,
+    click.option("--target", default="host", metavar="NAME", help="host (the default), or cuda for a GPU."),
+    options.device_option,
 )
 
 

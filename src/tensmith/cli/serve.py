@@ -113,7 +113,8 @@ def _sentence_model(
 
     if loading["adapter"] or loading["cache_mb"] or loading["weights"] != "native" or loading["workers"] != 1:
         raise click.UsageError("--adapter, --cache-mb, --weights and --workers are for a language model")
-    companions, recipe = Companions(source), options.Recipe({}, "host", loading["precision"], None)
+    companions = Companions(source)
+    recipe = options.Recipe({}, loading["target"], loading["precision"], None, device=loading["device"])
     pooling = pooling or companions.pooling()
     model = stack.enter_context(open_model(source, recipe, loading["threads"], None))
     return SentenceModel(cast(Model, model), companions, pooling)

@@ -65,4 +65,4 @@ class InProcess(Backend):
         self._cache.copy(source, target)
 
     def close(self) -> None:
-        close_all([self._cache.close, self._model.close])
+        close_all([self._model.close, self._cache.close])  # the first waits for a run that is using the cache

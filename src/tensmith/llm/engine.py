@@ -4,7 +4,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,17 +14,20 @@ from numpy.typing import NDArray
 
 from tensmith.api.compiling import Watch
 from tensmith.api.options import checked_options
+from tensmith.api.targets import named_device
 from tensmith.base.errors import ClosedError, InputError, TensmithError, UnsupportedError
 from tensmith.base.numbers import checked_count
 from tensmith.base.os import physical_memory
 from tensmith.llm import batches
 from tensmith.llm.architectures.settings import Settings
 from tensmith.llm.backends import Backend, DecodeRequest, InProcess
+from tensmith.llm.cache_memory import memory_beside
 from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
 from tensmith.llm.sampling import Chooser
 from tensmith.llm.scheduler import Scheduler
 from tensmith.llm.sharding import require_enough_to_share, shards
+from tensmith.runtime.cpu.device import CPU
 from tensmith.runtime.cpu.pool import checked_threads
 from tensmith.runtime.pages import PAGE
 
@@ -44,25 +47,37 @@ def open_engine(
     threads: int | None = None,
     precision: str = "exact",
     cache_mb: int | None = None,
+    target: str = "host",
+    device: str | None = None,
     watch: Watch = nullcontext,
 ) -> "Engine":
     """`threads` is for each worker. `watch` is entered only to really compile."""
     if not isinstance(weights, str) or weights not in WEIGHTS:
         raise UnsupportedError(f"weights {weights!r} are not supported; choose 'native', 'int8' or 'int4'")
-    checked_options(None, "host", precision)
+    is_on_cpu = named_device(device, checked_options(None, target, precision, device=device).target) is CPU
     threads = checked_threads(threads)
     if not hasattr(workers, "num_workers"):
         workers = checked_count(workers, "workers, unless it is a session,", 1)
-    checkpoint, variant = Checkpoint(folder, adapter), Variant(weights, precision)
+    if workers != 1 and not is_on_cpu:
+        raise UnsupportedError(f"workers run only on CPUs, so with the target {target!r} leave workers at 1")
+    checkpoint, variant = (
+        Checkpoint(folder, adapter),
+        Variant(weights, precision, target=target, device=device),
+    )
     settings = checkpoint.settings
     count = workers if isinstance(workers, int) else workers.num_workers
     require_enough_to_share(settings, count)
-    capacity, most_idle = _pages(settings, variant, count, cache_mb)
+    capacity, most_idle = _pages(settings, variant, count, cache_mb, physical_memory())
     if workers == 1:
         digest = checkpoint.digest()
-        model = open_program(checkpoint, digest, variant, threads, watch)
-        if was_lost(checkpoint, digest, variant):
-            warn_of_loss()
+        with ExitStack() as stack:
+            model = stack.enter_context(open_program(checkpoint, digest, variant, threads, watch))
+            model._executable.require_runnable()
+            if was_lost(checkpoint, digest, variant):
+                warn_of_loss()
+            with closing(memory_beside(model)) as memory:  # a GPU has what the weights have left
+                capacity, most_idle = _pages(settings, variant, count, cache_mb, memory.room())
+            stack.pop_all()
         return Engine(settings, InProcess(model, capacity), capacity, most_idle)
     from tensmith.llm.workers import OnWorkers  # one worker starts sooner without sessions
 
@@ -71,7 +86,9 @@ def open_engine(
     )
 
 
-def _pages(settings: Settings, variant: Variant, workers: int, cache_mb: int | None) -> tuple[int, int]:
+def _pages(
+    settings: Settings, variant: Variant, workers: int, cache_mb: int | None, room: int
+) -> tuple[int, int]:
     """How many the cache has, and how many of those it keeps for prompts that may come again."""
     groups = sum(len(shard.groups) for shard in shards(settings, workers, 1))  # some may be on two workers
     elements = settings.layers * groups * 2 * PAGE * settings.head_width
@@ -80,7 +97,7 @@ def _pages(settings: Settings, variant: Variant, workers: int, cache_mb: int | N
         capacity = checked_count(cache_mb, "cache_mb", -(-size // 10**6)) * 10**6 // size
         return capacity, capacity
     usual, whole_context = _USUAL_CACHE_BYTES // size, -(-settings.context_length // PAGE)
-    return max(min(max(usual, whole_context), physical_memory() // 2 // size), 1), usual
+    return max(min(max(usual, whole_context), room // 2 // size), 1), usual
 
 
 class Engine:

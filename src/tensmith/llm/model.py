@@ -39,6 +39,8 @@ def load(
     threads: int | None = None,
     precision: str = "exact",
     cache_mb: int | None = None,
+    target: str = "host",
+    device: str | None = None,
 ) -> "LanguageModel":
     """Compile a language model, or take it from the compile cache.
 
@@ -50,6 +52,8 @@ def load(
         threads: The most threads that each worker uses.
         precision: "exact" computes in float32; "bf16" lets products round their operands.
         cache_mb: The most megabytes that all streams' keys and values take.
+        target: "host", or "cuda" to keep the weights, the keys and the values on a GPU, and compute there.
+        device: Which GPU. The default is "cuda:0".
     """
     folder = locate(source)
     text: TextFormat | TensmithError
@@ -66,6 +70,8 @@ def load(
         threads=threads,
         precision=precision,
         cache_mb=cache_mb,
+        target=target,
+        device=device,
     )
     return LanguageModel(engine, text, ends)
 

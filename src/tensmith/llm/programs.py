@@ -2,13 +2,14 @@
 
 import importlib
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, BinaryIO
 
 from tensmith.api.cache import Cache
 from tensmith.api.compiling import Watch, cached_model, is_cached
 from tensmith.api.model import Model
 from tensmith.api.options import Options, checked_options
+from tensmith.api.targets import opener_on
 from tensmith.base.os import return_freed_memory
 from tensmith.llm.adapters import Adapted
 from tensmith.llm.checkpoint import Checkpoint
@@ -27,6 +28,9 @@ class Variant:
     precision: str
     rank: int = 0
     workers: int = 1
+    # The cache's key has the target that these come to, and not their spelling.
+    target: str = field(default="host", repr=False)
+    device: str | None = field(default=None, repr=False)
 
     @property
     def cache_dtype(self) -> str:
@@ -44,7 +48,7 @@ def open_program(
             return_freed_memory()
         checkpoint.require_unchanged()
 
-    return cached_model(content, options, threads, write)
+    return cached_model(content, options, threads, write, opener_on(variant.device))
 
 
 def was_lost(checkpoint: Checkpoint, digest: str, variant: Variant) -> bool:
@@ -61,7 +65,8 @@ def warn_of_loss() -> None:
 
 
 def _identity(checkpoint: Checkpoint, digest: str, variant: Variant) -> tuple[str, Options]:
-    options = checked_options(None, "host", variant.precision, donate=cache_names(checkpoint.settings.layers))
+    donated = cache_names(checkpoint.settings.layers)
+    options = checked_options(None, variant.target, variant.precision, donate=donated, device=variant.device)
     # The digest finds changes, but could be matched on purpose: the folder keeps strangers' models apart.
     return f"{checkpoint.folder.resolve()} {checkpoint.adapter_folder} {digest} {variant}", options
 

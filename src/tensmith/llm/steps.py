@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +11,8 @@ from numpy.typing import NDArray
 
 from tensmith.api.model import Model
 from tensmith.base.errors import ClosedError, InputError
-from tensmith.base.os import zeroed_pages
-from tensmith.base.resources import Resource
+from tensmith.base.resources import Resource, close_all
+from tensmith.llm.cache_memory import memory_beside
 from tensmith.runtime.pages import PAGE, SEGMENT, TILE_TOKENS
 
 _LISTS = ("ids", "positions", "is_long", "slots", "wanted", "pages", "tiles", "spans")
@@ -67,14 +69,19 @@ class KeyValueCache:
     def __init__(self, model: Model, capacity: int) -> None:
         inputs = [each for each in model.inputs if each.name.startswith("cache")]
         self._model, self._names = model, [each.name for each in inputs]
-        shape, dtype = (len(inputs), capacity, *map(int, inputs[0].shape[1:])), inputs[0].dtype
-        size = math.prod(shape) * np.dtype(dtype).itemsize
+        types = [((capacity, *map(int, each.shape[1:])), np.dtype(each.dtype)) for each in inputs]
+        self._memory, self._layers = memory_beside(model), list[Any]()
+        self._resource = Resource("caches", partial(close_all, [self._layers.clear, self._memory.close]))
         try:
-            memory = zeroed_pages(size)
-        except (OSError, OverflowError):
-            raise InputError(f"there is no memory for a cache of {size:,} bytes: lower cache_mb") from None
-        self._layers: list[NDArray[Any]] = list(np.frombuffer(memory, dtype).reshape(shape))
-        self._resource = Resource("caches", self._layers.clear)
+            self._layers += [self._memory.zeros(shape, dtype) for shape, dtype in types]
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, MemoryError):
+                raise
+            size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in types)
+            raise InputError(
+                f"there is no memory for a cache of {size:,} bytes: lower cache_mb ({error})"
+            ) from None
 
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         """The wanted logits of each chunk in turn."""
@@ -82,15 +89,17 @@ class KeyValueCache:
 
     def copy(self, source: int, target: int) -> None:
         for layer in self._open_layers():
-            layer[target] = layer[source]
+            self._memory.copy(layer, source, target)
 
     def streamed_bytes(self) -> int:
         """The weights that a token reads: what the kernels touch, less what grows with the tokens."""
 
         def touched(tokens: int) -> int:
-            spare = [np.zeros_like(layer[:1]) for layer in self._open_layers()]
-            feeds = feeds_of([Chunk([0] * tokens, 0, [0], tokens)]) | dict(zip(self._names, spare))
-            calls = self._model._executable.trace(feeds).calls
+            layers = self._open_layers()
+            with closing(memory_beside(self._model)) as memory:
+                spare = [memory.zeros((1, *layer.shape[1:]), layer.dtype) for layer in layers]
+                feeds = feeds_of([Chunk([0] * tokens, 0, [0], tokens)]) | dict(zip(self._names, spare))
+                calls = self._model._executable.trace(feeds).calls
             return sum(call.bytes for call in calls if "pages" not in call.name)
 
         return 2 * touched(1) - touched(2)
@@ -98,7 +107,7 @@ class KeyValueCache:
     def close(self) -> None:
         self._resource.close()
 
-    def _open_layers(self) -> list[NDArray[Any]]:
+    def _open_layers(self) -> list[Any]:
         layers = self._layers.copy()
         if self._resource.closed:
             raise ClosedError("the model is closed")

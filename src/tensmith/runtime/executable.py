@@ -184,6 +184,9 @@ class Executable(Closeable):
             require_no_callbacks(self.manifest)
             yield self._artifact
 
+    def require_runnable(self) -> None:
+        self._runnable_code()
+
     def require_outside_run(self) -> None:
         if threading.get_ident() in self._users:
             raise TensmithError("a model cannot be closed from inside its own run")

@@ -89,6 +89,10 @@ class GpuArray(DeviceTensor):
             call("cuStreamSynchronize", DEFAULT_STREAM)
 
 
+class ResidentArray(GpuArray):
+    """A feed that stays on the GPU if it is donated, while the run's other results go to the host."""
+
+
 class GpuTensor(Tensor):
     """A result in a GPU's memory, which is given back with the last reference to it. NumPy gets copies."""
 

@@ -12,7 +12,7 @@ from tensmith.runtime.cpu.donation import overlapping
 from tensmith.runtime.cuda import dlpack
 from tensmith.runtime.cuda.gpu import Gpu, call
 from tensmith.runtime.cuda.memory import Pool, Staging
-from tensmith.runtime.cuda.tensors import Borrowed, GpuArray, GpuTensor, Memory
+from tensmith.runtime.cuda.tensors import Borrowed, GpuArray, GpuTensor, Memory, ResidentArray
 from tensmith.runtime.device import Allocator
 from tensmith.runtime.memory import address_of
 
@@ -43,7 +43,7 @@ class Transfers(Allocator):
 
     def adopt(self, name: str, value: Any) -> Any:
         """A feed that is on the GPU, as a `GpuArray`. Any other is left as it is."""
-        if type(value) is np.ndarray:
+        if type(value) in (np.ndarray, ResidentArray):
             return value
         if isinstance(value, GpuTensor):
             self._require_here(name, value.on_gpu.ordinal)
@@ -107,6 +107,8 @@ class Transfers(Allocator):
 
     def result(self, array: GpuArray) -> Any:
         """What the caller gets. An array is filled by `deliver`, once the stream has been waited for."""
+        if isinstance(array, ResidentArray):
+            return array
         if self.stays_on_gpu:
             if array.owner is None:
                 array = self._filled(self._pooled(self._array(0, array.dtype, array.shape)), array)
