@@ -17,6 +17,10 @@ class InputError(TensmithError):
     """An input or an argument does not fit the model."""
 
 
+class ContextLengthError(InputError):
+    """A text has more tokens than its model can attend to."""
+
+
 class ClosedError(TensmithError):
     """An object was used after `close()`."""
 

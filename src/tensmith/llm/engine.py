@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tensmith.api.compiling import Watch
 from tensmith.api.options import checked_options
 from tensmith.api.targets import named_device
-from tensmith.base.errors import ClosedError, InputError, TensmithError, UnsupportedError
+from tensmith.base.errors import ClosedError, ContextLengthError, InputError, TensmithError, UnsupportedError
 from tensmith.base.numbers import checked_count
 from tensmith.base.os import physical_memory
 from tensmith.llm import batches
@@ -169,11 +169,11 @@ class Engine:
         if not tokens:
             raise InputError("the prompt is empty: it needs at least one token")
         if len(tokens) > self.context_length:
-            raise InputError(
+            raise ContextLengthError(
                 f"the prompt has {len(tokens)} tokens, past the context length of {self.context_length}"
             )
         if len(tokens) > self.capacity * PAGE:
-            raise InputError(
+            raise ContextLengthError(
                 f"the prompt has {len(tokens)} tokens, but cache_mb has room for only {self.capacity * PAGE}"
             )
         for token in (min(tokens), max(tokens)):

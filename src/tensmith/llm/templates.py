@@ -25,8 +25,13 @@ def render_chat(
     messages: object,
     variables: object,
     escape: Callable[[Any], Any] = lambda value: value,
+    *,
+    adapt: Callable[[dict[str, Any]], None] | None = None,
 ) -> str:
-    """The prompt that asks for the assistant's next message. `escape` changes what the caller gave."""
+    """The prompt that asks for the assistant's next message.
+
+    `escape` changes what the caller gave. `adapt` then changes the variables to what this template takes.
+    """
     if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
         raise InputError(f"variables must map names to values, but is {variables!r}")
     context = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
@@ -36,6 +41,8 @@ def render_chat(
         raise ModelError(f"none of the model's chat templates is called 'default': {', '.join(templates)}")
     template = _compiled(templates[name])
     try:
+        if adapt:
+            adapt(context)
         return template.render(context)
     except InputError:
         raise

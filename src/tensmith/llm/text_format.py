@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensmith.base.errors import InputError, ModelError, TensmithError, UnsupportedError
+from tensmith.base.errors import ContextLengthError, InputError, ModelError, TensmithError, UnsupportedError
 from tensmith.llm.config import read_json
 from tensmith.llm.control_tokens import FENCE, ControlTokens
 
@@ -43,7 +43,9 @@ def refuse_if_far_too_long(tokenizer: "Tokenizer", text: str, most_tokens: int) 
     for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
         count += len(tokenizer.encode(text[end - _SLICE_CHARACTERS : end])) - _TOKENS_OF_A_CUT
         if count > most_tokens:
-            raise InputError(f"the text has over {count} tokens, past the context length of {most_tokens}")
+            raise ContextLengthError(
+                f"the text has over {count} tokens, past the context length of {most_tokens}"
+            )
 
 
 class TextFormat:
@@ -95,12 +97,14 @@ class TextFormat:
             )
         return self._encode(prompt, lambda text: self.tokenizer.encode(text).ids)
 
-    def render_chat(self, messages: object, variables: object) -> str:
+    def render_chat(
+        self, messages: object, variables: object, adapt: Callable[[Any], None] | None = None
+    ) -> str:
         from tensmith.llm.templates import render_chat
 
         self.require_template()
         escape = [self._controls.fenced] if self.escapes else []
-        return render_chat(self.templates, self._special_tokens, messages, variables, *escape)
+        return render_chat(self.templates, self._special_tokens, messages, variables, *escape, adapt=adapt)
 
     def encode_chat(self, prompt: str) -> list[int]:
         """The template has written the special tokens that it wants."""

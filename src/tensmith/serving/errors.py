@@ -6,7 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from tensmith.base.errors import InputError, UnsupportedError
+from tensmith.base.errors import ContextLengthError, InputError, UnsupportedError
 
 _log = logging.getLogger("tensmith.serving")
 
@@ -45,7 +45,7 @@ def refusal_of(error: Exception) -> RefusalError:
         case HTTPException():
             return RefusalError(error.detail, status=error.status_code)
         case InputError() | UnsupportedError():
-            is_long = "past the context length" in str(error)
+            is_long = isinstance(error, ContextLengthError)
             return RefusalError(str(error), code="context_length_exceeded" if is_long else None)
     _log.error("a request failed", exc_info=error)
     return RefusalError(f"the server failed with {type(error).__name__}; its log has more", status=500)

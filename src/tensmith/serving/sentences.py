@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from tensmith.api import hub
 from tensmith.api.model import Model
-from tensmith.base.errors import InputError, ModelError, UnsupportedError
+from tensmith.base.errors import ContextLengthError, InputError, ModelError, UnsupportedError
 from tensmith.llm.config import Config, read_json
 from tensmith.llm.text_format import refuse_if_far_too_long
 
@@ -87,7 +87,7 @@ class SentenceModel:
         if not (text and ids):
             raise InputError("an input is empty")
         if len(ids) > most:
-            raise InputError(f"an input has {len(ids)} tokens, past the context length of {most}")
+            raise ContextLengthError(f"an input has {len(ids)} tokens, past the context length of {most}")
         if min(ids) < 0 or max(ids) >= tokenizer.get_vocab_size():
             raise InputError("an input has a token id outside the vocabulary")
         return ids
