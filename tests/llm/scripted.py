@@ -72,10 +72,10 @@ class Scripted(Backend):
         return logits
 
 
-def scripted_model(kind, folder, chat_template=None, capacity=200):
+def scripted_model(kind, folder, chat_template=None, capacity=200, special=("[TOOL_CALLS]",)):
     """Gives the model, and what holds its script."""
     tokenizer = tiny.byte_level()
-    tokenizer.add_special_tokens(["[TOOL_CALLS]"])
+    tokenizer.add_special_tokens([*special])
     text = TextFormat(tiny.save(tokenizer, folder, chat_template=chat_template or template()))
     backend = Scripted(text.tokenizer, capacity)
     settings = SimpleNamespace(context_length=CONTEXT, vocabulary=VOCABULARY, longest_short=None)

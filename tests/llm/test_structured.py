@@ -82,7 +82,7 @@ def test_calls_can_be_kept_to_one_and_one_that_is_cut_short_is_content(tmp_path)
     ("options", "error", "message"),
     [
         ({"chat_template": "<tool_call>REPLY:"}, UnsupportedError, "does not show them"),
-        ({"chat_template": template("<tool_call><function=")}, UnsupportedError, "form of a call"),
+        ({"chat_template": template("<tool_call><arg_key>")}, UnsupportedError, "form of a call"),
         ({"tools": TOOLS * 2}, InputError, "same name"),
         ({"tools": [WEATHER]}, InputError, "each of the tools must be"),
         ({"tool_choice": "rain"}, InputError, "rain"),

@@ -1,6 +1,7 @@
 """Bad requests, and clients that misbehave."""
 
 import json
+import select
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import numpy as np
 import openai
 import pytest
 
+from tensmith.serving import bodies
 from tensmith.serving.bodies import MOST_BYTES, MOST_SCHEMA_BYTES
 from tensmith.serving.sentences import Companions
 from tests.llm import tiny_tokenizers as tiny
@@ -186,6 +188,48 @@ def test_a_client_that_does_not_read_delays_nobody(scripted):
     with running(scripted[0], parallel=1) as client, sent(client, HI | verbose):
         eventually(lambda: metric(client, "first_token_seconds_count"))
         assert client.chat.completions.create(**HI).choices[0].message.content == "Blue sky."
+
+
+POST = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999\r\n"
+HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("start", "drip", "answer"),
+    [
+        (b"", b"", b""),
+        (POST + b"A: ", b"a", b""),
+        (HEALTH + POST + b"A: ", b"a", b"HTTP/1.1 200"),
+        (POST + b"Content-Type: application/json\r\n\r\n", b" ", b"HTTP/1.1 408"),
+        (POST + b"\r\n", b" ", b"HTTP/1.1 415"),
+    ],
+)
+def test_a_client_that_never_finishes_is_dropped(client, monkeypatch, start, drip, answer):
+    monkeypatch.setattr(bodies, "PATIENCE_SECONDS", 0.2)
+    received = bytearray()
+    with socket.create_connection(("127.0.0.1", client.base_url.port)) as slow:
+        slow.sendall(start)
+
+        def is_dropped():
+            try:
+                while select.select([slow], [], [], 0)[0]:
+                    received.extend(data := slow.recv(4096))
+                    if not data:
+                        return True
+                slow.sendall(drip)
+            except ConnectionError:
+                return True
+            return False
+
+        eventually(is_dropped)
+    assert received[:12] == answer
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_may_take_longer_than_a_request(client, backend, monkeypatch, stream):
+    monkeypatch.setattr(bodies, "PATIENCE_SECONDS", 0.5)
+    backend.delay = 0.1
+    assert "stop" in raw(client, "chat/completions", json=HI | {"stream": stream, "n": 2}).text
 
 
 def test_a_failure_in_the_middle_of_a_stream_is_an_event(client, scripted):

@@ -7,6 +7,7 @@ import numpy as np
 import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.llm.scripted import TOOLS
 from tests.serving.servers import HI, metric, raw
@@ -92,6 +93,42 @@ def test_a_chat_calls_a_tool_and_takes_its_result(client, backend):
     assert backend.prompt.endswith("tool: rain</s>")
 
 
+@pytest.mark.parametrize("limit", [1000, 70, 30])
+def test_calls_come_in_parts_that_join_to_the_whole(client, backend, limit):
+    backend.script = CALLING + 'And <tool_call>{"name": "time", "arguments": {}}</tool_call>'
+    options = HI | {"tools": TOOLS, "max_tokens": limit}
+    [whole] = client.chat.completions.create(**options).choices
+    state, parts = ChatCompletionStreamState(), []
+    for chunk in client.chat.completions.create(**options, stream=True):
+        state.handle_chunk(chunk)
+        parts += chunk.choices[0].delta.tool_calls or []
+    [streamed] = state.current_completion_snapshot.choices
+
+    def said(choice):
+        calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
+        return choice.message.content or "", calls, choice.finish_reason
+
+    assert said(whole) == said(streamed)
+    assert [part.index for part in parts if part.id] == [part.index for part in parts if part.function.name]
+
+    options = {"model": "m", "input": "hi", "tools": FLAT_TOOLS, "max_output_tokens": limit}
+    with client.responses.stream(**options) as stream:
+        events = list(stream)
+    last = events[-1].response.output
+    snapshots = {x.item_id: x.snapshot for x in events if x.type == "response.function_call_arguments.delta"}
+    for output in (last, client.responses.create(**options).output):
+        calls = [item for item in output if item.type == "function_call"]
+        assert [(call.name, call.arguments) for call in calls] == said(whole)[1]
+        assert [call.status == "completed" for call in calls] == [x.arguments.endswith("}") for x in calls]
+    assert all(snapshots.get(x.id, "") == x.arguments for x in last if x.type == "function_call")
+    if limit == 1000:
+        assert said(whole) == ("Wait.And", [("weather", '{"city": "Lima"}'), ("time", "{}")], "tool_calls")
+        assert len(parts) > 6 and parts[0].function.arguments == ""
+        assert [item.type for item in last] == ["reasoning", *["message", "function_call"] * 2]
+    elif limit == 70:
+        assert said(whole)[1:] == ([("weather", '{"city": "Lim')], "length")
+
+
 def test_replies_follow_a_format(client):
     assert isinstance(
         client.chat.completions.parse(**HI, response_format=Trip).choices[0].message.parsed, Trip
@@ -120,7 +157,7 @@ def test_an_echoed_prompt_is_scored(client, scripted):
     ids = scripted[0].ids_of(prompt)
     body = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 0}
     logprobs = raw(client, "completions", json=body).json()["choices"][0]["logprobs"]
-    logits = scripted[0].logits(ids).astype(np.float64)
+    logits = scripted[0].engine.logits(ids).astype(np.float64)
     expected = (logits - np.log(np.exp(logits).sum(1, keepdims=True)))[np.arange(len(ids) - 1), ids[1:]]
     assert "".join(logprobs["tokens"]) == prompt and logprobs["token_logprobs"][0] is None
     np.testing.assert_allclose(logprobs["token_logprobs"][1:], expected, atol=1e-4)

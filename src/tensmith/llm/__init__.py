@@ -2,7 +2,7 @@
 
 from tensmith.llm.logprobs import TokenLogprob
 from tensmith.llm.model import LanguageModel, load
+from tensmith.llm.replies.tools import ToolCall
 from tensmith.llm.streams import Stream
-from tensmith.llm.tool_calls import ToolCall
 
 __all__ = ["LanguageModel", "Stream", "TokenLogprob", "ToolCall", "load"]

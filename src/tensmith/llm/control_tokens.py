@@ -38,8 +38,9 @@ class ControlTokens:
         return [*map(self.fenced, value)] if isinstance(value, list) else value
 
     def encode(self, prompt: str) -> list[int]:
-        """A template may cut a message, and so part a name from one of its fences."""
-        first, *others = re.split(rf"{FENCE}({self._names}){FENCE}|{FENCE}", prompt)
+        """A template may cut a message, and so part a name from one of its fences. Or it may escape them."""
+        fence = rf"(?:{FENCE}|\\u{ord(FENCE):x})"
+        first, *others = re.split(rf"{fence}({self._names}){fence}|{FENCE}", prompt)
         ids = self._with_added_tokens(first)
         for name, text in zip(others[::2], others[1::2]):
             spelling = self._midway(name, as_text=True) if name else []

@@ -1,5 +1,6 @@
 """Holds generation to a grammar, which `llguidance` turns into a mask for each token."""
 
+import itertools
 import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,51 @@ def json_rule(schema: object, name: str, lenient: bool = False) -> str:
     return f"%json {json.dumps(plain(schema, name) | {'x-guidance': options})}"
 
 
+def literal(text: str) -> str:
+    return json.dumps(text)
+
+
+def is_regex(terminal: str) -> bool:
+    """Whether it has only what `llguidance` can match, which leaves out any lookaround."""
+    return not _error_in(f"start: {terminal}")
+
+
+def require_valid(grammar: str, name: str) -> None:
+    if error := _error_in(grammar):
+        raise _not_enforced(name, error)
+
+
+class Rules:
+    """Collects a grammar in Lark's syntax. `special` has the tokens that no text in a grammar matches."""
+
+    def __init__(self, special: Mapping[str, int]) -> None:
+        self._special, self._numbers = special, itertools.count()
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+
+    def marker(self, name: str) -> str:
+        return f"<[{self._special[name]}]>" if name in self._special else literal(name)
+
+    def new_name(self, prefix: str = "rule") -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def define(self, name: str, body: str) -> None:
+        self._lines.append(f"{name}: {body}")
+
+    def add(self, body: str, prefix: str = "rule") -> str:
+        """Gives its name."""
+        if (prefix, body) not in self._names:
+            self._names[prefix, body] = self.new_name(prefix)
+            self.define(self._names[prefix, body], body)
+        return self._names[prefix, body]
+
+    def add_terminal(self, body: str) -> str:
+        return self.add(body, "TERMINAL")
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+
 class Grammars:
     """One vocabulary, prepared for matching."""
 
@@ -38,6 +84,11 @@ class Grammars:
             self._tokenizer = LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=ends or None)
         except ValueError as error:
             raise UnsupportedError(f"this model's tokenizer cannot follow a schema: {error}") from None
+        added = tokenizer.get_added_tokens_decoder().items()
+        self._special = {token.content: id for id, token in added if self._tokenizer.is_special_token(id)}
+
+    def rules(self) -> Rules:
+        return Rules(self._special)
 
     def matcher(self, grammar: str, name: str) -> "LLMatcher":
         from llguidance import LLMatcher
@@ -81,5 +132,15 @@ class Constrained:
 
 def _require_no_error(matcher: "LLMatcher", name: str) -> None:
     if matcher.is_error():  # such as a keyword that it lacks, or a limit on its work
-        reason = matcher.get_error().partition("\n")[0]
-        raise InputError(f"{name} cannot be enforced: {reason:.300}")
+        raise _not_enforced(name, matcher.get_error())
+
+
+def _error_in(grammar: str) -> str:
+    from llguidance import LLMatcher
+
+    return LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(grammar))
+
+
+def _not_enforced(name: str, error: str) -> InputError:
+    reason = error.partition("\n")[0]
+    return InputError(f"{name} cannot be enforced: {reason:.300}")

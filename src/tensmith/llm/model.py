@@ -2,27 +2,19 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.base.errors import InputError, ModelError, TensmithError, UnsupportedError
+from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.base.resources import Closeable
 from tensmith.llm.checkpoint import locate, locate_adapter
-from tensmith.llm.detokenizing import Detokenizer
 from tensmith.llm.engine import Engine, open_engine
-from tensmith.llm.grammars import Constrained, Grammars, json_rule
-from tensmith.llm.logprobs import Recording
-from tensmith.llm.options import CheckedOptions, Options, checked_options
-from tensmith.llm.readers import IdReader, Item, Reader, ReplyReader, TextReader, UntilComplete
-from tensmith.llm.replies import END_THINK, THINK, Findings, ReplyParser
-from tensmith.llm.sampling import Chooser
+from tensmith.llm.options import Options
 from tensmith.llm.streams import Stream
-from tensmith.llm.text_format import TextFormat, end_ids, require_extra
-from tensmith.llm.tool_calls import Tools, call_format
+from tensmith.llm.text_engine import TextEngine
+from tensmith.llm.text_format import TextFormat, end_ids
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -95,13 +87,12 @@ class LanguageModel(Closeable):
     """
 
     def __init__(self, engine: Engine, text: TextFormat | TensmithError, end_ids: frozenset[int]) -> None:
-        self._engine, self._text_or_error, self._end_ids = engine, text, end_ids
-        self._always_parts_reasoning = False
+        self._engine, self._texts = engine, TextEngine(engine, text, end_ids)
 
     @property
     def tokenizer(self) -> "Tokenizer":
         """The checkpoint's `tokenizers.Tokenizer`."""
-        return self._text().tokenizer
+        return self._texts.text.tokenizer
 
     @property
     def context_length(self) -> int:
@@ -115,8 +106,7 @@ class LanguageModel(Closeable):
 
     def generate(self, prompt: str, **options: Unpack[Options]) -> Stream[str]:
         """Stream the text that continues `prompt`."""
-        checked, ids = self._checked(options), self._text().encode(prompt)
-        return self._stream(ids, checked, self._text_reader(ids, checked))
+        return self._texts.generate(prompt, options)
 
     def chat(
         self,
@@ -133,31 +123,11 @@ class LanguageModel(Closeable):
         With `tools`, the stream gives only the reply's content, and keeps its `reasoning` and `tool_calls`.
         `tool_choice` is "auto", "required", "none" or the name of a tool.
         """
-        text, variables = self._text(), {} if variables is None else variables
-        checked, prompt = self._checked(options, text.turn_ends), text.render_chat(messages, variables)
-        if tool_choice != "none" and (tools or tool_choice != "auto"):
-            without, prompt = prompt, text.render_chat(messages, {**variables, "tools": tools or None})
-            if not tools or checked.schema is not None:
-                raise InputError(
-                    "tools and a schema cannot be used together" if tools else "tool_choice needs tools"
-                )
-            if prompt == without and "tools" not in variables:
-                raise UnsupportedError(
-                    "tools cannot be used, since this model's chat template does not show them"
-                )
-            offered = Tools(tools, tool_choice, call_format(text.templates.values()), parallel_tool_calls)
-            return self._parted_reply(prompt, checked, offered)
-        if checked.schema is None and self._always_parts_reasoning:
-            return self._parted_reply(prompt, checked, None)
-        ids = text.encode_chat(prompt if checked.schema is None else _past_reasoning(prompt))
-        # A reply is a text of its own, which starts with no space.
-        return self._stream(ids, checked, self._text_reader([], checked))
+        return self._texts.chat(messages, options, variables, tools, tool_choice, parallel_tool_calls)
 
     def generate_ids(self, token_ids: Sequence[int], **options: Unpack[Options]) -> Stream[int]:
         """Stream the ids that continue `token_ids`, up to and including the one that stops them."""
-        checked, ids = self._checked(options), self._engine.checked_ids(token_ids)
-        text = self._text_reader(ids, checked) if checked.stop_strings else None
-        return self._stream(ids, checked, IdReader(text))
+        return self._texts.generate_ids(token_ids, options)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The scores of the token after each of `token_ids`, as `[tokens, vocabulary]`."""
@@ -170,69 +140,3 @@ class LanguageModel(Closeable):
     def __enter__(self) -> Self:
         self._engine.require_open()
         return self
-
-    def _text(self) -> TextFormat:
-        if isinstance(error := self._text_or_error, TensmithError):
-            raise type(error)(*error.args)  # a new one, since a traceback would keep its frames alive
-        return error
-
-    @cached_property
-    def _grammars(self) -> Grammars:
-        require_extra(("llguidance",))
-        return Grammars(self.tokenizer, self._engine.vocabulary_size, self._end_ids | self._text().turn_ends)
-
-    def _checked(self, options: Options, more_ends: frozenset[int] = frozenset()) -> CheckedOptions:
-        self._engine.require_open()
-        return checked_options(options, self._end_ids | more_ends, self._engine.vocabulary_size)
-
-    def _text_reader(
-        self, prompt: list[int], checked: CheckedOptions, shown: Sequence[str] = ()
-    ) -> TextReader:
-        return TextReader(Detokenizer(self.tokenizer, prompt, shown), checked.stop_strings)
-
-    def _parted_reply(self, prompt: str, checked: CheckedOptions, tools: Tools | None) -> Stream[str]:
-        text, findings = self._text(), Findings()
-        begun = THINK if prompt.rstrip().endswith(THINK) else ""  # of the reply, by the prompt
-        if tools and tools.is_required:
-            prompt, begun = _past_reasoning(prompt) + tools.format.opening, tools.format.opening
-        ids = text.encode_chat(prompt)
-        sampler = _sampler(checked, ids)
-        calls = Constrained(sampler, self._grammars, tools.grammar(), "the tools") if tools else None
-        thinks = any(THINK in each for each in text.templates.values()) and not (tools and tools.is_required)
-        parser = ReplyParser(findings, thinks, tools, calls.begin if calls else None)
-        parser.add(begun)
-        markers = [THINK, END_THINK, *([tools.format.opening, tools.format.closing] if tools else [])]
-        return self._stream(
-            ids, checked, ReplyReader(self._text_reader([], checked, markers), parser), findings, calls
-        )
-
-    def _stream(
-        self,
-        ids: list[int],
-        checked: CheckedOptions,
-        reader: Reader[Item],
-        findings: Findings | None = None,
-        chooser: Chooser | None = None,
-    ) -> Stream[Item]:
-        sampler, findings = _sampler(checked, ids), findings or Findings()
-        if checked.schema is not None:
-            grammar = f"start: {json_rule(checked.schema, 'the schema')}"
-            chooser = constrained = Constrained(sampler, self._grammars, grammar, "the schema")
-            constrained.begin()
-            reader = UntilComplete(reader, constrained)
-        if checked.logprobs is not None:
-            chooser = Recording(chooser or sampler, checked.logprobs, findings.logprobs)
-        limit = self.context_length if checked.max_tokens is None else checked.max_tokens
-        generation = self._engine.generate(
-            ids, chooser or sampler, limit, checked.stop_ids, chooser is not None
-        )
-        return Stream(generation, len(ids), limit, checked.stop_ids, reader, findings)
-
-
-def _sampler(checked: CheckedOptions, prompt: list[int]) -> Chooser:
-    return replace(checked.sampler, prompt_tokens=len(prompt))
-
-
-def _past_reasoning(prompt: str) -> str:
-    """For a reply that must take its form from the first token, where the template has begun a thought."""
-    return f"{prompt}\n{END_THINK}\n\n" if prompt.rstrip().endswith(THINK) else prompt

@@ -7,7 +7,7 @@ from tensmith.llm.stopping import StopStrings
 
 if TYPE_CHECKING:
     from tensmith.llm.grammars import Constrained
-    from tensmith.llm.replies import ReplyParser
+    from tensmith.llm.replies.parsers import ReplyParser
 
 Item = TypeVar("Item", covariant=True)
 
@@ -71,7 +71,7 @@ class ReplyReader:
         return self._parser.add(self._text.read(id, is_stop_id) or "") or None
 
     def finish(self) -> str | None:
-        return self._parser.add(self._text.finish() or "") + self._parser.flush() or None
+        return self._parser.flush(self._text.finish() or "") or None
 
 
 class UntilComplete(Reader[Item]):

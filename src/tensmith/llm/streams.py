@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 from tensmith.base.resources import Closeable
 from tensmith.llm.logprobs import TokenLogprob
 from tensmith.llm.readers import Item, Reader
-from tensmith.llm.replies import Findings
-from tensmith.llm.tool_calls import ToolCall
+from tensmith.llm.replies.tools import Findings, ToolCall
 
 if TYPE_CHECKING:
     from tensmith.llm.engine import Generation
@@ -115,3 +114,10 @@ class Stream(Iterator[Item], Closeable):
     def _end(self, reason: FinishReason) -> None:
         self.finish_reason = self.finish_reason or reason  # another thread may have closed it meanwhile
         self._generation.close()
+
+
+class Follower:
+    """Reads a stream token by token, where its own iterator waits for an item, and sees all that it finds."""
+
+    def __init__(self, stream: Stream[str]) -> None:
+        self.advance, self.findings = stream._advance, stream._findings

@@ -72,7 +72,20 @@ def _checked_messages(messages: object) -> list[dict[str, Any]]:
         if name := next((name for name in _REASONING if name in each), None):
             each["reasoning_content"] = each[name]
             each.setdefault("thinking", each[name])
-    return list(plain(given, "messages"))
+    checked: list[dict[str, Any]] = plain(given, "messages")
+    for each in checked:
+        for call in each["tool_calls"] if isinstance(each.get("tool_calls"), list) else ():
+            _decode_arguments(call.get("function", call) if isinstance(call, dict) else None)
+    return checked
+
+
+def _decode_arguments(function: object) -> None:
+    """OpenAI's messages have a call's arguments as text, and templates take an object."""
+    if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
+        try:
+            function["arguments"] = json.loads(text or "{}")
+        except (ValueError, RecursionError):
+            raise InputError(f"the arguments of an earlier call are not JSON: {text!r:.60}") from None
 
 
 @lru_cache(maxsize=16)

@@ -17,6 +17,7 @@ from tensmith.base.errors import TensmithError
 from tensmith.serving.bodies import PATIENCE_SECONDS
 from tensmith.serving.chat import chat_completions
 from tensmith.serving.completions import completions
+from tensmith.serving.connections import Connection
 from tensmith.serving.embeddings import Batcher, embeddings
 from tensmith.serving.errors import RefusalError, other_model, refusal_of
 from tensmith.serving.generating import Generator
@@ -92,13 +93,15 @@ def open_server(
     app.state.model, app.state.model_name = model, name
     with ExitStack() as stack:
         if isinstance(model, ServedModel):
-            metrics.pages.labels("held").set_function(model._engine.scheduler.held_pages)
-            metrics.pages.labels("all").set(model._engine.capacity)
+            metrics.pages.labels("held").set_function(model.engine.scheduler.held_pages)
+            metrics.pages.labels("all").set(model.engine.capacity)
             app.state.generator = stack.enter_context(Generator(parallel, queue, metrics))
         else:
             app.state.batcher = Batcher(model, queue, metrics)
         yield uvicorn.Server(
-            uvicorn.Config(Guard(app, api_key, host), log_config=None, lifespan="off", ws="none")
+            uvicorn.Config(
+                Guard(app, api_key, host), http=Connection, log_config=None, lifespan="off", ws="none"
+            )
         )
 
 

@@ -1,7 +1,5 @@
 """`POST /v1/chat/completions`."""
 
-import json
-from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
@@ -9,10 +7,11 @@ from msgspec import Meta, Struct, field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tensmith.llm.streams import Follower, Stream
 from tensmith.serving import fields
 from tensmith.serving.bodies import Fields, read_body
 from tensmith.serving.errors import RefusalError
-from tensmith.serving.generating import Update
+from tensmith.serving.generating import CallUpdate, Update
 from tensmith.serving.language import ServedModel
 from tensmith.serving.sending import Json, answer, heading, new_call_id
 
@@ -93,7 +92,8 @@ async def chat_completions(request: Request) -> Response:
         raise RefusalError("top_logprobs needs logprobs to be true", "top_logprobs")
     messages = [message.for_template() for message in body.messages]
     tool_choice = body.tool_choice.function if isinstance(body.tool_choice, _Tool) else body.tool_choice
-    options = body.chat_options([tool.function for tool in body.tools or ()], tool_choice) | {
+    chat = body.chat_options([tool.function for tool in body.tools or ()], tool_choice)
+    options = {
         "max_tokens": body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         "logprobs": body.top_logprobs if body.logprobs else None,
         "schema": fields.schema_of(
@@ -101,7 +101,7 @@ async def chat_completions(request: Request) -> Response:
         ),
     }
     updates = await request.app.state.generator.start(
-        request, lambda: (model.chat(messages, **body.options(n, **options)) for n in range(body.n))
+        request, lambda: (model.chat(messages, body.options(n, **options), chat) for n in range(body.n))
     )
     head = heading(request, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion")
     return await answer(head, body, body.n, _announced(updates), _Choices(model, body))
@@ -119,30 +119,34 @@ async def _announced(updates: AsyncIterator[Update]) -> AsyncIterator[Update]:
 class _Choices:
     def __init__(self, model: ServedModel, body: _Chat) -> None:
         self._model, self._body = model, body
-        self._calls: Counter[int] = Counter()  # so far, of each choice that has begun
+        self._begun: set[int] = set()
 
     def __call__(self, update: Update) -> Json:
-        message: Json = {} if update.choice in self._calls else {"role": "assistant"}
-        calls = [
-            {
-                **({"index": index} if self._body.stream else {}),
-                "id": new_call_id(),
-                "type": "function",
-                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
-            }
-            for index, call in enumerate(update.calls, self._calls[update.choice])
-        ]
-        self._calls[update.choice] += len(calls)
+        message: Json = {} if update.choice in self._begun else {"role": "assistant"}
+        self._begun.add(update.choice)
+        calls = [*map(self._call, update.calls)]
         if not self._body.stream:
             message |= {"content": None if calls else "", "refusal": None}
         parts = {"content": update.content, "reasoning_content": update.reasoning, "tool_calls": calls}
         scored = [
             self._model.described(each) for each in update.logprobs if each.id not in self._model.turn_ends
         ]
-        reason = update.ended and update.ended.finish_reason
         return {
             "index": update.choice,
             "delta" if self._body.stream else "message": message | {key: x for key, x in parts.items() if x},
             "logprobs": {"content": scored, "refusal": None} if self._body.logprobs else None,
-            "finish_reason": "tool_calls" if reason == "stop" and self._calls[update.choice] else reason,
+            "finish_reason": update.ended and _finish_reason(update.ended),
         }
+
+    def _call(self, call: CallUpdate) -> Json:
+        place = {"index": call.index} if self._body.stream else {}
+        if call.name is None:
+            return {**place, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": new_call_id(), "type": "function", "function": function}
+
+
+def _finish_reason(stream: Stream[str]) -> str | None:
+    calls = Follower(stream).findings.call_texts
+    is_calling = stream.finish_reason == "stop" and calls and all(call.is_complete for call in calls)
+    return "tool_calls" if is_calling else stream.finish_reason

@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 from tensmith.base.errors import ContextLengthError, InputError, UnsupportedError
 
 _log = logging.getLogger("tensmith.serving")
+_HEADERS = {408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 class RefusalError(Exception):
@@ -23,7 +24,7 @@ class RefusalError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, {"Retry-After": "1"} if self.status == 429 else None)
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
 
 
 def client_gone() -> RefusalError:

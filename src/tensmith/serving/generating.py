@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, TypeAlias
 
@@ -12,8 +12,8 @@ from starlette.requests import Request
 
 from tensmith.base.resources import Closeable
 from tensmith.llm.logprobs import TokenLogprob
-from tensmith.llm.streams import Stream
-from tensmith.llm.tool_calls import ToolCall
+from tensmith.llm.replies.tools import CallText
+from tensmith.llm.streams import Follower, Stream
 from tensmith.serving.bodies import disconnection
 from tensmith.serving.errors import client_gone, queue_full
 from tensmith.serving.metrics import Metrics
@@ -25,13 +25,38 @@ _PAUSE_SECONDS, _LONGEST_PAUSE = 0.006, 0.05
 
 
 @dataclass(frozen=True)
+class CallUpdate:
+    """More of a call's arguments. Only its first has the `name`."""
+
+    index: int
+    name: str | None
+    arguments: str
+    is_complete: bool
+
+
+def call_updates(calls: list[CallText], sent: list[CallText]) -> list[CallUpdate]:
+    """What `calls` have beyond those that were `sent`, which are brought up to date."""
+    updates, known = [], len(sent)
+    for index in range(max(known - 1, 0), len(calls)):
+        call = calls[index]
+        if index >= known:
+            updates.append(CallUpdate(index, call.name, call.arguments, call.is_complete))
+        elif call != sent[index]:
+            updates.append(
+                CallUpdate(index, None, call.arguments[len(sent[index].arguments) :], call.is_complete)
+            )
+        sent[index:] = [replace(call)]
+    return updates
+
+
+@dataclass(frozen=True)
 class Update:
     """What is new in one of a request's choices. The last of each has the `ended` stream."""
 
     choice: int
     content: str
     reasoning: str
-    calls: list[ToolCall]
+    calls: list[CallUpdate]
     logprobs: list[TokenLogprob]
     ended: Stream[str] | None
 
@@ -122,21 +147,22 @@ class _Job:
 
     def _follow(self, choice: int, stream: Stream[str]) -> None:
         """Token by token, since reasoning and calls give no items, and a client may leave during them."""
-        thought = calls = scored = 0
+        follower, sent = Follower(stream), list[CallText]()
+        found, thought, calls, scored = follower.findings, 0, 0, 0
         content, ended, due = "", None, 0.0
         while not (ended or self.is_abandoned):
             is_first = choice == stream.generated_tokens == 0
             try:
-                content += stream._advance() or ""
+                content += follower.advance() or ""
             except StopIteration:
                 ended = stream
             now = time.monotonic()
             if is_first and stream.generated_tokens:
                 self._metrics.first_token.observe(now - self._arrival)
-            if now < due and not ended:
+            if now < due and not ended and calls == len(found.tool_calls):  # text after a call must follow it
                 continue
-            news = stream.reasoning[thought:], stream.tool_calls[calls:], stream.logprobs[scored:]
-            thought, calls, scored = map(len, (stream.reasoning, stream.tool_calls, stream.logprobs))
+            news = found.reasoning[thought:], call_updates(found.call_texts, sent), found.logprobs[scored:]
+            thought, calls, scored = len(found.reasoning), len(found.tool_calls), len(found.logprobs)
             if content or any(news) or ended:
                 self._tell(self._updates.put_nowait, Update(choice, content, *news, ended))
                 content, due = "", now + min((len(self._jobs) - 1) * _PAUSE_SECONDS, _LONGEST_PAUSE)

@@ -1,36 +1,43 @@
-"""A language model, with what the server needs beyond its public methods."""
+"""A language model, as the server uses it."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from tensmith.base.resources import Closeable
 from tensmith.llm.detokenizing import token_bytes
 from tensmith.llm.engine import Engine
 from tensmith.llm.logprobs import TokenLogprob, logprob_of
-from tensmith.llm.model import LanguageModel
 from tensmith.llm.options import Options
 from tensmith.llm.streams import Stream
+from tensmith.llm.text_engine import TextEngine
 from tensmith.llm.text_format import TextFormat
 
 
-class ServedModel(LanguageModel):
+class ServedModel(Closeable):
     """Its messages come from strangers, so a token's name in one stays text."""
 
     def __init__(self, engine: Engine, text: TextFormat, end_ids: frozenset[int]) -> None:
-        super().__init__(engine, text, end_ids)
-        text.escapes = self._always_parts_reasoning = True
-        text.most_tokens = engine.context_length
-        self.turn_ends = end_ids | text.turn_ends
+        text.escapes, text.most_tokens = True, engine.context_length
+        self.engine, self.tokenizer = engine, text.tokenizer
+        self._texts = TextEngine(engine, text, end_ids, streams_parts=True)
+        self.turn_ends = self._texts.turn_ends
+
+    def close(self) -> None:
+        self.engine.close()
 
     def ids_of(self, prompt: str | list[int]) -> list[int]:
-        return self._engine.checked_ids(self._text().encode(prompt) if isinstance(prompt, str) else prompt)
+        return self.engine.checked_ids(self._texts.text.encode(prompt) if isinstance(prompt, str) else prompt)
 
     def complete(self, ids: list[int], options: Options) -> Stream[str]:
-        checked = self._checked(options)
-        return self._stream(ids, checked, self._text_reader(ids, checked))
+        return self._texts.text_after(ids, options)
+
+    def chat(self, messages: list[dict[str, Any]], options: Options, chat: dict[str, Any]) -> Stream[str]:
+        """`chat` has the tools and the template's variables."""
+        return self._texts.chat(messages, options, **chat)
 
     def prompt_logprobs(self, ids: list[int], count: int) -> Iterator[TokenLogprob]:
         """Of each token but the first."""
-        for chunk, rows in self._engine.logits_by_chunk(ids):
+        for chunk, rows in self.engine.logits_by_chunk(ids):
             yield from (logprob_of(id, row, count) for id, row in zip(ids[chunk.start + 1 :], rows))
 
     def spelling(self, id: int) -> str:

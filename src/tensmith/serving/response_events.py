@@ -1,14 +1,12 @@
 """The events in which a response's items open, grow and close. The last has the whole response."""
 
 import itertools
-import json
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from tensmith.llm.streams import Stream
-from tensmith.llm.tool_calls import ToolCall
+from tensmith.llm.streams import Follower, Stream
 from tensmith.serving.errors import RefusalError
-from tensmith.serving.generating import Update
+from tensmith.serving.generating import CallUpdate, Update
 from tensmith.serving.language import ServedModel
 from tensmith.serving.sending import Json, new_call_id, new_id
 
@@ -37,13 +35,17 @@ class ResponseEvents:
 
     def _apply(self, update: Update) -> Iterator[Json]:
         self._logprobs += map(self._model.described, update.logprobs)
+        for call in update.calls:
+            if call.name is None:  # it began before any text of this update
+                yield from self._call(call)
         if update.reasoning:
             self._logprobs.clear()
             yield from self._grow("reasoning_text", update.reasoning)
-        if update.content or (update.ended and not (self._output or self._item)):
+        if update.content or (update.ended and not (self._output or self._item or update.calls)):
             yield from self._grow("output_text", update.content)
         for call in update.calls:
-            yield from self._call(call)
+            if call.name is not None:
+                yield from self._call(call)
         if stream := update.ended:
             status = "completed" if stream.finish_reason == "stop" else "incomplete"
             yield from self._close(status)
@@ -68,21 +70,26 @@ class ResponseEvents:
             self._part["logprobs"] = self._part["logprobs"] + more["logprobs"]
         yield self._item_event(f"{kind}.delta", content_index=0, delta=text, **more)
 
-    def _call(self, call: ToolCall) -> Iterator[Json]:
-        arguments = json.dumps(call.arguments, ensure_ascii=False)
-        item = {"type": "function_call", "call_id": new_call_id(), "name": call.name, "arguments": ""}
-        yield from self._open("fc_", item)
-        yield self._item_event("function_call_arguments.delta", delta=arguments)
-        yield self._item_event("function_call_arguments.done", name=call.name, arguments=arguments)
-        self._item, self._logprobs = self._item | {"arguments": arguments}, []
-        yield from self._close("completed")
+    def _call(self, call: CallUpdate) -> Iterator[Json]:
+        if call.name is not None:
+            item = {"type": "function_call", "call_id": new_call_id(), "name": call.name, "arguments": ""}
+            yield from self._open("fc_", item)
+        self._item, self._logprobs = self._item | {"arguments": self._item["arguments"] + call.arguments}, []
+        if call.arguments:
+            yield self._item_event("function_call_arguments.delta", delta=call.arguments)
+        if call.is_complete:
+            yield from self._close("completed", is_whole_call=True)
 
     def _open(self, prefix: str, item: Json) -> Iterator[Json]:
         yield from self._close("completed")
         self._item = item | {"id": new_id(prefix), "status": "in_progress"}
         yield self._event("output_item.added", output_index=len(self._output), item=self._item)
 
-    def _close(self, status: str) -> Iterator[Json]:
+    def _close(self, status: str, is_whole_call: bool = False) -> Iterator[Json]:
+        if self._item.get("type") == "function_call":
+            status = status if is_whole_call else "incomplete"
+            done = {key: self._item[key] for key in ("name", "arguments")}
+            yield self._item_event("function_call_arguments.done", **done)
         if part := self._part:
             whole = {key: part[key] for key in ("text", "logprobs") if key in part}
             yield self._item_event(f"{part['type']}.done", content_index=0, **whole)
@@ -113,6 +120,6 @@ def _usage(stream: Stream[str]) -> Json:
         "input_tokens": stream.prompt_tokens,
         "input_tokens_details": {"cached_tokens": stream.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": stream.generated_tokens,
-        "output_tokens_details": {"reasoning_tokens": stream._findings.reasoning_tokens},
+        "output_tokens_details": {"reasoning_tokens": Follower(stream).findings.reasoning_tokens},
         "total_tokens": stream.prompt_tokens + stream.generated_tokens,
     }

@@ -61,14 +61,14 @@ async def responses(request: Request) -> Response:
     if body.background:
         raise RefusalError("background needs state, and this server keeps none", "background")
     wants_logprobs = "message.output_text.logprobs" in (body.include or ())
-    messages, options = _messages(body), body.chat_options(list(body.tools or ()), body.tool_choice)
-    options |= {
+    messages, chat = _messages(body), body.chat_options(list(body.tools or ()), body.tool_choice)
+    options = {
         "max_tokens": body.max_output_tokens,
         "logprobs": body.top_logprobs or (0 if wants_logprobs else None),
         "schema": fields.schema_of(body.text.format.type, body.text.format, "text.format"),
     }
     updates = await request.app.state.generator.start(
-        request, lambda: iter([model.chat(messages, **body.options(0, **options))])
+        request, lambda: iter([model.chat(messages, body.options(0, **options), chat)])
     )
     echoed = "instructions max_output_tokens metadata parallel_tool_calls temperature text tool_choice top_p"
     head = {name: getattr(body, name) for name in echoed.split()} | {

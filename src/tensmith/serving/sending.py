@@ -10,10 +10,10 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from tensmith.llm.streams import Stream
+from tensmith.llm.streams import Follower, Stream
 from tensmith.serving.errors import RefusalError, refusal_of
 from tensmith.serving.fields import Sampling
-from tensmith.serving.generating import Update
+from tensmith.serving.generating import Update, call_updates
 
 Json: TypeAlias = dict[str, Any]
 
@@ -89,7 +89,7 @@ async def gathered(updates: AsyncIterator[Update]) -> list[Update]:
     async for update in updates:
         content.append(update.content)
         if stream := update.ended:
-            found = stream.reasoning, stream.tool_calls, stream.logprobs
+            found = stream.reasoning, call_updates(Follower(stream).findings.call_texts, []), stream.logprobs
             choices.append(Update(update.choice, "".join(content), *found, stream))
             content.clear()
     return choices
