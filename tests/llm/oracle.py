@@ -11,6 +11,7 @@ def _libraries():
     import torch
     import transformers
 
+    torch.ones(1).cos()  # if two threads share a process's first, one of them is sometimes inexact
     return torch, transformers
 
 

@@ -5,10 +5,12 @@ from functools import partial
 
 from tensmith.backends.cuda.code import artifact_code
 from tensmith.backends.cuda.gpus import gpu_of
+from tensmith.backends.cuda.kernels.attention import paged
 from tensmith.backends.cuda.kernels.attention.flash import attention_kernel
 from tensmith.backends.cuda.kernels.attention.pattern import flash_pattern
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
 from tensmith.backends.cuda.kernels.default import default_kernel, visit
+from tensmith.backends.cuda.kernels.gemm.in_order import expert_kernel
 from tensmith.backends.cuda.kernels.products import product_kernel, product_pattern
 from tensmith.backends.cuda.kernels.routines import routine_kernel
 from tensmith.backends.cuda.kernels.row_reduction import row_reduction_kernel
@@ -30,7 +32,16 @@ from tensmith.compiler.passes.fold_scales import fold_scales
 from tensmith.compiler.passes.low_precision_weights import keep_low_precision_weights
 from tensmith.compiler.vm.program import Contents
 from tensmith.ir.loop.nodes import Function
+from tensmith.ops.experts import expert_linear
+from tensmith.ops.paged_attention import attend_to_pages, merge_states, write_pages
 from tensmith.ops.scatter import update_rows
+
+_OWN_ROUTINES = {
+    attend_to_pages: paged.attend_to_pages_kernel,
+    expert_linear: expert_kernel,
+    merge_states: paged.merge_states_kernel,
+    write_pages: paged.write_pages_kernel,
+}
 
 
 class CudaBackend(Backend):
@@ -55,6 +66,8 @@ class CudaBackend(Backend):
         kernel, group = GpuBuilder(request), request.group
         if group.root.op is update_rows:
             scatter_kernel(kernel)
+        elif group.root.op in _OWN_ROUTINES:
+            _OWN_ROUTINES[group.root.op](kernel, group.root)
         elif group.root.is_routine:
             routine_kernel(kernel)
         elif group.in_place:

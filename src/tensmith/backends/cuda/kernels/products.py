@@ -3,6 +3,7 @@
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
 from tensmith.backends.cuda.kernels.depthwise import depthwise_kernel, has_small_groups
 from tensmith.backends.cuda.kernels.gemm.gemv import FEW_ROWS, Gemv, can_stream
+from tensmith.backends.cuda.kernels.gemm.in_order import in_order_kernel, is_in_order
 from tensmith.backends.cuda.kernels.gemm.pipeline import emit_gemm
 from tensmith.backends.cuda.kernels.gemm.problems import Problem, problem_of
 from tensmith.backends.cuda.kernels.gemm.tiles import Plan, choose_plan, resident_blocks
@@ -29,7 +30,9 @@ def product_kernel(kernel: GpuBuilder, node: Node) -> None:
         depthwise_kernel(kernel, node)
         return
     problem = problem_of(kernel, node)
-    if can_stream(problem) and at_most(problem.rows, FEW_ROWS):
+    if is_in_order(node) and problem.half is None:
+        in_order_kernel(kernel, problem)
+    elif can_stream(problem) and at_most(problem.rows, FEW_ROWS):
         gemv = Gemv(kernel, problem)
         kernel.launch(gemv.blocks, gemv.threads)
         gemv.emit(kernel.shared_memory(uint8, gemv.shared_bytes))

@@ -12,21 +12,18 @@ from numpy.typing import NDArray
 from tensmith.backends.cuda.gpus import VECTOR_BYTES
 from tensmith.backends.cuda.kernels.alignment import aligned_width
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
-from tensmith.backends.cuda.kernels.tensor_cores import reinterpret
-from tensmith.base.dtypes import DType, float32, uint8, uint16, uint32
+from tensmith.base.dtypes import DType, uint32
 from tensmith.compiler.fusion.group import is_view
 from tensmith.ir.expr.formula import all_of
 from tensmith.ir.expr.index import Index, unflatten
-from tensmith.ir.expr.scalar import Expr, bitcast, cast, expr, in_range, shuffle, splat, vector
+from tensmith.ir.expr.scalar import Expr, cast, expr, in_range, splat
 from tensmith.ir.expr.size import Size, at_most, atom_of, maximum, minimum, variable
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import SCALAR, Lanes
-from tensmith.ops.linear import Coding
 from tensmith.ops.windows import Window
 
 SECTOR_BYTES = 32  # the least that a GPU fetches
-_INTEGER_FLOAT = 1 << 23  # in the float32 of this size, the mantissa's last bit is worth 1
 
 
 class Matrix(ABC):
@@ -181,44 +178,3 @@ class PackedWeight(Matrix):
 
     def address(self, line: Size, term: Size) -> Expr:
         return self._array.address((self._first + line) * self._stride + term)
-
-
-class CodedWeight(Matrix):
-    """The quantised weight of a `linear`, which is decoded in registers."""
-
-    dtype, is_stored = float32, False
-    MOST_CODES = 32
-
-    def __init__(self, kernel: GpuBuilder, node: Node) -> None:
-        self._kernel, (_, self._codes, *self._blocks) = kernel, node.inputs
-        self._coding: Coding = node.attributes["coding"]
-        self.width = min(VECTOR_BYTES * self._coding.per_byte, self.MOST_CODES)
-        while self._coding.block % self.width != 0:
-            self.width //= 2
-
-    def read(self, line: Size, term: Size, width: int) -> Expr:
-        levels, scale = self.levels(line, term, width)
-        return levels * scale
-
-    def levels(self, line: Size, term: Size, width: int) -> tuple[Expr, Expr]:
-        """Codes less their zero point, and the scale that they share."""
-        kernel, coding = self._kernel, self._coding
-        count, axis = max(width // coding.per_byte, 1), variable("byte", self._codes.shape[1])
-        lanes = Lanes(atom_of(axis), term // coding.per_byte, count)
-        stored = splat(kernel.read(self._codes, (line, axis), lanes), count)
-        words = reinterpret(stored, {1: uint8, 2: uint16}.get(count, uint32))
-        fields = []
-        for at in range(width):
-            number, shift = divmod(at * coding.bits, 32)
-            word = cast(shuffle([number], words) if words.lanes > 1 else words, uint32)
-            fields.append(word >> expr(term % coding.per_byte * coding.bits + shift, uint32))
-        codes = (vector(fields) if width > 1 else fields[0]) & (1 << coding.bits) - 1
-        # An `or` and a subtraction are several times as fast as the instruction that converts an integer.
-        biased = bitcast(codes | bitcast(expr(_INTEGER_FLOAT, float32), uint32), float32)
-        scale, *zero = (
-            cast(kernel.read(each, (line, term // coding.block), SCALAR), float32)
-            for each in self._blocks[: 1 + coding.has_zeros]
-        )
-        return (
-            biased - _INTEGER_FLOAT - zero[0] if zero else biased - (_INTEGER_FLOAT + coding.middle)
-        ), scale

@@ -1,12 +1,12 @@
 """Describes a matmul, a `linear` or a convolution as a batch of GEMMs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
+from tensmith.backends.cuda.kernels.gemm.coded import CodedWeight
 from tensmith.backends.cuda.kernels.gemm.operands import (
     ByColumn,
-    CodedWeight,
     Elements,
     Matrix,
     PackedWeight,
@@ -95,17 +95,27 @@ def _matmul(kernel: GpuBuilder, node: Node) -> Problem:
 
 
 def _linear(kernel: GpuBuilder, node: Node) -> Problem:
-    x, weight = node.inputs[:2]
+    return _with_weight(kernel, node, node.inputs[1:], 0)
+
+
+def expert_problem(kernel: GpuBuilder, node: Node, expert: Size) -> Problem:
+    """As if all the rows of an `expert_linear` had chosen `expert`."""
+    return _with_weight(kernel, node, node.inputs[1:-1], expert * node.shape[-1])
+
+
+def _with_weight(kernel: GpuBuilder, node: Node, parts: Sequence[Node], first: Size) -> Problem:
+    """The columns are the weight's rows from `first` on."""
+    x = node.inputs[0]
     rows, columns, depth = product(node.shape[:-1]), node.shape[-1], x.shape[-1]
 
     def index(row: Size, last: Size) -> Index:
         return (*unflatten(row, node.shape[:-1]), last)
 
     right: Matrix
-    if node.attributes.get("coding"):
-        right = CodedWeight(kernel, node)
+    if coding := node.attributes.get("coding"):
+        right = CodedWeight(kernel, parts, coding, first)
     else:
-        right = Elements(kernel, weight, (columns, depth), lambda column, k: (column, k))
+        right = Elements(kernel, parts[0], (columns, depth), lambda column, k: (first + column, k))
     return Problem(node, 0, 1, rows, columns, depth, Elements(kernel, x, (rows, depth), index), right, index)
 
 
