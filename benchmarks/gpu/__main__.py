@@ -19,12 +19,13 @@ from xml.etree import ElementTree
 
 from benchmarks.arguments import positive
 from benchmarks.gpu.children import ROOT, Child
-from benchmarks.gpu.report import WORKLOADS, Report
+from benchmarks.gpu.report import GENERATION, WORKLOADS, Report
 from tensmith.base.errors import TensmithError
 from tensmith.base.host import usable_cores
 from tensmith.runtime.cuda.gpu import describe_gpu, driver_version
 
 TESTS = "backends/cuda", "runtime/cuda", "*/test_gpu.py"
+NAMES = *WORKLOADS, GENERATION
 SANITIZER_TOOLS = {"memcheck": ["--report-api-errors", "no"], "racecheck": [], "synccheck": []}
 # The share of the time limit by which each phase must have ended.
 TESTED, SANITIZED, PREPARED, TIMED = 0.55, 0.8, 0.85, 0.98
@@ -73,10 +74,16 @@ def check(options: argparse.Namespace, folder: Path, report: Report, stack: Exit
     def by(share: float) -> float:
         return began + share * options.seconds
 
-    names = [*dict.fromkeys(options.only or WORKLOADS)]
-    race = [sys.executable, "-m", "benchmarks.gpu.race", str(folder), *["--small"] * options.small]
+    def racer(group: list[str]) -> Child:
+        module = "benchmarks.gpu." + ("generation" if group == [GENERATION] else "race")
+        return start(
+            [sys.executable, "-m", module, str(folder), *["--small"] * options.small, *group], group[0]
+        )
+
+    wanted = options.only or NAMES
+    names = [name for name in WORKLOADS if name in wanted]
     groups = [names] if options.small else [[name] for name in names]  # importing PyTorch would take longest
-    racers = [(group, start([*race, *group], group[0])) for group in groups]
+    racers = [(group, racer(group)) for group in [*groups, [GENERATION] * (GENERATION in wanted)] if group]
     every = sorted(str(path) for pattern in TESTS for path in (ROOT / "tests").glob(pattern))
     run_tests(start, options.tests or every, folder, by(TESTED), report)
     run_sanitizer(start, by(SANITIZED), report)
@@ -88,7 +95,9 @@ def check(options: argparse.Namespace, folder: Path, report: Report, stack: Exit
         child.wait((now := time.monotonic()) + (by(TIMED) - now) / (len(racers) - done))
         for name in group:
             if (result := folder / f"{name}.json").exists():
-                report.add_race(name, json.loads(result.read_text()))
+                (report.add_generation if name == GENERATION else report.add_race)(
+                    name, json.loads(result.read_text())
+                )
             if child.problem:
                 report.add(name, child.problem)
     report.add("time", None, f"{time.monotonic() - began:.0f} s of {options.seconds}")
@@ -99,7 +108,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("gpu-check"), help="the folder for the report")
     parser.add_argument("--seconds", type=positive, default=480, help="the time limit (default: 480)")
     parser.add_argument("--small", action="store_true", help="race tiny models, to try the check itself")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="the workloads to race")
+    parser.add_argument("--only", nargs="+", choices=NAMES, help="the workloads to race")
     parser.add_argument("--tests", nargs="+", metavar="PATH", help="the tests to run, from the clone's root")
     options = parser.parse_args()
     try:
@@ -110,7 +119,7 @@ def main() -> None:
     machine = f"{gpu}, with a driver for CUDA {version // 1000}.{version % 1000 // 10}."
     report = Report(machine + " It is EMULATED." * emulated, counts=not (emulated or options.small))
     (folder := options.output.resolve()).mkdir(parents=True, exist_ok=True)
-    for stale in ("tests.xml", *(f"{name}.{end}" for name in WORKLOADS for end in ("json", "ready"))):
+    for stale in ("tests.xml", *(f"{name}.{end}" for name in NAMES for end in ("json", "ready"))):
         (folder / stale).unlink(missing_ok=True)
     try:
         with ExitStack() as stack:

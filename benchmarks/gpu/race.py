@@ -46,7 +46,7 @@ class Race:
             self._runs[COMPILED] = partial(torch.compile(eager.func, mode="reduce-overhead"), *eager.args)
         self._facts["errors"] = {
             # The last is a graph's replay, in both engines.
-            contender: max(_error(run(), expected) for _ in range(WARM_UP_CALLS))
+            contender: max(error_of(run(), expected) for _ in range(WARM_UP_CALLS))
             for contender, run in self._runs.items()
         }
 
@@ -68,7 +68,7 @@ def _values(result: Any) -> Any:
     return np.asarray(result.float().cpu() if torch.is_tensor(result) else result).astype(np.float64)
 
 
-def _error(result: Any, expected: Any) -> float:
+def error_of(result: Any, expected: Any) -> float:
     """Relative, in the L2 norm. A wrong shape or a NaN counts as infinite."""
     if (actual := _values(result)).shape != expected.shape or not np.isfinite(actual).all():
         return float("inf")

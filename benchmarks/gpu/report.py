@@ -10,6 +10,13 @@ OURS, EAGER, COMPILED = "Tensmith", "eager", "torch.compile"
 SPEED_UP_GOAL, CUBLAS_GOAL = 1.2, 0.55
 # Against float32, Tensmith may be off by this much, or by so many times what eager bfloat16 is.
 TOLERANCE, TIMES_EAGER = 0.01, 2
+GENERATION = "llm"
+# How the language model is loaded, and how far its logits may be from float32's.
+FORMS: dict[str, tuple[dict[str, Any], float]] = {
+    "bfloat16": ({}, 1e-3),
+    "bfloat16, `fast`": ({"precision": "fast"}, 0.05),
+    "int8": ({"weights": "int8"}, 0.05),
+}
 
 
 @dataclass
@@ -18,6 +25,7 @@ class Report:
     counts: bool  # whether times mean anything: not under emulation, nor at small sizes
     steps: list[tuple[str, bool, str]] = field(default_factory=list)  # each with whether it passed
     races: dict[str, dict[str, Any]] = field(default_factory=dict)
+    rates: dict[str, list[float]] = field(default_factory=dict)  # of each of `FORMS`
 
     @property
     def ok(self) -> bool:
@@ -39,11 +47,30 @@ class Report:
         note = f"relative errors: {found}; compiled in {facts['compile_seconds']:.1f} s"
         self.add(name, problem and f"{problem} ({note})", note)
 
+    def add_generation(self, name: str, facts: dict[str, Any]) -> None:
+        errors = facts["errors"]
+        is_right = all(error <= FORMS[form][1] for form, error in errors.items())
+        if is_right and self.counts:
+            self.rates = facts["rates"]
+        note = "relative errors: " + "; ".join(f"{form} {error:.1e}" for form, error in errors.items())
+        self.add(name, None if is_right else f"a wrong answer ({note})", note)
+
     def text(self) -> str:
         lines = ["# GPU check", "", self.machine, "", "| Step | Outcome |", "|---|---|"]
         lines += [f"| {step} | {note} |" for step, _, note in self.steps]
-        lines += ["", *(self._speed() if self.races else ["No speed was measured."])]
+        tables = [
+            *(["", *self._speed()] if self.races else []),
+            *(["", *self._rates()] if self.rates else []),
+        ]
+        lines += tables or ["", "No speed was measured."]
         return "\n".join(lines) + "\n"
+
+    def _rates(self) -> list[str]:
+        lines = ["Tokens a second, on a Llama of SmolLM2-135M's shape.", ""]
+        lines += ["| Weights | A prompt of 512 | Decoding, one user | Eight users |", "|---|--:|--:|--:|"]
+        return lines + [
+            f"| {form} | {' | '.join(f'{x:,.0f}' for x in row)} |" for form, row in self.rates.items()
+        ]
 
     def _speed(self) -> list[str]:
         times = {name: facts["ms"] for name, facts in self.races.items()}

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu.children import ROOT
-from benchmarks.gpu.report import COMPILED, EAGER, MODELS, OURS, WORKLOADS, Report
+from benchmarks.gpu.report import COMPILED, EAGER, GENERATION, MODELS, OURS, WORKLOADS, Report
 from tests import gpu_emulator
 
 # It only runs the program, and once is enough.
@@ -38,6 +38,15 @@ def test_a_report_judges_the_goals_and_gives_no_time_for_a_wrong_answer():
     assert not report.ok and report.text().count("a wrong answer") == 2 and "No speed" in report.text()
 
 
+def test_a_report_gives_tokens_a_second_only_for_right_logits():
+    for error, row in ((1e-5, "| bfloat16 | 9,000 | 500 | 3,000 |"), (0.01, "No speed was measured")):
+        report = Report("a GPU", counts=True)
+        report.add_generation(
+            GENERATION, {"errors": {"bfloat16": error}, "rates": {"bfloat16": [9e3, 500, 3e3]}}
+        )
+        assert row in report.text() and report.ok == (error < 1e-3)
+
+
 def check(folder, *options):
     (sanitizer := folder / "compute-sanitizer").write_text(SANITIZER)
     sanitizer.chmod(0o755)
@@ -55,7 +64,8 @@ def test_the_small_form_passes_and_claims_no_speed(tmp_path):
     status, text = check(tmp_path)
     assert status == 0, text + "".join(log.read_text() for log in tmp_path.glob("*.log"))
     assert "EMULATED" in text and "No speed was measured" in text and "3 passed, 0 failed, 1 left out" in text
-    assert all(f"| {name} | relative errors" in text for name in WORKLOADS) and "memcheck | passed" in text
+    assert all(f"| {name} | relative errors" in text for name in (*WORKLOADS, GENERATION))
+    assert "memcheck | passed" in text
 
 
 @pytest.mark.cuda
