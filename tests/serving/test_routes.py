@@ -1,6 +1,7 @@
 """Each route for generation, through OpenAI's own client."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import numpy as np
@@ -127,6 +128,19 @@ def test_calls_come_in_parts_that_join_to_the_whole(client, backend, limit):
         assert [item.type for item in last] == ["reasoning", *["message", "function_call"] * 2]
     elif limit == 70:
         assert said(whole)[1:] == ([("weather", '{"city": "Lim')], "length")
+
+
+def test_replies_that_share_chunks_keep_their_order(client, backend):
+    backend.script = CALLING + 'And <tool_call>{"name": "time", "arguments": {}}</tool_call>'
+    options = {"model": "m", "input": "hi", "tools": FLAT_TOOLS, "top_logprobs": 1}
+
+    def items(_):
+        with client.responses.stream(**options) as stream:
+            output = stream.get_final_response().output
+        return [(x.type, x.arguments if x.type == "function_call" else x.content[0].text) for x in output]
+
+    with ThreadPoolExecutor(6) as pool:
+        assert [*pool.map(items, range(6))] == [items(None)] * 6
 
 
 def test_replies_follow_a_format(client):

@@ -28,7 +28,7 @@ class TextReader:
     """Gives the text before any stop token or string, in pieces that are never empty."""
 
     def __init__(self, detokenizer: Detokenizer, stop_strings: tuple[str, ...]) -> None:
-        self._detokenizer = detokenizer
+        self._detokenizer, self._has_stops = detokenizer, bool(stop_strings)
         named = {id: name for id, name in detokenizer.hidden.items() if any(name in x for x in stop_strings)}
         # A special token has no text, so one that a string names becomes a surrogate, which no text holds.
         self._stand_ins = {id: chr(0xD800 + number % 0x800) for number, id in enumerate(named)}
@@ -45,6 +45,8 @@ class TextReader:
     def read(self, id: int, is_stop_id: bool) -> str | None:
         if is_stop_id:
             return None
+        if not self._has_stops:
+            return self._detokenizer.add(id) or None
         stand_in = self._stand_ins.get(id)
         text = self._detokenizer.flush() + stand_in if stand_in else self._detokenizer.add(id)
         return self._stops.add(text).translate(self._erasure) or None

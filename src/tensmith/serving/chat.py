@@ -11,9 +11,9 @@ from tensmith.llm.streams import Follower, Stream
 from tensmith.serving import fields
 from tensmith.serving.bodies import Fields, read_body
 from tensmith.serving.errors import RefusalError
-from tensmith.serving.generating import CallUpdate, Update
 from tensmith.serving.language import ServedModel
 from tensmith.serving.sending import Json, answer, heading, new_call_id
+from tensmith.serving.updates import CallUpdate, Update
 
 
 class _Text(Struct):
@@ -139,7 +139,7 @@ class _Choices:
         }
 
     def _call(self, call: CallUpdate) -> Json:
-        place = {"index": call.index} if self._body.stream else {}
+        place = {"index": call.number} if self._body.stream else {}
         if call.name is None:
             return {**place, "function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}

@@ -13,9 +13,9 @@ from tensmith.llm.streams import Stream
 from tensmith.serving import fields
 from tensmith.serving.bodies import read_body
 from tensmith.serving.errors import RefusalError
-from tensmith.serving.generating import Update
 from tensmith.serving.language import ServedModel
 from tensmith.serving.sending import Json, answer, heading
+from tensmith.serving.updates import Update
 
 
 class _Completion(fields.Sampling, kw_only=True):

@@ -2,63 +2,25 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from starlette.requests import Request
 
 from tensmith.base.resources import Closeable
-from tensmith.llm.logprobs import TokenLogprob
-from tensmith.llm.replies.tools import CallText
-from tensmith.llm.streams import Follower, Stream
+from tensmith.llm.streams import Stream
 from tensmith.serving.bodies import disconnection
 from tensmith.serving.errors import client_gone, queue_full
 from tensmith.serving.metrics import Metrics
+from tensmith.serving.updates import Update, Updates, joined
 
 Streams: TypeAlias = Callable[[], Iterator[Stream[str] | None]]  # None is a chance to give up
 
-# Sending takes cores from the model, so a reply pauses this long between chunks for each other request.
-_PAUSE_SECONDS, _LONGEST_PAUSE = 0.006, 0.05
-
-
-@dataclass(frozen=True)
-class CallUpdate:
-    """More of a call's arguments. Only its first has the `name`."""
-
-    index: int
-    name: str | None
-    arguments: str
-    is_complete: bool
-
-
-def call_updates(calls: list[CallText], sent: list[CallText]) -> list[CallUpdate]:
-    """What `calls` have beyond those that were `sent`, which are brought up to date."""
-    updates, known = [], len(sent)
-    for index in range(max(known - 1, 0), len(calls)):
-        call = calls[index]
-        if index >= known:
-            updates.append(CallUpdate(index, call.name, call.arguments, call.is_complete))
-        elif call != sent[index]:
-            updates.append(
-                CallUpdate(index, None, call.arguments[len(sent[index].arguments) :], call.is_complete)
-            )
-        sent[index:] = [replace(call)]
-    return updates
-
-
-@dataclass(frozen=True)
-class Update:
-    """What is new in one of a request's choices. The last of each has the `ended` stream."""
-
-    choice: int
-    content: str
-    reasoning: str
-    calls: list[CallUpdate]
-    logprobs: list[TokenLogprob]
-    ended: Stream[str] | None
+# Sending takes cores from the model, so all replies send together, after this long for each other request.
+_PAUSE_SECONDS, _LONGEST_PAUSE = 0.012, 0.1
 
 
 class Generator(Closeable):
@@ -66,6 +28,7 @@ class Generator(Closeable):
         self._pool = ThreadPoolExecutor(parallel, "tensmith-serving")
         self._jobs: set[_Job] = set()
         self._room, self._metrics = parallel + queue, metrics
+        self._timer: asyncio.TimerHandle | None = None
         metrics.running.set_function(lambda: sum(job.future.running() for job in self._jobs))
         metrics.waiting.set_function(lambda: sum(not job.future.running() for job in self._jobs))
 
@@ -74,6 +37,8 @@ class Generator(Closeable):
         if len(self._jobs) >= self._room:
             raise queue_full(self._room)
         self._jobs.add(job := _Job(self._pool, request, streams, self._metrics, self._jobs))
+        if self._timer is None:
+            self._tick()
         first = await job.next()
 
         async def updates(update: Update | None) -> AsyncIterator[Update]:
@@ -88,6 +53,13 @@ class Generator(Closeable):
             job.abandon()
         self._pool.shutdown(cancel_futures=True)
 
+    def _tick(self) -> None:
+        """One wake-up for all. A thread that woke the loop itself would hold up the next step."""
+        for job in self._jobs:
+            job.wake()
+        pause = min((len(self._jobs) - 1) * _PAUSE_SECONDS, _LONGEST_PAUSE)
+        self._timer = asyncio.get_running_loop().call_later(pause, self._tick) if pause > 0 else None
+
 
 class _Job:
     def __init__(
@@ -100,18 +72,28 @@ class _Job:
     ) -> None:
         self.is_abandoned, self._metrics, self._jobs = False, metrics, jobs
         self._loop, self._arrival = asyncio.get_running_loop(), time.monotonic()
-        self._updates: asyncio.Queue[Update | None] = asyncio.Queue()
+        self._made, self._ready = deque[Update](), deque[Update]()  # by the thread, and joined by the loop
+        self._woken, self._has_ended = asyncio.Event(), False
         self._stream: Stream[str] | None = None
         self._watcher = asyncio.create_task(self._watch(request))
         self.future: Future[None] = pool.submit(self._run, streams)
         self.future.add_done_callback(lambda _: self._tell(self._end))
 
     async def next(self) -> Update | None:
-        if update := await self._updates.get():
-            return update
+        while not self._ready and (self._made or not self._has_ended):
+            await self._woken.wait()
+            if not self._has_ended:
+                self._woken.clear()
+            self._ready += joined(self._made.popleft() for _ in range(len(self._made)))
+        if self._ready:
+            return self._ready.popleft()
         if self.is_abandoned:
             raise client_gone()
         return self.future.result()
+
+    def wake(self) -> None:
+        if self._made:
+            self._woken.set()
 
     def abandon(self) -> None:
         self.is_abandoned = True
@@ -125,12 +107,13 @@ class _Job:
 
     def _end(self) -> None:
         self._watcher.cancel()
-        self._updates.put_nowait(None)
+        self._has_ended = True
+        self._woken.set()
         self._jobs.discard(self)
 
-    def _tell(self, function: Callable[..., object], *arguments: Any) -> None:
+    def _tell(self, function: Callable[[], None]) -> None:
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(function, *arguments)
+            self._loop.call_soon_threadsafe(function)
 
     def _run(self, streams: Streams) -> None:
         for choice, stream in enumerate(filter(None, takewhile(lambda _: not self.is_abandoned, streams()))):
@@ -147,22 +130,16 @@ class _Job:
 
     def _follow(self, choice: int, stream: Stream[str]) -> None:
         """Token by token, since reasoning and calls give no items, and a client may leave during them."""
-        follower, sent = Follower(stream), list[CallText]()
-        found, thought, calls, scored = follower.findings, 0, 0, 0
-        content, ended, due = "", None, 0.0
-        while not (ended or self.is_abandoned):
-            is_first = choice == stream.generated_tokens == 0
-            try:
-                content += follower.advance() or ""
-            except StopIteration:
-                ended = stream
-            now = time.monotonic()
-            if is_first and stream.generated_tokens:
-                self._metrics.first_token.observe(now - self._arrival)
-            if now < due and not ended and calls == len(found.tool_calls):  # text after a call must follow it
-                continue
-            news = found.reasoning[thought:], call_updates(found.call_texts, sent), found.logprobs[scored:]
-            thought, calls, scored = len(found.reasoning), len(found.tool_calls), len(found.logprobs)
-            if content or any(news) or ended:
-                self._tell(self._updates.put_nowait, Update(choice, content, *news, ended))
-                content, due = "", now + min((len(self._jobs) - 1) * _PAUSE_SECONDS, _LONGEST_PAUSE)
+        updates, is_first, is_timed = Updates(choice, stream), choice == 0, choice > 0
+        while not self.is_abandoned:
+            update = updates.advance()
+            if not is_timed and stream.generated_tokens:
+                self._metrics.first_token.observe(time.monotonic() - self._arrival)
+                is_timed = True
+            if update:
+                self._made.append(update)
+                if is_first or len(self._jobs) == 1:
+                    self._tell(self.wake)
+                if update.ended:
+                    return
+                is_first = False

@@ -6,9 +6,9 @@ from typing import Any
 
 from tensmith.llm.streams import Follower, Stream
 from tensmith.serving.errors import RefusalError
-from tensmith.serving.generating import CallUpdate, Update
 from tensmith.serving.language import ServedModel
 from tensmith.serving.sending import Json, new_call_id, new_id
+from tensmith.serving.updates import CallUpdate, Update
 
 
 class ResponseEvents:

@@ -13,17 +13,18 @@ from starlette.responses import Response, StreamingResponse
 from tensmith.llm.streams import Follower, Stream
 from tensmith.serving.errors import RefusalError, refusal_of
 from tensmith.serving.fields import Sampling
-from tensmith.serving.generating import Update, call_updates
+from tensmith.serving.updates import Update, call_updates
 
 Json: TypeAlias = dict[str, Any]
 
 
-def new_id(prefix: str = "", length: int = 24) -> str:
-    return prefix + "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
 
 def new_call_id() -> str:
-    return new_id(length=9)  # Mistral's template takes no other form
+    """Mistral's template takes no other form."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 def heading(request: Request, prefix: str, kind: str) -> Json:
