@@ -31,7 +31,7 @@ from tensmith.runtime.pages import PAGE, SEGMENT, TILE_TOKENS, Tile
 
 _LINE = 16  # floats. A state's `o` is padded to whole lines, and `l` and `m` have one more
 _TALLEST = 6
-_LOWEST = float(np.finfo(np.float32).min)
+LOWEST = float(np.finfo(np.float32).min)
 _NEGLIGIBLE = -60  # a weight below its exponential is zero, which keeps slow subnormals out of the products
 
 
@@ -62,14 +62,16 @@ def _copy(b: Builder, source: Array, target: Array, count: Size) -> None:
     vector_loop(b, k, count, _LINE, lambda lanes: lanes.store(target, k, lanes.load(source, k)))
 
 
-def _padded(width: int) -> int:
+def padded_width(width: int) -> int:
     return -(-width // _LINE) * _LINE
 
 
 def _states_type(
     q: Tensor, cache: Tensor, pages: Tensor, tiles: Tensor, states: Tensor, **_: object
 ) -> TensorType:
-    return TensorType(float32, (states.shape[0], q.shape[0], _padded(*static_shape(q.shape[2:])) + _LINE))
+    return TensorType(
+        float32, (states.shape[0], q.shape[0], padded_width(*static_shape(q.shape[2:])) + _LINE)
+    )
 
 
 def _flops(q: Tensor, cache: Tensor, pages: Tensor, *_: Tensor, **__: object) -> Size:
@@ -110,26 +112,26 @@ def merge_states(kernel: Loops, node: Node) -> None:
 class _State:
     def __init__(self, b: Builder, sums: Array, width: int) -> None:
         self._b, self.sums = b, sums
-        self.total, self.peak = _padded(width), _padded(width) + 1
+        self.total, self.peak = padded_width(width), padded_width(width) + 1
 
     def clear(self) -> None:
         with self._b.loop(self.total // _LINE, "line") as line:
             self.sums.store(line * _LINE, Const(0, float32, _LINE))
-        self.sums[self.total], self.sums[self.peak] = 0, _LOWEST
+        self.sums[self.total], self.sums[self.peak] = 0, LOWEST
 
     def merge(self, other: "_State") -> None:
         """It is exact where either is clear."""
         b, ours, theirs = self._b, self.sums, other.sums
         old, new = ours[self.peak], theirs[self.peak]
         ours[self.peak] = peak = b.let(larger(old, new))
-        keep, take = b.let(_weight(old - peak)), b.let(_weight(new - peak))
+        keep, take = b.let(softmax_weight(old - peak)), b.let(softmax_weight(new - peak))
         with b.loop(self.total // _LINE, "line") as line:
             at = line * _LINE
             ours.store(at, fma(theirs.load(at, _LINE), take, ours.load(at, _LINE) * keep))
         ours[self.total] = fma(theirs[self.total], take, ours[self.total] * keep)
 
 
-def _weight(logit: Expr) -> Expr:
+def softmax_weight(logit: Expr) -> Expr:
     return select(logit < _NEGLIGIBLE, 0, primitive("exp_of_nonpositive", larger(logit, _NEGLIGIBLE)))
 
 
@@ -140,7 +142,7 @@ class _Attention:
         self._kernel, self._b, self._node = kernel, kernel.b, node
         q, cache, *_ = node.inputs
         self._heads, self._width, self._groups = static_shape((q.shape[0], q.shape[2], cache.shape[1]))
-        self._sharing, self._pitch = self._heads // self._groups, _padded(self._width) + _LINE
+        self._sharing, self._pitch = self._heads // self._groups, padded_width(self._width) + _LINE
         self._lanes = min(max(kernel.target.vector_bytes // float32.itemsize, 1), _LINE)
         self._queries = kernel.scratch(float32, (TILE_TOKENS * self._sharing + _TALLEST) * self._width)
         self._scores = kernel.scratch(float32, _TALLEST * SEGMENT)
@@ -223,7 +225,7 @@ class _Attention:
         b, attributes, state = self._b, self._node.attributes, self._fresh_state(row)
         scores, last = self._scores.shifted(row * SEGMENT), b.let(cast(expr(own_key), int32))
         peaks, totals = (
-            b.cell(Const(_LOWEST, float32, _LINE), "peaks"),
+            b.cell(Const(LOWEST, float32, _LINE), "peaks"),
             b.cell(Const(0, float32, _LINE), "totals"),
         )
         with b.loop(ceil_div(keys, _LINE), "line") as line:
@@ -240,7 +242,9 @@ class _Attention:
             peaks.value = larger(peaks.value, logits)
         state.sums[state.peak] = peak = b.let(across_lanes("fmax", peaks.value))
         with b.loop(ceil_div(keys, _LINE), "line") as line:
-            scores.store(line * _LINE, weights := b.let(_weight(scores.load(line * _LINE, _LINE) - peak)))
+            scores.store(
+                line * _LINE, weights := b.let(softmax_weight(scores.load(line * _LINE, _LINE) - peak))
+            )
             totals.value += weights
         state.sums[state.total] = across_lanes("sum", totals.value)
 

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from tensmith.llm.steps import Chunk, feeds_of
 from tensmith.ops.paged_attention import attend_to_pages, merge_states, write_pages
-from tensmith.runtime.pages import PAGE, Tile
+from tensmith.runtime.pages import PAGE, SEGMENT, TILE_TOKENS, Tile
 from tests.backends.cuda.kernels.compiled import Compiled
 from tests.backends.cuda.kernels.gemm.test_tiles import spilled_bytes
 from tests.compiler.harness import normal, tensor
@@ -30,13 +29,23 @@ class Paged:
         self._window, self._cap, self._cache = window, cap, in_pages(self.new)
         shapes = {"pages": ["p"], "tiles": ["n", len(Tile)], "states": ["s", 0], "spans": ["e"], "ids": ["t"]}
         q, cache = tensor("q", heads, "t", width), tensor("cache", *self._cache.shape, dtype=dtype)
-        self._names, where = [*shapes], [tensor(name, *each, dtype="int64") for name, each in shapes.items()]
+        where = [tensor(name, *each, dtype="int64") for name, each in shapes.items()]
         states = attend_to_pages(q, cache, *where[:3], scale=SCALE, window=window, cap=cap)
         self.compiled = Compiled([q, cache, *where], merge_states(states, *where[3:], width=width))
 
-    def case(self, *runs):
-        feeds = feeds_of([Chunk([0] * len(run), run.start, TABLE, 1) for run in runs])
-        return [self.q[:, [at for run in runs for at in run]], self._cache, *map(feeds.get, self._names)]
+    def case(self, *runs, splits=False):
+        """Each run of positions is in tiles. If it `splits`, each segment of a tile is another."""
+        tiles, spans, places = [], [0], []
+        for part in (run[top : top + TILE_TOKENS] for run in runs for top in range(0, len(run), TILE_TOKENS)):
+            end = part[-1] // SEGMENT + 1
+            segments = [(n, n + 1) for n in range(end)] if splits else [(0, end)]
+            tiles += [
+                (len(places), len(part), part[0], 0, *each, spans[-1] + n) for n, each in enumerate(segments)
+            ]
+            spans += [spans[-1] + (n + 1) * len(segments) for n in range(len(part))]
+            places += part
+        where = TABLE, tiles, np.empty((spans[-1], 0)), spans, places
+        return [self.q[:, places], self._cache, *(np.array(each, np.int64) for each in where)]
 
     def expected(self):
         keys, values = self.new.astype(float).repeat(len(self.q) // self.new.shape[1], 1)
@@ -63,16 +72,19 @@ def test_a_token_has_the_same_bits_prefilled_and_decoded(form):
     prompts, alone = [range(19), range(120, 137), range(250, TOKENS)], [0, 127, 128, 256, TOKENS - 1]
     places = [at for run in prompts for at in run]
     paged.compiled.check(lambda *_: paged.expected()[places], paged.case(*prompts))
-    batches = [prompts, [range(at, at + 1) for at in alone], [range(at, at + 1) for at in alone * 4]]
-    prefilled, by_segment, whole = paged.compiled.run(*(paged.case(*runs) for runs in batches))
+    decoded = (paged.case(*([at] for at in alone), splits=splits) for splits in (True, False))
+    prefilled, by_segment, whole = paged.compiled.run(paged.case(*prompts), *decoded)
     np.testing.assert_array_equal(by_segment, prefilled[[*map(places.index, alone)]])
-    np.testing.assert_array_equal(whole[: len(alone)], by_segment)
+    np.testing.assert_array_equal(whole, by_segment)
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(64, "float16"), (10, "float32"), (7, "float16")])
 def test_keys_are_written_transposed_and_values_as_they_are(width, dtype):
     new = normal(2, 3, 70, width).astype(dtype)
-    slots, before = feeds_of([Chunk([0] * 70, 0, TABLE, 1)])["slots"], in_pages(new[:, :, :0])
+    slots, before = (
+        np.array([TABLE[at // PAGE] * PAGE + at % PAGE for at in range(70)]),
+        in_pages(new[:, :, :0]),
+    )
     inputs = [
         tensor("cache", *before.shape, dtype=dtype),
         tensor("new", 2, 3, "t", width, dtype=dtype),
@@ -85,7 +97,7 @@ def test_keys_are_written_transposed_and_values_as_they_are(width, dtype):
 @pytest.mark.parametrize(("width", "dtype"), [(64, "float16"), (128, "float32")])
 def test_decoding_reads_each_key_once_in_whole_sectors_and_nothing_spills(width, dtype, tmp_path):
     paged = Paged(8, 2, width, dtype)
-    launch, _ = paged.compiled.launches(*paged.case(range(255, 256)))
+    launch, _ = paged.compiled.launches(*paged.case([255], splits=True))
     assert launch.blocks == 2 * 2 and launch.bank_conflicts == 0
     assert 1 <= launch.fetched_bytes / paged.new[:, :, :256].nbytes < 1.05
     wanted, sectors = (

@@ -28,10 +28,8 @@ from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array
-from tensmith.ir.schedule.lanes import across_lanes
-from tensmith.ops.paged_attention import _LOWEST as LOWEST
-from tensmith.ops.paged_attention import _padded as padded
-from tensmith.ops.paged_attention import _weight as softmax_weight
+from tensmith.ir.schedule.lanes import SCALAR, across_lanes
+from tensmith.ops.paged_attention import LOWEST, padded_width, softmax_weight
 from tensmith.runtime.pages import PAGE, SEGMENT, TILE_TOKENS, Tile
 
 _FLOATS = VECTOR_BYTES // float32.itemsize
@@ -71,14 +69,16 @@ def write_pages_kernel(kernel: GpuBuilder, node: Node) -> None:
 
 def merge_states_kernel(kernel: GpuBuilder, node: Node) -> None:
     """A warp takes a head of a token."""
-    b, (states, spans, _), width = kernel.b, node.inputs, node.attributes["width"]
+    b, (states, spans, _, *sinks), width = kernel.b, node.inputs, node.attributes["width"]
     heads, pitch = states.shape[1:]
     with kernel.each_thread(node.shape[0] * heads, WARP) as task:
         (token, head), state = unflatten(task, (node.shape[0], heads)), _State(kernel, width)
+        if sinks:
+            state.total.value, state.peak.value = 1, kernel.read(sinks[0], (head,), SCALAR)
         first, end = (b.index(kernel.array(spans)[token + n], "edge") for n in (0, 1))
         with b.loop(end, "state", begin=first) as number:
             other = kernel.array(states).shifted((number * heads + head) * pitch)
-            state.merge(other.load, other[padded(width)], other[padded(width) + 1])
+            state.merge(other.load, other[padded_width(width)], other[padded_width(width) + 1])
         state.store_sums(kernel.output.shifted(task * width), b.let(1 / state.total.value))
 
 
@@ -216,7 +216,10 @@ class _Attention:
         target = self._kernel.output.shifted(number * self._node.shape[-1])
         state.store_sums(target)
         with self._b.if_(equal(self._kernel.thread % WARP, 0)):
-            target[padded(self._width)], target[padded(self._width) + 1] = state.total.value, state.peak.value
+            target[padded_width(self._width)], target[padded_width(self._width) + 1] = (
+                state.total.value,
+                state.peak.value,
+            )
 
     def _page(self, number: Size) -> Size:
         return self._b.index(self._table[number], "page")
