@@ -46,7 +46,7 @@ def write_interface(path):
     found = interface.describe(target_names(reference))
     for name in ("SessionOptions", "RunOptions"):  # as in ONNX Runtime, though they are dataclasses
         found[f"tensmith.ort.{name}.__init__"] = "()"
-    found["tensmith.Target.__init__"] = re.sub(r", bf16_products=\w+", "", found["tensmith.Target.__init__"])
+    found["tensmith.Target.__init__"] = re.sub(r", precision='\w+'", "", found["tensmith.Target.__init__"])
     lines = [name + found[name] for name in sorted(found) if is_public(name, found[name], reference)]
     heading = (
         f"# The public interface of Tensmith {tensmith.__version__}. ../interface.py explains the notation."

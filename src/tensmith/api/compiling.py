@@ -61,7 +61,7 @@ def compile(
             or a `lang` function or module, which is not cached.
         shapes: `{input name: shape}` or `{size name: value}`. Sizes left symbolic are bound at each call.
         target: The CPU or GPU to compile for. Code that this machine cannot run can still be saved.
-        precision: "exact" computes in the model's own types; "fast" and "bf16" let products round operands.
+        precision: "exact" computes in the model's own types; "fast", "bf16" and "int8" round operands.
         threads: The most threads that a run uses.
         tuning: A file of records that `tensmith tune` wrote.
         donate: The inputs whose arrays a run may overwrite, to give them back as outputs with no copy.

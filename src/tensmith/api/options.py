@@ -13,7 +13,7 @@ from tensmith.base.host import require_supported_host
 from tensmith.base.target import Target
 
 Shapes: TypeAlias = Mapping[str, int | Sequence[int]]
-PRECISIONS = "exact", "fast", "bf16"
+PRECISIONS = "exact", "fast", "bf16", "int8"
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,17 @@ def checked_options(
 ) -> Options:
     require_supported_host()
     if precision not in PRECISIONS:
-        raise UnsupportedError(f"precision {precision!r} is not supported; choose 'exact', 'fast' or 'bf16'")
+        choices = "'exact', 'fast', 'bf16' or 'int8'"
+        raise UnsupportedError(f"precision {precision!r} is not supported; choose {choices}")
     if shapes is None:
         shapes = {}
     if not isinstance(shapes, Mapping) or not all(isinstance(name, str) for name in shapes):
         raise InputError(f"shapes must map input names to shapes, or size names to values, but is {shapes!r}")
-    chosen = replace(resolve_target(target, device), bf16_products=precision != "exact")
+    chosen = replace(resolve_target(target, device), precision=precision)
+    if precision == "int8" and chosen.architecture == "cuda":
+        raise UnsupportedError(
+            f"precision 'int8' is for CPUs, but the target is {chosen.name}; choose 'fast'"
+        )
     best = {} if tuning is None else best_records(read_records(tuning, chosen)[0])
     pins = {name: _pin(name, shapes[name]) for name in sorted(shapes)}
     return Options(pins, chosen, {key: record.choices for key, record in best.items()}, _names(donate))

@@ -1,6 +1,6 @@
 """What code is generated for, and the CPUs that Tensmith itself runs on. Back ends name other targets."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 KIB = 1024
@@ -18,12 +18,18 @@ class Target:
     l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
     tune: str = "generic"  # LLVM's scheduling model, which never adds instructions
-    bf16_products: bool = False  # products may round their operands; `precision="bf16"` sets it
+    precision: str = "exact"  # how products may round their operands; `compile(precision=)` sets it
+
+
+def stored_fields(target: Target) -> dict[str, Any]:
+    """For JSON. Only the compiler needs the precision, and earlier releases would refuse it."""
+    return {name: value for name, value in asdict(target).items() if name != "precision"}
 
 
 def target_from(fields: dict[str, Any]) -> Target:
     """From JSON. A user's `Target` was never checked, so this is not either."""
-    return replace(Target(**fields), features=tuple(fields["features"]))
+    current = {name: value for name, value in fields.items() if name != "bf16_products"}  # 0.1.0 stored it
+    return replace(Target(**current), features=tuple(fields["features"]))
 
 
 def named_cpu(level: Target, cpu: str, l1_kib: int, l2_kib: int, *extensions: str) -> Target:

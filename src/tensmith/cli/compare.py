@@ -39,7 +39,7 @@ DIVERGES = 3  # the exit status; 1 and 2 mean that no comparison was made
 @options.shape_option
 @options.target_option
 @options.device_option
-@click.option("--precision", default="exact", metavar="NAME", help="exact (the default), fast or bf16.")
+@click.option("--precision", default="exact", metavar="NAME", help="exact (the default), fast, bf16 or int8.")
 @options.threads_option
 @options.json_option
 def compare(

@@ -74,7 +74,7 @@ precision_option = click.option(
     "--precision",
     type=click.Choice(PRECISIONS),
     default="exact",
-    help="fast and bf16 let products round their operands. Default: exact.",
+    help="fast and bf16 round products' operands to 16 bits, and int8 to 8. Default: exact.",
 )
 _tuning_option = click.option(
     "--tuning", type=click.Path(path_type=Path), metavar="FILE", help="Records that `tensmith tune` wrote."

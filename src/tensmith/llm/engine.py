@@ -54,6 +54,8 @@ def open_engine(
     """`threads` is for each worker. `watch` is entered only to really compile."""
     if not isinstance(weights, str) or weights not in WEIGHTS:
         raise UnsupportedError(f"weights {weights!r} are not supported; choose 'native', 'int8' or 'int4'")
+    if precision == "int8":
+        raise UnsupportedError("precision 'int8' is not for language models; choose weights 'int8' instead")
     is_on_cpu = named_device(device, checked_options(None, target, precision, device=device).target) is CPU
     threads = checked_threads(threads)
     if not hasattr(workers, "num_workers"):

@@ -5,11 +5,10 @@ import json
 import os
 import signal
 import socket
-from dataclasses import asdict
 from pathlib import Path
 
 from tensmith.base.errors import TensmithError
-from tensmith.base.target import target_from
+from tensmith.base.target import stored_fields, target_from
 from tensmith.remote.content import ContentCache
 from tensmith.remote.devices import make_device
 from tensmith.remote.errors import explain
@@ -63,6 +62,6 @@ def _serve(config: Fields, connection: socket.socket, stack: NamedExitStack, rep
     service = Service(device, Folder(Path(config["folder"]), cache))
     stack.callback("the models and tensors", service.close)
     os.write(report, READY)
-    facts = {"target": asdict(device.settings.target), "scratchpad_bytes": device.scratchpad.size}
+    facts = {"target": stored_fields(device.settings.target), "scratchpad_bytes": device.scratchpad.size}
     channel.send(op="ready", pid=os.getpid(), threads=device.threads, **facts)
     service.serve(channel)

@@ -15,7 +15,7 @@ import xxhash
 
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.base.os import HUGE_PAGE, Mapping, cache_in_huge_pages
-from tensmith.base.target import target_from
+from tensmith.base.target import stored_fields, target_from
 from tensmith.runtime.abi import ALIGNMENT
 from tensmith.runtime.manifest import Manifest
 
@@ -81,6 +81,7 @@ class ArtifactWriter:
     def finish(self, manifest: Manifest) -> None:
         # Users' names and numbers may be of subclasses, such as NumPy's, which only `json` takes.
         fields = msgspec.to_builtins(manifest, enc_hook=lambda value: json.loads(json.dumps(value)))
+        fields |= {"target": stored_fields(manifest.target)} if "target" in fields else {}
         text = json.dumps(
             {"format": self._version, **fields, "sections": self._sections}, separators=(",", ":")
         )

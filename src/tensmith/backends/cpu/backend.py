@@ -14,10 +14,13 @@ from tensmith.backends.cpu.kernels.gemm.blocking import gemm_kernel
 from tensmith.backends.cpu.kernels.quantised.experts import experts_kernel
 from tensmith.backends.cpu.kernels.quantised.linear import linear_kernel
 from tensmith.backends.cpu.kernels.quantised.packed_weights import tied_layouts
+from tensmith.backends.cpu.kernels.rounded.product import rounded_product_pattern
+from tensmith.backends.cpu.kernels.rounded.rows import rounding_pattern
 from tensmith.backends.cpu.kernels.row_reduction import row_reduction_kernel
 from tensmith.backends.cpu.passes.dot_products import use_bfloat16_dots, use_integer_dots
 from tensmith.backends.cpu.passes.pad_convolutions import pad_thin_convolutions
 from tensmith.backends.cpu.passes.prepare_linear import prepare_linear
+from tensmith.backends.cpu.passes.round_products import round_products
 from tensmith.backends.llvm.workers import compile_functions
 from tensmith.compiler.backend import Backend, Code, Image, Pass
 from tensmith.compiler.fusion.claims import Pattern
@@ -37,29 +40,33 @@ from tensmith.ops.linear import linear
 
 class CpuBackend(Backend):
     def passes(self) -> Sequence[Pass]:
-        rounds = isa_of(self.target).rounds_to_bfloat16  # which is faster for many rows
+        isa = isa_of(self.target)
+        # For many rows, rounded products are faster than a weight that is decoded as it is read.
+        keep = partial(keep_low_precision_weights, halves=isa.rounding_dot is None)
         return [
             partial(use_integer_dots, target=self.target),
             fold_requantisation,
-            *[keep_low_precision_weights] * (not rounds),
+            *[keep] * (not isa.rounds_to_bfloat16),
             fold_scales,
+            partial(round_products, target=self.target),
             partial(use_bfloat16_dots, target=self.target),
             partial(prepare_linear, target=self.target),
             pad_thin_convolutions,
         ]
 
     def patterns(self) -> Sequence[Pattern]:
-        return product_pattern, row_reduction_pattern
+        return rounded_product_pattern, product_pattern, rounding_pattern, row_reduction_pattern
 
     def layouts(self, nodes: Iterable[Node]) -> Mapping[Node, Layout]:
         return tied_layouts(nodes, self.target)
 
     def kernel(self, request: KernelRequest) -> CpuBuilder:
         kernel, group, product = CpuBuilder(request), request.group, request.group.product
+        routine = next((node for node in (product, group.root) if node and node.is_routine), group.root)
         if group.root.op is expert_linear:
             experts_kernel(kernel)
-        elif group.root.op is not None and group.root.op.kernel is not None:
-            group.root.op.kernel(kernel, node=group.root)
+        elif routine.op is not None and routine.op.kernel is not None:
+            routine.op.kernel(kernel, node=routine)
         elif group.in_place:
             visit(kernel, group.root.inputs[1].shape, overwrite_element)
         elif group.scores is not None:

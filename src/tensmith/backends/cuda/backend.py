@@ -48,14 +48,15 @@ class CudaBackend(Backend):
     few_masked_scores = 1 << 21  # finding the bounds takes seven launches
 
     def passes(self) -> Sequence[Pass]:
+        rounds = self.target.precision != "exact"
         return [
             partial(narrow_products, patterns=self.patterns()),
             keep_low_precision_weights,
             fold_scales,
             merge_projections,
             pad_thin_channels,
-            *[partial(round_products, patterns=self.patterns())] * self.target.bf16_products,
-            *[partial(round_attention, target=self.target)] * self.target.bf16_products,
+            *[partial(round_products, patterns=self.patterns())] * rounds,
+            *[partial(round_attention, target=self.target)] * rounds,
             partial(parallel_routines, gpu=gpu_of(self.target)),
         ]
 

@@ -11,6 +11,8 @@ def unread_bytes(group: Group, operand: Node) -> Size:
 
 
 def _reached(group: Group, operand: Node) -> Size:
+    if group.product and operand in group.product.inputs:
+        return operand.size
     reads: Size = 0
     for node in group.nodes:
         if operand in node.inputs:

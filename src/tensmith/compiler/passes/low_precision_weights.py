@@ -24,7 +24,8 @@ from tensmith.ops.products import matmul
 from tensmith.ops.quantization import stored_bits
 
 
-def keep_low_precision_weights(graph: Graph) -> Graph:
+def keep_low_precision_weights(graph: Graph, *, halves: bool = True) -> Graph:
+    """Without `halves`, only quantised codes are kept."""
     weights = find_weights(graph)
 
     def rule(node: Node, original: Node) -> Node | None:
@@ -37,7 +38,7 @@ def keep_low_precision_weights(graph: Graph) -> Graph:
         while (w.op is cast and w.inputs[0].dtype.is_float) or w.op is transpose:
             by_output ^= w.op is transpose and w.attributes["order"] == (1, 0)
             w = w.inputs[0]
-            if half is None and w.dtype.is_half:
+            if halves and half is None and w.dtype.is_half:
                 half = w if by_output else transpose(w, order=(1, 0))
         return _of_codes(x, w, by_output) or (half and linear(x, half))
 

@@ -187,7 +187,7 @@ def test_bfloat16_rounds_the_operands_and_sums_in_float32(target):
     ],
 )
 def test_each_cpu_gets_its_best_instruction(name, quantised, instruction):
-    target = replace(resolve_target(name), bf16_products=True)
+    target = replace(resolve_target(name), precision="bf16")
     x = tensor("x", 56, 256, dtype="uint8" if quantised else "float32")
     w = constant(stored("int8", 256, 192) if quantised else normal(256, 192))
     y = matmul(cast(x, dtype=int32), cast(w, dtype=int32)) if quantised else matmul(x, w)

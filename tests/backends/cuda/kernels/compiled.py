@@ -21,7 +21,7 @@ ORDERS = ("shuffled", "reverse")
 
 
 def gpu_target(*, fast=False, gpu="sm_90"):
-    return replace(named_targets()[f"cuda:{gpu}"], bf16_products=fast)
+    return replace(named_targets()[f"cuda:{gpu}"], precision="fast" if fast else "exact")
 
 
 def rounded(array):

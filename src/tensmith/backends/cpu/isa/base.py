@@ -6,10 +6,10 @@ from tensmith.backends.cpu.link.image import link
 from tensmith.backends.cpu.link.relocations import Field
 from tensmith.backends.cpu.link.toolchain import Toolchain
 from tensmith.backends.llvm.target import TargetLowering
-from tensmith.base.dtypes import DType
+from tensmith.base.dtypes import DType, float32
 from tensmith.base.target import Target
 from tensmith.compiler.backend import Image
-from tensmith.ir.expr.dots import BFLOAT16_PAIRS
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, Dot
 
 
 class InstructionSet(TargetLowering):
@@ -17,6 +17,7 @@ class InstructionSet(TargetLowering):
     toolchain: Toolchain
     c_source: str  # its part of the C host, which `host/c/cpu.c` describes
     has_fma = True
+    gains_in_int16 = False  # its dot product of int16 pairs outruns float32
     multiplies_by_lane = False  # one operand of a multiply-add may be any 32-bit lane of a register
 
     @property
@@ -26,7 +27,16 @@ class InstructionSet(TargetLowering):
     @property
     def rounds_to_bfloat16(self) -> bool:
         """Whether the user lets products round their operands, and the CPU gains by it."""
-        return self.target.bf16_products and self.dot_instruction(BFLOAT16_PAIRS) is not None
+        return self.target.precision != "exact" and self.dot_instruction(BFLOAT16_PAIRS) is not None
+
+    @property
+    def rounding_dot(self) -> Dot | None:
+        """The integer product that the user lets float32 operands be rounded for, if it is fastest."""
+        if self.target.precision not in ("fast", "int8") or not self.has_vectors_of(float32):
+            return None
+        dots = [MIXED_BYTES, SIGNED_BYTES] * (self.target.precision == "int8")
+        dots += [INT16_PAIRS] * (self.gains_in_int16 and not self.rounds_to_bfloat16)
+        return next((dot for dot in dots if self.dot_instruction(dot)), None)
 
     def has_vectors_of(self, dtype: DType) -> bool:
         return True

@@ -67,9 +67,14 @@ class ISA(InstructionSet):
         self.has_fma = "fma" in target.features
         self.has_rounding = "sse4.1" in target.features
         self.converts_float16 = "f16c" in target.features
+        # At 512 bits only two ports work, and without VNNI a pair's addition takes one of them.
+        self.gains_in_int16 = target.vector_bytes < 64 or "avx512vnni" in target.features
 
     def machine(self) -> Machine:
-        return Machine("x86_64-unknown-linux-gnu", "x86-64", self.target.features)
+        features = self.target.features
+        # Otherwise LLVM splits vpdpwssd in two, for a shorter chain at half the throughput.
+        tuning = ("fast-dpwssd",) * any(name.endswith("vnni") for name in features)
+        return Machine("x86_64-unknown-linux-gnu", "x86-64", (*features, *tuning))
 
     def enter(self, writer: ExpressionWriter, function: Function) -> list[str]:
         """Some CPUs take a hundred times longer over a subnormal. The caller gets its mode back."""

@@ -61,6 +61,11 @@ def gains_in_int16(node: Node, target: Target, speed: float) -> bool:
     return next(iter(_ranked(node, target, int16, speed).values())) is not None
 
 
+def gains_in_float32(node: Node, target: Target, speed: float) -> bool:
+    """The same for a form in float32."""
+    return next(iter(_ranked(node, target, float32, speed).values())) is not None
+
+
 def _ranked(node: Node, target: Target, dtype: DType, speed: float = 1) -> dict[str, Transforms | None]:
     if node.op is not conv or node.rank != 4 or node.attributes["groups"] != 1:
         return {"direct": None}

@@ -19,6 +19,7 @@ from tensmith.backends.cpu.kernels.even_split import split_evenly
 from tensmith.backends.cpu.kernels.gemm.gemv import gemv_template
 from tensmith.backends.cpu.kernels.gemm.int16_accumulation import BoundedPanels, Int16Accumulator
 from tensmith.backends.cpu.kernels.gemm.microkernel import (
+    LeftRows,
     MicroPanels,
     Rows,
     Tile,
@@ -56,21 +57,20 @@ def gemm_kernel(kernel: CpuBuilder) -> None:
     if problem.dot is BYTE_PAIRS:
         _Int16Gemm(kernel, problem).emit_prepacked()
         return
-    gemm = _Gemm(kernel, problem)
-    if not kernel.is_weight(problem.right):
-        gemm.emit_with_packing()
-    elif at_most(gemm.panel_size, 2 * gemm.nc_size):
-        gemm.emit_prepacked()
+    gemm = Gemm(kernel, problem)
+    if kernel.is_weight(problem.right):
+        gemm.emit_with_weights()
     else:
-        gemm.emit_kc_blocked()
+        gemm.emit_with_packing()
 
 
-class _Gemm:
+class Gemm:
     nc_share = NC_SHARE
 
     def __init__(self, kernel: CpuBuilder, problem: GemmProblem) -> None:
         self.kernel, self.b, self.problem = kernel, kernel.b, problem
-        tile = choose_tile(kernel, problem.node.dtype, problem.rows, problem.columns, problem.dot)
+        dtype = problem.dot.total if problem.dot else problem.node.dtype
+        tile = choose_tile(kernel, dtype, problem.rows, problem.columns, problem.dot)
         self.tile = tile = tile.over(problem.segments * problem.depth)
         self.tiles = split_evenly(problem.rows, tile.rows)
         self.heights = self.tiles.lengths(tile.rows)
@@ -89,6 +89,12 @@ class _Gemm:
         """The size of a panel, and the trips that the innermost loop takes over it."""
         segments, depth = self.problem.segments, self.problem.depth
         return segments * depth * self.tile.width, segments * (depth // self.tile.unroll)
+
+    def emit_with_weights(self) -> None:
+        if at_most(self.panel_size, 2 * self.nc_size):
+            self.emit_prepacked()
+        else:
+            self.emit_kc_blocked()
 
     def emit_prepacked(self) -> None:
         """A task is one tile by one NC block of weights. Neighbouring tasks share the block."""
@@ -113,10 +119,10 @@ class _Gemm:
     def emit_kc_blocked(self) -> None:
         """A task is one MC block by one panel of weights. Every tile meets a KC block before the next."""
         b, problem, tile = self.b, self.problem, self.tile
-        units, unit_depth = (problem.depth, 1) if problem.segments == 1 else (problem.segments, problem.depth)
+        units, unit_depth = self._units()
         kc_blocks = split_evenly(units, maximum(self.nc_size // (unit_depth * tile.width), 1))
         mc_blocks = split_evenly(self.tiles.count, LONG_TASK_TILES)
-        held = self.kernel.scratch(tile.dtype, mc_blocks.longest * tile.rows * tile.width)
+        held = self.kernel.scratch(problem.node.dtype, mc_blocks.longest * tile.rows * tile.width)
         shape = (problem.batches, mc_blocks.count, self.nc_blocks.total)
         with self.kernel.task_loop(product(shape)) as task, b.loop(kc_blocks.count, "kc_block") as kc_block:
             batch, mc_block, panel = unflatten(task, shape)
@@ -130,11 +136,23 @@ class _Gemm:
                 first, height = self.tiles.part(b, first_tile + nth)
                 rows = problem.tile_rows(tile, batch, first)
                 sums = held.shifted(nth * tile.rows * tile.width)
-                panels = MicroPanels(rows, problem.depth, whole, problem.segments).part(tile, start, length)
-                resume, ahead = less(0, kc_block), (panels.right.shifted(size + nth * trips * pace), pace)
-                microkernel(b, tile, height, self.heights, panels, Rows(sums, tile.width), resume, ahead)
+                ahead = whole.shifted(start * unit_depth * tile.width + size + nth * trips * pace), pace
+                self._add_units(rows, height, whole, (start, length), sums, ahead)
                 with b.if_(equal(kc_block, kc_blocks.count - 1)):
                     finish_tile(self.kernel, problem, tile, batch, (first, height), panel, sums)
+
+    def _units(self) -> tuple[Size, Size]:
+        """What K is cut between: their count, and the rows of a panel that each takes."""
+        problem = self.problem
+        return (problem.depth, 1) if problem.segments == 1 else (problem.segments, problem.depth)
+
+    def _add_units(
+        self, rows: LeftRows, height: Size, panel: Array, kc: tuple[Size, Size], sums: Array, ahead: Prefetch
+    ) -> None:
+        """Add a KC block to `sums`, which the first overwrites. `kc` is its first unit and their count."""
+        tile = self.tile
+        panels = MicroPanels(rows, self.problem.depth, panel, self.problem.segments).part(tile, *kc)
+        microkernel(self.b, tile, height, self.heights, panels, Rows(sums, tile.width), less(0, kc[0]), ahead)
 
     def emit_with_packing(self) -> None:
         """A task is one MC block by one NC block, which it packs unless the task before it did."""
@@ -178,7 +196,7 @@ class _Gemm:
         b, problem, tile = self.b, self.problem, self.tile
         first, height = self.tiles.part(b, nth)
         multiply = self._multiplier(batch, first, height)
-        sums = b.allocate(tile.dtype, tile.rows * tile.width, "sums")
+        sums = b.allocate(problem.node.dtype, tile.rows * tile.width, "sums")
         with b.loop(nc[1], "panel") as panel:
             multiply(panels.shifted(panel * self.panel_size), sums, ahead(panel))
             finish_tile(self.kernel, problem, tile, batch, (first, height), nc[0] + panel, sums)
@@ -193,7 +211,7 @@ class _Gemm:
         return multiply
 
 
-class _Int16Gemm(_Gemm):
+class _Int16Gemm(Gemm):
     """The same tasks, with the microkernel of `int16_accumulation`."""
 
     nc_share = NC_SHARE // 2  # rows are packed and measured again for each NC block

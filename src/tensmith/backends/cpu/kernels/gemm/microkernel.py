@@ -8,7 +8,7 @@
 MR and NR are `Tile.rows` and `Tile.width`. The left operand is read where it lies.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tensmith.backends.cpu.isa import isa_of
@@ -18,7 +18,7 @@ from tensmith.base.target import Target
 from tensmith.ir.expr.dots import BYTE_PAIRS, Dot
 from tensmith.ir.expr.scalar import Const, Expr, equal, fma, less, shuffle
 from tensmith.ir.expr.size import Size, at_most, ceil_div, estimate, maximum, minimum, round_up
-from tensmith.ir.loop.builder import Array, Builder
+from tensmith.ir.loop.builder import Array, Builder, Cell
 
 MOST_ROWS = 8  # each row needs a general register for its address
 MOST_VECTORS = 4
@@ -29,6 +29,9 @@ STREAMS = 4  # the CPU fetches several streams of memory at once faster than one
 SUMS_IN_FLIGHT = 8  # two FMA units, with a latency of four cycles
 
 LeftRows = Callable[[Size, int], Array]  # the left operand's elements, from a segment and a row of a tile
+Totals = Mapping[
+    tuple[int, int], Cell
+]  # a vector of sums, for a row of a tile and the column where it starts
 
 
 @dataclass(frozen=True)
@@ -196,6 +199,19 @@ def _of_height(
         with b.if_(resume):
             for (row, column), total in totals.items():
                 total.value = sums[row].load(column, tile.lanes)
+    accumulate(b, tile, height, panels, totals, prefetch)
+    if resume is not None and tile.sums_in_blocks:
+        with b.if_(resume):
+            for (row, column), total in totals.items():
+                total.value += sums[row].load(column, tile.lanes)
+    for (row, column), total in totals.items():
+        sums[row].store(column, total.value)
+
+
+def accumulate(
+    b: Builder, tile: Tile, height: int, panels: MicroPanels, totals: Totals, prefetch: Prefetch = None
+) -> None:
+    """Add the product of `height` rows and a panel to sums that are in registers."""
     ahead = None if prefetch is None else b.cell(prefetch[0].base, "ahead")
 
     with b.loop(panels.segments, "segment") as segment:
@@ -230,10 +246,3 @@ def _of_height(
                 steps(k * unroll, unroll)
         with b.loop(panels.depth, "k", begin=panels.depth // unroll * unroll) as k:
             steps(k, 1)
-
-    if resume is not None and tile.sums_in_blocks:
-        with b.if_(resume):
-            for (row, column), total in totals.items():
-                total.value += sums[row].load(column, tile.lanes)
-    for (row, column), total in totals.items():
-        sums[row].store(column, total.value)

@@ -43,7 +43,7 @@ class GemmProblem(ABC):
 
     def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         self.kernel, self.node = kernel, node
-        self.left, self.right = node.inputs
+        self.left, self.right = node.inputs[:2]
         self.dot: Dot | None = node.attributes.get("dot")
         self._length = self.dot.length if self.dot else 1  # numbers in each step of the depth
 
@@ -128,11 +128,11 @@ class Matmul(GemmProblem):
 class IndirectConvolution(GemmProblem):
     """Each group is a batch, each pixel a row and each tap a segment."""
 
-    def __init__(self, kernel: CpuBuilder, node: Node) -> None:
+    def __init__(self, kernel: CpuBuilder, node: Node, groups: int | None = None) -> None:
         super().__init__(kernel, node)
         self._windows: tuple[Window, ...] = node.attributes["windows"]
         *taps, self._channels, filters = static_shape(self.right.shape)
-        self.batches = node.attributes["groups"]
+        self.batches = groups or node.attributes["groups"]
         self.rows, self.columns = product(node.shape[:-1]), filters // self.batches
         self._padded = [
             needs_padding(window, size) for window, size in zip(self._windows, self.left.shape[1:])

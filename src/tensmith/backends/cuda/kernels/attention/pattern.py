@@ -29,7 +29,7 @@ def operand_type(group: Group, target: Target) -> DType:
     first, *others = map(_narrowest, (*group.scores.inputs, group.product.inputs[1]))
     if first.is_half and others == [first, first]:
         return first
-    return bfloat16 if target.bf16_products else float32
+    return float32 if target.precision == "exact" else bfloat16
 
 
 def softmax_of(group: Group, dtype: DType) -> Softmax | None:

@@ -1,0 +1,1 @@
+"""Float32 products whose operands are rounded to integers, for `precision="fast"` and `"int8"`."""
