@@ -45,7 +45,7 @@ def relative_error(actual: Any, expected: Any) -> float:
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 
-def onnxruntime_session(file: Path, threads: int, sizes: dict[str, int]) -> Any:
+def onnxruntime_session(file: Path | bytes, threads: int, sizes: dict[str, int]) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 

@@ -1,0 +1,1 @@
+"""Single operators, raced against ONNX Runtime."""
