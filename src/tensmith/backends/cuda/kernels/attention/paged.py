@@ -18,8 +18,8 @@ from functools import reduce
 
 from tensmith.backends.cuda.gpus import VECTOR_BYTES, WARP
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
-from tensmith.backends.cuda.kernels.gemm.gemv import lanes_of
 from tensmith.backends.cuda.kernels.instructions import barrier
+from tensmith.backends.cuda.kernels.scalars import lanes_of
 from tensmith.backends.cuda.kernels.team import across_warp
 from tensmith.base.dtypes import float32, int32
 from tensmith.ir.expr.index import unflatten

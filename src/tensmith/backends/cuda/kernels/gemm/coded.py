@@ -22,6 +22,7 @@ from tensmith.ir.expr.scalar import (
     bitcast,
     cast,
     expr,
+    fma,
     operands_first,
     shuffle,
     splat,
@@ -104,6 +105,10 @@ def _with_quick_casts(body: Expr) -> Expr:
                 code in biased and zero % 1 == 0
             ):
                 new[part] = biased[code] - (_INTEGER_FLOAT + zero)
+            case Primitive(name="sub", arguments=(Primitive(name="mul", arguments=(code, scale)), least)) if (
+                code in biased
+            ):
+                new[part] = fma(new[code], new[scale], -new[least])
             case Primitive():
                 new[part] = with_arguments(part, [new[argument] for argument in part.arguments])
             case _:

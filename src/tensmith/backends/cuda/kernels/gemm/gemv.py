@@ -16,11 +16,12 @@ from tensmith.backends.cuda.kernels.gemm.loading import converted, readable
 from tensmith.backends.cuda.kernels.gemm.problems import Problem
 from tensmith.backends.cuda.kernels.gemm.tiles import ENOUGH_BLOCKS, MOST_PLAIN_TERMS
 from tensmith.backends.cuda.kernels.instructions import barrier
+from tensmith.backends.cuda.kernels.scalars import dot, lanes_of
 from tensmith.backends.cuda.kernels.team import across_warp
 from tensmith.backends.cuda.kernels.tensor_cores import SwizzledTile
 from tensmith.base.dtypes import float32
 from tensmith.ir.expr.index import Index, unflatten
-from tensmith.ir.expr.scalar import Const, Expr, equal, expr, fma, select, shuffle
+from tensmith.ir.expr.scalar import Const, Expr, equal, expr, select
 from tensmith.ir.expr.size import Size, at_most, ceil_div, estimate, minimum
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.accumulator import Accumulator
@@ -115,8 +116,9 @@ class Gemv:
                     chunks = [
                         panel.stage(number).at(place, at).load(0, chunk) for at in range(0, width, chunk)
                     ]
+                    x = [lane for each in chunks for lane in lanes_of(each)]
                     for total, (levels, scale) in zip(row_totals, factors):
-                        part = _dot(chunks, levels) * scale
+                        part = dot(x, lanes_of(levels)) * scale
                         total.include(select(expr(term) < problem.depth, part, 0) if is_ragged else part)
             barrier(b)
         return [across_warp(b, "sum", total.result(), team) for row_totals in totals for total in row_totals]
@@ -160,15 +162,3 @@ class Gemv:
                     b.index(expr(column), "column", problem.columns),
                 )
                 self._finish(problem.result_index(*place), value)
-
-
-def _dot(chunks: list[Expr], weights: Expr) -> Expr:
-    (x, w), *others = zip((lane for chunk in chunks for lane in lanes_of(chunk)), lanes_of(weights))
-    total = x * w
-    for x, w in others:
-        total = fma(x, w, total)
-    return total
-
-
-def lanes_of(value: Expr) -> list[Expr]:
-    return [shuffle([at], value) for at in range(value.lanes)] if value.lanes > 1 else [value]
