@@ -73,12 +73,14 @@ def merge_states_kernel(kernel: GpuBuilder, node: Node) -> None:
     heads, pitch = states.shape[1:]
     with kernel.each_thread(node.shape[0] * heads, WARP) as task:
         (token, head), state = unflatten(task, (node.shape[0], heads)), _State(kernel, width)
-        if sinks:
-            state.total.value, state.peak.value = 1, kernel.read(sinks[0], (head,), SCALAR)
         first, end = (b.index(kernel.array(spans)[token + n], "edge") for n in (0, 1))
         with b.loop(end, "state", begin=first) as number:
             other = kernel.array(states).shifted((number * heads + head) * pitch)
             state.merge(other.load, other[padded_width(width)], other[padded_width(width) + 1])
+        if sinks:  # last, since a prefilled token's segments come already merged
+            state.merge(
+                lambda _: Const(0, float32), Const(1, float32), kernel.read(sinks[0], (head,), SCALAR)
+            )
         state.store_sums(kernel.output.shifted(task * width), b.let(1 / state.total.value))
 
 
