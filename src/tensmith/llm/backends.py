@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.api.model import Model
+from tensmith.base.errors import UnsupportedError
 from tensmith.base.resources import close_all
 from tensmith.llm.sampling import Chooser
-from tensmith.llm.steps import Chunk, KeyValueCache
+from tensmith.llm.steps import Chunk, KeyValueCache, Watcher
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ class Backend(ABC):
         """Run `chunk`, choose the next id, run that, and so on for a while."""
         raise NotImplementedError
 
+    def watch(self, watcher: Watcher) -> None:
+        raise UnsupportedError("only a model on one worker can be profiled")
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -66,3 +70,6 @@ class InProcess(Backend):
 
     def close(self) -> None:
         close_all([self._model.close, self._cache.close])  # the first waits for a run that is using the cache
+
+    def watch(self, watcher: Watcher) -> None:
+        self._cache.watcher = watcher

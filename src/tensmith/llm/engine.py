@@ -33,6 +33,7 @@ from tensmith.runtime.pages import PAGE
 
 if TYPE_CHECKING:
     from tensmith.distributed import Group
+    from tensmith.llm.steps import Watcher
 
 WEIGHTS = ("native", "int8", "int4")
 _USUAL_CACHE_BYTES = 1 << 30
@@ -117,6 +118,9 @@ class Engine:
         """What one decoded token streams, over all workers."""
         self.require_open()
         return self._backend.weight_bytes()
+
+    def watch_steps(self, watcher: "Watcher") -> None:
+        self._backend.watch(watcher)
 
     def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
         """`[tokens, vocabulary]`. It shares no pages with streams."""

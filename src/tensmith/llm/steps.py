@@ -1,10 +1,10 @@
 """Runs one worker's compiled program on a batch, over its paged key-value cache."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,8 @@ from tensmith.runtime.pages import PAGE, SEGMENT, TILE_TOKENS
 
 _LISTS = ("ids", "positions", "is_long", "slots", "wanted", "pages", "tiles", "spans")
 _FEW_CHUNKS = 16  # with fewer, a token that is decoded shares its segments among threads
+
+Watcher: TypeAlias = Callable[[Model, dict[str, Any]], None]  # is shown each step's feeds
 
 
 class Chunk(NamedTuple):
@@ -66,6 +68,8 @@ def feeds_of(chunks: Sequence[Chunk]) -> dict[str, NDArray[Any]]:
 class KeyValueCache:
     """`capacity` pages for each layer. It does not know what they hold: each run is told."""
 
+    watcher: Watcher | None = None
+
     def __init__(self, model: Model, capacity: int) -> None:
         inputs = [each for each in model.inputs if each.name.startswith("cache")]
         self._model, self._names = model, [each.name for each in inputs]
@@ -85,7 +89,10 @@ class KeyValueCache:
 
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         """The wanted logits of each chunk in turn."""
-        return self._model.run(feeds_of(chunks) | dict(zip(self._names, self._open_layers())))[0]
+        feeds = feeds_of(chunks) | dict(zip(self._names, self._open_layers()))
+        if self.watcher:
+            self.watcher(self._model, feeds)
+        return self._model.run(feeds)[0]
 
     def copy(self, source: int, target: int) -> None:
         for layer in self._open_layers():
