@@ -230,6 +230,13 @@ def test_a_plain_chat_leaves_out_a_thought_that_has_no_visible_markers(tmp_path,
     assert parts(model.chat(HI)) == parts(model.chat(HI, tools=tools_of(NOTE))) == ("Go to it.", "Hm.", [])
 
 
+def test_a_call_may_be_all_that_harmony_says_and_is_held_to_its_tool(tmp_path):
+    model, _ = model_of(
+        "harmony", tmp_path, ' to=functions.time<|channel|>commentary<|message|>{"a": 1}<|call|>'
+    )
+    assert parts(model.chat(HI, tools=tools_of(NOTE), parallel_tool_calls=False)) == ("", "", CALLS[1:])
+
+
 def test_a_schema_applies_to_the_final_channel(tmp_path):
     model, _ = model_of("harmony", tmp_path, "<|channel|>final<|message|>[7]")
     assert parts(model.chat(HI, schema={"type": "array"})) == ("[7]", "", [])

@@ -41,8 +41,12 @@ class TextEngine:
 
     @cached_property
     def turn_ends(self) -> frozenset[int]:
-        ids = map(self.text.tokenizer.token_to_id, self._format.ends)
-        return self._end_ids | self.text.turn_ends | {id for id in ids if id is not None}
+        """Without any token that only ends a part of a reply, whatever the configuration lists."""
+        ends, within = (
+            {id for id in map(self.text.tokenizer.token_to_id, names) if id is not None}
+            for names in (self._format.ends, self._format.more_markers)
+        )
+        return (self._end_ids | self.text.turn_ends | ends) - within
 
     def generate(self, prompt: str, options: Options) -> Stream[str]:
         checked, ids = self._checked(options, self._end_ids), self.text.encode(prompt)

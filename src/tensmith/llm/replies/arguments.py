@@ -9,8 +9,9 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 
+from tensmith.llm.replies.notations import END_PARAMETER, PARAMETER, RAW_QUOTE, WORDS
 from tensmith.llm.replies.scanner import Scan, ScanError, Scanner, Write
-from tensmith.llm.replies.schemas import END_PARAMETER, PARAMETER, RAW_QUOTE, WORDS, Parameters, Schema, is_of
+from tensmith.llm.replies.schemas import Parameters, Schema, is_of
 
 _CLOSING = {"{": "}", "(": "}", "[": "]"}
 _JSON_WORDS = {each: spellings[0] for spellings in WORDS.values() for each in spellings}

@@ -8,8 +8,9 @@ from typing import ClassVar
 
 from tensmith.llm.grammars import Rules, literal, require_valid
 from tensmith.llm.replies.arguments import copy_parameters, copy_value
+from tensmith.llm.replies.notations import RAW_QUOTE, GemmaNotation, PythonNotation, TagNotation
 from tensmith.llm.replies.scanner import Scan, ScanError, Scanner
-from tensmith.llm.replies.schemas import RAW_QUOTE, GemmaNotation, Parameters, PythonNotation, TagNotation
+from tensmith.llm.replies.schemas import Parameters
 from tensmith.llm.replies.tools import CallText, Findings, ToolCall, Tools
 
 CHANNEL, MESSAGE, CONSTRAIN = "<|channel|>", "<|message|>", "<|constrain|>"

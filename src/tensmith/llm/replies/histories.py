@@ -62,13 +62,13 @@ def pair_calls_with_results(variables: dict[str, Any]) -> None:
         results = []
         while waiting and waiting[-1]["role"] == "tool":
             results.append(waiting.pop())
-        order = {call.get("id"): at for at, call in enumerate(calls)}
+        order = {call["id"]: at for at, call in enumerate(calls) if call.get("id")}
         results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(calls)))
         for at, call in enumerate(calls):
             if at:
                 messages.append({"role": "assistant"})
             messages[-1]["tool_calls"] = [call]
-            if results and order.get(results[0].get("tool_call_id") or "", at) <= at:
+            if results and order.get(results[0].get("tool_call_id"), at) <= at:
                 messages.append(results.pop(0))
         messages += results
     variables["messages"] = messages
