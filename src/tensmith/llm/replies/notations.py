@@ -39,7 +39,7 @@ class _Keys:
 class PythonNotation:
     """`(a=1, b='x', c={"d": None})`. Each method gives a part of a rule."""
 
-    _argument_keys = _Keys((("", "="),), r"[^=\s\x22'(),:\[\]{}<][^=\n]*")
+    _argument_keys = _Keys((("", "="),), r"[^=\s\x00-\x1f\x22'(),:\[\]{}<][^=\n]*")
     _object_keys = _Keys((('"', '":'), ("'", "':")), r"[^\x22'\\\n]*", gap='" "?')
 
     def __init__(self, rules: Rules, parameters: Parameters) -> None:
@@ -167,7 +167,7 @@ class PythonNotation:
 class GemmaNotation(PythonNotation):
     """`{a:1,b:<|"|>x<|"|>}`."""
 
-    _object_keys = _Keys((("", ":"),), r"[^=\s\x22'(),:\[\]{}<][^:\n]*", gap='" "?')
+    _object_keys = _Keys((("", ":"),), r"[^=\s\x00-\x1f\x22'(),:\[\]{}<][^:\n]*", gap='" "?')
 
     def _arguments(self, choices: list[Schema]) -> str:
         return self._any_of(map(self._choice, choices))
