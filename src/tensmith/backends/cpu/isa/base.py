@@ -30,12 +30,18 @@ class InstructionSet(TargetLowering):
         return self.target.precision != "exact" and self.dot_instruction(BFLOAT16_PAIRS) is not None
 
     @property
+    def rounds_to_int16(self) -> bool:
+        """The same for int16, which `precision="bf16"` does not allow."""
+        allowed = self.target.precision in ("fast", "int8") and self.gains_in_int16
+        return allowed and self.dot_instruction(INT16_PAIRS) is not None
+
+    @property
     def rounding_dot(self) -> Dot | None:
         """The integer product that the user lets float32 operands be rounded for, if it is fastest."""
         if self.target.precision not in ("fast", "int8") or not self.has_vectors_of(float32):
             return None
         dots = [MIXED_BYTES, SIGNED_BYTES] * (self.target.precision == "int8")
-        dots += [INT16_PAIRS] * (self.gains_in_int16 and not self.rounds_to_bfloat16)
+        dots += [INT16_PAIRS] * (self.rounds_to_int16 and not self.rounds_to_bfloat16)
         return next((dot for dot in dots if self.dot_instruction(dot)), None)
 
     def has_vectors_of(self, dtype: DType) -> bool:

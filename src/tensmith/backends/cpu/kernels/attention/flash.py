@@ -14,6 +14,7 @@ from tensmith.backends.cpu.kernels.attention.mask_bounds import MaskBounds, Span
 from tensmith.backends.cpu.kernels.attention.online_softmax import OnlineSoftmax
 from tensmith.backends.cpu.kernels.attention.operands import Operands
 from tensmith.backends.cpu.kernels.attention.products import MOST_STREAMED_ROWS, Packed, Products, Streamed
+from tensmith.backends.cpu.kernels.attention.rounded_products import Rounded, gains_by_rounding
 from tensmith.backends.cpu.kernels.attention.whole_rows import whole_rows_kernel
 from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.backends.cpu.kernels.even_split import split_evenly
@@ -85,6 +86,7 @@ class _Plan(ABC):
             index = self.operands.index(group, self.b.index(top + row, "row"))
             self.operands.copy_query(index, self._queries[row])
             find_bounds(row, index, self._queries[row])
+            self.products.take_query(self._queries[row])
             self.softmax.start(states[row])
         return self.bounds.of(0, height, Span(0, self.operands.keys))
 
@@ -133,7 +135,7 @@ class _QueryBlocks(_Plan):
     """For many rows, as in prefill. A task is a block of tiles of one group."""
 
     def __init__(self, operands: Operands, form: Softmax, fewest_rows: int) -> None:
-        products = Packed(operands, fewest_rows)
+        products = (Rounded if gains_by_rounding(operands) else Packed)(operands, fewest_rows)
         tiles = products.tiles.count
         fewest, usual, largest = TASK_TILES
         share = operands.groups * tiles // WANTED_TASKS

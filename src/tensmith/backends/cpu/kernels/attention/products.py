@@ -14,6 +14,7 @@ from tensmith.backends.cpu.kernels.even_split import EvenSplit, split_evenly
 from tensmith.backends.cpu.kernels.gemm.microkernel import MicroPanels, Rows, choose_tile, microkernel
 from tensmith.backends.cpu.kernels.gemm.packing import pack_panel
 from tensmith.base.dtypes import boolean
+from tensmith.ir.expr.dots import Dot
 from tensmith.ir.expr.scalar import Const, Expr, expr, fma, shuffle, splat
 from tensmith.ir.expr.size import Size, ceil_div, estimate, minimum, round_up, variable
 from tensmith.ir.loop.builder import Array
@@ -37,6 +38,9 @@ class Products(ABC):
     def origin(self, span: Span) -> Size:
         """Where the first block that covers `span` starts."""
 
+    def take_query(self, line: Array) -> None:
+        """Put a query, which is padded with zeros, in the form that `score` reads."""
+
     def prepare(self, group: Size, start: Size, span: Span) -> None:
         """Get ready for the keys in `span`, which are in the block that begins at `start`."""
 
@@ -55,21 +59,30 @@ class Products(ABC):
 class Packed(Products):
     """A block's keys and values are packed into panels that stay in L2, for GEMM's microkernel."""
 
+    dot: Dot | None = None
+
     def __init__(self, operands: Operands, fewest_rows: int) -> None:
         super().__init__(operands)
-        kernel, dtype = self.kernel, operands.dtype
-        self._tile = tile = choose_tile(kernel, dtype, operands.rows, operands.width)
+        kernel, dtype = self.kernel, self.dot.total if self.dot else operands.dtype
+        self._tile = tile = choose_tile(kernel, dtype, operands.rows, operands.width, self.dot)
         self.height, self.granule, self.tiles = tile.rows, tile.width, split_evenly(operands.rows, tile.rows)
         shortest = min(rows // -(-rows // tile.rows) for rows in range(fewest_rows, fewest_rows + tile.rows))
         self._heights = [height for height in self.tiles.lengths(tile.rows) if height >= shortest]
-        key_bytes = max(estimate(operands.depth + operands.width), 1) * dtype.itemsize
+        key_bytes = (
+            max(estimate(operands.depth + operands.width), 1)
+            * (self.dot.right if self.dot else dtype).itemsize
+        )
         fitting = max(min(kernel.target.l2_bytes // BLOCK_SHARE // key_bytes, MOST_PACKED_KEYS), 1)
         wanted = kernel.choices.number("block keys", fitting, -(-fitting // 2), 2 * fitting)
         if isinstance(operands.keys, int):
             wanted = estimate(split_evenly(operands.keys, wanted).longest)
         self.block = estimate(round_up(wanted, tile.width))
-        self._keys = kernel.scratch(dtype, self.block * operands.depth)
-        self._values = kernel.scratch(dtype, self.block * round_up(operands.width, tile.width))
+        self._allocate()
+
+    def _allocate(self) -> None:
+        kernel, operands = self.kernel, self.operands
+        self._keys = kernel.scratch(operands.dtype, self.block * operands.depth)
+        self._values = kernel.scratch(operands.dtype, self.block * round_up(operands.width, self._tile.width))
 
     def origin(self, span: Span) -> Size:
         return span.first // self.block * self.block

@@ -1,11 +1,11 @@
 """Rounds rows to integers: alone, or as the last pass of the row reduction that gives them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
-from tensmith.backends.cpu.kernels.rounded.formats import NORM_SHARE, RowFormat, hadamard
+from tensmith.backends.cpu.kernels.rounded.formats import RowFormat, hadamard
+from tensmith.backends.cpu.kernels.rounded.scaling import as_scale, magnitude, norm_of, rounded
 from tensmith.backends.cpu.kernels.row_reduction import RowPasses
 from tensmith.base.dtypes import float32, int32
 from tensmith.compiler.fusion.claims import Claims
@@ -13,18 +13,14 @@ from tensmith.compiler.fusion.group import Group
 from tensmith.compiler.fusion.patterns import row_reduction_pattern
 from tensmith.ir.expr.formula import Tensor
 from tensmith.ir.expr.index import unflatten
-from tensmith.ir.expr.math.floats import integer_shift
-from tensmith.ir.expr.scalar import Const, Expr, bitcast, cast, fma, iota, larger, primitive, select, splat
+from tensmith.ir.expr.scalar import Const, Expr, bitcast, cast, fma, iota, larger, select, splat
 from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.types import TensorType
-from tensmith.ir.loop.builder import Array, Builder
+from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import across_lanes
 from tensmith.ops.routine import Loops, routine
 
-LEAST_SCALE = 2.0**-119  # keeps the factor that rounds a block finite
-SAFE_SQUARES = 2.0**-80, 2.0**100  # a sum beyond these may have lost terms, or overflowed
-RESCALES = 2.0**90, 2.0**-72  # which bring any such block between them
 CHAINS = 4  # of multiply-adds, to hide their latency
 FLOPS = 8  # for each number
 
@@ -101,9 +97,8 @@ class RowRounder:
             for at, value in enumerate(map(b.let, mixed)):
                 held.store((first + at) * lanes, value)
                 total = totals[at % len(totals)]
-                # As integers, magnitudes are in the same order, and NaN is above them all.
-                bits = bitcast(abs(value), int32)
-                total.value = fma(value, value, total.value) if form.by_norm else larger(total.value, bits)
+                old = total.value
+                total.value = fma(value, value, old) if form.by_norm else larger(old, magnitude(value))
 
         spans = count // (span * lanes)
         with b.loop(spans, "span") as nth:
@@ -113,11 +108,11 @@ class RowRounder:
         if not form.by_norm:
             return bitcast(across_lanes("max", reduce(larger, (each.value for each in totals))), float32)
         squares = across_lanes("sum", reduce(Expr.__add__, (each.value for each in totals)))
-        return norm_of(b, squares, self._vectors, lambda at: held.load(at * lanes, lanes), NORM_SHARE)
+        return norm_of(b, squares, self._vectors, lambda at: held.load(at * lanes, lanes))
 
     def _round(self, scale: Expr, record: Array) -> None:
         b, form = self.b, self.form
-        scale = b.let(larger(scale, LEAST_SCALE), "scale")
+        scale = as_scale(b, scale)
         factor, levels = b.let(splat((1 / form.step) / scale, form.lanes)), record.view(form.dot.left)
 
         def store(vector: Size) -> None:
@@ -129,23 +124,4 @@ class RowRounder:
                 store(nth * CHAINS + at)
         for vector in range(self._vectors // CHAINS * CHAINS, self._vectors):
             store(vector)
-        record.view(float32)[form.scale_at] = scale + (scale - scale)  # an infinity becomes NaN
-
-
-def norm_of(b: Builder, squares: Expr, vectors: Size, load: Callable[[Size], Expr], share: float) -> Expr:
-    """A `share` of the norm of some vectors, whose sum of `squares` is taken again if it is out of range."""
-    squares = b.let(squares, "squares")
-    norm = b.cell(primitive("sqrt", squares) * share, "norm")
-    with b.if_((squares < SAFE_SQUARES[0]) | (squares > SAFE_SQUARES[1])):
-        rescale = b.let(select(squares < 1, Const(RESCALES[0], float32), RESCALES[1]))
-        total = b.cell(Const(0, float32, load(0).lanes), "total")
-        with b.loop(vectors, "v") as vector:
-            value = b.let(load(vector) * rescale)
-            total.value = fma(value, value, total.value)
-        norm.value = primitive("sqrt", across_lanes("sum", total.value)) * share / rescale
-    return norm.value
-
-
-def rounded(value: Expr, factor: Expr, zero: int = 0) -> Expr:
-    """Words whose low 16 bits are the integer nearest to `value * factor + zero`."""
-    return bitcast(fma(value, factor, integer_shift(value) + zero), int32)
+        record.view(float32)[form.scale_at] = scale
