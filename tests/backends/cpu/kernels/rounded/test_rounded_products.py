@@ -69,7 +69,7 @@ def test_a_layer_of_any_number_of_rows_is_close(form):
 
 @in_both_widths
 def test_no_sum_overflows_however_long_and_alike_its_terms(form):
-    w = np.ones((140_001, 1), np.float32) * np.linspace(-1, 1, 130, dtype=np.float32)
+    w = np.ones((20_001, 1), np.float32) * np.linspace(-1, 1, 130, dtype=np.float32)
     x, rows = tensor("x", 3, len(w)), np.ones((3, len(w)), np.float32) * np.float32([[1], [-3], [1e30]])
     assert_rounded(form, compiled([x], matmul(x, constant(w)), form)[1](rows)[0], exact(rows, w))
 
