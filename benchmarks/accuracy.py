@@ -13,21 +13,23 @@ QUANTISED_ALLOWANCE = 1.1  # times ONNX Runtime's distance from the float model
 QUANTISED_SEEDS = range(24)
 
 
-def _answers(engine: str, job: Job, model: str) -> Run:
+def _answers(engine: str, job: Job, model: str, seeds: range) -> Run:
     run = ENGINES[engine](job)
 
     def answer(seed: int) -> object:
         job.feeds.update(models.feeds(model, seed))  # `run` reads this very mapping
         return run()
 
-    return lambda: [answer(seed).copy() for seed in QUANTISED_SEEDS]
+    return lambda: [answer(seed).copy() for seed in seeds]
 
 
-def distances_from_float(model: str, jobs: dict[str, Job], exact: Job) -> dict[str, float]:
+def distances_from_float(
+    model: str, jobs: dict[str, Job], exact: Job, seeds: range = QUANTISED_SEEDS
+) -> dict[str, float]:
     """Each engine's mean error over many inputs, since one ulp can move any one quantised answer far."""
 
     def answers(engine: str, job: Job) -> list[object]:
-        with Contestant(partial(_answers, engine, job, model)) as contestant:
+        with Contestant(partial(_answers, engine, job, model, seeds)) as contestant:
             return contestant.output
 
     expected = answers("onnxruntime", exact)

@@ -1,10 +1,8 @@
 """Writes one benchmark model as an ONNX file: `python -m benchmarks.export NAME FILE`."""
 
-import os
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,14 +10,14 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from benchmarks import export_dynamic, varied
-from benchmarks.models import QUANTISED, feeds, path
+from benchmarks.models import QUANTISED, feeds
+from benchmarks.yardsticks import quantise_statically
 
 PUBLISHED = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
 }
-CALIBRATION_SEEDS = range(100, 108)
 
 
 class FirstOutput(torch.nn.Module):
@@ -65,16 +63,6 @@ def pytorch_model(name: str) -> Any:
     raise ValueError(f"unknown model {name!r}")
 
 
-def quantise(name: str, file: Path) -> None:
-    """Statically, in the QDQ form, with a scale for each channel of a weight."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    from onnxruntime.quantization import QuantType, quantize_static
-
-    samples = (feeds(name, seed) for seed in CALIBRATION_SEEDS)
-    reader = SimpleNamespace(get_next=lambda: next(samples, None))
-    quantize_static(path(name), file, reader, per_channel=True, activation_type=QuantType.QUInt8)
-
-
 def export(name: str, file: Path) -> None:
     partial = file.with_suffix(".partial.onnx")
     if name in PUBLISHED:
@@ -82,7 +70,7 @@ def export(name: str, file: Path) -> None:
     elif name in varied.NAMES:
         export_dynamic.export(name, partial)
     elif name in QUANTISED:
-        quantise(QUANTISED[name], partial)
+        quantise_statically(QUANTISED[name], partial)
     else:
         inputs = feeds(name)
         module = FirstOutput(pytorch_model(name), list(inputs)).eval()

@@ -13,6 +13,7 @@ from benchmarks.accuracy import allowed_error, distances_from_float, reference_o
 from benchmarks.engines import ENGINES, Job, Run, compile_job, load_tensmith, relative_error, symbolic_sizes
 from benchmarks.race import Contestant, race, speed_up
 from benchmarks.suites import Case
+from benchmarks.yardsticks import SEEDS, Yardstick, yardstick_for
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class CaseResult:
     engines: list[EngineResult]
     allowed_error: float  # for the first engine
     compilation: CompileResult | None
+    yardstick: Yardstick | None = None
 
     @property
     def speed_up(self) -> float:
@@ -86,6 +88,8 @@ def measure_case(case: Case, engines: list[str], threads: int, rounds: int) -> C
     job, exact = (
         _job(case, name, threads) for name in (case.model, models.QUANTISED.get(case.model, case.model))
     )
+    if case.is_rounded:
+        return _measure_rounded(case, job, engines, rounds)
     expected = reference_output(exact)  # also brings the file into the page cache
     with ExitStack() as stack:
         jobs, compilation = dict.fromkeys(engines, job), None
@@ -101,13 +105,37 @@ def measure_case(case: Case, engines: list[str], threads: int, rounds: int) -> C
         fma = stack.enter_context(Contestant(partial(peak.load_fma, job.threads)))
         *bests, fma_bests = race([*runners, fma], rounds)
     peak_gflops = fma.output / min(fma_bests) / 1e9
-    results = [
+    results = _results(engines, runners, bests, errors, case.gflop and case.gflop / peak_gflops)
+    return CaseResult(
+        case.label, peak_gflops, results, allowed_error(case.model, case.precision, errors), compilation
+    )
+
+
+def _measure_rounded(case: Case, job: Job, engines: list[str], rounds: int) -> CaseResult:
+    """Only speed and error, which keeps it short. Tensmith runs from the cache."""
+    yardstick, errors = yardstick_for(case.model, case.precision), dict.fromkeys(engines, 0.0)
+    if "tensmith" in engines:
+        errors |= distances_from_float(case.model, {"tensmith": job}, job, SEEDS)
+    with ExitStack() as stack:
+        runners = [stack.enter_context(Contestant(partial(ENGINES[each], job))) for each in engines]
+        results = _results(engines, runners, race(runners, rounds), errors, None)
+    return CaseResult(case.label, 0.0, results, yardstick.allowed_error, None, yardstick)
+
+
+def _results(
+    engines: list[str],
+    runners: list[Contestant],
+    bests: list[list[float]],
+    errors: dict[str, float],
+    seconds_at_peak: float | None,
+) -> list[EngineResult]:
+    return [
         EngineResult(
             engine=engine,
             rounds_ms=[1e3 * seconds for seconds in times],
             median_ms=1e3 * statistics.median(times),
             speed_up=speed_up(bests[0], times),
-            peak_share=case.gflop and case.gflop / min(times) / peak_gflops,
+            peak_share=seconds_at_peak and seconds_at_peak / min(times),
             error=errors[engine],
             load_seconds=runner.load_seconds,
             first_result_seconds=runner.first_result_seconds,
@@ -115,9 +143,6 @@ def measure_case(case: Case, engines: list[str], threads: int, rounds: int) -> C
         )
         for engine, runner, times in zip(engines, runners, bests)
     ]
-    return CaseResult(
-        case.label, peak_gflops, results, allowed_error(case.model, case.precision, errors), compilation
-    )
 
 
 def measure_bandwidth(threads: int) -> float:

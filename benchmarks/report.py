@@ -49,6 +49,22 @@ def _details(results: list[CaseResult]) -> str:
     return table(header, rows)
 
 
+def _rounding(results: list[CaseResult]) -> str:
+    rows = (
+        [
+            result.label,
+            f"{result.engines[0].error:.1e}" + ("" if result.is_right else " WRONG"),
+            f"{each.error:.1e}",
+            each.name,
+            f"{result.engines[0].error / each.error:.2f}",
+            f"{result.allowed_error / each.error:.2f}",
+        ]
+        for result in results
+        if (each := result.yardstick)
+    )
+    return table(["Case", "Error", "ONNX Runtime's", "With", "Ratio", "Allowed"], rows)
+
+
 def _compilation(results: list[CaseResult]) -> str:
     rows = [
         [
@@ -87,5 +103,6 @@ def markdown(setting: dict[str, object], suites: list[tuple[Suite, list[CaseResu
     parts = ["\n".join(f"- {name}: {value}" for name, value in setting.items()), _summary(suites)]
     for suite, results in suites:
         if results:
-            parts += [f"## {suite.title}", _speed(results), _details(results), _compilation(results)]
+            details = _rounding if results[0].yardstick else _details
+            parts += [f"## {suite.title}", _speed(results), details(results), _compilation(results)]
     return "\n\n".join(filter(None, parts))

@@ -26,6 +26,11 @@ class Case:
     pinned: bool = True
     environment: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def is_rounded(self) -> bool:
+        """Whether only Tensmith rounds its products, and the rivals stay in float32."""
+        return self.precision in ("fast", "int8")
+
     def feeds(self) -> Feeds:
         return self.make_feeds() if self.make_feeds else models.feeds(self.model)
 
@@ -45,6 +50,10 @@ class Suite:
 
 def _text(lengths: list[int]) -> Callable[[], Feeds]:
     return lambda: models.text_feeds(np.random.default_rng(0), lengths, max(lengths))
+
+
+def _rounded(precision: str) -> list[Case]:
+    return [Case(name, name, precision=precision) for name in models.NAMES]
 
 
 _FLOAT = [Case(name, name, models.GFLOP[name]) for name in models.NAMES]
@@ -76,5 +85,7 @@ SUITES = {
         1.1,
         needs="avx512bf16",
     ),
-    "int8": Suite("int8", [Case(name, name) for name in models.QUANTISED], 1.2, 1.2),
+    "quantised": Suite("quantised models", [Case(name, name) for name in models.QUANTISED], 1.2, 1.2),
+    "fast": Suite("fast, against float32", _rounded("fast"), 1.6),
+    "int8": Suite("int8, against float32", _rounded("int8"), 2.2),
 }

@@ -67,6 +67,18 @@ def test_a_sound_model_agrees(options):
     assert tensmith.live_resources().get("models") == models
 
 
+@pytest.mark.parametrize("precision", ["fast", "int8"])
+def test_it_reports_what_a_precision_costs(precision):
+    x, w = np.random.default_rng(0).standard_normal((2, 256, 256), np.float32)
+    model = model_of(17, "float[256,256] x", "y = MatMul(x, w)")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    report = tensmith.compare(model, {"x": x}, against=[x @ w], precision=precision)
+    with tensmith.compile(model, precision=precision) as compiled:
+        error = np.linalg.norm(compiled.run({"x": x})[0] - x @ w) / np.linalg.norm(x @ w)
+    assert report.ok and report.outputs[0].relative_error == pytest.approx(error, rel=1e-3)
+    assert f"precision '{precision}' costs" in str(report) and f"'y': {error:.2g}" in str(report)
+
+
 def test_a_product_that_may_round_its_input_is_not_blamed_for_that():
     random = np.random.default_rng(0)
     model = model_of(

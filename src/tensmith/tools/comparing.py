@@ -36,5 +36,5 @@ def compare(
     from tensmith.tools.trial import Trial  # brings in ONNX and the compiler
 
     options = checked_options(shapes, target, precision, device=device)
-    tolerance = Tolerance(rtol, atol, precision != "exact")
+    tolerance = Tolerance(rtol, atol, precision)
     return Trial(source, feeds, options, threads, tolerance, device).compare(against)

@@ -12,6 +12,7 @@ from tensmith.base.errors import InputError
 
 WORST_ELEMENTS = 5
 _RTOL = {"float64": 1e-7, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_ROUNDED_RTOL = {"fast": 5e-2, "bf16": 5e-2, "int8": 0.25}
 _SENTINEL = 1e30  # masks hold numbers beyond this, which say nothing of a tensor's scale
 
 
@@ -32,6 +33,7 @@ class Difference:
     rtol: float
     atol: float
     worst: tuple[Element, ...]  # of the wrong elements, the furthest beyond the tolerance first
+    relative_error: float = math.inf  # the L2 norm of the errors, over that of the reference
 
     @property
     def ok(self) -> bool:
@@ -53,7 +55,7 @@ class Tolerance:
 
     rtol: float | None
     atol: float | None
-    rounded_products: bool = False  # their operands keep only about 8 bits
+    precision: str = "exact"  # of the products
 
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
@@ -62,7 +64,7 @@ class Tolerance:
 
     def measure(self, name: str, actual: NDArray[Any], expected: NDArray[Any]) -> Difference:
         shapes, is_float = (actual.shape, expected.shape), actual.dtype.name in _RTOL
-        usual = _RTOL["bfloat16" if self.rounded_products else actual.dtype.name] if is_float else 0.0
+        usual = max(_RTOL[actual.dtype.name], _ROUNDED_RTOL.get(self.precision, 0)) if is_float else 0.0
         rtol = usual if self.rtol is None or not is_float else float(self.rtol)
         if actual.shape != expected.shape:
             return Difference(name, *shapes, actual.size, math.inf, rtol, self.atol or 0.0, ())
@@ -73,14 +75,18 @@ class Tolerance:
             error = np.abs(found - wanted) if is_float else np.maximum(np.abs(found - wanted), 1)
             error[np.isnan(error)] = math.inf
             error[np.isnan(found) & np.isnan(wanted)] = 0
-            atol = rtol * _typical_size(expected) if self.atol is None else float(self.atol)
+            typical = _typical_size(expected)
+            relative = np.linalg.norm(error) / (typical * math.sqrt(expected.size)) if error.any() else 0.0
+            atol = rtol * typical if self.atol is None else float(self.atol)
             excess = error - (atol + rtol * np.abs(np.nan_to_num(wanted, posinf=0, neginf=0)))
         wrong = np.flatnonzero(excess > 0)
         worst = tuple(
             Element(tuple(map(int, np.unravel_index(at, shapes[0]))), actual[at].item(), expected[at].item())
             for at in places[wrong[np.argsort(-excess[wrong], kind="stable")[:WORST_ELEMENTS]]]
         )
-        return Difference(name, *shapes, len(wrong), float(error.max(initial=0)), rtol, atol, worst)
+        return Difference(
+            name, *shapes, len(wrong), float(error.max(initial=0)), rtol, atol, worst, float(relative)
+        )
 
 
 def _typical_size(array: NDArray[Any]) -> float:

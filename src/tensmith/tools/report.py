@@ -40,6 +40,7 @@ class Comparison:
     outputs: tuple[Difference, ...]  # of the whole model
     divergence: Divergence | None
     failure: str | None = None  # the error that stopped the whole model, though the reference ran
+    precision: str = "exact"
     _case: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
     @property
@@ -67,6 +68,7 @@ class Comparison:
         facts = {
             "ok": self.ok,
             "against": self.against,
+            "precision": self.precision,
             "outputs": [asdict(output) for output in self.outputs],
             "divergence": self.divergence and asdict(self.divergence),
             "failure": self.failure,
@@ -76,6 +78,9 @@ class Comparison:
     def __str__(self) -> str:
         lines = [f"Against {self.against}:", *(f"  output {output}" for output in self.outputs)]
         lines += [f"  the model failed: {self.failure}"] * (self.failure is not None)
+        if self.precision != "exact" and self.outputs:
+            lines.append(f"What precision {self.precision!r} costs on these inputs, as a relative L2 error:")
+            lines += (f"  output {each.tensor!r}: {each.relative_error:.2g}" for each in self.outputs)
         verdict = "No node diverges when given the reference's inputs."
         if not self.ok:
             verdict += " Small errors may be adding up, or the fault may need more of the model to show."

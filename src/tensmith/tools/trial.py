@@ -31,8 +31,8 @@ class Trial:
         self._model = Dissection(source, feeds, options.shapes)
         self._compilation = Compilation(source, options, threads, opener=opener_on(device))
         codings = (node.attributes.get("coding") for node in self._model.graph.nodes)
-        if any(coding and coding.rounds for coding in codings):
-            tolerance = replace(tolerance, rounded_products=True)
+        if tolerance.precision == "exact" and any(coding and coding.rounds for coding in codings):
+            tolerance = replace(tolerance, precision="fast")
         self._target, self._tolerance = options.target, tolerance
         self._open = partial(opener_on(device), threads=threads)
 
@@ -58,13 +58,12 @@ class Trial:
             if suspect and suspect.step in finding.steps:
                 finding, reference = suspect, interpreted
         if finding is None:
-            return Comparison(title, outputs, None, failure)
+            return Comparison(title, outputs, None, failure, self._target.precision)
         names = tuple(step.name for step in finding.steps)
         difference = replace(finding.difference, tensor=plain_name(finding.difference.tensor))
         divergence = Divergence(finding.step.name, finding.step.proto.op_type, names, difference)
-        return Comparison(
-            title, outputs, divergence, failure, case_files(model, reference, excerpts.varying, finding)
-        )
+        case = case_files(model, reference, excerpts.varying, finding)
+        return Comparison(title, outputs, divergence, failure, self._target.precision, case)
 
     def _interpreted(self) -> dict[str, Array]:
         names = {*self._model.producers, *self._model.graph.outputs}

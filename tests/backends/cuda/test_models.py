@@ -3,16 +3,13 @@
 import os
 import re
 import time
-from copy import copy
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
-from onnx.helper import make_node
 
 import tensmith
 from benchmarks import models
+from benchmarks.yardsticks import with_rounded_operands
 from tests import gpu_emulator
 from tests.backends.cuda.kernels.gemm.test_tiles import spilled_bytes
 
@@ -26,25 +23,6 @@ PRODUCT = re.compile("matmul|conv|attention|linear")
 
 def shapes_of(feeds):
     return {name: x.shape for name, x in feeds.items()}
-
-
-def with_rounded_operands(name):
-    """The model in ONNX Runtime, with each product's operands rounded to bfloat16."""
-    model, nodes = onnx.load(models.path(name)), []
-    if model.opset_import[0].version < 13:  # which has no bfloat16
-        model = onnx.version_converter.convert_version(model, 13)
-    for number, node in enumerate(model.graph.node):
-        for place in (0, 1) if node.op_type in ("Conv", "Gemm", "MatMul") else ():
-            narrow, wide = f"narrow {number} {place}", f"wide {number} {place}"
-            nodes.append(make_node("Cast", [node.input[place]], [narrow], to=onnx.TensorProto.BFLOAT16))
-            nodes.append(make_node("Cast", [narrow], [wide], to=onnx.TensorProto.FLOAT))
-            node.input[place] = wide
-        nodes.append(copy(node))
-    del model.graph.node[:]
-    model.graph.node.extend(nodes)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 def assert_close_to_the_cpu(name, precision, feeds, results):
