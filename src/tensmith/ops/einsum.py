@@ -1,13 +1,14 @@
-"""Einstein summation, as matrix products from left to right."""
+"""Einstein summation, as matrix products. The cheapest pair of operands goes first."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 from tensmith.ir.expr.formula import Formula, Tensor, compute
 from tensmith.ir.expr.index import Shape
-from tensmith.ir.expr.size import product
+from tensmith.ir.expr.size import estimate, product
 from tensmith.ir.graph.node import Node, op, require, require_equal
 from tensmith.ops.broadcasting import broadcast_shapes
 from tensmith.ops.elementwise import mul
@@ -17,6 +18,7 @@ from tensmith.ops.products import matmul
 from tensmith.ops.reduction import total
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+_SYMBOLIC_SIZE = 1024
 
 
 @op
@@ -61,12 +63,25 @@ def einsum(equation: str, *operands: Node) -> Node:
         f"the result of {equation!r} has a repeated or new label",
     )
     terms = list(map(_distinct, operands, spelled))
-    term = terms[0]
-    for position, other in enumerate(terms[1:], 2):
-        term = _contract(
-            term, other, {*result, *(label for later in terms[position:] for label in later.labels)}
-        )
-    return term.keeping(result).arranged(result)
+    while len(terms) > 1:
+        first, second = min(combinations(range(len(terms)), 2), key=lambda pair: _cost(terms, pair, result))
+        needed = _needed(terms, (first, second), result)
+        terms[first] = _contract(terms[first], terms.pop(second), needed)
+    return terms[0].keeping(result).arranged(result)
+
+
+def _needed(terms: Sequence[_Term], pair: tuple[int, int], result: Sequence[str]) -> set[str]:
+    """The labels that must outlast the product of a pair."""
+    return {*result, *(label for place, x in enumerate(terms) if place not in pair for label in x.labels)}
+
+
+def _cost(terms: Sequence[_Term], pair: tuple[int, int], result: Sequence[str]) -> tuple[bool, int]:
+    """The multiplications in a pair's product. One with no label in common is put off, however cheap."""
+    a, b = (dict(zip(terms[place].labels, terms[place].value.shape)) for place in pair)
+    shared = a.keys() & b.keys()
+    kept = shared | _needed(terms, pair, result)
+    sizes = (size for label, size in (a | b).items() if label in kept)
+    return not shared, estimate(product(sizes), _SYMBOLIC_SIZE)
 
 
 def _labels(text: str, rank: int) -> list[str]:

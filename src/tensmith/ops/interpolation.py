@@ -88,6 +88,15 @@ def blend(x: Tensor, places: Tensor, weights: Tensor, *, axis: int) -> Formula:
     return compute(x.dtype, replaced(x.shape, axis, count), element)
 
 
+@op
+def pick(x: Tensor, places: Tensor, *, axis: int) -> Formula:
+    """A gather at places that are already `checked`, and need not be again for each row."""
+    (count,), extent = places.shape, x.shape[axis]
+    require_at_most(minimum(count, 1), extent, "an empty axis cannot be resized")
+    shape = replaced(x.shape, axis, count)
+    return compute(x.dtype, shape, lambda *i: x[replaced(i, axis, lookup(places[i[axis]], extent))])
+
+
 def resample(x: Node, axis: int, taps: Taps) -> Node:
     return blend(x, settle(as_index(taps.places)), convert(taps.weights, x.dtype), axis=axis)
 

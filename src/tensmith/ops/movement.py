@@ -6,7 +6,7 @@ from typing import Literal
 from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, when
 from tensmith.ir.expr.index import Index, Shape, reindex
 from tensmith.ir.expr.scalar import Expr, in_range, less
-from tensmith.ir.expr.size import Size, at_most, maximum, minimum, product
+from tensmith.ir.expr.size import Operation, Size, at_most, factors, lift, maximum, minimum, product
 from tensmith.ir.graph.node import Node, op, require, require_at_most, require_equal
 from tensmith.ops.broadcasting import broadcast_index, broadcast_shapes
 
@@ -27,7 +27,20 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
 @op
 def reshape(x: Tensor, *, shape: Shape) -> Formula:
     require_equal(product(x.shape), product(shape), "the element counts before and after a reshape")
-    return compute(x.dtype, shape, lambda *i: x[reindex(i, shape, x.shape)])
+    # With equal counts, splitting `h` into `(h // 2, 2)` shows that `h` is even. The algebra must be told.
+    quotients = (
+        a for size in shape for a in factors(size) if isinstance(a, Operation) and a.operator == "//"
+    )
+    whole = {atom.left: lift(atom) * atom.right for atom in quotients}
+    source = tuple(whole.get(extent, extent) for extent in x.shape)
+    source = source if product(source) == product(shape) else x.shape
+    return compute(x.dtype, shape, lambda *i: x[reindex(i, shape, source)])
+
+
+@op
+def stored(x: Tensor) -> Formula:
+    """`x`, which fusion leaves in memory, and so in this order of its axes."""
+    return compute(x.dtype, x.shape, lambda *i: x[i])
 
 
 @op
@@ -100,11 +113,13 @@ def extend(
     require_at_most(minimum(before + after, 1), extent, "an empty axis has no elements to pad with")
 
     def source(position: Size) -> Size:
-        if mode == "edge":
+        if mode == "edge" or extent == 0:
             return minimum(maximum(position, 0), extent - 1)
         if mode == "wrap":
-            return position % maximum(extent, 1)
-        period = maximum(2 * extent - 2, 1)
+            return position % extent
+        if at_most(before + 1, extent) and at_most(after + 1, extent):  # it is mirrored only once
+            return 2 * minimum(maximum(position, 0), extent - 1) - position
+        period = extent + maximum(extent - 2, 0)  # a form in which the algebra sees that the middle stays put
         return minimum(position % period, period - position % period)
 
     shape = replaced(x.shape, axis, before + extent + after)

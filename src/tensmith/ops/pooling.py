@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tensmith.base.dtypes import DType, int64
-from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, reduce_over, sum_over, when
+from tensmith.ir.expr.formula import Formula, Tensor, all_of, compute, sum_over, when
 from tensmith.ir.expr.index import Shape, flatten
 from tensmith.ir.expr.scalar import Expr, equal, expr, in_range, less, not_equal, select
 from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product
@@ -12,7 +12,7 @@ from tensmith.ops.creation import scalar
 from tensmith.ops.elementwise import div
 from tensmith.ops.movement import expand, replaced
 from tensmith.ops.precision import rounds_once
-from tensmith.ops.windows import Window, over_window, pool
+from tensmith.ops.windows import Window, over_window, pool, reduce_windows
 
 
 @rounds_once
@@ -56,7 +56,7 @@ def place_in_window(
             rank = select(not_equal(value, value), -offset, offset) if last_nan else offset
             return select(found, rank, product(space) - 1)
 
-        first = reduce_over("min", [window.size for window in windows], candidate)
+        first = reduce_windows("min", space, windows, i[1:], candidate)
         return abs(first) if last_nan else first
 
     return compute(int64, chosen.shape, element)

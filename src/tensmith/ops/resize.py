@@ -10,8 +10,8 @@ from tensmith.ir.expr.size import Size, ceil_div, maximum
 from tensmith.ir.graph.node import Node
 from tensmith.ops.creation import iota, scalar, settle
 from tensmith.ops.elementwise import FLOATS, add, div, elementwise, less, logical_or, minimum, mul, sub, where
-from tensmith.ops.indexing import gather
-from tensmith.ops.interpolation import Mode, as_index, clamp, normalized, resample, taps_around
+from tensmith.ops.indexing import checked
+from tensmith.ops.interpolation import Mode, as_index, clamp, normalized, pick, resample, taps_around
 from tensmith.ops.movement import along, repeat
 
 # Enlarging by a whole factor with these just repeats each pixel.
@@ -101,7 +101,7 @@ def resize(x: Node, axis: int, scaling: Scaling, method: Method) -> Node:
         position = mul(add(mul(position, sub(end, start)), start), last)
     if method.mode == "nearest":
         places = clamp(nearest_pixel(position, up, down, rounding=method.rounding), real(extent))
-        x = gather(x, as_index(places), axis=axis)
+        x = pick(x, checked(as_index(places), extent=extent), axis=axis)
     else:
         cubic, support = (method.cubic, 2) if method.mode == "cubic" else (None, 1)
         if method.antialias:  # the count is within half a pixel of the stretched size, or below it

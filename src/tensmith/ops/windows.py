@@ -1,12 +1,14 @@
 """Sliding windows, and pooling over them. Images are channels-last: `[batch, *space, channels]`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensmith.ir.expr.formula import Combiner, Formula, Tensor, all_of, compute, identity, reduce_over, when
 from tensmith.ir.expr.scalar import Expr, Operand, in_range
-from tensmith.ir.expr.size import Size
+from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, minimum
 from tensmith.ir.graph.node import op, require
+
+_WIDE = 1024  # taps. Of so many, a symbolic axis may well lie under only a few
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,25 @@ def over_window(
     return when(all_of(map(in_range, source, x.shape[1:-1])), x[pixel[0], *source, channel], fill)
 
 
+def reduce_windows(
+    combiner: Combiner,
+    space: Sequence[Size],
+    windows: Sequence[Window],
+    steps: Sequence[Size],
+    term: Callable[..., Expr],
+) -> Expr:
+    """Combine `term(*taps)` over the windows at `steps`. Taps that lie on padding may be left out."""
+    firsts: list[Size] = []
+    counts = []
+    for window, step, extent in zip(windows, steps, space):
+        size = window.size
+        is_clipped = at_most(2 * extent, size) or not at_most(size, _WIDE)
+        counts.append(minimum(size, extent) if is_clipped else size)
+        skipped = maximum(ceil_div(-window.position(step, 0), window.dilation), 0) if is_clipped else 0
+        firsts.append(minimum(skipped, size - counts[-1]))
+    return reduce_over(combiner, counts, lambda *r: term(*(first + tap for first, tap in zip(firsts, r))))
+
+
 @op
 def pool(x: Tensor, *, combiner: Combiner, windows: tuple[Window, ...]) -> Formula:
     """Combine the elements under each window. Padding takes no part."""
@@ -51,7 +72,12 @@ def pool(x: Tensor, *, combiner: Combiner, windows: tuple[Window, ...]) -> Formu
     nothing = identity(combiner, x.dtype.arithmetic)
 
     def element(*i: Size) -> Expr:
-        taps = [window.size for window in windows]
-        return reduce_over(combiner, taps, lambda *r: over_window(x, windows, i[:-1], r, i[-1], nothing))
+        return reduce_windows(
+            combiner,
+            x.shape[1:-1],
+            windows,
+            i[1:],
+            lambda *r: over_window(x, windows, i[:-1], r, i[-1], nothing),
+        )
 
     return compute(x.dtype, (x.shape[0], *(window.count for window in windows), x.shape[-1]), element)

@@ -121,3 +121,9 @@ def test_an_estimate_gives_every_unknown_a_typical_value():
 def test_sizes_print_as_python():
     assert repr(2 * m * n - (n + 1) // 2 + 3) == "2*m*n + 3 - ((n + 1) // 2)"
     assert repr(-minimum(n, 4)) == "-min(n, 4)"
+
+
+def test_a_size_that_can_grow_is_never_guessed_to_be_tiny():
+    assert [estimate(size) for size in (n, n // 2, (n - 512) // 160 + 1, n // 64)] == [64, 32, 16, 16]
+    assert [estimate(size) for size in (3, minimum(n, 3), minimum(n // 160, 3))] == [3, 3, 3]
+    assert estimate(n, 1) == 1

@@ -9,7 +9,8 @@
 First the back end's patterns claim their nodes, going forward: here the matmul takes its epilogue. Then,
 going backward, each other node is inlined into the groups that read it if that repeats no arithmetic (but
 for subtracting a mean), and otherwise starts a group of its own. Every read is tracked by its symbolic index,
-which shows repetition.
+which shows repetition. A reduction is inlined only on proof that none repeats it, since a wrong guess there
+would raise the order of the work.
 """
 
 from __future__ import annotations
@@ -21,19 +22,21 @@ from functools import partial
 
 from tensmith.compiler.fusion.claims import Claims, Pattern
 from tensmith.compiler.fusion.group import Group, index_operations, is_tangled, is_update, is_view, read_index
-from tensmith.ir.expr.formula import index_variables
+from tensmith.ir.expr.formula import Read, data_indices, index_variables, walk
 from tensmith.ir.expr.index import Index, flatten
-from tensmith.ir.expr.size import Size, atom_of, estimate, linear_in, product
+from tensmith.ir.expr.size import HUGE, Size, at_most, atom_of, estimate, leaves, linear_in, product
 from tensmith.ir.graph.graph import Graph, reachable
 from tensmith.ir.graph.node import Node
 from tensmith.ops.elementwise import cast, sub
+from tensmith.ops.interpolation import pick
 from tensmith.ops.masks import finite_mask_bounds
-from tensmith.ops.movement import concat, pad
+from tensmith.ops.movement import concat, stored
 from tensmith.ops.products import matmul
 from tensmith.ops.reduction import reduce
 
 DEEPEST_INLINING = 24  # bounds both a kernel's size and the recursion that builds it
 MOST_MEMBERS = 256
+MOST_JOINED_SYMBOLS = 16
 CENTRED_SHARE = 16
 
 
@@ -44,7 +47,8 @@ class _Use:
     group: Group
     index: Index
     depth: int = 0
-    repeated: bool = False  # each element is read more than once
+    repeated: bool = False  # each element is likely to be read more than once
+    may_repeat: bool = False  # at some sizes, there could be more reads than elements
     contiguous: Size | None = None  # the reader takes addresses, and needs a unit stride along this axis
 
 
@@ -53,7 +57,7 @@ def fuse(graph: Graph, weights: Collection[Node], patterns: Sequence[Pattern]) -
     claimed = Claims(graph, weights, patterns).groups
     uses: dict[Node, list[_Use]] = defaultdict(list)
     outputs, groups = set(graph.outputs.values()), []
-    outputs.update(each for node in graph.nodes if node.is_routine for each in (node, *node.inputs))
+    outputs.update(each for node in graph.nodes if _stands_alone(node) for each in (node, *node.inputs))
     outputs.update(each for node in graph.nodes if node.op is finite_mask_bounds for each in node.inputs[1:])
     for node in reversed(graph.nodes):
         if node in weights:
@@ -75,7 +79,7 @@ def fuse(graph: Graph, weights: Collection[Node], patterns: Sequence[Pattern]) -
                 outputs.add(update)  # or the kernel would read what it is writing
             uses[update].append(_Use(groups[-1], index_variables(update.shape)))
             continue
-        if node in outputs or not _can_inline(node, own):
+        if node in outputs or node.op is stored or not _can_inline(node, own):
             groups.append(Group(node))
             own = [_Use(groups[-1], index_variables(node.shape))]
         for use in own:
@@ -83,6 +87,13 @@ def fuse(graph: Graph, weights: Collection[Node], patterns: Sequence[Pattern]) -
             for operand, inner in _reads(node, use):
                 uses[operand].append(inner)
     return groups[::-1]
+
+
+def _stands_alone(node: Node) -> bool:
+    """Each part of a concat is placed by the sum of the sizes before it, which many symbols make long."""
+    return node.is_routine or (
+        node.op is concat and len(leaves(node.shape[node.attributes["axis"]])) > MOST_JOINED_SYMBOLS
+    )
 
 
 def _inlinable_inputs(claimed: Collection[Node], node: Node) -> Sequence[Node]:
@@ -102,6 +113,13 @@ def _can_inline(node: Node, uses: Sequence[_Use]) -> bool:
         return False
     if not node.inputs:
         return True
+    if (
+        node.op is pick
+        and node.attributes["axis"] < node.rank - 1
+        and len(uses) == 1
+        and not use.group.stages
+    ):
+        return True  # it costs one index for each row
     if _is_centring(node) and not any(each.repeated for each in uses):
         return True
     if node.op is cast and node.inputs[0].dtype.is_half and all(each.group.scores for each in uses):
@@ -110,12 +128,14 @@ def _can_inline(node: Node, uses: Sequence[_Use]) -> bool:
         return False
     if not node.definition.reductions:
         return True
-    return not use.group.stages and not any(member.definition.reductions for member in use.group.members)
+    if use.group.stages or any(each.may_repeat for each in uses):
+        return False
+    return not any(member.definition.reductions for member in use.group.members)
 
 
 def _is_centring(node: Node) -> bool:
     """Whether it subtracts a few numbers from many, which costs less to repeat than to store and load."""
-    return node.op is sub and estimate(node.inputs[1].size) * CENTRED_SHARE <= estimate(node.size)
+    return node.op is sub and estimate(node.inputs[1].size, HUGE) * CENTRED_SHARE <= estimate(node.size, HUGE)
 
 
 def _tangles_symbols(view: Node, use: _Use) -> bool:
@@ -135,14 +155,31 @@ def _stays_contiguous(view: Node, use: _Use) -> bool:
 
 def _reads(node: Node, use: _Use) -> Iterator[tuple[Node, _Use]]:
     formula = node.definition
-    count = product(
-        (node.size, *(extent for reduction in formula.reductions for extent in reduction.extents))
-    )
     for read in formula.reads:
-        operand = node.inputs[read.slot]
-        repeats = node.op not in (concat, pad) and estimate(count) > estimate(operand.size)
-        index = read_index(node, read, use.index)
-        yield operand, replace(use, index=index, depth=use.depth + 1, repeated=use.repeated or repeats)
+        operand, around = node.inputs[read.slot], [r for r in formula.reductions if read in walk(r.body)]
+        count = product((node.size, *(extent for reduction in around for extent in reduction.extents)))
+        axes = (*formula.axes, *(axis for reduction in around for axis in reduction.axes))
+        may_repeat = not _is_one_to_one(read, axes) and not at_most(count, operand.size)
+        # Lookups are taken to be few beside their table, of which they then compute only what they need.
+        guess = estimate if any(map(data_indices, read.index)) else partial(estimate, typical=HUGE)
+        inner = replace(
+            use,
+            index=read_index(node, read, use.index),
+            depth=use.depth + 1,
+            repeated=use.repeated or (may_repeat and guess(count) > guess(operand.size)),
+            may_repeat=use.may_repeat or may_repeat,
+        )
+        yield operand, inner
+
+
+def _is_one_to_one(read: Read, axes: Index) -> bool:
+    """Whether each of `axes` moves one position of `read` by a fixed step, and no other moves that."""
+    atoms = {atom_of(axis) for axis in axes if axis != 0}
+    alone = ((position, leaves(position) & atoms) for position in read.index if not data_indices(position))
+    steps = (
+        (atom, linear_in(position, atom)) for position, found in alone if len(found) == 1 for atom in found
+    )
+    return atoms == {atom for atom, step in steps if step and isinstance(step[0], int)}
 
 
 def _stage_reads(group: Group) -> Iterator[tuple[Node, _Use]]:

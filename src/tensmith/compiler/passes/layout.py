@@ -8,12 +8,12 @@ does not care about layout, brings it up against the next one's, and the two can
 
 from tensmith.compiler.passes.fold_constants import find_weights
 from tensmith.compiler.passes.simplify import merge_views
-from tensmith.ir.expr.size import estimate
+from tensmith.ir.expr.size import HUGE, estimate
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
 from tensmith.ops.creation import settle
 from tensmith.ops.indexing import gather
-from tensmith.ops.interpolation import blend
+from tensmith.ops.interpolation import blend, pick
 from tensmith.ops.movement import (
     channels_first,
     concat,
@@ -54,7 +54,7 @@ def _sink(node: Node, fixed: list[bool]) -> Node | None:
     # Beside an image it is worth transposing another operand, to keep the image channels-last.
     is_image = node.rank > 3 and _puts_channels_first(order)
     others = (x for x in moving if x.op is not transpose or x.attributes["order"] != order)
-    if not is_image and any(_distinct(x) >= estimate(node.size) or node.op is concat for x in others):
+    if not is_image and any(_distinct(x) >= estimate(node.size, HUGE) or node.op is concat for x in others):
         return None
 
     back = inverse(order)
@@ -70,7 +70,7 @@ def _sink(node: Node, fixed: list[bool]) -> Node | None:
 
 def _distinct(node: Node) -> int:
     """About how many elements a transpose of `node` would have to move."""
-    return estimate((node.inputs[0] if node.op is expand else node).size)
+    return estimate((node.inputs[0] if node.op is expand else node).size, HUGE)
 
 
 def _puts_channels_first(order: tuple[int, ...]) -> bool:
@@ -84,7 +84,10 @@ def _image(node: Node) -> Node | None:
 
 def _sink_along(node: Node) -> Node | None:
     """Resizing and its like work along one axis, and any other operands are tables for that axis."""
-    if node.op not in (blend, repeat, extend, adaptive_mean, gather) or node.rank != node.inputs[0].rank:
+    if (
+        node.op not in (blend, pick, repeat, extend, adaptive_mean, gather)
+        or node.rank != node.inputs[0].rank
+    ):
         return None
     x, *tables = node.inputs
     if (image := _image(x)) is None:

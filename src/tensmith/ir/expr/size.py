@@ -271,15 +271,32 @@ def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
             return OPERATORS[atom.operator](substitute(atom.left, values), substitute(atom.right, values))
         return values.get(atom, lift(atom))
 
-    result: Size = fold(size, replace)
-    return result
+    # One collection at the end, since adding a term at a time is quadratic in a long sum.
+    return _collect(
+        term for monomial, c in terms(size) for term in terms(math.prod(map(replace, monomial), start=c))
+    )
+
+
+HUGE = 1 << 24  # the value at which to compare how two sizes grow
+_LEAST_GUESS = 16  # fills a vector, or the rows of a tile
 
 
 def estimate(size: Size, typical: int = 64) -> int:
-    """A likely value, for choices that affect speed alone."""
-    result = substitute(size, dict.fromkeys(leaves(size), typical))
-    assert isinstance(result, int)
-    return result
+    """A likely value, for choices that change speed by a constant factor at most.
+
+    Behind a long stride or a wide window, as in `(n - 400) // 160`, a typical `n` leaves next to nothing.
+    That only shows that `n` is not typical, so a size that can grow is never guessed to be tiny.
+    """
+
+    def at(value: int) -> int:
+        result = substitute(size, dict.fromkeys(leaves(size), value))
+        assert isinstance(result, int)
+        return result
+
+    guess, least = at(typical), min(typical, _LEAST_GUESS)
+    if guess >= least or isinstance(size, int):
+        return guess
+    return max(guess, min(at(HUGE), least)) if guess <= 0 or at(HUGE**2) > HUGE else guess
 
 
 def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
