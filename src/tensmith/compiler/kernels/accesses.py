@@ -1,13 +1,13 @@
 """Finds how a kernel's body walks memory, which is what a default schedule is chosen from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from tensmith.compiler.kernels.builder import KernelBuilder
 from tensmith.ir.expr.index import Index
-from tensmith.ir.expr.size import Atom, Size, Variable, atom_of, leaves, linear_in
+from tensmith.ir.expr.size import Atom, Operation, Size, Symbol, Variable, atom_of, factors, leaves, linear_in
 from tensmith.ir.schedule.lanes import SCALAR, Lanes
-from tensmith.ir.schedule.schedule import Loop, Schedule
+from tensmith.ir.schedule.schedule import Schedule
 
 K = TypeVar("K", bound=KernelBuilder)
 
@@ -22,17 +22,33 @@ def fuse_contiguous(
     """Fuse each run of loops that walk every operand as one loop would, and give the accesses' offsets."""
     offsets, loops = _offsets(kernel, schedule.index, body), schedule.loops
 
-    def continues(outer: Loop, inner: Loop) -> bool:
-        steps = ([linear_in(offset, atom_of(loop.index)) for loop in (outer, inner)] for offset in offsets)
-        return all(a is not None and b is not None and a[0] == b[0] * inner.extent for a, b in steps)
-
     end = len(loops)
     for place in reversed(range(len(loops))):
-        if place == 0 or not continues(loops[place - 1], loops[place]):
+        if place == 0 or not is_continued(
+            offsets, *(atom_of(loop.index) for loop in loops[place - 1 : place + 1])
+        ):
             if end - place > 1:
                 schedule = schedule.fuse(place, end - place)
             end = place
     return schedule, _offsets(kernel, schedule.index, body)
+
+
+def is_continued(offsets: Sequence[Size], outer: Atom, inner: Atom) -> bool:
+    """Whether in each offset a step of `outer` starts where the loop over `inner` ended."""
+    assert isinstance(inner, Variable) and inner.high is not None
+    steps = ([linear_in(offset, axis) for axis in (outer, inner)] for offset in offsets)
+    return all(a is not None and b is not None and a[0] == b[0] * inner.high for a, b in steps)
+
+
+def divisors(offsets: Iterable[Size], axis: Atom) -> list[Size]:
+    """What `axis`, or `axis` plus some distance, is divided by."""
+    found: list[Size] = []
+    for atom in (atom for offset in offsets for atom in factors(offset)):
+        if isinstance(atom, Operation) and axis in leaves(atom.left):
+            found += divisors([atom.left], axis)
+            if atom.operator in ("//", "%") and (linear_in(atom.left, axis) or (0,))[0] == 1:
+                found += [atom.right] * all(isinstance(leaf, Symbol) for leaf in leaves(atom.right))
+    return list(dict.fromkeys(found))
 
 
 def reduction_axes(offset: Size, outer: set[Atom]) -> list[Variable]:

@@ -20,7 +20,7 @@ from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array, Builder
 from tensmith.ir.loop.nodes import Function
 from tensmith.ir.schedule.lanes import Lanes
-from tensmith.ir.schedule.lowering import Lowering, Reducer
+from tensmith.ir.schedule.lowering import PLAIN_LOOPS, Lowering, Reducer
 
 
 class Packing(Hashable, Protocol):
@@ -75,7 +75,7 @@ class KernelBuilder(ABC):
         self._request = request
         self.group, self.target, self.is_weight = request.group, request.target, request.is_weight
         self.b = Builder(request.name)
-        self.reduction_width = 1
+        self.reductions = PLAIN_LOOPS
         self.reducer: Reducer | None = None
         self.choices = Choices(request.tuned)
         self._offsets: list[Size] = []
@@ -91,6 +91,10 @@ class KernelBuilder(ABC):
         """The memory of a node outside the group."""
         address = self._addresses.setdefault((node, packing), Temp(f"x{len(self._addresses)}", pointer))
         return Array(self.b, address, node.dtype, invariant=True, alignment=self.buffer_alignment)
+
+    def is_in_order(self, node: Node) -> bool:
+        """Whether `array(node)` holds it in row-major order, and is how formulas would read it."""
+        return node not in self.group.members and node not in self._request.layouts and not immediate(node)
 
     def locate(self, node: Node, index: Index) -> tuple[Array, Size]:
         """The memory and offset of an element, following any views inside the group."""
@@ -114,7 +118,7 @@ class KernelBuilder(ABC):
                 layout = self._request.layouts.get(node)
                 offset = flatten(index, node.shape) if layout is None else layout.offset(index)
                 self._offsets.append(offset)
-                value = lanes.load(self.array(node, layout), offset)
+                value = self._load(self.array(node, layout), offset, lanes)
             self.remember(node, index, lanes, value)
         return value
 
@@ -170,6 +174,9 @@ class KernelBuilder(ABC):
     def record_failure(self, code: int, value: Expr, limit: Expr) -> None:
         """Tell the host of a bad value, unless the run has already met one."""
 
+    def _load(self, array: Array, offset: Size, lanes: Lanes) -> Expr:
+        return lanes.load(array, offset)
+
     def _symbols(self, places: Mapping[Node, int]) -> list[Symbol]:
         """The sizes that the kernel takes as arguments."""
         atoms = [node.definition.atoms for node in self.group.members]
@@ -184,7 +191,7 @@ class KernelBuilder(ABC):
             self.b,
             lambda slot, at, inner: self.read(node.inputs[slot], at, inner),
             partial(self._fail, node),
-            self.reduction_width,
+            self.reductions,
             self._offsets.append,
             self.reducer,
         )

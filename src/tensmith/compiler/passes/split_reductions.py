@@ -1,26 +1,52 @@
-"""Reduces a large tensor to a few numbers in two steps.
+"""Does long reductions in two steps.
 
     sum(x: float32[1048576])    ->    sum(sum(reshape(x, [256, 4096]), axis=1))
 
-Threads can then share the work, and sums round less.
+Threads can then share the work, and sums round less. A wide window is pooled an axis at a time.
 """
 
-from tensmith.ir.expr.size import ceil_div, estimate, product
+from tensmith.compiler.passes.simplify import merge_views
+from tensmith.ir.expr.size import HUGE, at_most, ceil_div, estimate, product
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, constant
-from tensmith.ops.movement import pad_axis, reshaped
+from tensmith.ops.movement import channels_first, channels_last, pad_axis, reshaped, transpose
 from tensmith.ops.precision import convert, widen
 from tensmith.ops.reduction import reduce, total
+from tensmith.ops.windows import Window, pool
 
 FEW_RESULTS = 8
 LARGE = 1 << 17  # elements for each result; a softmax over a vocabulary is faster in one kernel
 CHUNK_LENGTHS = range(4096, 255, -1)
 LONG_COLUMN = 1024
 BLOCK_ROWS = 64
+PASS_TERMS = 4  # that cost as much as storing an element and loading it again
 
 
 def split_reductions(graph: Graph) -> Graph:
-    return rewrite(graph, lambda node, _: _by_blocks(node) or _by_chunks(node) if node.op is reduce else None)
+    def rule(node: Node, _: Node) -> Node | None:
+        if node.op is pool:
+            return _by_axes(node)
+        return _by_blocks(node) or _by_chunks(node) if node.op is reduce else None
+
+    return rewrite(graph, rule)
+
+
+def _by_axes(node: Node) -> Node | None:
+    """Each step keeps the layout of the image, be it channels-first."""
+    (x,), combiner, windows = node.inputs, node.attributes["combiner"], node.attributes["windows"]
+    steps = (
+        w.size * product(later.stride for later in windows[axis + 1 :]) for axis, w in enumerate(windows)
+    )
+    separate = sum(estimate(terms) + PASS_TERMS for terms in steps)
+    if estimate(product(w.size for w in windows)) <= separate or (x.dtype.is_half and combiner == "sum"):
+        return None
+    planes = merge_views(channels_first(x)) if x.op is transpose else x
+    is_planar = x.op is transpose and planes is x.inputs[0]
+    y = reshaped(planes, (product(planes.shape[:2]), *planes.shape[2:], 1)) if is_planar else x
+    for axis, window in enumerate(windows):
+        only = tuple(window if k == axis else Window(1, extent) for k, extent in enumerate(y.shape[1:-1]))
+        y = pool(y, combiner=combiner, windows=only)
+    return channels_last(reshaped(y, (*planes.shape[:2], *y.shape[1:-1]))) if is_planar else y
 
 
 def _by_blocks(node: Node) -> Node | None:
@@ -39,10 +65,16 @@ def _by_blocks(node: Node) -> Node | None:
 
 
 def _by_chunks(node: Node) -> Node | None:
-    x, combiner, results = node.inputs[0], node.attributes["combiner"], estimate(node.size)
-    if not 0 < results <= FEW_RESULTS or estimate(x.size) < LARGE * results:
+    x, combiner, results = node.inputs[0], node.attributes["combiner"], estimate(node.size, HUGE)
+    if not 0 < results <= FEW_RESULTS or estimate(x.size, HUGE) < LARGE * results:
         return None
     axes = [axis for axis in node.attributes["axes"] if x.shape[axis] != 1]
+    if not axes:
+        return None
+    last = axes[-1]
+    while len(axes) > 2 and axes[-2] == last - 1 and at_most(x.shape[last], CHUNK_LENGTHS[-1]):
+        last = axes.pop() - 1  # a short row would spend its time on combining lanes
+        x = reshaped(x, (*x.shape[:last], x.shape[last] * x.shape[last + 1], *x.shape[last + 2 :]))
     x, extent = widen(x), x.shape[axes[0]]
     if len(axes) == 1:
         chunk = next((length for length in CHUNK_LENGTHS if extent % length == 0), None)

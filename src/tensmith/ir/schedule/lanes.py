@@ -11,11 +11,24 @@ from dataclasses import dataclass, field, replace
 
 from tensmith.base.dtypes import boolean, int32
 from tensmith.ir.expr.formula import Combiner, combine
-from tensmith.ir.expr.scalar import Const, Expr, cast, expr, in_range, iota, shuffle, splat, vector
+from tensmith.ir.expr.scalar import (
+    Const,
+    Expr,
+    cast,
+    expr,
+    in_range,
+    iota,
+    larger,
+    shuffle,
+    smaller,
+    splat,
+    vector,
+)
 from tensmith.ir.expr.size import (
     Atom,
     Operation,
     Size,
+    at_most,
     atom_of,
     leaves,
     lift,
@@ -96,6 +109,17 @@ class Lanes:
             return self.value(lift(atom))
 
         return size_value(size, value_of)
+
+    def is_positive(self, size: Size) -> Expr:
+        """As a constant or a scalar where the algebra allows, and otherwise in narrow lanes if it can."""
+        if at_most(1, size) or at_most(size, 0):
+            return Const(at_most(1, size), boolean)
+        stride, first = self.linear(size) or (None, 0)
+        if stride == 0 or (stride in (1, -1) and (first - (stride == 1)) % self.width == 0):
+            return expr(first) > 0  # the sign changes only between one vector and the next
+        if not isinstance(stride, int) or (span := abs(stride) * self.width) > int32.limits[1]:
+            return self.value(size) > 0
+        return iota(self.width, int32) * -stride < cast(larger(smaller(first, span), -span), int32)
 
     def load(self, array: Array, offset: Size) -> Expr:
         """Inactive lanes touch no memory. A uniform offset gives a scalar."""

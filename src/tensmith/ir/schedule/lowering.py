@@ -14,11 +14,22 @@ from tensmith.ir.expr.formula import (
     Guard,
     Read,
     Reduce,
+    all_of,
     data_indices,
     identity,
 )
-from tensmith.ir.expr.index import Index
-from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue, any_lane, select, with_arguments
+from tensmith.ir.expr.index import Index, unflatten
+from tensmith.ir.expr.scalar import (
+    Const,
+    Expr,
+    Primitive,
+    SizeValue,
+    any_lane,
+    select,
+    size_of,
+    splat,
+    with_arguments,
+)
 from tensmith.ir.expr.size import Atom, Poly, Size, atom_of, ceil_div, product, substitute, variable
 from tensmith.ir.loop.builder import Builder
 from tensmith.ir.schedule.accumulator import Accumulator
@@ -51,13 +62,25 @@ Reducer: TypeAlias = Callable[[Reduce, Index, Callable[[Index], Expr]], Expr | N
 
 
 @dataclass(frozen=True)
+class ReductionLoops:
+    """How the loops of a formula's reductions are written."""
+
+    width: int = 1  # lanes for a reduction that no vectorised loop surrounds
+    joined: int = 1  # so many of its innermost loops then run as one
+    unrolled: int = 1  # otherwise, the innermost loops are unrolled while they make so many copies at most
+
+
+PLAIN_LOOPS = ReductionLoops()
+
+
+@dataclass(frozen=True)
 class Lowering:
     """How formulas meet the kernel around them."""
 
     builder: Builder
     read: Callable[[int, Index, Lanes], Expr]  # an operand's element
     fail: Callable[[str, Expr, Expr], None]  # report a message, a value and a limit
-    reduction_width: int = 1  # lanes for a reduction that no vectorised loop surrounds
+    reductions: ReductionLoops = PLAIN_LOOPS
     seen: Callable[[Size], None] = lambda size: None  # told of each index that is used as a number
     reducer: Reducer | None = None
 
@@ -89,6 +112,11 @@ class _Point:
 
     def _evaluate(self, part: Expr) -> Expr:
         match part:
+            case Primitive(name="lt" | "le", arguments=(a, b)) if (
+                self.lanes.width > 1 and (low := size_of(a)) is not None and (high := size_of(b)) is not None
+            ):
+                margin = self._size(high - low + (part.name == "le"))
+                return self.lanes.is_positive(margin)
             case Primitive():
                 return with_arguments(part, [self.value(argument) for argument in part.arguments])
             case SizeValue():
@@ -123,9 +151,11 @@ class _Point:
         return substitute(size, self.axes)
 
     def _guard(self, guard: Guard) -> Expr:
-        b, condition = self.lowering.builder, self.value(guard.condition)
-        if isinstance(condition, Const):
+        b, tests = self.lowering.builder, [self.value(test) for test in _conjuncts(guard.condition)]
+        if isinstance(condition := all_of(tests), Const):
             return self.value(guard.then if condition.value else guard.otherwise)
+        if isinstance(guard.otherwise, Const):
+            return self._or_constant(guard, tests)
         condition = b.let(condition)
         result = b.cell(Const(0, guard.dtype, self.lanes.width), "chosen")
         for branch, taken in ((guard.then, condition), (guard.otherwise, ~condition)):
@@ -137,6 +167,19 @@ class _Point:
             with b.if_(taken if taken.lanes == 1 else any_lane(lanes.active)):
                 value = self.nested({}, lanes).value(branch)
                 result.value = value if taken.lanes == 1 else select(taken, value, result.value)
+        return result.value
+
+    def _or_constant(self, guard: Guard, tests: Sequence[Expr]) -> Expr:
+        """Tests that are the same in each lane make a branch, and only the others a mask."""
+        b, result = (
+            self.lowering.builder,
+            self.lowering.builder.cell(splat(guard.otherwise, self.lanes.width), "chosen"),
+        )
+        mask = b.let(all_of([test for test in tests if test.lanes > 1]))
+        lanes = self.lanes if mask.lanes == 1 else self.lanes.where(mask)
+        taken = all_of([test for test in tests if test.lanes == 1])
+        with b.if_(taken if mask.lanes == 1 else taken & any_lane(lanes.active)):
+            result.value = select(mask, self.nested({}, lanes).value(guard.then), guard.otherwise)
         return result.value
 
     def _reduce(self, part: Reduce) -> Expr:
@@ -151,31 +194,50 @@ class _Point:
 
             if (result := reducer(part, tuple(extent for _, extent in loops), term)) is not None:
                 return result
-        width = self.lowering.reduction_width
+        width, joined = self.lowering.reductions.width, self.lowering.reductions.joined
         if self.lanes.axis is not None or width == 1 or not loops:
             total = Accumulator(b, part.combiner, start, self.lanes.width, product(n for _, n in loops))
-            self._nest(loops, lambda point: total.include(point.value(part.body)))
+            self._nest(
+                loops, lambda point: total.include(point.value(part.body)), self.lowering.reductions.unrolled
+            )
             return total.result()
 
-        axis, extent = loops[-1]
-        inner = variable("r", extent)
+        outer, (axes, extents) = loops[:-joined], zip(*loops[-joined:])
+        inner = variable("r", extent := product(extents))
+        bound = bind_axes(axes, unflatten(inner, extents))
 
         def loop(include: Callable[[Expr, Lanes], None]) -> None:
             def innermost(point: _Point) -> None:
                 def step(lanes: Lanes) -> None:
-                    include(point.nested({atom_of(axis): inner}, lanes).value(part.body), lanes)
+                    include(point.nested(bound, lanes).value(part.body), lanes)
 
                 vector_loop(b, inner, extent, width, step)
 
-            self._nest(loops[:-1], innermost)
+            self._nest(outer, innermost)
 
-        terms = product(n for _, n in loops[:-1]) * ceil_div(extent, width)
+        terms = product(n for _, n in outer) * ceil_div(extent, width)
         return reduce_lanes(b, part.combiner, start, width, loop, terms)
 
-    def _nest(self, loops: Sequence[tuple[Size, Size]], body: Callable[[_Point], None]) -> None:
+    def _nest(
+        self, loops: Sequence[tuple[Size, Size]], body: Callable[[_Point], None], unrolled: int = 1
+    ) -> None:
         if not loops:
             body(self)
             return
-        axis, extent = loops[0]
-        with self.lowering.builder.loop(extent, "r") as position:
-            self.nested({atom_of(axis): position}, self.lanes)._nest(loops[1:], body)
+        (axis, extent), copies = loops[0], product(extent for _, extent in loops)
+
+        def inside(position: Size) -> None:
+            self.nested({atom_of(axis): position}, self.lanes)._nest(loops[1:], body, unrolled)
+
+        if isinstance(extent, int) and isinstance(copies, int) and 0 < copies <= unrolled:
+            for number in range(extent):
+                inside(number)
+        else:
+            with self.lowering.builder.loop(extent, "r") as position:
+                inside(position)
+
+
+def _conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(condition, Primitive) and condition.name == "and":
+        return [test for side in condition.arguments for test in _conjuncts(side)]
+    return [condition]

@@ -74,6 +74,13 @@ class Schedule:
             result = replace(self, limits=(*self.limits, loop.extent - loop.index))
         return result._replace(place, 1, (outer, inner), [start + inner.index])
 
+    def factor(self, place: int, count: Size) -> Schedule:
+        """An exact split by a `count` that is known to divide the loop's extent, and may be symbolic."""
+        loop = self.loops[place]
+        outer = Loop.over(loop.extent // count, f"{loop.name}.outer", loop.reduces)
+        inner = Loop.over(count, f"{loop.name}.inner", loop.reduces)
+        return self._replace(place, 1, (outer, inner), [outer.index * count + inner.index])
+
     def fuse(self, place: int, count: int) -> Schedule:
         """`for i < m: for j < n` becomes `for f < m * n`, for `count` loops from `place`."""
         loops = self.loops[place : place + count]
@@ -124,17 +131,22 @@ class Schedule:
         return replace(self, loops=tuple(loops))
 
     @property
+    def task_shape(self) -> Shape:
+        return tuple(loop.extent for loop in self.loops[: self.parallel_loops])
+
+    @property
     def tasks(self) -> Size:
-        return product(loop.extent for loop in self.loops[: self.parallel_loops])
+        return product(self.task_shape)
 
     def enter(self, b: Builder, task: Size, body: Callable[[Nest], None]) -> None:
         """Give `body` the loops of one task."""
-        positions = unflatten(task, [loop.extent for loop in self.loops[: self.parallel_loops]])
-        Nest(self.loops, self.index, self.limits).enter_at(b, positions, body)
+        Nest(self.loops, self.index, self.limits).enter_at(b, unflatten(task, self.task_shape), body)
 
-    def emit(self, b: Builder, task: Size, body: Callable[[Index, Lanes], None]) -> None:
-        """Write the loops of one task around `body`."""
-        self.enter(b, task, lambda nest: nest.walk(b, lambda point: body(point.index, point.lanes)))
+    def emit(self, b: Builder, task: Index, body: Callable[[Index, Lanes], None]) -> None:
+        """Write around `body` the loops of the task at an index of `task_shape`."""
+        Nest(self.loops, self.index, self.limits).enter_at(
+            b, task, lambda nest: nest.walk(b, lambda point: body(point.index, point.lanes))
+        )
 
     def _replace(self, place: int, count: int, new: Sequence[Loop], values: Sequence[Size]) -> Schedule:
         old = {atom_of(loop.index): value for loop, value in zip(self.loops[place : place + count], values)}

@@ -79,3 +79,13 @@ def test_a_box_must_name_an_image():
     model = model_of(16, "float[2,1,3,3] x, float[1,4] b, int64[1] i", "y = RoiAlign(x, b, i)")
     with pytest.raises(InputError, match="index 2 is out of range"):
         compiled(model, {"x": np.ones((2, 1, 3, 3), np.float32), "b": BOXES[:1], "i": np.int64([2])})
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_many_rows_or_channels_are_interpolated_at_once(mode):
+    body = f"""
+        y1 = Resize<mode = "{mode}", axes = [2, 3]>(x, "", "", sizes)
+        y2 = GridSample<mode = "{mode}">(x, grid)
+    """
+    sizes = [{"C": 1, "H": 1, "W": 1}, {"C": 15, "H": 17, "W": 7}, {"C": 37, "H": 16, "W": 33}]
+    check(21, "float[2, C, H, W] x, float[2, W, 3, 2] grid", body, "int64[2] sizes = {17, 13}", sizes)

@@ -5,14 +5,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tensmith.backends.cpu.isa import isa_of
+from tensmith.backends.cpu.kernels.strided import SHUFFLED_STRIDES, strided_load
 from tensmith.backends.cpu.kernels.subnormals import may_flush_subnormals
-from tensmith.base.dtypes import DType, int64, pointer, uint8
+from tensmith.base.dtypes import DType, boolean, int64, pointer, uint8
 from tensmith.compiler.kernels.builder import Kernel, KernelBuilder, KernelRequest
-from tensmith.ir.expr.scalar import Expr, Temp, equal
-from tensmith.ir.expr.size import Size, lift, round_up
+from tensmith.ir.expr.index import Index, Shape, unflatten
+from tensmith.ir.expr.scalar import Const, Expr, Temp, cast, equal, expr, select, smaller
+from tensmith.ir.expr.size import Size, leaves, lift, product, round_up
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array, Builder
 from tensmith.ir.loop.nodes import Let
+from tensmith.ir.schedule.lanes import Lanes
 from tensmith.runtime.abi import Context, Failure
 
 CACHE_LINE = 64
@@ -31,6 +34,7 @@ class CpuBuilder(KernelBuilder):
         self._shared = Array(self.b, Temp("shared", pointer), uint8)
         self._shared_bytes: Size = 0
         self._tasks: Size = 1
+        self.gathers = False  # some load has taken a vector of indices from data
 
     @property
     def context(self) -> Array:
@@ -47,6 +51,33 @@ class CpuBuilder(KernelBuilder):
         self._tasks = count
         with self.b.loop(self._end, "task", begin=self._begin, within=count) as task:
             yield task
+
+    @contextmanager
+    def task_nest(self, shape: Shape) -> Iterator[Index]:
+        """A task for each index of `shape`. The last axis is a loop, and an odometer counts the others.
+
+        So a task has no divisions, and what its neighbours share is worked out once.
+        """
+        if len(shape) < 2:
+            with self.task_loop(product(shape)) as task:
+                yield unflatten(task, shape)
+            return
+        b, (*outer, last), self._tasks = self.b, shape, product(shape)
+        *counters, first = (b.cell(expr(at), "at") for at in unflatten(self._begin, shape))
+        left = b.cell(expr(self._end - self._begin), "left")
+        with b.forever():
+            with b.if_(left.value <= 0):
+                b.break_()
+            index = [0 if n == 1 else b.index(counter.value, "at", n) for counter, n in zip(counters, outer)]
+            begin, end = b.index(first.value), b.index(smaller(first.value + left.value, last))
+            with b.loop(end, "task", begin=begin, within=last) as task:
+                yield (*index, 0 if last == 1 else task)
+            first.value, left.value = 0, left.value - (end - begin)
+            carry: Expr = Const(True, boolean)
+            for counter, extent in zip(counters[::-1], outer[::-1]):
+                following = counter.value + cast(carry, int64)
+                carry = equal(following, extent)
+                counter.value = select(carry, 0, following)
 
     def scratch(self, dtype: DType, count: Size) -> Array:
         """Memory for this thread alone, aligned to a cache line."""
@@ -73,6 +104,17 @@ class CpuBuilder(KernelBuilder):
         with self.b.if_(equal(record.atomic("compare_exchange", Failure.CODE, code, "monotonic", 0), 0)):
             record[Failure.VALUE] = value
             record[Failure.LIMIT] = limit
+
+    def _load(self, array: Array, offset: Size, lanes: Lanes) -> Expr:
+        self.gathers |= not lanes.varying.keys().isdisjoint(leaves(offset))
+        stride, first = lanes.linear(offset) or (None, 0)
+        if isinstance(stride, int) and self.shuffles(stride):
+            return strided_load(array, first, stride, lanes)
+        return lanes.load(array, offset)
+
+    def shuffles(self, stride: Size) -> bool:
+        """Whether elements so far apart are loaded as whole vectors."""
+        return stride in SHUFFLED_STRIDES and self.target.vector_bytes <= CACHE_LINE
 
     def finish(self, places: Mapping[Node, int]) -> Kernel:
         symbols, entry = self._symbols(places), Builder("entry")

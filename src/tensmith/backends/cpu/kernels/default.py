@@ -5,15 +5,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
+from tensmith.backends.cpu.kernels.borders import borders_kernel, find_middle
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
+from tensmith.backends.cpu.kernels.concat import concat_kernel, is_plain_concat
 from tensmith.backends.cpu.kernels.transpose import find_transpose, transpose_kernel
-from tensmith.compiler.kernels.accesses import fuse_contiguous, reduction_axes
+from tensmith.compiler.fusion.group import is_view
+from tensmith.compiler.kernels.accesses import divisors, fuse_contiguous, is_continued, reduction_axes
+from tensmith.ir.expr.formula import data_indices
 from tensmith.ir.expr.index import Index, Shape
-from tensmith.ir.expr.size import Atom, Size, at_most, atom_of, estimate, lift
+from tensmith.ir.expr.size import Atom, Size, Variable, at_most, atom_of, estimate, lift, product, variable
+from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lanes import Lanes
+from tensmith.ir.schedule.lowering import ReductionLoops
 from tensmith.ir.schedule.schedule import Loop, Schedule
+from tensmith.ops.indexing import gather, gather_elements, gather_nd
+from tensmith.ops.interpolation import pick
 
 TASK_ELEMENTS = 2048  # a longer innermost loop is split, so that threads can share it
+MOST_UNROLLED = 16  # terms of a reduction
+MOST_UNROLLED_PARTS = 512  # of the formulas in all of those copies
 
 Body: TypeAlias = Callable[[CpuBuilder, Index, Lanes], None]
 
@@ -24,11 +34,26 @@ def default_kernel(kernel: CpuBuilder) -> None:
     def body(kernel: CpuBuilder, index: Index, lanes: Lanes) -> None:
         kernel.write(index, kernel.read(root, index, lanes), lanes)
 
-    schedule, offsets = fuse_contiguous(kernel, Schedule.over(root.shape), body)
+    if is_plain_concat(kernel):
+        concat_kernel(kernel)
+        return
+    if middle := find_middle(kernel.group):
+        borders_kernel(kernel, middle)
+        return
+    schedule, offsets = _without_divisions(kernel, Schedule.over(root.shape), body)
+    parts = sum(len(node.definition.parts) for node in kernel.group.members)
+    kernel.reductions = ReductionLoops(unrolled=min(MOST_UNROLLED, MOST_UNROLLED_PARTS // parts))
+    # An index from data looks the same all along a loop, unless it is given an unknown stride.
+    gathering = _gathering_loops(kernel, schedule, body)
+    offsets = [*(variable("stride") * loop.index for loop in gathering), *offsets]
     if plan := find_transpose(kernel, schedule, offsets):
         transpose_kernel(kernel, plan)
+        return
+    if gathering and gathering[-1] is schedule.loops[-1] and all(map(_only_moves, kernel.group.members)):
+        schedule = _as_tasks(schedule, TASK_ELEMENTS, 1)  # few CPUs gather as fast as they load one by one
     else:
-        _emit(kernel, _vectorise(kernel, schedule, offsets), body)
+        schedule = _vectorise(kernel, schedule, offsets)
+    _emit(kernel, schedule, body)
 
 
 def visit(kernel: CpuBuilder, shape: Shape, body: Body) -> None:
@@ -37,27 +62,68 @@ def visit(kernel: CpuBuilder, shape: Shape, body: Body) -> None:
 
 
 def _emit(kernel: CpuBuilder, schedule: Schedule, body: Body) -> None:
-    with kernel.task_loop(schedule.tasks) as task:
+    with kernel.task_nest(schedule.task_shape) as task:
         schedule.emit(kernel.b, task, partial(body, kernel))
+
+
+def _without_divisions(kernel: CpuBuilder, schedule: Schedule, body: Body) -> tuple[Schedule, list[Size]]:
+    """Fuse loops, and split those whose index is divided, as by a tiling or a reshape after a transpose.
+
+    for i < 8 * n: y[i] = x[i % n]    ->    for o < 8: for j < n: y[o * n + j] = x[j]
+    """
+    schedule, offsets = fuse_contiguous(kernel, schedule, body)
+    width = kernel.isa.lanes(kernel.group.root.dtype)
+    for place, loop in reversed(list(enumerate(schedule.loops))):
+        axis = atom_of(loop.index)
+        scatters = loop is schedule.loops[-1] and not all(_is_contiguous(x, axis, width) for x in offsets)
+        for count in divisors(offsets, axis):
+            if (scatters or not isinstance(count, int)) and count != loop.extent and loop.extent % count == 0:
+                split, moved = fuse_contiguous(kernel, schedule.factor(place, count), body)
+                if _divisions(split, moved) < _divisions(schedule, offsets):
+                    return _without_divisions(kernel, split, body)
+    return schedule, offsets
+
+
+def _gathering_loops(kernel: CpuBuilder, schedule: Schedule, body: Body) -> list[Loop]:
+    """Those along which an index from data changes."""
+    reads = (read for node in kernel.group.members for read in node.definition.reads)
+    if not any(data_indices(position) for read in reads for position in read.index):
+        return []
+
+    def gathers(loop: Loop) -> bool:
+        body(probe := kernel.spare(), schedule.index, Lanes.covering(loop.index, 2))
+        return probe.gathers
+
+    return list(filter(gathers, schedule.loops))
+
+
+def _only_moves(node: Node) -> bool:
+    return is_view(node) or node.op in (gather, gather_elements, gather_nd, pick)
+
+
+def _divisions(schedule: Schedule, offsets: list[Size]) -> int:
+    return sum(len(divisors(offsets, atom_of(loop.index))) for loop in schedule.loops)
 
 
 def _vectorise(kernel: CpuBuilder, schedule: Schedule, offsets: list[Size]) -> Schedule:
     nodes = kernel.group.nodes
-    reduces = any(node.definition.reductions for node in nodes)
+    reductions = [product(part.extents) for node in nodes for part in node.definition.reductions]
     native = min(kernel.isa.lanes(node.dtype) for node in nodes)
     if native > 1:  # otherwise the target has no vectors of one of the types
         native = max(native, kernel.isa.lanes(kernel.group.root.dtype) // 2)
     outer = {atom_of(loop.index) for loop in schedule.loops}
 
-    def cost(loop: Loop) -> float:
-        return _cost(offsets, outer, atom_of(loop.index), loop.extent, native)
+    def cost(axis: Atom, extent: Size) -> float:
+        return _cost(kernel, offsets, outer, axis, extent, native)
 
-    best = min(reversed(schedule.loops), key=cost, default=None)
-    inner = max((atom for offset in offsets for atom in reduction_axes(offset, outer)), default=None)
-    if inner is not None and inner.high is not None:
-        across = _cost(offsets, outer, inner, inner.high, native) + native  # and then the lanes combine
-        if best is None or across < cost(best):
-            kernel.reduction_width = _width(inner.high, native, 4)
+    best = min(
+        reversed(schedule.loops), key=lambda loop: cost(atom_of(loop.index), loop.extent), default=None
+    )
+    if inner := _innermost_terms(offsets, outer):
+        extent = product(axis.high for axis in inner if axis.high is not None)
+        across = cost(inner[-1], extent) + native  # and then the lanes combine
+        if best is None or across < cost(atom_of(best.index), best.extent):
+            kernel.reductions = ReductionLoops(_width(extent, native, 4), joined=len(inner))
             best = None
     if best is None:
         return schedule.parallel(len(schedule.loops))
@@ -65,12 +131,31 @@ def _vectorise(kernel: CpuBuilder, schedule: Schedule, offsets: list[Size]) -> S
     place = schedule.loops.index(best)
     schedule = schedule.reorder([*(p for p in range(len(schedule.loops)) if p != place), place])
     contiguous = all(_is_contiguous(offset, atom_of(best.index), native) for offset in offsets)
-    # Several registers at once hide the latency of a long expression, or of a running total.
-    width = _width(best.extent, native, (4 if reduces else 2) if contiguous else 1)
-    block = 4 * width if reduces else TASK_ELEMENTS
-    if not at_most(best.extent, 2 * block):
-        schedule = schedule.split(len(schedule.loops) - 1, block)
+    # Several registers at once hide the latency of a long expression, or of a running total. But they are
+    # wasted on the short rows of a symbolic image, and the totals of small windows overlap anyway.
+    is_long = not all(at_most(terms, MOST_UNROLLED) for terms in reductions)
+    registers = 2 if not reductions else 4 if is_long or isinstance(best.extent, int) else 1
+    width = _width(best.extent, native, registers if contiguous else 1)
+    return _as_tasks(schedule, 4 * width if is_long else TASK_ELEMENTS // (2 if reductions else 1), width)
+
+
+def _as_tasks(schedule: Schedule, block: int, width: int) -> Schedule:
+    """Vectorise the innermost loop, and make a task of each block of it."""
+    last, extent = len(schedule.loops) - 1, schedule.loops[-1].extent
+    if not at_most(extent, 2 * block):
+        schedule = schedule.split(last, block)
+        if last > 0 and not isinstance(extent, int):  # there is often one block, so tasks run along the rows
+            schedule = schedule.reorder([*range(last - 1), last, last - 1, last + 1])
     return schedule.vectorize(width).parallel(len(schedule.loops) - 1)
+
+
+def _innermost_terms(offsets: list[Size], outer: set[Atom]) -> list[Variable]:
+    """The innermost axis of the reduction, after any others that walk memory as one loop with it."""
+    axes = sorted({axis for offset in offsets for axis in reduction_axes(offset, outer)})
+    first = len(axes) - 1
+    while first > 0 and is_continued(offsets, axes[first - 1], axes[first]):
+        first -= 1
+    return axes[first:]
 
 
 def _width(extent: Size, native: int, most_registers: int) -> int:
@@ -84,15 +169,17 @@ def _is_contiguous(offset: Size, axis: Atom, width: int) -> bool:
     return Lanes.covering(lift(axis), width).is_contiguous(offset)
 
 
-def _cost(offsets: list[Size], outer: set[Atom], axis: Atom, extent: Size, width: int) -> float:
+def _cost(
+    kernel: CpuBuilder, offsets: list[Size], outer: set[Atom], axis: Atom, extent: Size, width: int
+) -> float:
     """Memory instructions for each element of the result, if `axis` is the one that is vectorised."""
     total = 0.0
     for offset in offsets:
         axes = reduction_axes(offset, outer)
         repeats = float(math.prod(estimate(reduced.high) for reduced in axes if reduced.high is not None))
         if axis in outer or axes:
-            repeats *= (1 if _is_contiguous(offset, axis, width) else width) / max(
-                min(estimate(extent), width), 1
-            )
+            stride, _ = Lanes.covering(lift(axis), width).linear(offset) or (None, 0)
+            loads = abs(stride) if isinstance(stride, int) and kernel.shuffles(stride) else width
+            repeats *= (1 if stride in (0, 1) else loads) / max(min(estimate(extent), width), 1)
         total += repeats
     return total

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.packing import transposed
-from tensmith.ir.expr.index import Index, flatten, unflatten
+from tensmith.ir.expr.index import Index, flatten
 from tensmith.ir.expr.scalar import Expr, less, shuffle, splat
-from tensmith.ir.expr.size import Size, atom_of, ceil_div, estimate, leaves, minimum, product, substitute
+from tensmith.ir.expr.size import Size, atom_of, ceil_div, estimate, leaves, minimum, substitute
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
 from tensmith.ir.schedule.schedule import Loop, Schedule
 
@@ -44,7 +44,7 @@ class Transpose:
 
 def find_transpose(kernel: CpuBuilder, schedule: Schedule, offsets: Sequence[Size]) -> Transpose | None:
     """`offsets` are those of every access under `schedule`, with the store last."""
-    dtype, nodes = kernel.group.root.dtype, kernel.group.nodes
+    dtype = kernel.group.root.dtype
     width = kernel.isa.lanes(dtype)
     if len(schedule.loops) < 2 or not 1 < width <= SIDE or dtype.is_half or dtype.kind == "bool":
         return None
@@ -53,12 +53,17 @@ def find_transpose(kernel: CpuBuilder, schedule: Schedule, offsets: Sequence[Siz
         return all(map(Lanes.covering(loop.index, width).is_contiguous, offsets[:-1]))
 
     *outer, stores = schedule.loops
-    if suits_loads(stores) or any(node.definition.reductions for node in nodes):
+    if (plan := Transpose(schedule, outer[-1], stores, width)).interleaves and estimate(
+        outer[-1].extent
+    ) >= width:
+        steps = (Lanes.covering(outer[-1].index, width).linear(offset) for offset in offsets[:-1])
+        if all(step and (step[0] in (0, 1) or kernel.shuffles(step[0])) for step in steps):
+            return plan
+    if suits_loads(stores):
         return None
     for loads in reversed(outer):
-        plan = Transpose(schedule, loads, stores, width)
-        if suits_loads(loads) and estimate(loads.extent) >= width and _moves(loads, offsets[:-1]):
-            return plan if plan.interleaves or estimate(stores.extent) >= width else None
+        if suits_loads(loads) and 2 * estimate(loads.extent) >= width and _moves(loads, offsets[:-1]):
+            return Transpose(schedule, loads, stores, width) if 2 * estimate(stores.extent) >= width else None
     return None
 
 
@@ -76,8 +81,8 @@ def _transpose_tiles(kernel: CpuBuilder, plan: Transpose) -> None:
     step = 1 if estimate(loads.extent) >= estimate(stores.extent) else -1
     sides = [ceil_div(loop.extent, SIDE) for loop in (loads, stores)][::step]
     tasks, vectors = (*(loop.extent for loop in plan.others), *sides), SIDE // width
-    with kernel.task_loop(product(tasks)) as task:
-        place = [b.index(position, "at", extent) for position, extent in zip(unflatten(task, tasks), tasks)]
+    with kernel.task_nest(tasks) as task:
+        place = [b.index(position, "at", extent) for position, extent in zip(task, tasks)]
         others, (across, down) = place[:-2], place[-2:][::step]
         tile = b.allocate(root.dtype, SIDE * SIDE, "tile")
         with b.loop(minimum(stores.extent - down * SIDE, SIDE), "row") as row:
@@ -104,9 +109,11 @@ def _transpose_tiles(kernel: CpuBuilder, plan: Transpose) -> None:
 def _interleave(kernel: CpuBuilder, plan: Transpose) -> None:
     b, root, loads, width = kernel.b, kernel.group.root, plan.loads, plan.width
     count = estimate(plan.stores.extent)
-    tasks = (*(loop.extent for loop in plan.others), ceil_div(loads.extent, INTERLEAVED_VECTORS * width))
-    with kernel.task_loop(product(tasks)) as task:
-        *others, block = unflatten(task, tasks)
+    tasks = [loop.extent for loop in plan.others]
+    place = max(len(tasks) - 1, 0)  # there is often one block, so tasks run along the rows
+    tasks.insert(place, ceil_div(loads.extent, INTERLEAVED_VECTORS * width))
+    with kernel.task_nest(tuple(tasks)) as task:
+        block, others = task[place], (*task[:place], *task[place + 1 :])
 
         def copy(lanes: Lanes) -> None:
             planes = [

@@ -13,7 +13,7 @@ from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall, axes_of
 from tensmith.frontend.onnx.registry import converts
 from tensmith.ir.expr.index import Shape
-from tensmith.ir.expr.size import maximum, minimum
+from tensmith.ir.expr.size import estimate, maximum, minimum
 from tensmith.ir.graph.evaluate import evaluate, is_foldable
 from tensmith.ir.graph.graph import ancestors
 from tensmith.ir.graph.node import Node, constant, require
@@ -79,8 +79,11 @@ def _resized(x: Node, axes: Sequence[int], scalings: Sequence[Scaling], method: 
     require(dtype.kind != "bool" or method.mode == "nearest", "bool cannot be interpolated")
     if method.mode != "nearest":
         x = convert(x, dtype.arithmetic if dtype.is_float else float32 if dtype.bits <= 16 else float64)
-    # The last axis goes first, while there are fewest rows: only it needs scattered reads.
-    for axis, scaling in sorted(zip(axes, scalings), key=lambda pair: -pair[0]):
+    # The last axis costs the most, and goes when there are fewest rows: after those that shrink.
+    growing = {axis for axis, each in zip(axes, scalings) if estimate(each.count - x.shape[axis], 1024) > 0}
+    for axis, scaling in sorted(
+        zip(axes, scalings), key=lambda pair: x.rank * 2 - pair[0] if pair[0] in growing else pair[0]
+    ):
         x = resize(x, axis, scaling, method)
     if x.dtype.is_float and not dtype.is_float:
         low, high = (scalar(limit, x.dtype) for limit in dtype.limits)

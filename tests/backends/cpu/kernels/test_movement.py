@@ -1,0 +1,88 @@
+"""The loops that the default kernel has for strides, divided indices, borders and concats."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tensmith.ops.elementwise import add, neg
+from tensmith.ops.movement import concat, extend, repeat, reshape, slice_, tile, transpose
+from tests.compiler.harness import HOST_TARGETS, SHAPED_TARGETS, check, normal, tensor
+
+SIZES = (0, 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 33, 4099)
+on_targets = pytest.mark.parametrize("target", [HOST_TARGETS[0], SHAPED_TARGETS[0]], ids=lambda x: x.name)
+
+
+def numbers(*shape, dtype="float32"):
+    return (30 * normal(*shape)).astype(dtype)
+
+
+@on_targets
+@pytest.mark.parametrize(("step", "dtype"), [(-1, "float32"), (2, "float64"), (3, "int8"), (4, "float32")])
+@pytest.mark.parametrize("length", ["n", 5, 73])
+def test_strided_loads_stay_inside_their_tensor(target, step, dtype, length):
+    x = tensor("x", length, dtype=dtype)
+    count = (x.shape[0] + abs(step) - 1) // abs(step)
+    y = slice_(x, axis=0, start=0 if step > 0 else count - 1, count=count, step=step)
+    cases = [[numbers(n, dtype=dtype)] for n in (SIZES if length == "n" else [length])]
+    check([x], y, lambda a: a[::step], cases, target, 0)
+
+
+@on_targets
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+@pytest.mark.parametrize(("length", "amounts"), [("n", (3, 1)), ("n", (0, 19)), (37, (20, 2)), (2, (5, 5))])
+def test_rows_are_padded_with_their_own_elements(target, mode, length, amounts):
+    x = tensor("x", "m", length)
+    y = neg(extend(x, axis=1, before=amounts[0], after=amounts[1], mode=mode))
+    cases = [[normal(m, n)] for m in (0, 3) for n in (SIZES[1:] if length == "n" else [length])]
+    check([x], y, lambda a: -np.pad(a, [(0, 0), amounts], mode), cases, target, 0)
+
+
+@on_targets
+def test_tiles_and_repeats_split_their_loops(target):
+    x = tensor("x", "m", "n")
+    cases = [[normal(m, n)] for m in (0, 1, 3) for n in SIZES]
+    check([x], tile(x, (2, 3)), partial(np.tile, reps=(2, 3)), cases, target, 0)
+    for times in (2, 5):
+        check(
+            [x], repeat(x, axis=1, times=times), partial(np.repeat, repeats=times, axis=1), cases, target, 0
+        )
+
+
+@on_targets
+def test_symbolic_sides_are_split_into_blocks(target):
+    def blocks(x, reshape, transpose):
+        c, h, w = x.shape
+        parted = transpose(reshape(x, shape=(c, h // 2, 2, w // 3, 3)), order=(2, 4, 0, 1, 3))
+        return reshape(parted, shape=(6 * c, h // 2, w // 3))
+
+    def oracle(x):
+        return blocks(x, lambda x, shape: x.reshape(shape), lambda x, order: x.transpose(order))
+
+    x = tensor("x", 2, "h", "w")
+    cases = [[normal(2, 2 * m, 3 * n)] for m in (0, 3) for n in SIZES[:-1]]
+    assert len(check([x], blocks(x, reshape, transpose), oracle, cases, target, 0)) == 1
+
+
+@on_targets
+@pytest.mark.parametrize("dtype", ["float32", "bool", "float16"])
+def test_a_concat_copies_parts_of_any_length(target, dtype):
+    parts = [tensor(f"x{number}", "m", f"n{number}", 3, dtype=dtype) for number in range(3)]
+    lengths = [(0, 0, 0), (1, 0, 5), (11, 16, 1), (2731, 0, 4099)]
+    cases = [[numbers(m, n, 3, dtype=dtype) for n in each] for m in (0, 2) for each in lengths]
+
+    def oracle(a, b, c):
+        return np.concatenate([a, b, a, c], 1)
+
+    check(parts, concat(*parts[:2], *parts[::2], axis=1), oracle, cases, target, 0)
+
+
+def test_a_concat_of_many_symbolic_parts_has_no_code_for_each():
+    parts = [tensor(f"x{number}", f"n{number}", 4) for number in range(40)]
+    joined = concat(*parts[1:], neg(parts[0]), axis=0)
+    cases = [[normal(number % 7, 4) + number for number in range(40)]]
+
+    def oracle(*arrays):
+        return 2 * np.concatenate([*arrays[1:], -arrays[0]])
+
+    assert check(parts, add(joined, joined), oracle, cases, HOST_TARGETS[-1], 0) == ["neg", "concat", "add"]
