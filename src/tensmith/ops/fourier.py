@@ -1,6 +1,7 @@
 """The discrete Fourier transform. A signal is `[..., samples, parts]`, with one part if real, or two.
 
 It is a matrix product, in float64. A long one of a fixed, composite length is split into two shorter ones.
+Any other long or symbolic length goes to `fft`.
 """
 
 import math
@@ -8,10 +9,11 @@ import math
 from tensmith.base.dtypes import float64
 from tensmith.ir.expr.formula import Formula, Tensor, compute
 from tensmith.ir.expr.scalar import equal, select
-from tensmith.ir.expr.size import Size, maximum, product
+from tensmith.ir.expr.size import Size, at_most, maximum, product
 from tensmith.ir.graph.node import Node, op, require_at_most
 from tensmith.ops.creation import iota, scalar
 from tensmith.ops.elementwise import FLOATS, cos, div, elementwise, mul, sin, sub
+from tensmith.ops.fft import fft
 from tensmith.ops.movement import concat, pad_axis, reshaped, sliced, transpose
 from tensmith.ops.precision import convert
 from tensmith.ops.products import matmul
@@ -19,7 +21,7 @@ from tensmith.ops.reduction import total
 
 _LONGEST_PRODUCT = 64  # beyond this, two passes cost less than one
 _LARGEST_FACTOR = 1 << 12
-_LONGEST_PRIME = 1 << 10
+_LONGEST_PRIME = 128  # beyond this, a product costs more than `fft`
 
 
 @op
@@ -51,17 +53,13 @@ def _factor(length: Size) -> int:
     return next(n for n in range(min(math.isqrt(length), _LARGEST_FACTOR), 0, -1) if length % n == 0)
 
 
-def is_fast(length: Size) -> bool:
-    """Whether a transform splits into products whose matrices are of a modest size."""
-    if not isinstance(length, int):
-        return False
-    first = _factor(length)
-    return length <= _LONGEST_PRIME if first == 1 else is_fast(first) and is_fast(length // first)
-
-
 def _transform(x: Node, bins: Size, sign: int) -> Node:
     *outer, length, parts = x.shape
-    roots, first = _roots(length, sign), _factor(length)
+    first = _factor(length)
+    if first == 1 and not at_most(length, _LONGEST_PRIME):
+        spectra = fft(reshaped(x, (product(outer), length, parts)), bins=bins, sign=sign)
+        return reshaped(spectra, (*outer, bins, 2))
+    roots = _roots(length, sign)
     if first == 1:
         matrix = _powers(roots, rows=length, columns=bins, parts=parts, results=2)
         rows = reshaped(x, (product(outer), length * parts))

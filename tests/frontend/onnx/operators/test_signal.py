@@ -6,7 +6,10 @@ from tests.frontend.onnx.models import assert_same
 from tests.frontend.onnx.operators.oracle import check, model_of
 
 
-@pytest.mark.parametrize(("declared", "lengths"), [("M", [1, 2, 7, 130]), (97, [97]), (5000, [5000])])
+@pytest.mark.parametrize(
+    ("declared", "lengths"),
+    [("M", [1, 2, 7, 8, 15, 16, 17, 130, 4096, 4099]), (97, [97]), (262, [262]), (5000, [5000])],
+)
 def test_transforms_agree_with_numpy(declared, lengths):
     body = "y1 = DFT(z)  y2 = DFT<inverse=1>(z)  y3 = DFT<onesided=1>(x)"
     with tensmith.compile(model_of(20, f"float[2,{declared},2] z, float[2,{declared},1] x", body)) as model:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensmith.base.dtypes import boolean
+from tensmith.base.dtypes import boolean, float64
 from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.aten.call import AtenCall, converter_of, converts_complex, tensor
 from tensmith.frontend.aten.operators.elementwise import atan2, common_type
@@ -14,7 +14,7 @@ from tensmith.ir.graph.node import Node
 from tensmith.ops import elementwise as ops
 from tensmith.ops.creation import scalar
 from tensmith.ops.float_parts import hypot
-from tensmith.ops.fourier import dft, is_fast
+from tensmith.ops.fourier import dft
 from tensmith.ops.movement import moved, reshaped
 from tensmith.ops.precision import convert
 from tensmith.ops.products import any_matmul
@@ -180,18 +180,16 @@ def view_as_complex(call: AtenCall, x: Node) -> Complex:
 
 def _transform(x: Node, axis: int, length: Size, *, inverse: bool, onesided: bool) -> Node:
     """`x` has its parts on one more axis. Neither direction is scaled."""
-    if not is_fast(length):
-        raise UnsupportedError(
-            f"a transform's length must be fixed, with no huge prime factor, but is {length}"
-        )
     y = dft(moved(x, axis, x.rank - 2), length, inverse=inverse, onesided=onesided, scaled=False)
     return moved(y, x.rank - 2, axis)
 
 
 def _normalized(x: Node, lengths: Sequence[Any], normalization: int) -> Node:
     """By nothing, by the root of the count, or by the count."""
-    count = math.prod(lengths)
-    return ops.mul(x, scalar(count ** (-normalization / 2), x.dtype)) if normalization else x
+    if not normalization:
+        return x
+    factor = ops.power(scalar(math.prod(lengths), float64), scalar(-normalization / 2, float64))
+    return ops.mul(x, convert(factor, x.dtype))
 
 
 @converts_complex("_fft_r2c")
