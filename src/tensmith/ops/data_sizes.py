@@ -13,7 +13,7 @@ from tensmith.ops.creation import iota, scalar, settle
 from tensmith.ops.elementwise import add, div, elementwise, equal, logical_not, mul, sub
 from tensmith.ops.indexing import gather
 from tensmith.ops.movement import expand, reshaped, sliced
-from tensmith.ops.ordering import argsort_rows, scan
+from tensmith.ops.ordering import argsort, argsort_rows, scan
 from tensmith.ops.precision import convert
 from tensmith.ops.reduction import total
 from tensmith.ops.remainder import modulo
@@ -41,9 +41,11 @@ def compact(kernel: Loops, node: Node) -> None:
     b, (mask,) = kernel.b, node.inputs
     with kernel.task_loop(1):
         found = b.cell(expr(0))
-        with b.loop(mask.shape[0]) as i, b.if_(kernel.read(mask, (i,), SCALAR)):
+        with b.loop(mask.shape[0]) as i:  # a branch on the mask would often be mispredicted
             kernel.output[found.value] = i
-            found.value += 1
+            found.value += cast(kernel.read(mask, (i,), SCALAR), int64)
+            with b.if_(found.value >= node.size):
+                b.break_()
 
 
 def flat_nonzero(x: Node) -> Node:
@@ -82,7 +84,9 @@ def distinct_rows(x: Node, sorts: bool = True, nans_match: bool = True) -> tuple
 
     Unless it `sorts`, only neighbours are compared.
     """
-    order, one = argsort_rows(x) if sorts else iota(count=x.shape[0], dtype=int64), scalar(1, int64)
+    order, one = iota(count=x.shape[0], dtype=int64), scalar(1, int64)
+    if sorts:
+        order = argsort(reshaped(x, order.shape), descending=False) if x.shape[1] == 1 else argsort_rows(x)
     starts = starts_run(gather(x, order, axis=0), nans_match=nans_match)
     firsts, numbers = gather(order, flat_nonzero(starts), axis=0), sub(scan(starts, combiner="sum"), one)
     counts = scatter_rows(

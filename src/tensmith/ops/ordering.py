@@ -1,26 +1,39 @@
 """Routines that walk along an axis in order: sorting, selection, and running totals."""
 
-from collections.abc import Callable
 from typing import Literal
 
 from tensmith.base.dtypes import boolean, float64, int64
 from tensmith.ir.expr.formula import Combiner, Tensor, combine, identity
 from tensmith.ir.expr.index import Index, unflatten
-from tensmith.ir.expr.scalar import Expr, any_lane, cast, equal, expr, less, not_equal, select, smaller, splat
+from tensmith.ir.expr.scalar import (
+    Const,
+    Expr,
+    any_lane,
+    cast,
+    equal,
+    expr,
+    larger,
+    less,
+    not_equal,
+    smaller,
+    splat,
+)
 from tensmith.ir.expr.size import Size, ceil_div, minimum, product, variable
 from tensmith.ir.graph.node import Node, require, require_at_most
 from tensmith.ir.graph.types import TensorType
-from tensmith.ir.loop.builder import Array, Builder
+from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.accumulator import is_long_sum
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
 from tensmith.ops.creation import scalar
 from tensmith.ops.indexing import gather_elements
 from tensmith.ops.movement import flip, moved, pad_axis
 from tensmith.ops.routine import Loops, routine
+from tensmith.ops.sorting import RadixSorter, key_type, merge_sort, sort_key
 from tensmith.ops.transcendental import log_add_exp
 
-MOST_INSERTED = 512  # even at its worst, insertion is no slower than merging up to about here
+MOST_INSERTED = 64  # beyond this, keeping the best in order costs more than sorting them now and then
 SIFTED = 16  # elements that are compared with the bar at once
+SIFTS = 16  # between two looks at how many candidates there are
 SCAN_BYTES = 64  # of each row that a running total takes at once: a cache line
 
 
@@ -32,29 +45,6 @@ def _precedes(a: Expr, b: Expr, descending: bool = False) -> Expr:
 
 def _key(kernel: Loops, x: Node, *index: Size) -> Expr:
     return cast(kernel.read(x, index, SCALAR), int64 if x.dtype.kind == "bool" else x.dtype.arithmetic)
-
-
-def merge_sort(b: Builder, order: Array, count: Size, precedes: Callable[[Expr, Expr], Expr]) -> Array:
-    """Sort the first `count` items of `order`, stably. It needs room for as many again."""
-    width, source, left, middle, right, end = (b.cell(expr(first)) for first in (1, 0, 0, 0, 0, 0))
-    with b.forever():
-        with b.if_(width.value >= count):
-            b.break_()
-        old, new = order.shifted(source.value), order.shifted(count - source.value)
-        end.value = 0
-        with b.loop(count) as i:
-            with b.if_(equal(end.value, i)):
-                left.value = i
-                right.value = middle.value = smaller(width.value + i, count)
-                end.value = smaller(middle.value + width.value, count)
-            first, second = (old[smaller(side.value, count - 1)] for side in (left, right))
-            overtakes = precedes(second, first)
-            takes_right = b.let((left.value >= middle.value) | ((right.value < end.value) & overtakes))
-            new[i] = select(takes_right, second, first)
-            left.value += cast(~takes_right, int64)
-            right.value += cast(takes_right, int64)
-        width.value, source.value = width.value * 2, count - source.value
-    return order.shifted(source.value)
 
 
 def _positions_type(x: Tensor, *, descending: bool, count: "Size | None" = None) -> TensorType:
@@ -71,7 +61,7 @@ def argsort(kernel: Loops, node: Node) -> None:
     with kernel.task_loop(product(outer)) as row:
         index, result = unflatten(row, outer), kernel.output.shifted(row * count)
         with kernel.b.if_(less(MOST_INSERTED, count)):
-            _select_by_merging(kernel, node, index, result)
+            _select_by_sorting(kernel, node, index, result)
         with kernel.b.if_(less(count, MOST_INSERTED + 1)):
             _select_by_insertion(kernel, node, index, result)
 
@@ -114,27 +104,31 @@ def _select_by_insertion(kernel: Loops, node: Node, row: Index, result: Array) -
     vector_loop(b, column, extent, SIFTED, sift)
 
 
-def _select_by_merging(kernel: Loops, node: Node, row: Index, result: Array) -> None:
+def _select_by_sorting(kernel: Loops, node: Node, row: Index, result: Array) -> None:
     """Whenever twice `count` candidates have gathered, the worse half goes, and sets the bar for the rest."""
     b, (x,), count = kernel.b, node.inputs, node.shape[-1]
     extent, descending = x.shape[-1], node.attributes["descending"]
-    order = kernel.scratch(int64, 2 * minimum(2 * count, extent))
+    sorter = RadixSorter(kernel, x.dtype, minimum(2 * count + SIFTED * SIFTS, extent))
+    column, rounds = variable("column", extent), ceil_div(extent, SIFTED * SIFTS)
+    bar = b.cell(Const(key_type(x.dtype).limits[1], key_type(x.dtype)), "bar")
+    held = b.allocate(key_type(x.dtype), SIFTED, "keys")
 
-    def key(at: Expr) -> Expr:
-        return _key(kernel, x, *row, b.index(at, "at", extent))
+    def sift(lanes: Lanes) -> None:
+        held[0] = keys = splat(sort_key(kernel.read(x, (*row, column), lanes), descending), SIFTED)
+        with (
+            b.if_(any_lane(keys <= bar.value)),
+            b.loop(minimum(extent - lanes.start, SIFTED), "lane") as lane,
+        ):
+            sorter.offer(held[lane], lanes.start + lane, held[lane] <= bar.value)
 
-    held, bar, barred = b.cell(expr(0)), b.cell(key(expr(0))), b.cell(expr(False, boolean))
-    with b.loop(extent) as i:
-        with b.if_(~barred.value | _precedes(key(expr(i)), bar.value, descending)):
-            order[held.value] = i
-            held.value += 1
-        with b.if_(equal(held.value, 2 * count) | equal(i, extent - 1)):
-            best = merge_sort(
-                b, order, b.index(held.value), lambda p, q: _precedes(key(p), key(q), descending)
-            )
-            with b.loop(count, "j") as j:
-                result[j] = order[j] = best[j]
-            held.value, bar.value, barred.value = count, key(order[count - 1]), True
+    with b.loop(rounds, "round") as number:
+        vector_loop(b, column, extent, SIFTED, sift, (number * SIFTS, SIFTS))
+        with b.if_((sorter.count.value >= 2 * count) | equal(number, rounds - 1)):
+            sorter.sort()
+            worst = sorter.keys[count - 1]
+            sorter.count.value, bar.value = count, larger(worst, 1) - 1  # of equals, the earlier wins
+    with b.loop(count) as i:
+        result[i] = sorter.places[i]
 
 
 @routine(lambda x: TensorType(int64, x.shape[:1]))

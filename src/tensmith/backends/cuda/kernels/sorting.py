@@ -12,15 +12,16 @@ from tensmith.backends.cuda.gpus import WARP
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
 from tensmith.backends.cuda.kernels.instructions import barrier
 from tensmith.backends.cuda.kernels.routines import gpu_routine
-from tensmith.base.dtypes import int32, int64, uint32, uint64
+from tensmith.base.dtypes import int32, int64
 from tensmith.ir.expr.formula import Tensor
 from tensmith.ir.expr.index import Index, flatten, unflatten
-from tensmith.ir.expr.scalar import Const, Expr, Operand, bitcast, cast, equal, expr, less, not_equal, select
+from tensmith.ir.expr.scalar import Const, Expr, Operand, cast, equal, expr, less, not_equal, select
 from tensmith.ir.expr.size import Size, ceil_div, maximum, minimum, product
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.types import TensorType
 from tensmith.ir.loop.builder import Builder
 from tensmith.ir.schedule.lanes import SCALAR
+from tensmith.ops.sorting import sort_key
 
 TILE = 2048  # elements: a pair for each thread of the largest block
 
@@ -155,17 +156,6 @@ def partition_point(b: Builder, first: Size, end: Size, holds: Callable[[Expr], 
 
 
 def _key(kernel: GpuBuilder, node: Node, row: Index, position: Size) -> Expr:
-    """An unsigned number in the wanted order. NaNs are equal and the largest, and both zeros are equal."""
     x = node.inputs[0]
     value = kernel.read(x, (*row, kernel.b.index(position, "position", x.shape[-1])), SCALAR)
-    signed, unsigned = (int64, uint64) if x.dtype.itemsize == 8 else (int32, uint32)
-    sign = Const(1 << unsigned.bits - 1, unsigned)
-    if x.dtype.is_float:
-        value = cast(value, x.dtype.arithmetic)
-        bits = bitcast(value, unsigned)
-        key = select(not_equal(value, value), unsigned.limits[1], select(value < 0, ~bits, bits | sign))
-    else:
-        key = (
-            bitcast(cast(value, signed), unsigned) ^ sign if x.dtype.kind == "int" else cast(value, unsigned)
-        )
-    return kernel.b.let(~key if node.attributes["descending"] else key)
+    return kernel.b.let(sort_key(value, node.attributes["descending"]))

@@ -15,8 +15,7 @@ from tensmith.ir.expr.size import Size, at_most
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node
 from tensmith.ops.data_sizes import compact
-from tensmith.ops.movement import reshaped
-from tensmith.ops.ordering import argsort, argsort_rows, scan
+from tensmith.ops.ordering import argsort, scan
 from tensmith.ops.scatter import update_rows
 
 _MERGED = 16  # runs that become one in a level. Each element searches them all
@@ -36,8 +35,6 @@ def parallel_routines(graph: Graph, gpu: Gpu) -> Graph:
         x = node.inputs[0]
         if node.op is argsort:
             return _sorted(x, node.shape[-1], node.attributes["descending"])
-        if node.op is argsort_rows and x.shape[1] == 1:
-            return _sorted(reshaped(x, node.shape), node.size, descending=False)
         if node.op is update_rows and needs_order(node):
             order = _sorted(node.inputs[2], node.inputs[2].size, descending=False)
             return update_rows(*node.inputs, order, **node.attributes)
