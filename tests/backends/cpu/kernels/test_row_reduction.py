@@ -5,7 +5,7 @@ from tensmith.base.dtypes import float32
 from tensmith.ir.graph.node import constant
 from tensmith.ops.elementwise import add, is_nan, mul, where
 from tensmith.ops.movement import flip, reshape, transpose
-from tensmith.ops.normalization import layer_norm, softmax
+from tensmith.ops.normalization import layer_norm, log_softmax, softmax
 from tensmith.ops.products import matmul
 from tensmith.ops.reduction import total
 from tests.compiler.harness import TARGETS, check, normal, on_targets, tensor
@@ -88,3 +88,11 @@ def test_a_view_that_one_pass_reads_at_two_places_gives_each_its_own_element(axi
         return a[::-1] * a[::-1].sum(1, keepdims=True) + np.flip(a[::-1], axis)
 
     assert len(check([x], result, oracle, [[normal(n, n)] for n in (1, 5, 37)], TARGETS[-1])) == 1
+
+
+@on_targets
+def test_rows_share_a_vector_for_their_logarithms(target):
+    x, shift = tensor("x", 2, "rows", "n"), tensor("shift", 2, "rows", 1)
+    cases = [[normal(2, m, n), normal(2, m, 1)] for m in (0, 1, 7, 16, 19) for n in (1, 10, 33, 700, 4099)]
+    y = add(log_softmax(x, 2), shift)
+    assert len(check([x, shift], y, lambda a, b: np.log(numpy_softmax(a)) + b, cases, target)) == 1

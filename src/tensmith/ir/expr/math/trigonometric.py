@@ -38,8 +38,9 @@ def cos(x: Expr) -> Expr:
 
 def _sine(x: Expr, quarter_turns_ahead: int) -> Expr:
     if x.dtype is float32:
-        whole, fraction, _ = _add_quarter_turns(_float32_products(x))
-        r = fraction * (math.pi / 2)
+        *large, small, least = _float32_products(x)
+        whole, fraction, _ = _add_quarter_turns(large)
+        r = (fraction + small + least) * (math.pi / 2)
         sine = fma(r * r * r, polynomial(r * r, _SIN[:5]), r)
         cosine = fma(r * r, polynomial(r * r, _COS[:6]), 1)
     else:
@@ -59,18 +60,26 @@ def _digits(width: int, count: int) -> list[int]:
 
 
 def _float32_products(x: Expr) -> list[Expr]:
-    wide = cast(x, float64)
-    return [wide * math.ldexp(digit, -28 * (k + 1)) for k, digit in enumerate(_digits(28, 7))]
+    """Five digits suffice. The last two products are under 2**-30, and so hold no whole turn."""
+    x, digits = _skip_whole_turns(cast(x, float64), 28, 8, (2, 1), 25)
+    return [x * digit for digit in digits]
+
+
+def _skip_whole_turns(
+    x: Expr, width: int, count: int, steps: Sequence[int], bits: int
+) -> tuple[Expr, list[Expr]]:
+    """Pass over the digits that add only whole turns. Any `x` from `2**bits` up is a multiple of 4."""
+    digits = [expr(digit, float64) for digit in _digits(width, count)]
+    for step in steps:
+        skip = abs(x) >= 2.0 ** (bits + width * step)
+        x = select(skip, x * 2.0 ** (-width * step), x)
+        digits = [select(skip, later, digit) for digit, later in zip(digits, digits[step:])]
+    return x, [digit * 2.0 ** (-width * (k + 1)) for k, digit in enumerate(digits)]
 
 
 def _float64_products(x: Expr) -> list[Expr]:
-    """Nine digits suffice, once those that only add whole turns are skipped, by a binary search."""
-    digits = [expr(digit, float64) for digit in _digits(24, 50)]
-    for step in (20, 10, 5, 3, 2, 1):
-        skip = abs(x) >= 2.0 ** (54 + 24 * step)
-        x = select(skip, x * 2.0 ** (-24 * step), x)
-        digits = [select(skip, later, digit) for digit, later in zip(digits, digits[step:])]
-    digits = [digit * 2.0 ** (-24 * (k + 1)) for k, digit in enumerate(digits)]
+    """Nine digits suffice."""
+    x, digits = _skip_whole_turns(x, 24, 50, (20, 10, 5, 3, 2, 1), 54)
     high, low = split(x)
     products = [high * digits[0]]
     for digit, following in itertools.pairwise(digits):
