@@ -15,6 +15,7 @@ from tensmith.ops.movement import concat, expand, moved, reshaped, row, same_sha
 from tensmith.ops.precision import convert, widen
 from tensmith.ops.products import matmul
 from tensmith.ops.recurrent import Activation, Cell, gru_step, lstm_step, rnn_step, run_steps
+from tensmith.ops.small_lstm import is_small, run_small_lstm
 
 Product: TypeAlias = Callable[[int, Node, Node], Node]  # of a direction's values and its weights
 
@@ -90,6 +91,9 @@ def _layer(
         return row(widen(same_shape(operand, (len(backwards), *shape))), side)
 
     late_reset, coupled = call.get("linear_before_reset", 0) != 0, call.flag("input_forget")
+    named = tuple(name.lower() for name in call.get("activations") or ())
+    is_plain = named in ((), tuple(defaults) * len(backwards)) and products[1] is _plain and not coupled
+    is_plain &= all(option is None for option in (lengths, peepholes, call.get("clip")))
     results = []
     for side, backward in enumerate(backwards):
         biases = reshaped(own(bias, side, 2 * gates * width), (2, gates * width))
@@ -101,7 +105,10 @@ def _layer(
             weights, row(biases, 1), functions, looks, multiply, call.get("clip"), late_reset, coupled
         )
         first = [own(each and moved(each, batch_first, 0), side, batch, width) for each in initial]
-        results.append(run_steps(partial(step, cell), inputs, first, lengths, backward))
+        if step is lstm_step and is_plain and is_small(width):
+            results.append(run_small_lstm(cell, inputs, first, backward))
+        else:
+            results.append(run_steps(partial(step, cell), inputs, first, lengths, backward))
     joined = (concat(*(reshaped(y, (1, *y.shape)) for y in sides), axis=0) for sides in zip(*results))
     outputs = moved(next(joined), 0, 1)
     laid_out = moved(outputs, 2 * batch_first, 0), *(moved(y, batch_first, 0) for y in joined)
