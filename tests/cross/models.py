@@ -2,6 +2,7 @@
 
 import numpy as np
 from ml_dtypes import bfloat16
+from onnx import helper
 
 from tensmith import lang, te
 from tests.small_models import parse
@@ -170,3 +171,43 @@ def casts():
     }"""
     values = np.linspace(-100, 100, 77)
     return parse(graph), {"x": values.astype(np.float32), "d": values}
+
+
+def movements():
+    """Strides, borders, a concat, wide windows and interpolation."""
+    graph = """g (float[n, 17, h, w] x, int8[m] z, float[n, 5, 3, 2] grid) => ()
+        <int64[8] pads = {0, 0, 1, 2, 0, 0, 0, 9}, int64[4] times = {1, 1, 2, 3}, int64[2] sides = {7, 19},
+        int64[1] first = {0}, int64[1] far = {999}, int64[1] step = {3}> {
+        y0 = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(x)
+        y1 = AveragePool<kernel_shape = [7, 7], pads = [3, 3, 3, 3]>(x)
+        y2 = Pad<mode = "reflect">(x, pads)
+        y3 = Tile(x, times)
+        y4 = Concat<axis = 3>(x, y1, x)
+        y5 = Resize<mode = "linear", axes = [2, 3]>(x, "", "", sides)
+        y6 = Resize<axes = [2, 3]>(x, "", "", sides)
+        y7 = GridSample(x, grid)
+        y8 = Slice(z, first, far, first, step)
+        y9 = LogSoftmax(x)
+    }"""
+    feeds = _normal(2, x=(1, 17, 9, 37), grid=(1, 5, 3, 2))
+    return _with_outputs(parse(graph)), feeds | {"z": np.arange(401).astype(np.int8)}
+
+
+def routines():
+    """Sorting, suppression, an FFT and a small LSTM."""
+    graph = """g (float[1, 2, m] scores, float[1, m, 4] boxes) => ()
+        <int64[1] k = {70}, float[1] overlap = {0.3}> {
+        y0, y1 = TopK(scores, k)
+        y2 = NonMaxSuppression(boxes, scores, k, overlap)
+        samples = Transpose<perm = [0, 2, 1]>(scores)
+        y3 = DFT(samples)
+        y4, y5, y6 = LSTM<hidden_size = 5>(boxes, w, r)
+    }"""
+    model = parse(graph, **_normal(3, w=(1, 20, 4), r=(1, 20, 5)))
+    return _with_outputs(model), _normal(4, scores=(1, 2, 307), boxes=(1, 307, 4))
+
+
+def _with_outputs(model):
+    names = (name for node in model.graph.node for name in node.output if name.startswith("y"))
+    model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    return model

@@ -13,7 +13,7 @@ from tensmith.ops.creation import iota, scalar, settle
 from tensmith.ops.elementwise import add, div, elementwise, equal, logical_not, mul, sub
 from tensmith.ops.indexing import gather
 from tensmith.ops.movement import expand, reshaped, sliced
-from tensmith.ops.ordering import argsort, argsort_rows, scan
+from tensmith.ops.ordering import order_of_rows, scan
 from tensmith.ops.precision import convert
 from tensmith.ops.reduction import total
 from tensmith.ops.remainder import modulo
@@ -84,9 +84,7 @@ def distinct_rows(x: Node, sorts: bool = True, nans_match: bool = True) -> tuple
 
     Unless it `sorts`, only neighbours are compared.
     """
-    order, one = iota(count=x.shape[0], dtype=int64), scalar(1, int64)
-    if sorts:
-        order = argsort(reshaped(x, order.shape), descending=False) if x.shape[1] == 1 else argsort_rows(x)
+    order, one = order_of_rows(x) if sorts else iota(count=x.shape[0], dtype=int64), scalar(1, int64)
     starts = starts_run(gather(x, order, axis=0), nans_match=nans_match)
     firsts, numbers = gather(order, flat_nonzero(starts), axis=0), sub(scan(starts, combiner="sum"), one)
     counts = scatter_rows(

@@ -26,7 +26,7 @@ from tensmith.ir.schedule.accumulator import is_long_sum
 from tensmith.ir.schedule.lanes import SCALAR, Lanes, vector_loop
 from tensmith.ops.creation import scalar
 from tensmith.ops.indexing import gather_elements
-from tensmith.ops.movement import flip, moved, pad_axis
+from tensmith.ops.movement import flip, moved, pad_axis, reshaped
 from tensmith.ops.routine import Loops, routine
 from tensmith.ops.sorting import RadixSorter, key_type, merge_sort, sort_key
 from tensmith.ops.transcendental import log_add_exp
@@ -152,6 +152,10 @@ def argsort_rows(kernel: Loops, node: Node) -> None:
         ordered = merge_sort(b, order, node.size, precedes)
         with b.loop(node.size) as i:
             kernel.output[i] = ordered[i]
+
+
+def order_of_rows(x: Node) -> Node:
+    return argsort(reshaped(x, x.shape[:1]), descending=False) if x.shape[1] == 1 else argsort_rows(x)
 
 
 def top(x: Node, count: Size, axis: int, largest: bool) -> tuple[Node, Node]:

@@ -137,3 +137,10 @@ def test_a_device_without_its_targets_vectors_is_refused():
 def test_code_is_right_on_vectors_at_least_as_long_as_its_own(target):
     with served(target, EMULATORS["riscv64"].replace("128", "256")) as borrow, borrow() as session:
         assert_matches_host(session, *models.transformer_block())
+
+
+@pytest.mark.parametrize("target", EMULATORS)
+def test_movements_and_routines_match_the_host(target):
+    with served(target) as borrow, borrow() as session:
+        for make in (models.movements, models.routines):
+            assert_matches_host(session, *make())

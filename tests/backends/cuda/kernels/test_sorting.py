@@ -3,7 +3,7 @@ import pytest
 
 from tensmith.backends.cuda.passes import parallel_routines
 from tensmith.ir.expr.size import symbol
-from tensmith.ops.ordering import argsort, argsort_rows
+from tensmith.ops.ordering import argsort, order_of_rows
 from tests.backends.cuda.kernels.compiled import ORDERS, Compiled
 from tests.compiler.harness import normal, tensor
 
@@ -71,6 +71,6 @@ def test_each_kind_of_key(dtype):
 
 def test_rows_of_one_number():
     x, case = tensor("x", 300, 1), with_ties(300, 1)
-    compiled = Compiled([x], argsort_rows(x))
+    compiled = Compiled([x], order_of_rows(x))
     np.testing.assert_array_equal(*compiled.run([case]), ordered(case[:, 0], False))
     assert compiled.launches(case)[-1].kernel.startswith("sort_tiles")
