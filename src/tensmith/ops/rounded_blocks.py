@@ -16,10 +16,9 @@ from tensmith.ir.expr.size import atom_of, product, variable
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.types import TensorType
 from tensmith.ir.schedule.lanes import Lanes, across_lanes
-from tensmith.ops.linear import Coding
+from tensmith.ops.linear import GROUP, Coding
 from tensmith.ops.routine import Loops, routine
 
-LONGEST_BLOCK = 32  # sums of 4-bit products fit in int16 over this many
 _LEAST_PEAK = 2.0**-100  # keeps a block's reciprocal scale finite
 
 
@@ -35,8 +34,8 @@ class Rounding:
     @staticmethod
     def suiting(coding: Coding, dot: Dot) -> "Rounding":
         dtype = int8 if dot.length == 4 else int16
-        factor = -1 if coding.has_zeros else signed_shift(coding, dot) - coding.middle
-        return Rounding(math.gcd(coding.block, LONGEST_BLOCK), dtype, dtype.bits // coding.bits, factor)
+        factor = -1 if coding.has_zeros or coding.has_minimums else signed_shift(coding, dot) - coding.middle
+        return Rounding(math.gcd(coding.block, GROUP), dtype, dtype.bits // coding.low_bits, factor)
 
     @property
     def words(self) -> int:
@@ -50,6 +49,11 @@ class Rounding:
 def signed_shift(coding: Coding, dot: Dot) -> int:
     """What to take from each code to fit it in the dot product's type."""
     return coding.middle if dot.left is int8 and coding.bits == 8 else 0
+
+
+def words_before_overflow(coding: Coding) -> int:
+    """How many pairs of products of these codes and rounded bytes surely fit in int16."""
+    return int(int16.limits[1] // (2 * int8.limits[1] * (2 * coding.middle - 1)))
 
 
 def _rounded_type(x: Tensor, *, rounding: Rounding) -> TensorType:

@@ -24,7 +24,8 @@ class _Experts(LinearTemplate):
     def emit(self) -> None:
         b, kernel, node, width = self.b, self.kernel, self.node, self.tile.width
         require(self.columns % width == 0, f"an expert must have a multiple of {width} outputs on this CPU")
-        chosen = kernel.array(node.inputs[3 if node.attributes["coding"] else 2])
+        coding = node.attributes["coding"]
+        chosen = kernel.array(node.inputs[2 + len(coding.spans) if coding else 2])
         total, panels, most = node.shape[0], self.columns // width, self.mc_blocks.longest * self.tile.rows
         shape = minimum(total, node.attributes["experts"]), panels
         reached, first, end = (b.cell(expr(start), "run") for start in (0, 0, 0))

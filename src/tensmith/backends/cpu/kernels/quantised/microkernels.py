@@ -31,7 +31,7 @@ from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.accumulator import Blocks
 from tensmith.ops.linear import Coding
-from tensmith.ops.rounded_blocks import Rounding, signed_shift
+from tensmith.ops.rounded_blocks import Rounding, signed_shift, words_before_overflow
 
 GEMV_SUMS = 4  # for each vector of a streamed panel, to hide the latency of a multiply-add
 _TOP_BITS = 0x8080_8080 - 2**32  # flipping them takes 128 from each byte
@@ -152,29 +152,31 @@ class _FloatMicrokernel(Microkernel):
 
 
 class _IntegerMicrokernel(Microkernel):
-    """A step is a block of the rounded rows. Its sum is exact in integers, and is then scaled as a float."""
+    """A step is one or two blocks of the rounded rows. Each is summed in integers, and scaled as a float."""
 
     def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         super().__init__(kernel, node)
         assert self.dot is not None
-        self._dot, self._coding = self.dot, node.attributes["coding"]
-        self._rounding = rounding = Rounding.suiting(self._coding, self.dot)
-        self.step_depth = rounding.words // rounding.planes
-        self.unpacked_size = (rounding.words + 1 + self._coding.has_zeros) * self.tile.width
-        self.row_bytes = 4 * rounding.pitch * self.steps
+        coding: Coding = node.attributes["coding"]
+        self._dot, self._coding, self._rounding = self.dot, coding, Rounding.suiting(coding, self.dot)
+        self._blocks = coding.run // self._rounding.size  # in a step
+        self._parts = self._rounding.words + 1 + (coding.has_zeros or coding.has_minimums)  # of a block
+        self.step_depth = coding.run * coding.bits // 32
+        self.unpacked_size = self._blocks * self._parts * self.tile.width
+        self.row_bytes = 4 * self._rounding.pitch * self._blocks * self.steps
 
     def row(self, index: Index) -> Array:
         array, offset = self.kernel.locate(self.node.inputs[-1], (*index, 0, 0))
         return array.shifted(offset)
 
-    def _part(self, panel: Panel, step: Size, at: int, vector: int) -> Expr:
-        """A step's parts are its planes, its scale and any zero point."""
+    def _part(self, panel: Panel, step: Size, nth: int, at: int, vector: int) -> Expr:
+        """A block's parts are its planes, its scale and any zero point or minimum."""
         rounding, shift = self._rounding, signed_shift(self._coding, self._dot)
         if at >= rounding.words:
-            block = step // (self._coding.block // rounding.size)
+            block = (step * self._blocks + nth) // (self._coding.block // rounding.size)
             return panel.scale(block, vector) if at == rounding.words else panel.zero(block, vector) - shift
-        k, plane = divmod(at, rounding.planes)
-        codes = panel.planes(step * self.step_depth + k, vector, self._dot.length)[plane]
+        k, plane = divmod(nth * rounding.words + at, rounding.planes)
+        codes = panel.planes(step * self.step_depth, k, vector, self._dot.length)[plane]
         return codes ^ _TOP_BITS if shift else codes
 
     def gemv(self, panel: Panel, rows: Sequence[Array], sums: Sequence[Array]) -> None:
@@ -182,32 +184,35 @@ class _IntegerMicrokernel(Microkernel):
         places = itertools.product(range(len(rows)), range(tile.vectors))
         totals = {place: b.cell(Const(0, float32, tile.lanes), "sum") for place in places}
 
-        def accumulate(row: int, vector: int, value: Expr, scale: Expr) -> None:
-            totals[row, vector].value = fma(value, scale, totals[row, vector].value)
+        def accumulate(row: int, vector: int, add_to: Callable[[Expr], Expr]) -> None:
+            totals[row, vector].value = add_to(totals[row, vector].value)
 
         with panel.runs() as first:
             step = first // self.step_depth
-            blocks = [row.shifted(step * self._rounding.pitch) for row in rows]
-            self._block(blocks, partial(self._part, panel, step), accumulate)
+            for nth in range(self._blocks):
+                self._block(self._at(rows, step, nth), partial(self._part, panel, step, nth), accumulate)
         for (row, vector), total in totals.items():
             sums[row].store(vector * tile.lanes, total.value)
 
     def unpack(self, panel: Panel, step: Size, unpacked: Array) -> None:
         tile = self.tile
-        for at, vector in itertools.product(range(self.unpacked_size // tile.width), range(tile.vectors)):
-            part = self._part(panel, step, at, vector)
-            unpacked.view(part.dtype).store(at * tile.width + vector * tile.lanes, part)
+        for nth, at, vector in itertools.product(*map(range, (self._blocks, self._parts, tile.vectors))):
+            part = self._part(panel, step, nth, at, vector)
+            unpacked.view(part.dtype).store((nth * self._parts + at) * tile.width + vector * tile.lanes, part)
 
     def gemm(self, rows: Sequence[Array], height: Size, kc: KcBlock, sums: Array) -> None:
         heights = self.tiles.lengths(self.tile.rows)
         by_height(self.b, height, heights, lambda fixed: self._add(rows[:fixed], kc, sums))
 
+    def _at(self, rows: Sequence[Array], step: Size, nth: int) -> list[Array]:
+        return [row.shifted((step * self._blocks + nth) * self._rounding.pitch) for row in rows]
+
     def _add(self, rows: Sequence[Array], kc: KcBlock, sums: Array) -> None:
         b, tile = self.b, self.tile
 
-        def accumulate(row: int, vector: int, value: Expr, scale: Expr) -> None:
+        def accumulate(row: int, vector: int, add_to: Callable[[Expr], Expr]) -> None:
             at = row * tile.width + vector * tile.lanes
-            sums.store(at, fma(value, scale, sums.load(at, tile.lanes)))
+            sums.store(at, add_to(sums.load(at, tile.lanes)))
 
         def part(at: int, vector: int) -> Expr:
             array = parts.view(int32 if at < self._rounding.words else float32)
@@ -216,22 +221,45 @@ class _IntegerMicrokernel(Microkernel):
         with b.if_(~kc.resume):
             for at in range(0, len(rows) * tile.width, tile.lanes):
                 sums.store(at, Const(0, float32, tile.lanes))
-        with b.loop(kc.length, "step") as step:
-            parts = kc.unpacked.shifted(step * self.unpacked_size)
-            blocks = [row.shifted((kc.start + step) * self._rounding.pitch) for row in rows]
-            self._block(blocks, part, accumulate)
+        with b.loop(kc.length * self._blocks, "block") as block:
+            parts = kc.unpacked.shifted(block * self._parts * tile.width)
+            self._block(
+                [row.shifted(block * self._rounding.pitch) for row in self._at(rows, kc.start, 0)],
+                part,
+                accumulate,
+            )
 
     def _block(
         self,
         blocks: Sequence[Array],
         part: Callable[[int, int], Expr],
-        accumulate: Callable[[int, int, Expr, Expr], None],
+        accumulate: Callable[[int, int, Callable[[Expr], Expr]], None],
     ) -> None:
-        """Give `accumulate` the product of each row's block and each vector's, and the vector's scale."""
+        """Give `accumulate` a function that adds the product of each row's block and each vector's."""
+        coding, words, totals = self._coding, self._rounding.words, self._integer_sums(blocks, part)
+
+        def add_to(old: Expr) -> Expr:
+            total = cast(totals[row, vector], float32)
+            if coding.has_minimums:
+                return fma(offset, part(words + 1, vector), fma(total * scale, part(words, vector), old))
+            correction = offset * part(words + 1, vector) if coding.has_zeros else offset
+            return fma(fma(total, scale, correction), part(words, vector), old)
+
+        for row, block in enumerate(blocks):
+            scale, offset = (block.view(float32)[words + at] for at in range(2))
+            for vector in range(self.tile.vectors):
+                accumulate(row, vector, add_to)
+
+    def _integer_sums(
+        self, blocks: Sequence[Array], part: Callable[[int, int], Expr]
+    ) -> dict[tuple[int, int], Expr]:
         b, tile, dot, words = self.b, self.tile, self._dot, self._rounding.words
         vectors, run = range(tile.vectors), tile.lanes if tile.by_lane and words % tile.lanes == 0 else 1
-        zero: Expr = Const(0, int32, tile.lanes)
-        totals = {(row, vector): zero for row in range(len(blocks)) for vector in vectors}
+        zeros: dict[tuple[int, int], Expr] = dict.fromkeys(
+            itertools.product(range(len(blocks)), vectors), Const(0, int32, tile.lanes)
+        )
+        totals, joined = dict(zeros), dict(zeros)
+        safe = words_before_overflow(self._coding)
         for first in range(0, words, run):
             loaded = [block.load(first, run) for block in blocks] if run > 1 else None
             for at in range(first, first + run):
@@ -242,9 +270,7 @@ class _IntegerMicrokernel(Microkernel):
                         # The codes are the unsigned operand, where there is one.
                         operands = (left, plane) if dot.left is dot.right else (plane, left)
                         totals[row, vector] = b.let(dot(*operands, totals[row, vector]))
-        for row, block in enumerate(blocks):
-            scale, offset = (block.view(float32)[words + at] for at in range(2))
-            for vector in vectors:
-                total = joined_halves(totals[row, vector]) if dot.in_halves else totals[row, vector]
-                correction = offset * part(words + 1, vector) if self._coding.has_zeros else offset
-                accumulate(row, vector, fma(cast(total, float32), scale, correction), part(words, vector))
+                if dot.in_halves and (at + 1 == words or (at + 1) % safe == 0):
+                    joined = {place: joined_halves(totals[place], joined[place]) for place in totals}
+                    totals = dict(zeros)
+        return joined if dot.in_halves else totals

@@ -26,7 +26,6 @@ from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 from tensmith.ops.indexing import gather
 from tensmith.ops.linear import Coding, fills_words, linear
-from tensmith.ops.rounded_blocks import LONGEST_BLOCK
 
 STREAM_COUNTS = (3, 4, 2, 1)  # a core reads a fifth faster from several places at once than from one
 FLOAT_RUN = 4
@@ -80,11 +79,11 @@ def panel_vectors(target: Target) -> int:
 
 
 def layouts_of(node: Node, target: Target) -> list[Interleaved]:
-    """For a `linear`'s weight, scales and zero points. Codes and bfloat16 fill a lane before the next row."""
+    """For a `linear`'s weight and its blocks' factors. Codes and bfloat16 fill a lane before the next row."""
     coding, width = node.attributes.get("coding"), panel_vectors(target) * isa_of(target).lanes(float32)
-    weight, *blocks = node.inputs[1 : 3 + coding.has_zeros if coding else 2]
+    weight, *blocks = node.inputs[1 : 2 + len(coding.spans) if coding else 2]
     (rows, columns), length = static_shape(weight.shape), {uint8: 4, bfloat16: 2}.get(weight.dtype, 1)
-    longest = math.gcd(coding.block, LONGEST_BLOCK) * coding.bits // 32 if coding else FLOAT_RUN
+    longest = coding.run * coding.bits // 32 if coding else FLOAT_RUN
     run = math.gcd(longest, columns // length)
     streams = next(count for count in STREAM_COUNTS if columns // length // run % count == 0)
     others = (Interleaved(rows, static_shape(each.shape)[1], width) for each in blocks)
@@ -124,17 +123,30 @@ class Panel:
         return self._words.load(self.layout.start(0, k) + vector * self._lanes, self._lanes)
 
     def scale(self, block: Size, vector: int) -> Expr:
-        return self._of_block(0, block, vector)
+        return self._factor(0, block, vector)
 
     def zero(self, block: Size, vector: int) -> Expr:
-        return self._of_block(1, block, vector)
+        """The zero point, or the minimum."""
+        return self._factor(1, block, vector)
 
-    def planes(self, k: Size, vector: int, length: int) -> list[Expr]:
-        """A word's codes, spread over words of `length` numbers."""
-        assert self.coding is not None
-        word, bits, spacing = self.word(k, vector), self.coding.bits, 32 // length
-        mask = sum((1 << bits) - 1 << at for at in range(0, 32, spacing))
-        return [bitcast(word >> shift & mask, int32) for shift in range(0, spacing, bits)]
+    def planes(self, start: Size, k: int, vector: int, length: int) -> list[Expr]:
+        """The codes of a run's word `k`, spread over words of `length` numbers."""
+        coding, spacing = self.coding, 32 // length
+        assert coding is not None
+        word, low, high = self.word(start + k, vector), coding.low_bits, coding.high_bits
+
+        def mask(bits: int) -> int:
+            return sum((1 << bits) - 1 << at for at in range(0, 32, spacing))
+
+        def plane(shift: int) -> Expr:
+            if not high:
+                return word >> shift & mask(low)
+            number, place = divmod((k * coding.per_byte + shift % 8 // low) * high, 8)
+            tops, distance = self.word(start + low + number, vector), shift // 8 * 8 + place - low
+            moved = tops >> distance if distance >= 0 else tops << -distance
+            return word >> shift & mask(low) | moved & mask(high) << low
+
+        return [bitcast(plane(shift), int32) for shift in range(0, spacing, low)]
 
     def floats(self, k: Size, vector: int) -> list[Expr]:
         """The numbers that a word stands for, in order."""
@@ -142,7 +154,7 @@ class Panel:
             block = k // (coding.block * coding.bits // 32)
             scale = self.scale(block, vector)
             offset = self._b.let(-scale * (self.zero(block, vector) if coding.has_zeros else coding.middle))
-            return [fma(cast(code, float32), scale, offset) for code in self.planes(k, vector, 1)]
+            return [fma(cast(code, float32), scale, offset) for code in self.planes(k, 0, vector, 1)]
         word = self.word(k, vector)
         if self._dtype is bfloat16:
             return [bitcast(word << 16, float32), bitcast(word & 0xFFFF_0000, float32)]
@@ -175,6 +187,13 @@ class Panel:
     def _prefetch_run(self, start: Size, level: int) -> None:
         for at in range(0, self.layout.run * self._width, CACHE_LINE // self._words.dtype.itemsize):
             self._b.prefetch(self._words.address(start + at), level)
+
+    def _factor(self, which: int, block: Size, vector: int) -> Expr:
+        assert self.coding is not None
+        own = self._of_block(which, block, vector)
+        if not (count := self.coding.super_block // self.coding.block):
+            return own
+        return self._b.let(own * self._of_block(which + len(self._blocks) // 2, block // count, vector))
 
     def _of_block(self, which: int, block: Size, vector: int) -> Expr:
         stored = self._blocks[which].load(block * self._width + vector * self._lanes, self._lanes)
