@@ -12,14 +12,14 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from benchmarks.arguments import positive
-from benchmarks.llm import gguf_files, report, speed
+from benchmarks.llm import gguf_files, report, shapes, speed
 from benchmarks.llm.accuracy import MOST_BF16_DIVERGENCE, measure_accuracy, ordinary_text
 from benchmarks.llm.engines import RIVALS, Work, llama_cpp_features
 from tensmith.base.host import default_threads, host_target
 from tensmith.base.os import cpu_name
 from tensmith.llm.checkpoint import locate
 
-PARTS = ("accuracy", "decode", "prefill", "users", "server", "workers", "first-token")
+PARTS = ("accuracy", "decode", "prefill", "users", "server", "workers", "first-token", "gguf")
 DECODED, PREFILLED, USERS = 128, 512, 8
 
 
@@ -63,6 +63,14 @@ def run_part(part: str, checkpoint: Path, options: argparse.Namespace) -> tuple[
         }
         results = measure_accuracy(checkpoint, ids[: options.tokens], kinds, rivals, threads)
         return results, report.accuracy(results)
+    if part == "gguf":
+        works = {"decoding": Work(ids[:1], DECODED // 4), "prefilling": Work(ids[: PREFILLED // 2], 1)}
+        duels = {
+            f"{name}, {verb} {work.tokens}": speed.on_one_file(shapes.path(name), work, threads, rounds)
+            for name in shapes.SHAPES
+            for verb, work in works.items()
+        }
+        return duels, report.against_llama_cpp(f"The same {shapes.KIND} file", duels)
     if part == "workers":
         duels = {kind: speed.against_one_worker(checkpoint, kind, decoding, rounds) for kind in kinds}
         return duels, report.workers(duels)

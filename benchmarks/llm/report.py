@@ -41,7 +41,7 @@ def against_llama_cpp(title: str, duels: dict[str, Duel], aim: float = 1.3) -> s
     header += ["Peak MB", "llama.cpp's peak MB", "Its faster setting"]
     rows = [
         [
-            f"{kind} against {RIVALS[kind]}",
+            f"{kind} against {RIVALS[kind]}" if kind in RIVALS else kind,
             *_speeds(duel),
             *(f"{each.peak_megabytes:.0f}" for each in (duel.ours, duel.rival)),
             duel.rival_setting,
@@ -56,7 +56,7 @@ def against_llama_cpp(title: str, duels: dict[str, Duel], aim: float = 1.3) -> s
     aims += [
         (f"{kind} streams its weights at 70% of the bandwidth", duel.bandwidth_share >= 0.7)
         for kind, duel in duels.items()
-        if duel.bandwidth_share and kind != "int4"
+        if duel.bandwidth_share and kind in ("native", "int8")
     ]
     return _section(title, header, rows, *aims)
 

@@ -39,11 +39,12 @@ def against_llama_cpp(
 ) -> Duel:
     precision = "bf16" if weights == "native" else "exact"  # llama.cpp's BF16 rounds activations too
     ours = partial(load_tensmith, checkpoint, work, weights=weights, threads=threads, precision=precision)
-    rivals = {
-        "plain attention": partial(load_llama_cpp, file, work, threads, False),
-        "flash attention": partial(load_llama_cpp, file, work, threads, True),
-    }
-    return _duel(ours, rivals, work, threads, rounds)
+    return _duel(ours, _both_settings(load_llama_cpp, file, work, threads), work, threads, rounds)
+
+
+def on_one_file(file: Path, work: Work, threads: int, rounds: int) -> Duel:
+    ours = partial(load_tensmith, file, work, threads=threads)
+    return _duel(ours, _both_settings(load_llama_cpp, file, work, threads), work, threads, rounds)
 
 
 def with_many_users(
@@ -55,11 +56,14 @@ def with_many_users(
         "precision": "bf16" if weights == "native" else "exact",
     }
     ours = partial(users.load_server if over_http else users.load_threads, checkpoint, work, **options)
-    rivals = {
-        "plain attention": partial(users.load_llama_cpp, file, work, threads, False),
-        "flash attention": partial(users.load_llama_cpp, file, work, threads, True),
+    return _duel(ours, _both_settings(users.load_llama_cpp, file, work, threads), work, threads, rounds)
+
+
+def _both_settings(load: Callable[..., Run], *arguments: object) -> dict[str, Callable[[], Run]]:
+    return {
+        "plain attention": partial(load, *arguments, False),
+        "flash attention": partial(load, *arguments, True),
     }
-    return _duel(ours, rivals, work, threads, rounds)
 
 
 def against_one_worker(checkpoint: Path, weights: str, work: Work, rounds: int) -> Duel:

@@ -31,9 +31,19 @@ def save_random_model(folder, config, dtype="float32"):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     for parameter in model.requires_grad_(False).parameters():
         parameter.normal_(float(parameter.ndim == 1 and parameter.mean() == 1), 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def from_mxfp4(blocks, scales):
+    torch, _ = _libraries()
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(*map(torch.tensor, (blocks, scales)), dtype=torch.float32).numpy()
 
 
 class Oracle:
@@ -43,6 +53,9 @@ class Oracle:
             folder, dtype=self._torch.float32, attn_implementation="eager", output_loading_info=True
         )
         assert not report["missing_keys"]
+
+    def tensors(self):
+        return {name: each.numpy().copy() for name, each in self._model.state_dict().items()}
 
     def logits(self, ids):
         with self._torch.no_grad():

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensmith.llm.backends import Backend
 from tensmith.llm.engine import Engine
+from tensmith.llm.stores import Budget, Store
 from tensmith.llm.text_format import TextFormat
 from tensmith.runtime.pages import PAGE
 from tests.llm import tiny_tokenizers as tiny
@@ -35,8 +36,9 @@ def template(markers="<tool_call><think>", start=""):
 
 
 class Scripted(Backend):
-    def __init__(self, tokenizer, capacity):
-        self._pages, self.steps = np.zeros((capacity, PAGE), int), []
+    def __init__(self, tokenizer, budgets):
+        self._stores, self._pages = [each.store for each in budgets], [{} for _ in budgets]
+        self.steps = []
         self._tokenizer, self.script, self.prompt, self.delay = tokenizer, "", "", 0
         self.may_run = threading.Event()
         self.may_run.set()
@@ -45,21 +47,31 @@ class Scripted(Backend):
         return 0
 
     def run(self, chunks):
-        """Its pages hold the ids themselves."""
         self.may_run.wait()
         time.sleep(self.delay)
         self.steps.append([len(chunk.ids) for chunk in chunks])
         rows = []
         for chunk in chunks:
-            places = np.arange(chunk.past + len(chunk.ids))
-            slots = np.array(chunk.pages)[places // PAGE], places % PAGE
-            self._pages[slots[0][chunk.past :], slots[1][chunk.past :]] = chunk.ids
-            ids = self._pages[slots].tolist()
-            rows += [self.logits(ids[: end + 1]) for end in places[len(ids) - chunk.rows :]]
+            [ids] = {self._extend(*each, chunk) for each in zip(self._stores, self._pages, chunk.tables)}
+            rows += [self.logits(list(ids[: end + 1])) for end in range(len(ids) - chunk.rows, len(ids))]
         return np.array(rows)
 
-    def copy(self, source, target):
-        self._pages[target] = self._pages[source]
+    @staticmethod
+    def _extend(store, pages, table, chunk):
+        """A page holds all the ids up to its latest. Those that a real kernel would read must agree."""
+        ids = ()
+        for number in range(store.first_needed(chunk.past), -(-chunk.past // PAGE)):
+            held = pages[table[number]][: None if store.is_state else chunk.past]
+            assert held[: len(ids)] == ids and len(held) == min(chunk.past, (number + 1) * PAGE)
+            ids = held
+        ids += tuple(chunk.ids)
+        for number in range(chunk.past // PAGE, -(-len(ids) // PAGE)):
+            pages[table[number]] = ids[: (number + 1) * PAGE]
+        return ids
+
+    def copy(self, sources, targets):
+        for pages, source, target in zip(self._pages, sources, targets):
+            pages[target] = pages[source]
 
     def close(self):
         self.may_run.set()
@@ -72,11 +84,12 @@ class Scripted(Backend):
         return logits
 
 
-def scripted_model(kind, folder, chat_template=None, capacity=200, special=("[TOOL_CALLS]",)):
+def scripted_model(kind, folder, chat_template=None, capacity=200, special=("[TOOL_CALLS]",), stores=None):
     """Gives the model, and what holds its script."""
     tokenizer = tiny.byte_level()
     tokenizer.add_special_tokens([*special])
     text = TextFormat(tiny.save(tokenizer, folder, chat_template=chat_template or template()))
-    backend = Scripted(text.tokenizer, capacity)
+    budgets = [Budget(store, capacity, capacity) for store in stores or [Store()]]
+    backend = Scripted(text.tokenizer, budgets)
     settings = SimpleNamespace(context_length=CONTEXT, vocabulary=VOCABULARY, longest_short=None)
-    return kind(Engine(settings, backend, capacity, capacity), text, frozenset([tiny.EOS])), backend
+    return kind(Engine(settings, backend, budgets), text, frozenset([tiny.EOS])), backend

@@ -6,13 +6,15 @@ from contextlib import closing
 import mpmath
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import tensmith
 from tensmith import lang
 from tensmith.distributed import ThreadSession
 from tensmith.llm.architectures.decoder import _ACTIVATIONS
-from tensmith.llm.batches import CHUNK_TOKENS
 from tensmith.llm.engine import open_engine
+from tensmith.llm.stores import CHUNK_TOKENS
+from tensmith.runtime.pages import PAGE
 from tests.llm.checkpoints import (
     BFLOAT16,
     greedy,
@@ -22,7 +24,7 @@ from tests.llm.checkpoints import (
     small_config,
     write_checkpoint,
 )
-from tests.llm.oracle import Oracle, save_random_model
+from tests.llm.oracle import Oracle, from_mxfp4, save_random_model
 from tests.llm.test_engine import assert_logits_are_the_same_in_any_company
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -79,6 +81,20 @@ GEMMA3 = SLIDING | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 NO_TOKENS = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
 LONGROPE = {"type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [1.2, 4, 9]}
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 7,
+}
+QWEN3_5 = {
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 24,
+}
 # `transformers` writes the tensors of these.
 RELATIVES = {
     "gemma2": small_config("gemma2", **SLIDING, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
@@ -102,6 +118,43 @@ RELATIVES = {
     "mixtral": small_config("mixtral", num_local_experts=3, sliding_window=150),
     "qwen3_moe": small_config(
         "qwen3_moe", num_experts=40, num_experts_per_tok=3, moe_intermediate_size=72, mlp_only_layers=[0]
+    ),
+    "gemma4": small_config(
+        "gemma4_text",
+        **GEMMA4,
+        hidden_size_per_layer_input=8,
+        vocab_size_per_layer_input=101,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        final_logit_softcapping=3.0,
+    ),
+    "gemma4 with experts": small_config(
+        "gemma4_text",
+        **GEMMA4,
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        enable_moe_block=True,
+        num_experts=5,
+        top_k_experts=2,
+        moe_intermediate_size=24,
+    ),
+    "gpt_oss": small_config(
+        "gpt_oss", head_dim=16, num_local_experts=5, num_experts_per_tok=2, sliding_window=9, swiglu_limit=1.5
+    ),
+    "lfm2": small_config("lfm2", layer_types=["conv", "full_attention"], block_multiple_of=16),
+    "lfm2 with biases": small_config(
+        "lfm2", full_attn_idxs=[0], conv_bias=True, conv_L_cache=5, block_auto_adjust_ff_dim=False
+    ),
+    "qwen3_5": small_config("qwen3_5_text", **QWEN3_5, full_attention_interval=2),
+    "qwen3_5_moe": small_config(
+        "qwen3_5_moe_text",
+        **QWEN3_5,
+        layer_types=["full_attention", "linear_attention"],
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=32,
+        shared_expert_intermediate_size=40,
     ),
     "olmo2": small_config("olmo2"),
     "granite": small_config(
@@ -161,6 +214,64 @@ def test_experts_stay_close_and_give_the_same_bits_in_any_company(tmp_path, opti
     with closing(open_engine(tmp_path, **options)) as engine:
         assert relative_error(engine.logits(ids), oracle.logits(ids)) < 0.06
         assert_logits_are_the_same_in_any_company(engine)
+
+
+@pytest.mark.llm
+@pytest.mark.parametrize("case", ["lfm2 with biases", "qwen3_5", "gemma4"])
+def test_so_do_states_and_windows_where_streams_must_take_turns(tmp_path, case):
+    with closing(open_engine(written(tmp_path, case), cache_mb=1)) as engine:
+        assert_logits_are_the_same_in_any_company(engine)
+
+
+@pytest.mark.llm
+def test_a_window_lets_a_sequence_outgrow_the_budget(tmp_path):
+    config, ids = small_config("mistral", sliding_window=70, head_dim=32), random_ids(1000)
+    with closing(open_engine(write_checkpoint(tmp_path, config), cache_mb=1)) as engine:
+        assert engine.capacity * PAGE < 700
+        assert relative_error(engine.logits(ids), Oracle(tmp_path).logits(ids)) < 2e-5
+
+
+@pytest.mark.llm
+def test_mxfp4_experts_keep_their_values(tmp_path):
+    config, ids = RELATIVES["gpt_oss"] | {"hidden_size": 64, "intermediate_size": 96}, random_ids(40)
+    floats, rng = (
+        load_file(save_random_model(tmp_path, config) / "model.safetensors"),
+        np.random.default_rng(0),
+    )
+    stored = dict(floats)
+    for name in [each for each in floats if each.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = stored.pop(name).shape
+        blocks = rng.integers(256, size=(experts, outputs, inputs // 32, 16), dtype=np.uint8)
+        scales = rng.integers(121, 125, blocks.shape[:-1], np.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        floats[name] = from_mxfp4(blocks, scales)
+    expected = Oracle(write_checkpoint(tmp_path, config, floats)).logits(ids)
+    write_checkpoint(tmp_path, config | {"quantization_config": {"quant_method": "mxfp4"}}, stored)
+    with closing(open_engine(tmp_path)) as engine:
+        assert (
+            np.median([*map(relative_error, engine.logits(ids), expected)]) < 0.01
+        )  # a tie may flip an expert
+
+
+@pytest.mark.llm
+@pytest.mark.parametrize("case", ["gemma4", "qwen3_5_moe"])
+def test_the_text_of_a_model_that_also_sees_is_found(tmp_path, case):
+    """As published: with a prefix, a stack of experts, and tensors that text has no use for."""
+    folder, ids = save_random_model(tmp_path, RELATIVES[case]), random_ids(40)
+    expected, kind = Oracle(folder), RELATIVES[case]["model_type"].removesuffix("_text")
+    tensors = {name.replace("model.", "model.language_model."): x for name, x in expected.tensors().items()}
+    unused = ["model.visual.blocks.0.norm1.weight", "mtp.layers.0.input_layernorm.weight"]
+    unused += ["model.language_model.layers.3.self_attn.k_norm.weight"] * (case == "gemma4")
+    config = {
+        "model_type": kind,
+        "text_config": RELATIVES[case],
+        "architectures": [f"{kind}ForConditionalGeneration"],
+    }
+    folder = write_checkpoint(
+        tmp_path / "whole", config, tensors | dict.fromkeys(unused, np.ones(4, np.float32))
+    )
+    with closing(open_engine(folder)) as engine:
+        assert relative_error(engine.logits(ids), expected.logits(ids)) < 2e-5
 
 
 @pytest.mark.llm

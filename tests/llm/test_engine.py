@@ -15,10 +15,10 @@ import pytest
 import tensmith
 from tensmith.distributed import ProcessSession, ThreadSession
 from tensmith.llm.architectures import read_settings
-from tensmith.llm.batches import CHUNK_TOKENS
 from tensmith.llm.engine import open_engine
 from tensmith.llm.sharding import shards
 from tensmith.llm.steps import KeyValueCache
+from tensmith.llm.stores import CHUNK_TOKENS
 from tests.distributed.kinds import MPI, open_session, running
 from tests.llm.checkpoints import (
     BFLOAT16,
@@ -311,12 +311,12 @@ print([*sys.modules.keys() & "tensmith.lang tensmith.compiler llvmlite onnx torc
 def test_shards_are_balanced_and_cover_the_model(tmp_path):
     config = small_config(num_attention_heads=9, head_dim=8, intermediate_size=1536, vocab_size=50257)
     settings = read_settings(write_checkpoint(tmp_path, config, {}))
-    pair = [(shard.heads, shard.groups, shard.sharers) for shard in shards(settings, 2, 32)]
+    pair = [(shard.heads, shard.groups, shard.sharers) for shard in shards(settings, 2)]
     assert pair == [(range(4), range(2), (3, 1)), (range(4, 9), range(1, 3), (2, 3))]
     for workers, (axis, total, step) in itertools.product(
-        range(1, 10), [("heads", 9, 1), ("mlp", 1536, 32), ("vocabulary", 50257, 32)]
+        range(1, 10), [("heads", 9, 1), ("mlp", 1536, 32), ("vocabulary", 50257)]
     ):
-        parts = [getattr(shard, axis) for shard in shards(settings, workers, 32)]
+        parts = [getattr(shard, axis) for shard in shards(settings, workers)]
         assert list(itertools.chain(*parts)) == list(range(total))
         assert max(map(len, parts)) - min(map(len, parts)) <= step + total % step
 

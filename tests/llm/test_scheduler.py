@@ -9,17 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensmith import InputError, llm
-from tensmith.llm.batches import CHUNK_TOKENS
 from tensmith.llm.page_pool import PagePool
+from tensmith.llm.stores import CHUNK_TOKENS, Budget, Store
 from tensmith.runtime.pages import PAGE
 from tests.llm.checkpoints import random_ids
 from tests.llm.scripted import scripted_model
 from tests.llm.tiny_tokenizers import EOS
 
+STATE = Store(is_state=True)
+KINDS = {"full": [Store()], "window": [Store(20)], "both": [Store(), Store(100)], "state": [Store(), STATE]}
+with_each_kind = pytest.mark.parametrize("stores", KINDS.values(), ids=KINDS)
+
 
 class Rambler:
-    def __init__(self, folder, capacity=200):
-        self.model, self.backend = scripted_model(llm.LanguageModel, folder, capacity=capacity)
+    def __init__(self, folder, capacity=200, stores=None):
+        self.model, self.backend = scripted_model(llm.LanguageModel, folder, capacity=capacity, stores=stores)
 
     def stream(self, prompt, count):
         return self.model.generate_ids(prompt, max_tokens=count, logit_bias={EOS: -1000})
@@ -53,14 +57,16 @@ def test_threads_share_steps_with_each_other_and_with_prompts(tmp_path):
     assert all(sum(count for count in step if count > 1) <= CHUNK_TOKENS for step in steps)
 
 
-def test_a_shared_prompt_is_computed_once(tmp_path):
-    rambler, shared = Rambler(tmp_path), random_ids(2000)
+@with_each_kind
+def test_a_shared_prompt_is_computed_once(tmp_path, stores):
+    rambler, shared = Rambler(tmp_path, stores=stores), random_ids(2000)
     rambler.at_once([[*shared, user] for user in range(8)], 3)
     assert sum(map(sum, rambler.backend.steps)) < len(shared) + 8 * PAGE
 
 
-def test_streams_that_do_not_fit_together_take_turns(tmp_path):
-    rambler, prompts = Rambler(tmp_path, capacity=3), [random_ids(PAGE + 50, seed) for seed in range(4)]
+@with_each_kind
+def test_streams_that_do_not_fit_together_take_turns(tmp_path, stores):
+    rambler, prompts = Rambler(tmp_path, 3, stores), [random_ids(PAGE + 50, seed) for seed in range(4)]
     rambler.at_once(prompts, 40)
     in_one_thread = zip(*zip(*(rambler.stream(prompt, 20) for prompt in prompts)))
     assert [*map(list, in_one_thread)] == [rambler.expected(prompt, 20) for prompt in prompts]
@@ -112,7 +118,7 @@ def test_idle_pages_go_by_least_recent_use(tmp_path):
 
 def test_few_idle_pages_are_kept_where_the_budget_is_large():
     table = []
-    pool, seen = PagePool(10_000, 20, lambda: set(table)), set()
+    pool, seen = PagePool(Budget(Store(), 10_000, 20), lambda: set(table)), set()
     for number in range(500):
         table.clear()
         assert pool.grow(table, 1)
@@ -121,8 +127,43 @@ def test_few_idle_pages_are_kept_where_the_budget_is_large():
     assert 20 < len(seen) < 60
 
 
-def test_a_crowd_that_leaves_and_stalls_changes_no_reply_and_leaves_nothing_held(tmp_path):
-    rambler, starts = Rambler(tmp_path, capacity=12), [random_ids(150, seed) for seed in range(3)]
+@pytest.mark.parametrize(("store", "held"), [(Store(100), 3), (STATE, 1)])
+def test_a_window_or_a_state_holds_few_pages_however_long_the_sequence(tmp_path, store, held):
+    rambler, prompt = Rambler(tmp_path, store.most_held(3000), [store]), random_ids(2000)
+    ids = list(itertools.islice(stream := rambler.stream(prompt, 100), 90))
+    assert ids == rambler.expected(prompt, 90) and rambler.model._engine.scheduler.held_pages() == held
+    stream.close()
+    assert rambler.stream([*prompt, *ids, 7], 1).cached_tokens == 2089
+
+
+def test_a_state_is_taken_up_only_where_it_was_left(tmp_path):
+    rambler, prompt = Rambler(tmp_path, stores=KINDS["state"]), random_ids(150)
+    whole = prompt + list(rambler.stream(prompt, 10))
+    for ids, cached in ((whole, 159), (prompt, 2 * PAGE), ([*prompt[:100], 7], PAGE)):
+        assert list(stream := rambler.stream(ids, 3)) == rambler.expected(ids, 3)
+        assert stream.cached_tokens == cached
+
+
+def test_a_state_that_an_interrupted_step_changed_is_computed_again(tmp_path, monkeypatch):
+    rambler, prompts = Rambler(tmp_path, stores=KINDS["state"]), [random_ids(70, seed) for seed in (1, 2)]
+    rambler.backend.delay, run, failures = 0.02, rambler.backend.run, [RuntimeError()]
+
+    def failing_once(chunks):
+        logits = run(chunks)
+        if failures and [len(chunk.ids) for chunk in chunks] == [1, 1]:
+            raise failures.pop()
+        return logits
+
+    monkeypatch.setattr(rambler.backend, "run", failing_once)
+    with ThreadPoolExecutor(2) as pool:
+        replies = [pool.submit(list, rambler.stream(prompt, 20)) for prompt in prompts]
+    [(prompt, reply)] = [pair for pair in zip(prompts, replies) if not pair[1].exception()]
+    assert reply.result() == rambler.expected(prompt, 20)
+
+
+@with_each_kind
+def test_a_crowd_that_leaves_and_stalls_changes_no_reply_and_leaves_nothing_held(tmp_path, stores):
+    rambler, starts = Rambler(tmp_path, 12, stores), [random_ids(150, seed) for seed in range(3)]
 
     def client(seed):
         rng = random.Random(seed)

@@ -119,7 +119,7 @@ def test_gpt2_has_the_defaults_and_spellings_of_transformers(tmp_path, config):
         ("llama", {"hidden_act": "mish"}, "hidden_act.*mish"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
+        ("llama", {"rope_parameters": {"rope_type": "axial"}}, "axial"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),

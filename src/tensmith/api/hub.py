@@ -22,11 +22,16 @@ class HubFile:
         download_file(self.repository, name, commit)
 
 
-def download(address: str) -> HubFile:
+def split_address(address: str) -> tuple[str, str]:
+    """The repository, and the name of the file."""
     parts = address.removeprefix(SCHEME).split("/")
     if len(parts) < 3 or {"", ".", ".."} & set(parts):
         raise ModelError(f"{address!r} does not name a file: write it as hf://OWNER/REPO/FILE")
-    repository, name = "/".join(parts[:2]), "/".join(parts[2:])
+    return "/".join(parts[:2]), "/".join(parts[2:])
+
+
+def download(address: str) -> HubFile:
+    repository, name = split_address(address)
     return HubFile(repository, name, download_file(repository, name))
 
 

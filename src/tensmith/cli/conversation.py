@@ -12,9 +12,9 @@ import click
 from tensmith.base.errors import InputError
 from tensmith.base.text import printable
 from tensmith.cli.replies import Printer
+from tensmith.llm.extras import require_extra
 from tensmith.llm.model import LanguageModel
 from tensmith.llm.options import Options
-from tensmith.llm.text_format import require_extra
 
 if TYPE_CHECKING:
     from prompt_toolkit import PromptSession

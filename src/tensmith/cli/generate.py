@@ -11,9 +11,10 @@ from tensmith.cli.conversation import converse, is_typed
 from tensmith.cli.language_models import loading_options, open_language_engine
 from tensmith.cli.replies import Printer
 from tensmith.llm.checkpoint import Checkpoint, locate
+from tensmith.llm.extras import require_extra
 from tensmith.llm.model import LanguageModel
 from tensmith.llm.options import DEFAULT_MAX_TOKENS, Options, checked_sampler, checked_stop_strings
-from tensmith.llm.text_format import TextFormat, end_ids, require_extra
+from tensmith.llm.text_format import TextFormat, end_ids
 
 
 @click.command()
@@ -65,7 +66,8 @@ def generate(
 ) -> None:
     """Answer PROMPT with a language model.
 
-    MODEL is a name on the Hugging Face hub, or a folder. A model with no chat template continues PROMPT.
+    MODEL is a name on the Hugging Face hub, a folder or a GGUF file. A model with no chat template continues
+    PROMPT.
     Without PROMPT, or with -, stdin is the prompt. If that is a terminal, a conversation starts instead.
     """
     # Mistakes are reported before the download and the compile, which may take minutes.

@@ -13,7 +13,8 @@ from tensmith.cli import options
 from tensmith.cli.language_models import loading_options, open_language_engine
 from tensmith.cli.remote import open_model
 from tensmith.llm.checkpoint import locate
-from tensmith.llm.text_format import TextFormat, end_ids, require_extra
+from tensmith.llm.extras import require_extra
+from tensmith.llm.text_format import TextFormat, end_ids
 
 if TYPE_CHECKING:
     from tensmith.serving.language import ServedModel

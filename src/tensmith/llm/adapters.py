@@ -2,14 +2,17 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.llm.config import Config, read_json
-from tensmith.llm.tensor_files import Tensors
+from tensmith.llm.tensor_files import Tensors, TensorSource
+
+if TYPE_CHECKING:
+    from tensmith.llm.coded import Stored
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _WRAPPER = "base_model.model."  # that PEFT puts before each name
@@ -67,30 +70,33 @@ class Adapter:
         return self._config, key
 
 
-class Adapted(Tensors):
+class Adapted:
     """A checkpoint's tensors, as the adapter changes them. A merged weight is float32."""
 
-    def __init__(self, files: list[Path], prefix: str, adapter: Adapter) -> None:
-        super().__init__(files, prefix)
+    def __init__(self, base: TensorSource, prefix: str, adapter: Adapter) -> None:
+        self._base, self.read_bytes, self.drop_pages = base, base.read_bytes, base.drop_pages
         self._adapter, self._own = adapter, Tensors(adapter.files[1:], prefix, _WRAPPER, ADAPTER_CONFIG)
 
-    def read(self, name: str, *shape: int, stored: str | None = None) -> NDArray[Any]:
+    def __contains__(self, name: str) -> bool:
+        return name in self._base
+
+    def read(self, name: str, *shape: int, stored: str | None = None) -> "Stored":
         module, _, kind = name.rpartition(".")
-        result = super().read(name, *shape, stored=stored)
+        result = self._base.read(name, *shape, stored=stored)
         for replacement in (name, f"{module}.base_layer.{kind}"):  # a module that was trained whole
             if replacement in self._own:
                 result = self._own.read(replacement, *shape)
         if kind == "weight" and f"{module}.lora_embedding_A" in self._own:
-            return self._merged(module, result.T, "lora_embedding_A", "lora_embedding_B").T
+            return self._merged(module, result.astype(np.float32).T, "lora_embedding_A", "lora_embedding_B").T
         if kind != "weight" or f"{module}.lora_A.weight" not in self._own:
             return result
         flip = np.transpose if self._adapter.is_transposed and module != "lm_head" else np.asarray
-        return flip(self._merged(module, flip(result), "lora_A.weight", "lora_B.weight"))
+        return flip(self._merged(module, flip(result.astype(np.float32)), "lora_A.weight", "lora_B.weight"))
 
     def unread(self) -> dict[str, str]:
         if name := next(iter(self._own.unread().values()), None):
             raise UnsupportedError(f"the adapter has a tensor {name!r}, for which this model has no use")
-        return super().unread()
+        return self._base.unread()
 
     def _merged(self, module: str, weight: NDArray[Any], first: str, second: str) -> NDArray[np.float32]:
         """`weight` is `[outputs, inputs]`."""
@@ -98,7 +104,7 @@ class Adapted(Tensors):
         (rank, scale), (outputs, inputs) = self._adapter.rank_and_scale(full_name), weight.shape
         a = self._own.read(f"{module}.{first}", rank, inputs).astype(np.float32)
         b = self._own.read(f"{module}.{second}", outputs, rank).astype(np.float32)
-        merged: NDArray[np.float32] = weight.astype(np.float32) + b * np.float32(scale) @ a
+        merged: NDArray[np.float32] = weight + b * np.float32(scale) @ a
         if (magnitudes := f"{module}.lora_magnitude_vector") in self._own:  # DoRA
             merged *= (self._own.read(magnitudes, outputs) / np.linalg.norm(merged, axis=1))[:, None]
         merged.flags.writeable = False  # or a constant would copy it

@@ -13,6 +13,7 @@ from tensmith.base.errors import UnsupportedError
 from tensmith.base.resources import close_all
 from tensmith.llm.sampling import Chooser
 from tensmith.llm.steps import Chunk, KeyValueCache, Watcher
+from tensmith.llm.stores import Budget
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class Backend(ABC):
         """As `KeyValueCache.run`."""
 
     @abstractmethod
-    def copy(self, source: int, target: int) -> None:
-        """Of pages."""
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        """A page of each store."""
 
     def burst(self, chunk: Chunk, history: list[int], request: DecodeRequest) -> list[int]:
         """Run `chunk`, choose the next id, run that, and so on for a while."""
@@ -54,9 +55,9 @@ class Backend(ABC):
 
 
 class InProcess(Backend):
-    def __init__(self, model: Model, capacity: int) -> None:
+    def __init__(self, model: Model, budgets: list[Budget]) -> None:
         with ExitStack() as stack:
-            self._model, self._cache = stack.enter_context(model), KeyValueCache(model, capacity)
+            self._model, self._cache = stack.enter_context(model), KeyValueCache(model, budgets)
             stack.pop_all()
 
     def weight_bytes(self) -> int:
@@ -65,8 +66,8 @@ class InProcess(Backend):
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         return self._cache.run(chunks)
 
-    def copy(self, source: int, target: int) -> None:
-        self._cache.copy(source, target)
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        self._cache.copy(sources, targets)
 
     def close(self) -> None:
         close_all([self._model.close, self._cache.close])  # the first waits for a run that is using the cache

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from tensmith.api.targets import named_device
 from tensmith.base.errors import ClosedError, ContextLengthError, InputError, TensmithError, UnsupportedError
 from tensmith.base.numbers import checked_count
 from tensmith.base.os import physical_memory
-from tensmith.llm import batches
+from tensmith.llm import batches, stores
 from tensmith.llm.architectures.settings import Settings
 from tensmith.llm.backends import Backend, DecodeRequest, InProcess
 from tensmith.llm.cache_memory import memory_beside
@@ -26,21 +26,19 @@ from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
 from tensmith.llm.sampling import Chooser
 from tensmith.llm.scheduler import Scheduler
-from tensmith.llm.sharding import require_enough_to_share, shards
+from tensmith.llm.sharding import require_enough_to_share
 from tensmith.runtime.cpu.device import CPU
 from tensmith.runtime.cpu.pool import checked_threads
-from tensmith.runtime.pages import PAGE
 
 if TYPE_CHECKING:
     from tensmith.distributed import Group
     from tensmith.llm.steps import Watcher
 
 WEIGHTS = ("native", "int8", "int4")
-_USUAL_CACHE_BYTES = 1 << 30
 
 
 def open_engine(
-    folder: Path,
+    path: Path,
     *,
     adapter: Path | None = None,
     weights: str = "native",
@@ -64,13 +62,14 @@ def open_engine(
     if workers != 1 and not is_on_cpu:
         raise UnsupportedError(f"workers run only on CPUs, so with the target {target!r} leave workers at 1")
     checkpoint, variant = (
-        Checkpoint(folder, adapter),
+        Checkpoint(path, adapter),
         Variant(weights, precision, target=target, device=device),
     )
     settings = checkpoint.settings
     count = workers if isinstance(workers, int) else workers.num_workers
     require_enough_to_share(settings, count)
-    capacity, most_idle = _pages(settings, variant, count, cache_mb, physical_memory())
+    within = partial(stores.budgets, settings, variant.cache_dtype(checkpoint), count, cache_mb)
+    budgets = within(physical_memory())
     if workers == 1:
         digest = checkpoint.digest()
         with ExitStack() as stack:
@@ -79,39 +78,22 @@ def open_engine(
             if was_lost(checkpoint, digest, variant):
                 warn_of_loss()
             with closing(memory_beside(model)) as memory:  # a GPU has what the weights have left
-                capacity, most_idle = _pages(settings, variant, count, cache_mb, memory.room())
+                budgets = within(memory.room())
             stack.pop_all()
-        return Engine(settings, InProcess(model, capacity), capacity, most_idle)
+        return Engine(settings, InProcess(model, budgets), budgets)
     from tensmith.llm.workers import OnWorkers  # one worker starts sooner without sessions
 
-    return Engine(
-        settings, OnWorkers(checkpoint, variant, workers, threads, watch, capacity), capacity, most_idle
-    )
-
-
-def _pages(
-    settings: Settings, variant: Variant, workers: int, cache_mb: int | None, room: int
-) -> tuple[int, int]:
-    """How many the cache has, and how many of those it keeps for prompts that may come again."""
-    groups = sum(len(shard.groups) for shard in shards(settings, workers, 1))  # some may be on two workers
-    elements = settings.layers * groups * 2 * PAGE * settings.head_width
-    size = elements * np.dtype(variant.cache_dtype).itemsize
-    if cache_mb is not None:
-        capacity = checked_count(cache_mb, "cache_mb", -(-size // 10**6)) * 10**6 // size
-        return capacity, capacity
-    usual, whole_context = _USUAL_CACHE_BYTES // size, -(-settings.context_length // PAGE)
-    return max(min(max(usual, whole_context), room // 2 // size), 1), usual
+    return Engine(settings, OnWorkers(checkpoint, variant, workers, threads, watch, budgets), budgets)
 
 
 class Engine:
     """Any number of threads may use it."""
 
-    def __init__(self, settings: Settings, backend: Backend, capacity: int, most_idle: int) -> None:
+    def __init__(self, settings: Settings, backend: Backend, budgets: list[stores.Budget]) -> None:
         self.context_length, self.vocabulary_size = settings.context_length, settings.vocabulary
-        self.capacity, self._backend = capacity, backend
-        self.scheduler = Scheduler(
-            backend, capacity, most_idle, settings.longest_short or self.context_length
-        )
+        self.capacity, self._backend = sum(each.capacity for each in budgets), backend  # in pages
+        self._longest = stores.longest_sequence(budgets, self.context_length)
+        self.scheduler = Scheduler(backend, budgets, settings.longest_short or self.context_length)
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -150,9 +132,7 @@ class Engine:
     ) -> "Generation":
         """A sampler that `has_state` is called in this process, and only as each id is asked for."""
         ids = self.checked_ids(prompt)
-        request = DecodeRequest(
-            sampler, stop_ids, min(len(ids) + limit, self.context_length, self.capacity * PAGE)
-        )
+        request = DecodeRequest(sampler, stop_ids, min(len(ids) + limit, self._longest))
         return Generation(self, batches.Sequence(ids, None if has_state else request), request)
 
     def close(self) -> None:
@@ -178,9 +158,9 @@ class Engine:
             raise ContextLengthError(
                 f"the prompt has {len(tokens)} tokens, past the context length of {self.context_length}"
             )
-        if len(tokens) > self.capacity * PAGE:
+        if len(tokens) > self._longest:
             raise ContextLengthError(
-                f"the prompt has {len(tokens)} tokens, but cache_mb has room for only {self.capacity * PAGE}"
+                f"the prompt has {len(tokens)} tokens, but cache_mb has room for only {self._longest}"
             )
         for token in (min(tokens), max(tokens)):
             if not 0 <= token < self.vocabulary_size:

@@ -6,11 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from tensmith.api.cache import Cache
-from tensmith.api.hub import download_file, gated
+from tensmith.api.hub import SCHEME, download_file, gated, split_address
 from tensmith.base.errors import ModelError, TensmithError
 from tensmith.llm.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tensmith.llm.architectures import read_settings
 from tensmith.llm.config import CONFIG
+from tensmith.llm.gguf.names import choice_of, part_names
 from tensmith.llm.tensor_files import INDEX, SINGLE, files_in_index, no_weights
 
 _PATIENCE_SECONDS = 30
@@ -41,6 +42,8 @@ def snapshot(name: str) -> Path:
         raise ModelError(
             f"the hub's {name!r} is only an adapter: load its base model, with this as the adapter"
         )
+    if SINGLE not in listed and INDEX not in listed and (choice := choice_of(listed)):
+        raise ModelError(f"the hub's {name!r} has GGUF files: load {SCHEME}{name}/FILE, for a file {choice}")
     if CONFIG not in listed:
         raise ModelError(f"the hub's {name!r} has no {CONFIG}, so it is not a `transformers` checkpoint")
     folder = download_file(name, CONFIG).parent
@@ -63,19 +66,31 @@ def snapshot(name: str) -> Path:
     return folder
 
 
+def gguf_file(address: str) -> Path:
+    """Its first part, with the others beside it. What has been fetched is used without asking the hub."""
+    repository, name = split_address(address)
+    first, *others = names = part_names(name)
+    if (cached := _cached_snapshot(repository, first)) and all((cached / each).is_file() for each in names):
+        return cached / first
+    path = download_file(repository, first)
+    for each in others:
+        download_file(repository, each, path.parents[first.count("/")].name)
+    return path
+
+
 def adapter_snapshot(name: str) -> Path:
     folder = download_file(name, ADAPTER_CONFIG).parent
     return download_file(name, ADAPTER_WEIGHTS, folder.name).parent
 
 
-def _cached_snapshot(name: str) -> Path | None:
+def _cached_snapshot(name: str, file: str = CONFIG) -> Path | None:
     """Follows the cache's documented layout, since importing the client takes a third of a second."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     repository = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
     with suppress(OSError, ValueError):
         folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
-        if (folder / CONFIG).is_file():
+        if (folder / file).is_file():
             return folder
     return None
 

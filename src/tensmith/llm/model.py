@@ -37,7 +37,8 @@ def load(
     """Compile a language model, or take it from the compile cache.
 
     Args:
-        source: A name on the Hugging Face hub, or a folder with `config.json` and safetensors.
+        source: A name on the Hugging Face hub, a folder with `config.json` and safetensors, or a GGUF file,
+            which may be `hf://OWNER/REPO/FILE.gguf`.
         adapter: A LoRA adapter's folder or name, which is merged into the weights.
         weights: "native" keeps the stored type. "int8" and "int4" quantise by blocks.
         workers: How many processes share the model, or a session to share it over, which stays the caller's.

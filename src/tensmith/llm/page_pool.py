@@ -1,4 +1,4 @@
-"""Hands out the cache's pages, and finds those that already hold the start of a prompt.
+"""Hands out one store's pages, and finds those that already hold the start of a prompt.
 
 Pages are not counted in and out. What no sequence's table names is found by a sweep when pages run short, so
 a Ctrl-C at any point can lose none.
@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tensmith.llm.stores import Budget
 from tensmith.runtime.pages import PAGE
 
 _SWEEP_PAGES = 16  # that a sweep frees if it can, so that sweeps are rare
@@ -27,8 +28,8 @@ class _Content(NamedTuple):
 class PagePool:
     """A page takes no memory until it is first used, and idle ones are reused once there are `most_idle`."""
 
-    def __init__(self, capacity: int, most_idle: int, held: Callable[[], set[int]]) -> None:
-        self.capacity, self._most_idle, self._held = capacity, most_idle, held
+    def __init__(self, budget: Budget, held: Callable[[], set[int]]) -> None:
+        (self.store, self.capacity, self._most_idle), self._held = budget, held
         self._used = 0  # pages from here on have never been
         self._free: list[int] = []
         self._contents: OrderedDict[int, _Content] = OrderedDict()  # the least recently used first
@@ -44,9 +45,15 @@ class PagePool:
         return True
 
     def note(self, page: int, prefix: bytes, ids: list[int]) -> None:
-        """`page` now starts with the keys and values of `ids`, which come after `prefix`."""
+        """`page` now starts with what is kept of `ids`, which come after `prefix`."""
         self._contents[page] = _Content(prefix, ids)
         self._following.setdefault(prefix, set()).add(page)
+
+    def forget(self, page: int) -> None:
+        if content := self._contents.pop(page, None):
+            self._following.get(content.prefix, set()).discard(page)
+            if not self._following.get(content.prefix):
+                self._following.pop(content.prefix, None)
 
     def touch(self, table: Sequence[int]) -> None:
         """A page is of no use without those before it, so they are kept longer."""
@@ -55,7 +62,7 @@ class PagePool:
                 self._contents.move_to_end(page)
 
     def best_after(self, prefix: bytes, ids: list[int]) -> tuple[int, int]:
-        """How many of `ids` some page after `prefix` starts with, and that page."""
+        """How many of `ids` some page after `prefix` starts with, and that page. A state has no others."""
         found = [(0, -1)]
         for page in self._following.get(prefix, ()):
             if (
@@ -64,19 +71,9 @@ class PagePool:
                 and content.ids[:1] == ids[:1]
             ):
                 differences = (at for at, pair in enumerate(zip(content.ids, ids)) if pair[0] != pair[1])
-                found.append((next(differences, min(len(content.ids), len(ids))), page))
+                count = next(differences, min(len(content.ids), len(ids)))
+                found += [(count, page)] if count == len(content.ids) or not self.store.is_state else []
         return max(found)
-
-    def whole_pages(self, prefix: bytes, ids: list[int]) -> tuple[list[int], bytes]:
-        """The pages that hold the start of `ids`, and the name of that start."""
-        table = []
-        for start in range(0, len(ids), PAGE):
-            count, page = self.best_after(prefix, ids[start : start + PAGE])
-            if count < PAGE:
-                break
-            table.append(page)
-            prefix = prefix_after(prefix, ids[start : start + PAGE])
-        return table, prefix
 
     def _sweep(self, missing: int) -> None:
         held = self._held()
@@ -88,10 +85,7 @@ class PagePool:
         surplus = min(max(short, 0), max(len(idle) - self._most_idle, 0))
         fresh = min(max(short - surplus, 0), self.capacity - self._used)
         for page in idle[: max(surplus, missing - len(free) - fresh)]:
-            prefix = self._contents.pop(page).prefix
-            self._following.get(prefix, set()).discard(page)
-            if not self._following.get(prefix):
-                self._following.pop(prefix, None)
+            self.forget(page)
             free.append(page)
         self._used += fresh
         self._free = [*reversed(range(self._used - fresh, self._used)), *free]

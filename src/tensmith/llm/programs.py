@@ -11,10 +11,8 @@ from tensmith.api.model import Model
 from tensmith.api.options import Options, checked_options
 from tensmith.api.targets import opener_on
 from tensmith.base.os import return_freed_memory
-from tensmith.llm.adapters import Adapted
 from tensmith.llm.checkpoint import Checkpoint
-from tensmith.llm.steps import cache_names
-from tensmith.llm.tensor_files import Tensors
+from tensmith.llm.stores import cache_arrays
 
 if TYPE_CHECKING:
     from tensmith.compiler.observer import Observer
@@ -32,9 +30,9 @@ class Variant:
     target: str = field(default="host", repr=False)
     device: str | None = field(default=None, repr=False)
 
-    @property
-    def cache_dtype(self) -> str:
-        return "float32" if (self.weights, self.precision) == ("native", "exact") else "float16"
+    def cache_dtype(self, checkpoint: Checkpoint) -> str:
+        is_exact = (self.weights, self.precision) == ("native", "exact") and not checkpoint.is_quantised
+        return "float32" if is_exact else "float16"
 
 
 def open_program(
@@ -65,10 +63,10 @@ def warn_of_loss() -> None:
 
 
 def _identity(checkpoint: Checkpoint, digest: str, variant: Variant) -> tuple[str, Options]:
-    donated = cache_names(checkpoint.settings.layers)
+    donated = [each.name for each in cache_arrays(checkpoint.settings, "", variant.rank, variant.workers)]
     options = checked_options(None, variant.target, variant.precision, donate=donated, device=variant.device)
-    # The digest finds changes, but could be matched on purpose: the folder keeps strangers' models apart.
-    return f"{checkpoint.folder.resolve()} {checkpoint.adapter_folder} {digest} {variant}", options
+    # The digest finds changes, but could be matched on purpose: the path keeps strangers' models apart.
+    return f"{checkpoint.path.resolve()} {checkpoint.adapter_folder} {digest} {variant}", options
 
 
 def _build(
@@ -76,15 +74,15 @@ def _build(
 ) -> None:
     from tensmith.lang.models import write_model
     from tensmith.llm.architectures.decoder import Decoder
+    from tensmith.llm.coded import Repacker
     from tensmith.llm.matrices import open_quantiser
     from tensmith.llm.paging import Paging
 
     architecture = importlib.import_module(f"tensmith.llm.architectures.{checkpoint.settings.program}")
-    files, prefix = checkpoint.files, architecture.PREFIX
-    tensors = Adapted(files, prefix, checkpoint.adapter) if checkpoint.adapter else Tensors(files, prefix)
-    with open_quantiser(variant.weights) as quantiser:
+    with open_quantiser(variant.weights) as quantiser, Repacker() as repack:
+        tensors, dtype = checkpoint.tensors(architecture.PREFIX, repack), variant.cache_dtype(checkpoint)
         decoder = Decoder(
-            checkpoint.settings, tensors, quantiser, variant.cache_dtype, variant.rank, variant.workers
+            checkpoint.settings, tensors, quantiser, repack, dtype, variant.rank, variant.workers
         )
         function = decoder.function(architecture.logits(decoder))
     write_model(function, options, file, Paging(tensors, observer))

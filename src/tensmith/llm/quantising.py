@@ -9,10 +9,10 @@ from tensmith import lang
 from tensmith.api.compiling import compile
 from tensmith.base.resources import Closeable
 from tensmith.lang.expressions import Expr
+from tensmith.llm.sharding import BLOCK
 
 Vector: TypeAlias = NDArray[np.float32]
 
-BLOCK = 32
 SAMPLED_ROWS = 1024
 MOST_EQUALISING = 64
 CHUNK_ELEMENTS = 1 << 18  # of a matrix, widened at a time

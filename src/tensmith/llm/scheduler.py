@@ -12,6 +12,7 @@ from tensmith.base.errors import ClosedError
 from tensmith.llm.backends import Backend
 from tensmith.llm.batches import Batcher, Sequence
 from tensmith.llm.steps import Chunk
+from tensmith.llm.stores import Budget
 
 _LINGERING, _LONGEST_LINGER = 0.5, 0.02  # a share of the last step's time, and seconds
 _PATIENCE_SECONDS = 0.2  # with a stream that holds pages and is not being read
@@ -19,9 +20,9 @@ _POLL_SECONDS = 0.005  # for pages, since a stream that ends wakes nobody
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, capacity: int, most_idle: int, longest_short: int) -> None:
+    def __init__(self, backend: Backend, budgets: list[Budget], longest_short: int) -> None:
         self._backend, self._longest_short = backend, longest_short
-        self._batcher = Batcher(backend, capacity, most_idle, longest_short)
+        self._batcher = Batcher(backend, budgets, longest_short)
         self._lock = threading.RLock()
         self._stepped, self._asked = threading.Condition(self._lock), threading.Condition(self._lock)
         self._asking: set[Sequence] = set()
@@ -43,9 +44,7 @@ class Scheduler:
 
     def held_pages(self) -> int:
         with self._lock:
-            return len(
-                {page for each in self._batcher.sequences if not each.has_ended for page in each.table}
-            )
+            return self._batcher.held_pages()
 
     def result(self, sequence: Sequence) -> Any:
         """Its next logits, or a list of ids that the back end has added to it, or None if it has ended."""
@@ -98,7 +97,7 @@ class Scheduler:
     def _make_room(self, is_stuck: bool) -> None:
         """Streams that are not being read give up their pages. This thread's own cannot be while it waits."""
         me, now = threading.get_ident(), time.monotonic()
-        holders = [each for each in self._batcher.sequences if each.table and each not in self._asking]
+        holders = [each for each in self._batcher.sequences if each.tables and each not in self._asking]
         unread = [
             each
             for each in holders
@@ -133,7 +132,7 @@ class Scheduler:
         end = min(request.end, known + self._backend.longest_burst)
         end = end if sequence.is_long else min(end, self._longest_short + 1)
         with self._lock:
-            if self._asking != {sequence} or not self._batcher.pool.grow(sequence.table, end - 1):
+            if self._asking != {sequence} or not self._batcher.grow(sequence, end - 1):
                 return False
         chosen = self._backend.burst(chunk, sequence.ids, replace(request, end=end))
         with self._lock:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from tensmith.base.errors import InputError
 from tensmith.llm.architectures.settings import Settings
 
+BLOCK = 32  # weights that are quantised together
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -19,6 +21,7 @@ class Shard:
     mlp: range
     vocabulary: range
     expert_mlp: range
+    recurrent: range  # of `Recurrence.heads`
 
 
 def require_enough_to_share(settings: Settings, workers: int) -> None:
@@ -26,6 +29,7 @@ def require_enough_to_share(settings: Settings, workers: int) -> None:
         "attention heads": settings.heads,
         "MLP units": min(settings.mlp_width, _expert_width(settings)),
         "tokens": settings.vocabulary,
+        "recurrent heads": _recurrent_heads(settings),
     }
     for what, count in counts.items():
         if count < workers:
@@ -34,14 +38,15 @@ def require_enough_to_share(settings: Settings, workers: int) -> None:
             )
 
 
-def shards(settings: Settings, workers: int, block: int) -> list[Shard]:
-    """The MLP and the vocabulary are cut at multiples of `block`, if that leaves each worker some."""
+def shards(settings: Settings, workers: int) -> list[Shard]:
+    """The MLP and the vocabulary are cut at multiples of `BLOCK`, if that leaves each worker some."""
     sharing = settings.heads // settings.groups
     parts = zip(
         _split(settings.heads, workers, 1),
-        _split(settings.mlp_width, workers, block),
-        _split(settings.vocabulary, workers, block),
-        _split(_expert_width(settings), workers, block),
+        _split(settings.mlp_width, workers, BLOCK),
+        _split(settings.vocabulary, workers, BLOCK),
+        _split(_expert_width(settings), workers, BLOCK),
+        _split(_recurrent_heads(settings), workers, BLOCK),
     )
     found = []
     for rank, (heads, *others) in enumerate(parts):
@@ -53,6 +58,10 @@ def shards(settings: Settings, workers: int, block: int) -> list[Shard]:
 
 def _expert_width(settings: Settings) -> int:
     return settings.experts.width if settings.experts else settings.mlp_width
+
+
+def _recurrent_heads(settings: Settings) -> int:
+    return (settings.recurrence or settings).heads
 
 
 def _split(total: int, parts: int, block: int) -> list[range]:

@@ -3,22 +3,25 @@
 import json
 import mmap
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith.base.dtypes import bfloat16, float16, float32
+from tensmith.base.dtypes import DType, bfloat16, float16, float32, uint8
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.base.os import drop_pages
 from tensmith.llm.config import CONFIG, read_json
 
+if TYPE_CHECKING:
+    from tensmith.llm.coded import Stored
+
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_DTYPES = {"F32": float32, "F16": float16, "BF16": bfloat16}
+FLOAT_TYPES = {"F32": float32, "F16": float16, "BF16": bfloat16}
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -45,13 +48,27 @@ def files_in_index(index: Path) -> list[str]:
     return names
 
 
-def no_weights(place: str, files: Iterable[str]) -> TensmithError:
+def no_weights(place: str, files: Sequence[str]) -> TensmithError:
     if pickles := sorted(file for file in files if file.endswith(_PICKLES) and "training_args" not in file):
         return UnsupportedError(
             f"'{place}' has its weights only as a pickle ({pickles[0]}), and loading one can run any code: "
             "convert it to safetensors"
         )
     return ModelError(f"'{place}' has neither {SINGLE} nor {INDEX}")
+
+
+class TensorSource(Protocol):
+    """As `Tensors`. A quantised tensor comes as a matrix of its last axis."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, *shape: int, stored: str | None = None) -> "Stored": ...
+
+    def read_bytes(self, name: str, *shape: int) -> NDArray[np.uint8]: ...
+
+    def drop_pages(self) -> None: ...
+
+    def unread(self) -> dict[str, str]: ...
 
 
 class _Entry(NamedTuple):
@@ -82,13 +99,18 @@ class Tensors:
 
     def read(self, name: str, *shape: int, stored: str | None = None) -> NDArray[Any]:
         """A tensor that is tied to another may be `stored` under that one's name."""
-        name = stored or name
+        return self._typed(stored or name, shape, FLOAT_TYPES)
+
+    def read_bytes(self, name: str, *shape: int) -> NDArray[np.uint8]:
+        return self._typed(name, shape, {"U8": uint8})
+
+    def _typed(self, name: str, shape: tuple[int, ...], types: dict[str, DType]) -> NDArray[Any]:
         if (entry := self._entries.get(name)) is None:
             usual = name if name.startswith("lm_head.") else self._prefix + name
             raise ModelError(f"the checkpoint has no tensor {usual!r}")
-        if entry.dtype not in _DTYPES:
+        if entry.dtype not in types:
             raise UnsupportedError(
-                f"the tensor {entry.name!r} is stored as {entry.dtype}, and only {', '.join(_DTYPES)} are "
+                f"the tensor {entry.name!r} is stored as {entry.dtype}, and only {', '.join(types)} are "
                 "supported: load the original of a quantised checkpoint"
             )
         if entry.shape != shape:
@@ -97,7 +119,7 @@ class Tensors:
             )
         self._read.add(name)
         self.drop_pages()
-        return entry.data.view(_DTYPES[entry.dtype].numpy).reshape(shape)
+        return entry.data.view(types[entry.dtype].numpy).reshape(shape)
 
     def drop_pages(self) -> None:
         """Take the pages that have been read out of this process. Views stay valid, and read them again."""

@@ -8,6 +8,7 @@ from typing import Any
 from tensmith.base.errors import InputError, TensmithError, UnsupportedError
 from tensmith.llm.detokenizing import Detokenizer
 from tensmith.llm.engine import Engine
+from tensmith.llm.extras import require_extra
 from tensmith.llm.grammars import Constrained, Grammars, json_rule
 from tensmith.llm.logprobs import Recording
 from tensmith.llm.options import CheckedOptions, Options, checked_options
@@ -17,7 +18,7 @@ from tensmith.llm.replies.parsers import Calling
 from tensmith.llm.replies.tools import Findings, Tools
 from tensmith.llm.sampling import Chooser
 from tensmith.llm.streams import Stream
-from tensmith.llm.text_format import TextFormat, require_extra
+from tensmith.llm.text_format import TextFormat
 
 
 class TextEngine:

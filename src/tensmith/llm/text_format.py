@@ -1,6 +1,5 @@
 """Reads a checkpoint's tokenizer and chat templates, and makes prompts with them."""
 
-import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from tensmith.base.errors import ContextLengthError, InputError, ModelError, TensmithError, UnsupportedError
 from tensmith.llm.config import read_json
 from tensmith.llm.control_tokens import FENCE, ControlTokens
+from tensmith.llm.extras import require_extra
+from tensmith.llm.gguf.names import is_gguf, open_gguf
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -17,19 +18,16 @@ _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endofte
 _SLICE_CHARACTERS, _TOKENS_OF_A_CUT = 1 << 15, 64  # more than cutting a word in two can add
 
 
-def require_extra(packages: tuple[str, ...] = ("tokenizers", "jinja2"), extra: str = "llm") -> None:
-    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
-        job = "working with text" if extra == "llm" else extra
-        raise UnsupportedError(
-            f'{job} needs {" and ".join(missing)}: in a clone of Tensmith, run pip install ".[{extra}]"'
-        )
+def end_ids(path: Path) -> frozenset[int]:
+    """Every token that a GGUF file, or either configuration, says ends a text."""
+    if is_gguf(path):
+        file = open_gguf(path)
+        from tensmith.llm.gguf.tokens import read_end_ids
 
-
-def end_ids(folder: Path) -> frozenset[int]:
-    """Every token that either configuration says ends a text."""
+        return read_end_ids(file)
     found: set[int] = set()
     for name in ("config.json", "generation_config.json"):
-        value = _read_if_present(folder / name).get("eos_token_id")
+        value = _read_if_present(path / name).get("eos_token_id")
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if not all(type(each) is int for each in ids):
             raise ModelError(f"eos_token_id in {name} must be an integer or a list of them, not {value!r}")
@@ -51,18 +49,11 @@ def refuse_if_far_too_long(tokenizer: "Tokenizer", text: str, most_tokens: int) 
 class TextFormat:
     most_tokens: int | None = None  # if it is set, a text with far more is refused early
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, path: Path) -> None:
         require_extra()
         try:
-            config = _read_config(folder)
-            self._special_tokens = {
-                name: _content(token)
-                for name, token in config.items()
-                if name.endswith("_token") and isinstance(token, str | dict)
-            }
-            self.templates = _read_templates(folder, config)
-            self.tokenizer = _read_tokenizer(folder, config)
-            _add_missing_tokens(self.tokenizer, config, list(self._special_tokens.values()))
+            self.tokenizer, config, self.templates = (_read_gguf if is_gguf(path) else _read_folder)(path)
+            self._special_tokens = _special_tokens(config)
             self.escapes = bool(config.get("sanitize_control_tokens"))  # whether messages are kept as text
             self._controls = ControlTokens(
                 self.tokenizer, self.templates.values(), config.get("chat_control_tokens")
@@ -71,7 +62,7 @@ class TextFormat:
             raise
         except Exception as error:  # `tokenizers` raises the base class itself
             reason = f"{type(error).__name__}: {error}".removeprefix("Exception: ")
-            raise ModelError(f"the tokenizer's files in '{folder}' are malformed: {reason}") from error
+            raise ModelError(f"the tokenizer's files in '{path}' are malformed: {reason}") from error
 
     @property
     def has_template(self) -> bool:
@@ -125,6 +116,29 @@ class TextFormat:
             raise
         except Exception as error:
             raise InputError(f"the tokenizer cannot encode the prompt: {error}") from error
+
+
+def _read_gguf(path: Path) -> tuple["Tokenizer", dict[str, Any], dict[str, str]]:
+    file = open_gguf(path)
+    from tensmith.llm.gguf.tokenizer import read_tokenizer
+
+    tokenizer, config = read_tokenizer(file)
+    return tokenizer, config, _read_templates(path, config)
+
+
+def _read_folder(folder: Path) -> tuple["Tokenizer", dict[str, Any], dict[str, str]]:
+    config = _read_config(folder)
+    templates, tokenizer = _read_templates(folder, config), _read_tokenizer(folder, config)
+    _add_missing_tokens(tokenizer, config, list(_special_tokens(config).values()))
+    return tokenizer, config, templates
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    return {
+        name: _content(token)
+        for name, token in config.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
 
 
 def _read_if_present(file: Path) -> dict[str, Any]:

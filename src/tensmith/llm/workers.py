@@ -20,6 +20,7 @@ from tensmith.llm.backends import Backend, DecodeRequest
 from tensmith.llm.checkpoint import Checkpoint
 from tensmith.llm.programs import Variant, open_program, warn_of_loss, was_lost
 from tensmith.llm.steps import Chunk, KeyValueCache
+from tensmith.llm.stores import Budget
 
 # A round trip costs about a hundredth of this, and text still seems to flow.
 _BURST_SECONDS = 0.05
@@ -37,14 +38,14 @@ class OnWorkers(Backend):
         workers: int | Group,
         threads: int | None,
         watch: Watch,
-        capacity: int,
+        budgets: list[Budget],
     ) -> None:
         with ExitStack() as stack:
             if isinstance(workers, int):
                 workers = stack.enter_context(ProcessSession(workers, threads=threads))
             self._group = workers
             opener = workers.call(
-                _Opener, checkpoint.folder.absolute(), checkpoint.adapter_folder, variant, threads
+                _Opener, checkpoint.path.absolute(), checkpoint.adapter_folder, variant, threads
             )
             self._model = workers.call(_Opener.open, opener, compiles=False)
             stack.callback(self._model.free)
@@ -55,7 +56,7 @@ class OnWorkers(Backend):
                     self._outcomes(opener)
                 if any(self._each(_Opener.was_lost, opener)):  # one shard may have pushed another out
                     warn_of_loss()
-            self._cache = workers.call(KeyValueCache, self._model, capacity)
+            self._cache = workers.call(KeyValueCache, self._model, budgets)
             stack.callback(self._cache.free)
             workers.sync()
             self._owned = stack.pop_all()
@@ -66,8 +67,8 @@ class OnWorkers(Backend):
     def run(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         return self._group.call(KeyValueCache.run, self._cache, chunks).numpy()
 
-    def copy(self, source: int, target: int) -> None:
-        self._group.call(KeyValueCache.copy, self._cache, source, target)
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        self._group.call(KeyValueCache.copy, self._cache, sources, targets)
 
     def burst(self, chunk: Chunk, history: list[int], request: DecodeRequest) -> list[int]:
         ids: list[int] | TensmithError = self._group.call(
@@ -113,7 +114,7 @@ def _refuse_to_compile() -> NoReturn:
 class _Opener:
     """Opens a worker's shard in two steps, so that the controller knows if it must wait for a compile."""
 
-    def __init__(self, folder: Path, adapter: Path | None, variant: Variant, threads: int | None) -> None:
+    def __init__(self, path: Path, adapter: Path | None, variant: Variant, threads: int | None) -> None:
         worker = current_worker()
         self._variant = replace(variant, rank=worker.rank, workers=worker.size)
         self._threads = threads or worker.threads
@@ -121,7 +122,7 @@ class _Opener:
         self._model: Model | None = None
         self._digest = ""
         try:
-            self._checkpoint = Checkpoint(folder, adapter)
+            self._checkpoint = Checkpoint(path, adapter)
             self._digest = self._checkpoint.digest()
         except TensmithError as error:
             self._error = _detached(error)

@@ -8,7 +8,6 @@ from tensmith.ir.expr.formula import Tensor
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph.node import Node, require
 from tensmith.ir.graph.types import TensorType
-from tensmith.ops.linear import coding_of
 from tensmith.ops.routine import Loops, routine
 
 EXPERT_GRANULE = 32  # each expert has a multiple of this many outputs, so that no panel holds two experts
@@ -30,9 +29,3 @@ def expert_linear(kernel: Loops, node: Node) -> None:
     After the weight's parts comes each row's expert, which must be in range and in ascending order.
     """
     raise UnsupportedError(f"{kernel.target.name} has no kernel for a mixture of experts")
-
-
-def by_expert(x: Node, chosen: Node, *parts: Node, experts: int, bits: int | None) -> Node:
-    """`parts` are floats, or else codes and scales."""
-    coding = None if bits is None else coding_of(parts[0], parts[1], None, bits, rounds=True)
-    return expert_linear(x, *parts, chosen, experts=experts, coding=coding, in_order=True)

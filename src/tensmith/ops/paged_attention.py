@@ -25,7 +25,7 @@ from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.types import TensorType
 from tensmith.ir.loop.builder import Array, Builder
-from tensmith.ir.schedule.lanes import across_lanes, vector_loop
+from tensmith.ir.schedule.lanes import SCALAR, across_lanes, vector_loop
 from tensmith.ops.routine import Loops, routine
 from tensmith.runtime.pages import PAGE, SEGMENT, TILE_TOKENS, Tile
 
@@ -87,19 +87,24 @@ def attend_to_pages(kernel: Loops, node: Node) -> None:
     _Attention(kernel, node).emit()
 
 
-def _merged_type(states: Tensor, spans: Tensor, tokens: Tensor, *, width: int) -> TensorType:
+def _merged_type(states: Tensor, spans: Tensor, tokens: Tensor, *sinks: Tensor, width: int) -> TensorType:
     return TensorType(float32, (tokens.shape[0], states.shape[1] * width))
 
 
 @routine(_merged_type)
 def merge_states(kernel: Loops, node: Node) -> None:
-    """Token `t` has the states from `spans[t]` up to `spans[t + 1]`. The last operand has a row for each."""
-    b, (states, spans, _), width = kernel.b, node.inputs, node.attributes["width"]
+    """Token `t` has the states from `spans[t]` up to `spans[t + 1]`. The third operand has a row for each.
+
+    A fourth gives each head a sink: the logit of one more key, whose value is zero.
+    """
+    b, (states, spans, _, *sinks), width = kernel.b, node.inputs, node.attributes["width"]
     heads, pitch = states.shape[1:]
     state = _State(b, kernel.scratch(float32, pitch), width)
     with kernel.task_loop(node.shape[0] * heads) as task:
         token, head = unflatten(task, (node.shape[0], heads))
         state.clear()
+        if sinks:
+            state.sums[state.total], state.sums[state.peak] = 1, kernel.read(sinks[0], (head,), SCALAR)
         first, end = (b.index(kernel.array(spans)[token + n], "edge") for n in (0, 1))
         with b.loop(end, "state", begin=first) as number:
             state.merge(_State(b, kernel.array(states).shifted((number * heads + head) * pitch), width))

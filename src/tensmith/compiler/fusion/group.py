@@ -9,6 +9,7 @@ from tensmith.ir.expr.scalar import Primitive
 from tensmith.ir.expr.size import Operation, Size, Variable, factors, leaves, lift, substitute
 from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lowering import bind_axes
+from tensmith.ops.delta_rule import apply_to_pages
 from tensmith.ops.movement import reshape, transpose
 from tensmith.ops.overwriting import overwrite
 from tensmith.ops.paged_attention import write_pages
@@ -49,7 +50,7 @@ class Group:
 
 def is_update(node: Node) -> bool:
     """Whether `node` is its first operand, but for as many elements as its second has."""
-    return node.op in (overwrite, update_rows, write_pages)
+    return node.op in (overwrite, update_rows, write_pages, apply_to_pages)
 
 
 def is_product(node: Node) -> bool:

@@ -3,6 +3,7 @@
 from tensmith.compiler.fusion.group import Group, is_view
 from tensmith.ir.expr.size import Size, minimum
 from tensmith.ir.graph.node import Node
+from tensmith.ops.experts import expert_linear
 
 
 def unread_bytes(group: Group, operand: Node) -> Size:
@@ -14,6 +15,8 @@ def _reached(group: Group, operand: Node) -> Size:
     if group.product and operand in group.product.inputs:
         return operand.size
     reads: Size = 0
+    if (root := group.root).op is expert_linear and operand.shape[:1] == root.inputs[1].shape[:1]:
+        return minimum(operand.size, operand.size // root.attributes["experts"] * root.shape[0])
     for node in group.nodes:
         if operand in node.inputs:
             formula = node.formula

@@ -3,27 +3,35 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from tensmith.llm.architectures import readers
+from tensmith.llm.architectures.readers import gemma, gpt, lfm, llama, qwen
 from tensmith.llm.architectures.settings import Settings
 from tensmith.llm.config import CONFIG, Config, read_json
 
 _READERS: dict[str, Callable[[Config], Settings]] = {
-    "gemma2": readers.gemma2,
-    "gemma3": readers.gemma3,
-    "gemma3_text": readers.gemma3,
-    "gpt2": readers.gpt2,
-    "gpt_neox": readers.gpt_neox,
-    "granite": readers.granite,
-    "llama": readers.llama,
-    "ministral": readers.mistral,
-    "mistral": readers.mistral,
-    "mixtral": readers.mixtral,
-    "olmo2": readers.olmo2,
-    "phi3": readers.phi3,
-    "qwen2": readers.qwen2,
-    "qwen3": readers.qwen3,
-    "qwen3_moe": readers.qwen3_moe,
-    "smollm3": readers.smollm3,
+    "gemma2": gemma.gemma2,
+    "gemma3": gemma.gemma3,
+    "gemma3_text": gemma.gemma3,
+    "gemma4": gemma.gemma4,
+    "gemma4_text": gemma.gemma4,
+    "gpt2": gpt.gpt2,
+    "gpt_neox": gpt.gpt_neox,
+    "gpt_oss": gpt.gpt_oss,
+    "granite": llama.granite,
+    "lfm2": lfm.lfm2,
+    "llama": llama.llama,
+    "ministral": llama.mistral,
+    "mistral": llama.mistral,
+    "mixtral": llama.mixtral,
+    "olmo2": llama.olmo2,
+    "phi3": llama.phi3,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "qwen3_5": qwen.qwen3_5,
+    "qwen3_5_moe": qwen.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen.qwen3_5_moe,
+    "qwen3_5_text": qwen.qwen3_5,
+    "qwen3_moe": qwen.qwen3_moe,
+    "smollm3": llama.smollm3,
 }
 
 # What variants of these architectures add, and the values that change nothing. A reader may implement some.
@@ -54,14 +62,19 @@ _NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
 
 
 def read_settings(folder: Path) -> Settings:
-    config = Config(read_json(folder / CONFIG))
+    return settings_of(Config(read_json(folder / CONFIG)))
+
+
+def settings_of(config: Config) -> Settings:
     reader: Callable[[Config], Settings] = config.choice("model_type", None, _READERS)
     _require_language_model(config)
+    is_mxfp4 = reader is gpt.gpt_oss and config.section("quantization_config").get("quant_method") == "mxfp4"
     for key in ("quantization_config", "quantization", "compression_config"):
-        if config.get(key):
+        if config.get(key) and not is_mxfp4:
             raise config.unsupported(key, "load the original checkpoint, with weights int8 or int4")
-    if config.get("model_type") == "gemma3":  # which also has a model of images
-        config = config.section("text_config")
+    if f"{config.get('model_type')}_text" in _READERS:  # it also has a model of images
+        tying = {key: config.values[key] for key in ["tie_word_embeddings"] if key in config.values}
+        config = config.section("text_config").with_defaults(**tying)
     settings = reader(config)
     for key, harmless in _NOT_IMPLEMENTED.items():
         if key not in config.asked:
@@ -76,5 +89,5 @@ def _require_language_model(config: Config) -> None:
         raise config.malformed("architectures", "a list")
     endings = ("forcausallm", "lmheadmodel", "doubleheadsmodel", "forconditionalgeneration", "model")
     known = {name.replace("_", "") + ending for name in _READERS for ending in endings}
-    if classes and not any(str(name).lower() in known for name in classes):
+    if classes and not any(str(name).lower().replace("_", "") in known for name in classes):
         raise config.unsupported("architectures", f"it is not {config.get('model_type')}'s language model")

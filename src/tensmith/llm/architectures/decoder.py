@@ -10,25 +10,28 @@ import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensmith import lang
 from tensmith.base.errors import UnsupportedError
+from tensmith.ir.expr.size import Size
+from tensmith.ir.graph.types import TensorType
 from tensmith.lang.expressions import Expr
+from tensmith.llm.architectures.batch import Batch
 from tensmith.llm.architectures.rope import Rope
 from tensmith.llm.architectures.settings import Settings
+from tensmith.llm.coded import Coded, Repacker, Stored, form_of, joined
 from tensmith.llm.matrices import Matrix
-from tensmith.llm.quantising import BLOCK, Quantiser
+from tensmith.llm.quantising import Quantiser
 from tensmith.llm.sharding import shards
-from tensmith.llm.steps import cache_names
-from tensmith.llm.tensor_files import Tensors
+from tensmith.llm.stores import cache_arrays
+from tensmith.llm.tensor_files import TensorSource
 from tensmith.ops.activation import tanh_gelu
-from tensmith.ops.paged_attention import attend_to_pages, merge_states, write_pages
-from tensmith.runtime.pages import PAGE, Tile
 
+Scale: TypeAlias = NDArray[np.float32] | None  # of the norm before a product, which guides its quantising
 Finish: TypeAlias = Callable[[Expr], Expr]  # what happens to a layer's result before it joins the residual
 
 # What old checkpoints saved, though it is no weight.
@@ -44,64 +47,70 @@ _ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
 
 @dataclass(frozen=True)
 class Dense:
-    """A whole layer as it is stored, whose weight is `[outputs, inputs]`."""
+    """A whole layer as it is stored. It is indexed by its outputs."""
 
-    weight: NDArray[Any]
+    weight: Stored
     bias: NDArray[Any] | None = None
 
+    def __getitem__(self, outputs: slice | NDArray[Any]) -> Dense:
+        return Dense(self.weight[outputs], None if self.bias is None else self.bias[outputs])
+
     def outputs(self, part: range, each: int = 1) -> Dense:
-        kept = slice(part.start * each, part.stop * each)
-        return Dense(self.weight[kept], None if self.bias is None else self.bias[kept])
+        return self[part.start * each : part.stop * each]
+
+
+class Own(NamedTuple):
+    """This worker's columns of what attention or an MLP's first layer gave."""
+
+    values: Expr
+    columns: range
 
 
 class Decoder:
-    """Builds one worker's function. With several workers, each holds the whole residual stream."""
+    """Builds one worker's function. With several workers, each holds the whole residual stream.
+
+    `layer` counts the layers that have `mixed` their tokens. `settings` and `shard` have its heads.
+    """
 
     def __init__(
         self,
         settings: Settings,
-        tensors: Tensors,
+        tensors: TensorSource,
         quantiser: Quantiser | None,
+        repack: Repacker,
         cache_dtype: str,
         rank: int,
         workers: int,
     ) -> None:
-        self.settings, self.tensors, self._quantiser = settings, tensors, quantiser
-        self._shards = shards(settings, workers, BLOCK)
-        self.shard = self._shards[rank]
-        shapes = {
-            "ids": ("tokens",),
-            "positions": ("tokens",),  # in their sequences
-            "is_long": ("tokens",),  # as in `Chunk`
-            "slots": ("tokens",),  # where their keys and values go
-            "wanted": ("rows",),  # the tokens whose logits are
-            # As `ops.paged_attention` takes them.
-            "pages": ("listed",),
-            "tiles": ("tiles", len(Tile)),
-            "states": ("states", 0),
-            "spans": ("edges",),
-        }
-        self._inputs = {name: lang.var(name, shape, "int64") for name, shape in shapes.items()}
-        self._ids, self.positions = self._inputs["ids"], self._inputs["positions"]
-        self._tokens, self._wanted = self._ids.shape[0], self._inputs["wanted"].shape[0]
-        shape = ("capacity", len(self.shard.groups), 2, PAGE * settings.head_width)
-        self._caches = [lang.var(name, shape, cache_dtype) for name in cache_names(settings.layers)]
-        self._updated: list[Expr] = []
-        self._rotations: dict[Rope, tuple[Expr, Expr]] = {}
+        self.tensors, self._quantiser, self.repack = tensors, quantiser, repack
+        self.layer, self.settings = 0, settings.at(0)
+        self.shard = shards(self.settings, workers)[rank]
+        self.batch = Batch(settings, cache_arrays(settings, cache_dtype, rank, workers))
         self.activate = _ACTIVATIONS[settings.activation]
+        self._rotations: dict[Rope, tuple[Expr, Expr]] = {}
+        self._passed_over: tuple[str, ...] = ()
 
     def function(self, logits: Expr) -> Expr:
         self._refuse_unread()
-        return lang.function([*self._inputs.values(), *self._caches], (logits, *self._updated), name="decode")
+        return self.batch.function(logits)
+
+    def pass_over(self, *prefixes: str) -> None:
+        """Of tensors that a checkpoint may have, though they are not used."""
+        self._passed_over += prefixes
 
     def vector(self, name: str, size: int | None = None) -> NDArray[np.float32]:
         return self.tensors.read(name, size or self.settings.width).astype(np.float32)
+
+    def stack(self, name: str, *shape: int) -> Stored:
+        """As a matrix of its last axis."""
+        whole = self.tensors.read(name, *shape)
+        return whole if isinstance(whole, Coded) else whole.reshape(-1, shape[-1])
 
     def dense(self, name: str, outputs: int, inputs: int) -> Dense:
         bias = self.vector(f"{name}.bias", outputs) if name.endswith(self.settings.biased) else None
         return Dense(self.tensors.read(f"{name}.weight", outputs, inputs), bias)
 
-    def projections(self, parent: str, outputs: Mapping[str, int], fused: str) -> list[Dense]:
+    def projections(self, parent: str, outputs: Mapping[str, int], fused: str = "") -> list[Dense]:
         """Layers that read the same input, and that some architectures store end to end as `fused`."""
         if not self.settings.fused:
             return [
@@ -111,10 +120,25 @@ class Decoder:
         ends = itertools.accumulate(outputs.values(), initial=0)
         return [whole.outputs(range(*pair)) for pair in itertools.pairwise(ends)]
 
-    def matrix(self, stored: NDArray[Any], scale: NDArray[np.float32] | None = None) -> Matrix:
-        """`scale` is that of the norm before it, and may lack columns of padding."""
+    def qkv(self, parent: str) -> list[Dense]:
+        queries, keys = (self.settings.head_width * n for n in (self.settings.heads, self.settings.groups))
+        return self.projections(parent, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, "qkv_proj")
+
+    def matrix(self, stored: Stored, scale: Scale = None) -> Matrix:
+        """`scale` may lack columns of padding."""
         gain = None if scale is None else np.pad(scale, (0, stored.shape[1] - len(scale)))
         return Matrix(stored, self._quantiser, gain)
+
+    def scale(self, norm: str, size: int | None = None) -> NDArray[np.float32]:
+        return self.vector(f"{norm}.weight", size) + np.float32(self.settings.norm_offset)
+
+    def normed(self, x: Expr, name: str | None) -> tuple[Expr, NDArray[np.float32]]:
+        """An RMS norm, and its scale, which is 1 if it has no name."""
+        scale = np.ones(x.shape[-1], np.float32) if name is None else self.scale(name, x.shape[-1])
+        return lang.rms_norm(x, scale, epsilon=self.settings.epsilon), scale
+
+    def norm(self, x: Expr, name: str | None) -> Expr:
+        return self.normed(x, name)[0]
 
     def layer_norm(self, x: Expr, name: str) -> tuple[Expr, NDArray[np.float32]]:
         """Also gives the norm's scale."""
@@ -132,37 +156,46 @@ class Decoder:
         first = self.tensors.read(embedding, *shape, stored=names[0])
         last = self.tensors.read(head, *shape, stored=names[-1])
         output = Matrix(last[part.start : part.stop], self._quantiser, final_scale)
-        if self.settings.tied and (np.may_share_memory(first, last) or np.array_equal(first, last)):
+        if self.settings.tied and _are_equal(first, last):
             return output, output
         return Matrix(first[part.start : part.stop], self._quantiser), output
 
-    def embed(self, embedding: Matrix) -> Expr:
+    def embed(self, embedding: Matrix, factor: float | None = None) -> Expr:
+        factor = factor or self.settings.embedding_scale
         if self.shard.workers == 1:
-            return _scaled(embedding.rows(self._ids), self.settings.embedding_scale)
-        own = self._ids - self.shard.vocabulary.start
+            return _scaled(embedding.rows(self.batch.ids), factor)
+        own = self.batch.ids - self.shard.vocabulary.start
         nearest = lang.clip(own, 0, len(self.shard.vocabulary) - 1)
-        rows = _scaled(embedding.rows(nearest), self.settings.embedding_scale)
-        return lang.allreduce(lang.where((own == nearest)[:, None], rows, 0))
-
-    def heads(self, x: Expr, q: Dense, k: Dense, v: Dense, scale: NDArray[np.float32] | None) -> list[Expr]:
-        """This worker's queries, keys and values. `scale` is that of `x`'s norm."""
-        shard, width = self.shard, self.settings.head_width
-
-        def project(*parts: Dense) -> list[Expr]:
-            biases = [part.bias for part in parts if part.bias is not None]
-            joined = Dense(_joined([part.weight for part in parts]), _joined(biases) if biases else None)
-            heads = self._apply(joined, x, scale).reshape(1, self._tokens, -1, width).transpose(0, 2, 1, 3)
-            ends = itertools.accumulate((len(part.weight) // width for part in parts), initial=0)
-            return [heads[:, first:end] for first, end in itertools.pairwise(ends)]
-
-        q, k, v = (
-            q.outputs(shard.heads, width),
-            k.outputs(shard.groups, width),
-            v.outputs(shard.groups, width),
+        return lang.allreduce(
+            lang.where((own == nearest)[:, None], _scaled(embedding.rows(nearest), factor), 0)
         )
+
+    def apply(self, layer: Dense, x: Expr, scale: Scale = None, equalised: bool = True) -> Expr:
+        y = Matrix(layer.weight, self._quantiser, scale, equalised).times(x)
+        return y if layer.bias is None else y + layer.bias.astype(np.float32)
+
+    def project(self, x: Expr, scale: Scale, *layers: Dense, head_width: int | None = None) -> list[Expr]:
+        """Each layer's result, from as few products as their forms allow. With a `head_width`, as heads."""
+        results = []
+        for _, alike in itertools.groupby(layers, lambda layer: form_of(layer.weight)):
+            parts = list(alike)
+            biases = [part.bias.astype(np.float32) for part in parts if part.bias is not None]
+            whole = Dense(joined([part.weight for part in parts]), np.concatenate(biases) if biases else None)
+            y = self.apply(whole, x, scale)
+            if head_width:
+                y = y.reshape(1, x.shape[0], -1, head_width).transpose(0, 2, 1, 3)
+            ends = itertools.accumulate((len(part.weight) // (head_width or 1) for part in parts), initial=0)
+            results += [y[:, first:end] for first, end in itertools.pairwise(ends)]
+        return results
+
+    def heads(self, x: Expr, scale: Scale, q: Dense, *others: Dense) -> list[Expr]:
+        """This worker's queries, and any keys and values."""
+        shard, width = self.shard, self.settings.head_width
+        parts = [q.outputs(shard.heads, width), *(each.outputs(shard.groups, width) for each in others)]
         # The values' columns differ most in size. At 4 bits, equalising them apart is worth another kernel.
         apart = self._quantiser is not None and self._quantiser.bits == 4
-        return [*project(q, k), *project(v)] if apart else project(q, k, v)
+        groups = (parts[:2], parts[2:]) if apart else (parts,)
+        return [y for group in groups for y in self.project(x, scale, *group, head_width=width)]
 
     def norm_over_heads(self, x: Expr, scale: NDArray[np.float32]) -> Expr:
         """An RMS norm of each token's queries or keys, those on other workers included."""
@@ -174,48 +207,77 @@ class Decoder:
         inverse = 1 / lang.sqrt(squares / scale.size + self.settings.epsilon)
         return x * inverse[..., None] * scales[own.start : own.stop]
 
-    def rotate(self, x: Expr, layer: int) -> Expr:
-        if (rope := self.settings.ropes[layer]) is None:
+    def rotate(self, x: Expr) -> Expr:
+        if (rope := self.settings.ropes[self.layer]) is None:
             return x
         if rope not in self._rotations:
             frequencies = lang.const(np.array(rope.frequencies, np.float32))
             if rope.longest_short is not None:
-                is_long = self._inputs["is_long"][:, None] > 0
+                is_long = self.batch.is_long[:, None] > 0
                 frequencies = lang.where(is_long, np.array(rope.long_frequencies, np.float32), frequencies)
-            angles = self.positions.astype("float32")[None, :, None] * frequencies
+            angles = self.batch.positions.astype("float32")[None, :, None] * frequencies
             self._rotations[rope] = lang.cos(angles) * rope.amplitude, lang.sin(angles) * rope.amplitude
         return lang.rotary_embedding(x, *self._rotations[rope])
 
-    def still_wanted(self, x: Expr) -> Expr:
-        """After the last layer's attention, only the tokens whose logits are wanted stay."""
-        return x if len(self._updated) < self.settings.layers else x[self._inputs["wanted"]]
+    def keep(self, k: Expr, v: Expr) -> None:
+        self.batch.keep(self.layer, k, v)
 
-    def attend(self, x: Expr, q: Expr, k: Expr, v: Expr, output: Dense, finish: Finish | None = None) -> Expr:
-        """Add the next layer's attention to what is `still_wanted` of `x`."""
-        layer, width, heads = len(self._updated), self.settings.head_width, self.shard.heads
-        new = lang.concatenate([k, v]).astype(self._caches[layer].dtype)
-        self._updated.append(lang.apply(write_pages, self._caches[layer], new, self._inputs["slots"]))
+    def attend(self, q: Expr, sinks: NDArray[np.float32] | None = None) -> Own:
+        """A head's sink is the logit of a key whose value is zero."""
+        width, heads, sharers = self.settings.head_width, self.shard.heads, self.shard.sharers
         # Where a worker has only some of a group's query heads, idle ones make its groups equal.
-        sharers = self.shard.sharers
-        before, after = max(sharers) - sharers[0], max(sharers) - sharers[-1]
-        if before or after:
-            q = lang.pad(q, ((0, 0), (before, after), (0, 0), (0, 0)))
-        settings, where = self.settings, [self._inputs[name] for name in ("pages", "tiles", "states")]
-        form = {"scale": settings.scales[layer], "window": settings.windows[layer], "cap": settings.score_cap}
-        states = lang.apply(attend_to_pages, q[0], self._updated[-1], *where, **form)
-        y = lang.apply(merge_states, states, self._inputs["spans"], self._ids, width=width)
-        x, y = self.still_wanted(x), self.still_wanted(y)
-        inputs = range(heads.start * width, heads.stop * width)
-        return self._add(x, y[:, before * width : before * width + len(inputs)], output, inputs, finish)
+        idle = before, _ = max(sharers) - sharers[0], max(sharers) - sharers[-1]
+        if any(idle):
+            q = lang.pad(q, ((0, 0), idle, (0, 0), (0, 0)))
+        own_sinks = None if sinks is None else np.pad(sinks[heads.start : heads.stop], idle)
+        y = self.batch.attend(self.layer, q[0], own_sinks)[:, before * width : (before + len(heads)) * width]
+        return self.mixed(Own(y, range(heads.start * width, heads.stop * width)))
 
-    def expand(self, x: Expr, layer: Dense, scale: NDArray[np.float32] | None) -> Expr:
-        """This worker's units of an MLP's first layer. `scale` is that of `x`'s norm."""
+    def mixed(self, result: Own) -> Own:
+        """Ends the part of a layer in which tokens see each other."""
+        self.layer += 1
+        self.settings = self.settings.at(self.layer)
+        self.shard = shards(self.settings, self.shard.workers)[self.shard.rank]
+        return Own(self.still_wanted(result.values), result.columns)
+
+    def still_wanted(self, x: Expr) -> Expr:
+        """After the last layer has `mixed` the tokens, only those whose logits are wanted stay."""
+        is_cut = self.layer == self.settings.layers and _rows(x) != _rows(self.batch.wanted)
+        return x[self.batch.wanted] if is_cut else x
+
+    def expand(self, x: Expr, scale: Scale, layer: Dense) -> Own:
+        """An MLP's first layer."""
+        times, part = len(layer.weight) // self.settings.mlp_width, self.shard.mlp
+        units = range(part.start * times, part.stop * times)
         # Equalising gains little here, and would keep the gate from sharing the rounding of `x`.
-        return self._apply(layer.outputs(self.shard.mlp), x, scale, equalised=False)
+        return Own(self.apply(layer.outputs(units), x, scale, equalised=False), units)
 
-    def contract(self, x: Expr, hidden: Expr, layer: Dense, finish: Finish | None = None) -> Expr:
-        """Add an MLP's second layer to `x`."""
-        return self._add(x, hidden, layer, self.shard.mlp, finish)
+    def gated_mlp(
+        self,
+        x: Expr,
+        scale: Scale,
+        parent: str,
+        units: int | None = None,
+        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    ) -> tuple[Own, Dense]:
+        """Its hidden units, and its last layer."""
+        units = units or self.settings.mlp_width
+        firsts = self.projections(parent, dict.fromkeys(names[:2], units), "gate_up_proj")
+        (gate, own), (up, _) = (self.expand(x, scale, each) for each in firsts)
+        return Own(self.activate(gate) * up, own), self.dense(
+            f"{parent}.{names[2]}", self.settings.width, units
+        )
+
+    def inputs_of(self, layer: Dense, columns: range) -> Dense:
+        """This worker's term of a layer. The first worker has the bias."""
+        return Dense(layer.weight[:, columns.start : columns.stop], None if self.shard.rank else layer.bias)
+
+    def add(self, x: Expr, y: Own, layer: Dense, finish: Finish | None = None) -> Expr:
+        """`x + finish(layer(y))`. The first worker adds `x` if it can, so nothing follows the allreduce."""
+        x, part = self.still_wanted(x), self.apply(self.inputs_of(layer, y.columns), y.values)
+        if finish:
+            return x + finish(self.over_workers(part))
+        return self.over_workers(part if self.shard.rank else part + x)
 
     def logits(self, x: Expr, head: Matrix) -> Expr:
         own = _scaled(head.times(x), self.settings.logit_scale)
@@ -223,28 +285,14 @@ class Decoder:
             own = lang.tanh(own / cap) * cap
         if self.shard.workers == 1:
             return own
-        parts = [shard.vocabulary for shard in self._shards]
+        parts = [shard.vocabulary for shard in shards(self.settings, self.shard.workers)]
         if missing := max(map(len, parts)) - own.shape[1]:
             own = lang.pad(own, ((0, 0), (0, missing)))
         gathered = lang.allgather(own, len(parts))
-        whole: Expr = lang.zeros((self._wanted, self.settings.vocabulary))
+        whole: Expr = lang.zeros((x.shape[0], self.settings.vocabulary))
         for rank, part in enumerate(parts):  # plain copies, where a concatenation would test each element
             whole = lang.overwrite(whole, gathered[rank, :, : len(part)], part.start, axis=1)
         return whole
-
-    def _apply(
-        self, layer: Dense, x: Expr, scale: NDArray[np.float32] | None = None, equalised: bool = True
-    ) -> Expr:
-        y = Matrix(layer.weight, self._quantiser, scale, equalised).times(x)
-        return y if layer.bias is None else y + layer.bias.astype(np.float32)
-
-    def _add(self, x: Expr, y: Expr, layer: Dense, inputs: range, finish: Finish | None) -> Expr:
-        """The first worker adds the bias, and `x` too if it can, so that nothing follows the allreduce."""
-        weight, first = layer.weight[:, inputs.start : inputs.stop], self.shard.rank == 0
-        part = self._apply(Dense(weight, layer.bias if first else None), y)
-        if finish:
-            return x + finish(self.over_workers(part))
-        return self.over_workers(part + x if first else part)
 
     def over_workers(self, part: Expr) -> Expr:
         return part if self.shard.workers == 1 else lang.allreduce(part)
@@ -254,18 +302,22 @@ class Decoder:
         for short, name in self.tensors.unread().items():
             layer = re.match(r"\w+\.(\d{1,9})\.", short)
             runs = int(layer[1]) < self.settings.layers if layer else short.startswith("lm_head.")
-            if runs and not name.endswith(_BUFFERS):
+            if runs and not name.endswith(_BUFFERS) and not short.startswith(self._passed_over):
                 raise UnsupportedError(
-                    f"the checkpoint has a tensor {name!r}, for which config.json has no use"
+                    f"the checkpoint has a tensor {name!r}, for which its settings have no use"
                 )
+
+
+def _rows(x: Expr) -> Size:
+    assert isinstance(x.type, TensorType)
+    return x.type.shape[0]
 
 
 def _scaled(x: Expr, factor: float) -> Expr:
     return x if factor == 1 else x * factor
 
 
-def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
-    dtypes = {part.dtype for part in parts}
-    joined = np.concatenate(parts if len(dtypes) == 1 else [part.astype(np.float32) for part in parts])
-    joined.flags.writeable = False  # or a constant would copy it
-    return joined
+def _are_equal(a: Stored, b: Stored) -> bool:
+    if isinstance(a, Coded) or isinstance(b, Coded):
+        return a is b
+    return bool(np.may_share_memory(a, b) or np.array_equal(a, b))

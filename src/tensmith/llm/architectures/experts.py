@@ -3,65 +3,96 @@
 Each token becomes a row for each expert that it chose. Sorted by expert, the rows share its weights.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensmith import lang
 from tensmith.lang.expressions import Expr
-from tensmith.llm.architectures.decoder import Decoder
+from tensmith.llm.architectures.decoder import Decoder, Dense
+from tensmith.llm.architectures.settings import Experts
+from tensmith.llm.coded import Stored, joined, padded
 from tensmith.llm.matrices import Matrix
 from tensmith.ops.experts import EXPERT_GRANULE
 from tensmith.ops.ordering import top
 
 
-def add_experts(model: Decoder, x: Expr, normed: Expr, scale: NDArray[np.float32] | None, layer: str) -> Expr:
-    experts = model.settings.experts
-    assert experts is not None
-    width, part, tokens = model.settings.width, model.shard.expert_mlp, x.shape[0]
-    # Mixtral's files have names of their own.
-    is_mixtral = f"{layer}.block_sparse_moe.gate.weight" in model.tensors
-    block = f"{layer}.block_sparse_moe" if is_mixtral else f"{layer}.mlp"
-    gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
+class Routes(NamedTuple):
+    choices: Expr  # `[tokens, chosen]`
+    shares: Expr
 
-    def weights(name: str, *shape: int) -> list[NDArray[Any]]:
-        return [
-            model.tensors.read(f"{block}.experts.{n}.{name}.weight", *shape) for n in range(experts.count)
-        ]
 
-    router = Matrix(model.tensors.read(f"{block}.gate.weight", experts.count, width), None)
-    shares = lang.softmax(router.times(normed), -1)
+class Stacks(NamedTuple):
+    """Each has all the experts' outputs end to end."""
+
+    gate: Dense
+    up: Dense
+    down: Dense
+
+
+def sizes(model: Decoder) -> Experts:
+    assert model.settings.experts is not None
+    return model.settings.experts
+
+
+def route(model: Decoder, x: Expr, router: str, biased: bool = False) -> Routes:
+    experts = sizes(model)
+    weight = model.tensors.read(f"{router}.weight", experts.count, model.settings.width)
+    logits = Matrix(weight, None).times(x)
+    shares = lang.softmax(logits + model.vector(f"{router}.bias", experts.count) if biased else logits, -1)
     choices = lang.apply(lambda each: top(each, experts.chosen, 1, largest=True)[1], shares)
     shares = lang.take_along_axis(shares, choices, 1)
-    if experts.normalises:
-        shares = shares / shares.sum(-1, keepdims=True)
-    order = lang.argsort(choices.reshape(tokens * experts.chosen))
-    chosen = choices.reshape(tokens * experts.chosen)[order]
-
-    firsts = zip(weights(gate, experts.width, width), weights(up, experts.width, width))
-    first = model.matrix(_stacked([each[part.start : part.stop] for pair in firsts for each in pair]), scale)
-    both = first.by_expert(normed[order // experts.chosen], chosen, experts.count)
-    units = both.shape[1] // 2
-    hidden = model.activate(both[:, :units]) * both[:, units:]
-    second = model.matrix(
-        _stacked([each[:, part.start : part.stop] for each in weights(down, width, experts.width)])
-    )
-    results = second.by_expert(hidden, chosen, experts.count)[:, :width]
-    own = results[lang.argsort(order)].reshape(tokens, experts.chosen, width)
-    return x + model.over_workers((own * shares[..., None]).sum(1))
+    return Routes(choices, shares / shares.sum(-1, keepdims=True) if experts.normalises else shares)
 
 
-def _stacked(matrices: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """End to end, each padded with zeros to whole granules both ways."""
-    rows, columns = matrices[0].shape
-    dtypes, padded = (
-        {each.dtype for each in matrices},
-        (-(-n // EXPERT_GRANULE) * EXPERT_GRANULE for n in (rows, columns)),
-    )
-    stack = np.zeros((len(matrices), *padded), dtypes.pop() if len(dtypes) == 1 else np.float32)
-    for place, matrix in zip(stack, matrices):
-        place[:rows, :columns] = matrix
-    stack.flags.writeable = False  # or a constant would copy it
-    return stack.reshape(-1, stack.shape[2])
+def read_stacks(model: Decoder, parent: str) -> Stacks:
+    """Files have a tensor for each expert, or stacks of them, in which the gate and the up may be one."""
+    count, units, width, tensors = sizes(model).count, sizes(model).width, model.settings.width, model.tensors
+
+    def stack(name: str, old_name: str, *shape: int) -> Stored:
+        if f"{parent}.{name}" in tensors:
+            return model.stack(f"{parent}.{name}", count, *shape)
+        name = old_name if f"{parent}.0.{old_name}.weight" in tensors else name
+        return joined([tensors.read(f"{parent}.{n}.{name}.weight", *shape) for n in range(count)])
+
+    if f"{parent}.gate_up_proj" in tensors:
+        both = model.stack(f"{parent}.gate_up_proj", count, 2 * units, width)
+        gate, up = (
+            both[rows.ravel()] for rows in np.arange(len(both)).reshape(count, 2, units).swapaxes(0, 1)
+        )
+    else:
+        gate, up = stack("gate_proj", "w1", units, width), stack("up_proj", "w3", units, width)
+    return Stacks(Dense(gate), Dense(up), Dense(stack("down_proj", "w2", width, units)))
+
+
+def mixture(
+    model: Decoder,
+    x: Expr,
+    scale: NDArray[np.float32] | None,
+    routes: Routes,
+    stacks: Stacks,
+    gated: Callable[[Expr, Expr], Expr] | None = None,
+) -> Expr:
+    """This worker's part of the sum. `scale` is that of `x`'s norm, and `gated` joins the gate and the up."""
+    experts, width, part = sizes(model), model.settings.width, model.shard.expert_mlp
+    pairs = routes.choices.reshape(x.shape[0] * experts.chosen)
+    order = lang.argsort(pairs)
+    chosen, rows = pairs[order], x[order // experts.chosen]
+
+    def product(x: Expr, layer: Dense, outputs: range, scale: NDArray[np.float32] | None) -> Expr:
+        each, weight = len(layer.weight) // experts.count, layer.weight
+        if len(outputs) < each or each % EXPERT_GRANULE or weight.shape[1] % EXPERT_GRANULE:
+            starts = range(outputs.start, len(weight), each)
+            weight = joined([padded(weight[at : at + len(outputs)], EXPERT_GRANULE) for at in starts])
+        y = model.matrix(weight, scale).by_expert(x, chosen, experts.count)[:, : len(outputs)]
+        if layer.bias is None:
+            return y
+        return y + lang.const(layer.bias.reshape(-1, each)[:, outputs.start : outputs.stop])[chosen]
+
+    gate, up = (product(rows, each, part, scale) for each in stacks[:2])
+    hidden = gated(gate, up) if gated else model.activate(gate) * up
+    results = product(hidden, model.inputs_of(stacks.down, part), range(width), None)
+    own = results[lang.argsort(order)].reshape(x.shape[0], experts.chosen, width)
+    return (own * routes.shares[..., None]).sum(1)

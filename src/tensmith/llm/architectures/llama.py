@@ -5,39 +5,34 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from tensmith import lang
 from tensmith.lang.expressions import Expr
 from tensmith.llm.architectures.decoder import Decoder, Finish
-from tensmith.llm.architectures.experts import add_experts
+from tensmith.llm.architectures.experts import mixture, read_stacks, route
 
 PREFIX = "model."
 
 
 def logits(model: Decoder) -> Expr:
-    settings, final_scale = model.settings, _scale(model, "norm")
-    embedding, head = model.vocabulary("embed_tokens.weight", final_scale)
+    embedding, head = model.vocabulary("embed_tokens.weight", model.scale("norm"))
     x = model.embed(embedding)
-    for layer in range(settings.layers):
-        x = _mlp(model, _attention(model, x, layer), layer)
-    return model.logits(_norm(model, x, final_scale), head)
+    for index in range(model.settings.layers):
+        x = _mlp(model, attention(model, x, f"layers.{index}"), index)
+    return model.logits(model.norm(x, "norm"), head)
 
 
-def _attention(model: Decoder, x: Expr, index: int) -> Expr:
-    settings, layer = model.settings, f"layers.{index}"
+def attention(model: Decoder, x: Expr, layer: str, sinks: NDArray[np.float32] | None = None) -> Expr:
+    settings, parent = model.settings, f"{layer}.self_attn"
     queries, keys = settings.heads * settings.head_width, settings.groups * settings.head_width
-    sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-    to_q, to_k, to_v = model.projections(f"{layer}.self_attn", sizes, "qkv_proj")
-    normed, scale = _before(model, x, f"{layer}.input_layernorm")
-    q, k, v = model.heads(normed, to_q, to_k, to_v, scale)
+    q, k, v = model.heads(*_before(model, x, f"{layer}.input_layernorm"), *model.qkv(parent))
     if settings.query_key_norms == "each head":
-        q = _norm(model, q, _scale(model, f"{layer}.self_attn.q_norm", settings.head_width))
-        k = _norm(model, k, _scale(model, f"{layer}.self_attn.k_norm", settings.head_width))
+        q, k = model.norm(q, f"{parent}.q_norm"), model.norm(k, f"{parent}.k_norm")
     elif settings.query_key_norms == "all heads":
-        q = model.norm_over_heads(q, _scale(model, f"{layer}.self_attn.q_norm", queries))
-        k = model.norm_over_heads(k, _scale(model, f"{layer}.self_attn.k_norm", keys))
-    output = model.dense(f"{layer}.self_attn.o_proj", settings.width, queries)
+        q = model.norm_over_heads(q, model.scale(f"{parent}.q_norm", queries))
+        k = model.norm_over_heads(k, model.scale(f"{parent}.k_norm", keys))
+    model.keep(model.rotate(k), v)
+    output = model.dense(f"{parent}.o_proj", settings.width, queries)
     finish = _after(model, f"{layer}.post_attention_layernorm")
-    return model.attend(x, model.rotate(q, index), model.rotate(k, index), v, output, finish)
+    return model.add(x, model.attend(model.rotate(q), sinks), output, finish)
 
 
 def _mlp(model: Decoder, x: Expr, index: int) -> Expr:
@@ -45,35 +40,20 @@ def _mlp(model: Decoder, x: Expr, index: int) -> Expr:
     norm = "post_attention_layernorm" if settings.norms == "before" else "pre_feedforward_layernorm"
     normed, scale = _before(model, x, f"{layer}.{norm}")
     if settings.experts and index in settings.experts.layers:
-        return add_experts(model, x, normed, scale, layer)
-    sizes = dict.fromkeys(("gate_proj", "up_proj"), settings.mlp_width)
-    gate, up = (
-        model.expand(normed, each, scale) for each in model.projections(f"{layer}.mlp", sizes, "gate_up_proj")
-    )
-    down = model.dense(f"{layer}.mlp.down_proj", settings.width, settings.mlp_width)
-    return model.contract(
-        x, model.activate(gate) * up, down, _after(model, f"{layer}.post_feedforward_layernorm")
-    )
+        is_mixtral = f"{layer}.block_sparse_moe.gate.weight" in model.tensors
+        block = f"{layer}.block_sparse_moe" if is_mixtral else f"{layer}.mlp"
+        routes, stacks = route(model, normed, f"{block}.gate"), read_stacks(model, f"{block}.experts")
+        return x + model.over_workers(mixture(model, normed, scale, routes, stacks))
+    finish = _after(model, f"{layer}.post_feedforward_layernorm")
+    return model.add(x, *model.gated_mlp(normed, scale, f"{layer}.mlp"), finish)
 
 
 def _before(model: Decoder, x: Expr, norm: str) -> tuple[Expr, NDArray[np.float32] | None]:
-    """What attention or an MLP reads, and the scale of its norm."""
-    if model.settings.norms == "after":
-        return x, None
-    scale = _scale(model, norm)
-    return _norm(model, x, scale), scale
+    return (x, None) if model.settings.norms == "after" else model.normed(x, norm)
 
 
 def _after(model: Decoder, norm: str) -> Finish | None:
     settings = model.settings
     if settings.norms != "before":
-        return partial(_norm, model, scale=_scale(model, norm))
+        return partial(model.norm, name=norm)
     return None if settings.residual_scale == 1 else lambda y: y * settings.residual_scale
-
-
-def _scale(model: Decoder, norm: str, size: int | None = None) -> NDArray[np.float32]:
-    return model.vector(f"{norm}.weight", size) + np.float32(model.settings.norm_offset)
-
-
-def _norm(model: Decoder, x: Expr, scale: NDArray[np.float32]) -> Expr:
-    return lang.rms_norm(x, scale, epsilon=model.settings.epsilon)

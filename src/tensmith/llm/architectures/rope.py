@@ -50,7 +50,8 @@ def read_rope(
         parameters = parameters.changed(**{kind: "longrope"})
     scaling = parameters.choice(kind, "default", _SCALINGS)
     base = (parameters if "rope_theta" in parameters.values else config).number("rope_theta", usual_base, 1)
-    width = _turned_width(config, parameters, head_width, usual_share)
+    is_whole = scaling is _proportional
+    width = head_width if is_whole else _turned_width(config, parameters, head_width, usual_share)
     exponents = np.arange(0, width, 2, dtype=np.float32) / width
     with np.errstate(all="ignore"):
         periods = (float(np.float32(base)) ** exponents.astype(np.float64)).astype(np.float32)
@@ -85,6 +86,12 @@ def _default(parameters: Config, plain: _Unscaled) -> tuple[Floats, float]:
 
 def _linear(parameters: Config, plain: _Unscaled) -> tuple[Floats, float]:
     return 1 / plain.periods / parameters.number("factor"), 1.0
+
+
+def _proportional(parameters: Config, plain: _Unscaled) -> tuple[Floats, float]:
+    """Only the fastest pairs turn."""
+    turned = int(parameters.number("partial_rotary_factor", 1) * len(plain.periods))
+    return 1 / plain.periods * (np.arange(len(plain.periods)) < turned) / parameters.number("factor", 1), 1.0
 
 
 def _llama3(parameters: Config, plain: _Unscaled) -> tuple[Floats, float]:
@@ -138,5 +145,6 @@ _SCALINGS: dict[str, Callable[[Config, _Unscaled], tuple[Floats, float]]] = {
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

@@ -1,6 +1,6 @@
 """The one form that every architecture's `config.json` is read into."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tensmith.llm.architectures.rope import Rope
@@ -13,6 +13,23 @@ class Experts:
     width: int  # of each one's MLP
     normalises: bool  # the shares of those chosen are scaled to add up to 1
     layers: tuple[int, ...]  # that have them in place of an MLP
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A short causal convolution, which is followed by the gated delta rule if there are keys."""
+
+    layers: tuple[int, ...]  # that have it in place of attention
+    taps: int
+    heads: int  # of keys, or with no keys, channels
+    sharing: int = 1  # heads of values for each of those
+    key_width: int = 0
+    value_width: int = 1
+
+    @property
+    def channels(self) -> int:
+        """For each head."""
+        return 2 * self.key_width + self.sharing * self.value_width
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,26 @@ class Settings:
     score_cap: float | None = None  # x becomes cap * tanh(x / cap)
     logit_cap: float | None = None
     experts: Experts | None = None
+    swiglu: tuple[float, float] | None = None  # the gate's steepness, and the limit of it and of its partner
+    recurrence: Recurrence | None = None
+    head_shapes: tuple[tuple[int, int], ...] = ()  # each layer's `groups` and `head_width`, if they differ
+    key_sources: tuple[int, ...] = ()  # the layer whose keys and values each attends to, if not its own
+    keys_as_values: tuple[int, ...] = ()  # the layers in which one projection gives both
+    layer_input_width: int = 0  # of an embedding that each layer has for itself
+    doubles_mlps: bool = False  # in the layers that have no keys of their own
+
+    def at(self, layer: int) -> "Settings":
+        """With the shape of that layer's heads."""
+        if layer >= len(self.head_shapes):
+            return self
+        groups, head_width = self.head_shapes[layer]
+        return replace(self, groups=groups, head_width=head_width)
+
+    def key_source(self, layer: int) -> int:
+        return self.key_sources[layer] if self.key_sources else layer
+
+    def is_recurrent(self, layer: int) -> bool:
+        return self.recurrence is not None and layer in self.recurrence.layers
 
     @property
     def longest_short(self) -> int | None:

@@ -1,0 +1,1 @@
+"""Reads each architecture's `config.json`. What is absent has `transformers`' default."""
