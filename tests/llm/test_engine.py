@@ -191,7 +191,7 @@ def test_streams_that_are_dropped_hold_no_pages(reference):
 def test_a_half_written_cache_is_not_reused(folder, is_greedy, monkeypatch):
     def interrupted(cache, chunks):
         for layer in cache._layers:
-            layer[chunks[0].pages[0]] = np.nan
+            layer[chunks[0].tables[0][0]] = np.nan
         raise KeyboardInterrupt
 
     with closing(open_engine(folder)) as engine:
@@ -314,7 +314,7 @@ def test_shards_are_balanced_and_cover_the_model(tmp_path):
     pair = [(shard.heads, shard.groups, shard.sharers) for shard in shards(settings, 2)]
     assert pair == [(range(4), range(2), (3, 1)), (range(4, 9), range(1, 3), (2, 3))]
     for workers, (axis, total, step) in itertools.product(
-        range(1, 10), [("heads", 9, 1), ("mlp", 1536, 32), ("vocabulary", 50257)]
+        range(1, 10), [("heads", 9, 1), ("mlp", 1536, 32), ("vocabulary", 50257, 32)]
     ):
         parts = [getattr(shard, axis) for shard in shards(settings, workers)]
         assert list(itertools.chain(*parts)) == list(range(total))

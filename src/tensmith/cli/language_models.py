@@ -14,6 +14,7 @@ from click.core import ParameterSource
 from tensmith.cli import options
 from tensmith.llm.checkpoint import locate_adapter
 from tensmith.llm.engine import WEIGHTS, Engine, open_engine
+from tensmith.llm.gguf.names import SUFFIX, is_gguf
 
 if TYPE_CHECKING:
     from tensmith.compiler.observer import Observer
@@ -75,8 +76,8 @@ def refuse_given(names: Collection[str], reason: str) -> None:
 def _is_language_model(source: str) -> bool:
     """A name on the hub has at most one slash, and no ending such as `.onnx`."""
     path = os.path.expanduser(source)
-    if source.lower().endswith(".gguf") or os.path.exists(path):
-        return source.lower().endswith(".gguf") or os.path.isdir(path)
+    if (is_named_gguf := source.lower().endswith(SUFFIX)) or os.path.exists(path):
+        return is_named_gguf or is_gguf(path) or os.path.isdir(path)
     is_name = re.fullmatch(r"(hf://)?(\w[\w.-]*/)?\w[\w.-]*", source)
     return bool(is_name) and not re.search(r"\.[A-Za-z][A-Za-z0-9]*$", source)
 

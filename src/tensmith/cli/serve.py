@@ -61,8 +61,9 @@ def serve(
 ) -> None:
     """Answer OpenAI clients over HTTP with a model.
 
-    MODEL is a language model's name on the Hugging Face hub or its folder, or a sentence model's .onnx or
-    .tsm file. To lend this machine to other Tensmith programs instead, use `tensmith server`.
+    MODEL is a language model's name on the Hugging Face hub, its folder or its GGUF file, or a sentence
+    model's .onnx or .tsm file. To lend this machine to other Tensmith programs instead, use
+    `tensmith server`.
     """
     require_extra(_PACKAGES, "serving")
     from tensmith.remote.arguments import is_loopback
