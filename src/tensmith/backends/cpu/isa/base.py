@@ -9,7 +9,7 @@ from tensmith.backends.llvm.target import TargetLowering
 from tensmith.base.dtypes import DType, float32
 from tensmith.base.target import Target
 from tensmith.compiler.backend import Image
-from tensmith.ir.expr.dots import BFLOAT16_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, Dot
+from tensmith.ir.expr.dots import BFLOAT16_PAIRS, BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, Dot
 
 
 class InstructionSet(TargetLowering):
@@ -17,7 +17,6 @@ class InstructionSet(TargetLowering):
     toolchain: Toolchain
     c_source: str  # its part of the C host, which `host/c/cpu.c` describes
     has_fma = True
-    gains_in_int16 = False  # its dot product of int16 pairs outruns float32
     multiplies_by_lane = False  # one operand of a multiply-add may be any 32-bit lane of a register
 
     @property
@@ -32,7 +31,9 @@ class InstructionSet(TargetLowering):
     @property
     def rounds_to_int16(self) -> bool:
         """The same for int16, which `precision="bf16"` does not allow."""
-        allowed = self.target.precision in ("fast", "int8") and self.gains_in_int16
+        allowed = (
+            self.target.precision in ("fast", "int8") and self.dot_cost(INT16_PAIRS) < INT16_PAIRS.length
+        )
         return allowed and self.dot_instruction(INT16_PAIRS) is not None
 
     @property
@@ -40,9 +41,13 @@ class InstructionSet(TargetLowering):
         """The integer product that the user lets float32 operands be rounded for, if it is fastest."""
         if self.target.precision not in ("fast", "int8") or not self.has_vectors_of(float32):
             return None
-        dots = [MIXED_BYTES, SIGNED_BYTES] * (self.target.precision == "int8")
+        dots = [MIXED_BYTES, SIGNED_BYTES, BYTE_PAIRS] * (self.target.precision == "int8")
         dots += [INT16_PAIRS] * (self.rounds_to_int16 and not self.rounds_to_bfloat16)
         return next((dot for dot in dots if self.dot_instruction(dot)), None)
+
+    def dot_cost(self, dot: Dot) -> float:
+        """The time that it takes, over that of a float32 multiply-add."""
+        return 1.0
 
     def has_vectors_of(self, dtype: DType) -> bool:
         return True

@@ -67,8 +67,6 @@ class ISA(InstructionSet):
         self.has_fma = "fma" in target.features
         self.has_rounding = "sse4.1" in target.features
         self.converts_float16 = "f16c" in target.features
-        # At 512 bits only two ports work, and without VNNI a pair's addition takes one of them.
-        self.gains_in_int16 = target.vector_bytes < 64 or "avx512vnni" in target.features
 
     def machine(self) -> Machine:
         features = self.target.features
@@ -112,6 +110,13 @@ class ISA(InstructionSet):
         if dot is BYTE_PAIRS and level in features:
             return DotInstruction(byte_pairs, "i8", accumulates=False, pin="v")
         return None
+
+    def dot_cost(self, dot: Dot) -> float:
+        """Without VNNI it takes several instructions, which share three ports, or two at 512 bits."""
+        if any(name.endswith("vnni") for name in self.target.features):
+            return 1.0
+        ports = 2 if self.target.vector_bytes == 64 else 3
+        return (2.5 if dot is BYTE_PAIRS else 2) / ports * (2 if self.has_fma else 1.5)
 
     def relocate(self, image: bytearray, fields: Sequence[Field]) -> None:
         for field in fields:

@@ -36,7 +36,7 @@ from tensmith.ops.windows import Window
 # Costs, in multiply-adds of a vector.
 ROW_COST, VECTOR_COST = 40, 12  # to round a block, and each vector of it
 SEGMENT_COST = 4  # to scale a vector of sums
-USEFUL_SHARE = 0.8  # of the float32 product's cost
+USEFUL_SHARE = 0.85  # of the float32 product's cost
 WINOGRAD_SPEED = 0.8  # of a dot product's peak, as against Winograd's cost model
 
 Key = tuple[Node, RowFormat]  # products with the same one share their rounded rows
@@ -100,13 +100,14 @@ def _format_for(node: Node, dot: Dot, target: Target) -> RowFormat | None:
     *taps, channels, filters = static_shape(node.inputs[1].shape)
     if node.op is not conv and math.prod(taps) != 1:  # a batch of matrices
         return None
-    if gains_in_float32(node, target, WINOGRAD_SPEED * dot.length):
+    isa, groups = isa_of(target), node.attributes.get("groups", 1)
+    if gains_in_float32(node, target, WINOGRAD_SPEED * dot.length / isa.dot_cost(dot)):
         return None
-    lanes, groups = isa_of(target).lanes(float32), node.attributes.get("groups", 1)
+    lanes = isa.lanes(float32)
     form = RowFormat.suiting(dot, lanes, target.vector_registers, channels, groups)
     vectors = math.prod(taps) * -(-filters // groups // lanes)
     rounding = ROW_COST + VECTOR_COST * form.size / lanes
-    cost = form.blocks * (rounding + vectors * (form.depth + SEGMENT_COST))
+    cost = form.blocks * (rounding + vectors * (form.depth * isa.dot_cost(dot) + SEGMENT_COST))
     return form if cost < USEFUL_SHARE * vectors * channels else None
 
 

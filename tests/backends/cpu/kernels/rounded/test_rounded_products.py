@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from tensmith.api.targets import resolve_target
+from tensmith.backends.cpu.kernels.rounded.formats import hadamard
 from tensmith.backends.cpu.passes.round_products import round_for
 from tensmith.base.host import host_target
-from tensmith.ir.expr.dots import INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES
+from tensmith.ir.expr.dots import BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES
 from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import constant
 from tensmith.ops.elementwise import add, maximum
@@ -27,11 +28,12 @@ SMALL_CACHE = replace(host_target(), name="small-cache", l2_bytes=16384)
 FORMATS = {
     "int16": (INT16_PAIRS, SMALL_CACHE),
     "uint8": (MIXED_BYTES, SMALL_CACHE),
+    "runs": (BYTE_PAIRS, SMALL_CACHE),
     "int8-narrow": (SIGNED_BYTES, TARGETS[0]),
 }
 in_each_format = pytest.mark.parametrize("form", FORMATS)
 in_both_widths = pytest.mark.parametrize("form", ["int16", "uint8"])
-ERRORS = {INT16_PAIRS: 1e-3, MIXED_BYTES: 0.02, SIGNED_BYTES: 0.02}  # bfloat16's is 2.3e-3
+ERRORS = {INT16_PAIRS: 1e-3, MIXED_BYTES: 0.02, SIGNED_BYTES: 0.02, BYTE_PAIRS: 0.025}  # bfloat16's is 2.3e-3
 
 
 def compiled(inputs, y, form):
@@ -72,6 +74,22 @@ def test_no_sum_overflows_however_long_and_alike_its_terms(form):
     w = np.ones((20_001, 1), np.float32) * np.linspace(-1, 1, 130, dtype=np.float32)
     x, rows = tensor("x", 3, len(w)), np.ones((3, len(w)), np.float32) * np.float32([[1], [-3], [1e30]])
     assert_rounded(form, compiled([x], matmul(x, constant(w)), form)[1](rows)[0], exact(rows, w))
+
+
+def test_no_run_overflows_on_the_rows_that_are_worst_for_its_weights():
+    """Each row becomes a column's signs once transformed, so all its products add up."""
+    w, target = normal(256, 144), FORMATS["runs"][1]
+    x = tensor("x", 144, 256)
+    y = round_for(trace([x], {"y": matmul(x, constant(w))}), BYTE_PAIRS, target).outputs["y"]
+    form, factors = y.attributes["form"], y.inputs[0].inputs[1].data[0]
+
+    def transformed(rows):
+        parts = rows.reshape(len(rows), -1, form.radix, form.lanes)
+        return np.stack(hadamard(list(np.moveaxis(parts, 2, 0))), 2).reshape(rows.shape)
+
+    rows = (transformed(np.sign(transformed(w.T / factors))) / factors).astype(np.float32)
+    [[actual]] = run_program(program_of([x], y, target=target), [[rows]], target)
+    assert_rounded("runs", actual, exact(rows, w))
 
 
 # The input's shape, the window, filters, groups, stride, dilation, and the padding before and after.
@@ -186,6 +204,7 @@ def test_a_product_too_small_to_gain_stays_in_float32():
     ("name", "precision", "instruction"),
     [
         ("x86-64-v3", "fast", r"vpmaddwd.*%ymm"),
+        ("x86-64-v3", "int8", r"vpmaddubsw.*%ymm"),
         ("x86-64-v3", "bf16", r"vfmadd\d+ps.*%ymm"),
         ("x86-64-v4", "fast", r"vfmadd\d+ps.*%zmm"),
         ("x86-64:alderlake", "fast", r"vpdpwssd.*%ymm"),

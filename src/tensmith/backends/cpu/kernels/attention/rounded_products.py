@@ -44,8 +44,7 @@ Finish = Callable[[int, int, Expr], None]  # takes the float sums of a row, from
 
 def doubles_in_int16(isa: InstructionSet) -> bool:
     """Whether int16 is allowed, and twice as fast. A lesser gain would all go in rounding."""
-    instruction = isa.dot_instruction(INT16_PAIRS)
-    return isa.rounds_to_int16 and instruction is not None and (instruction.accumulates or not isa.has_fma)
+    return isa.rounds_to_int16 and isa.dot_cost(INT16_PAIRS) <= 1
 
 
 def gains_by_rounding(operands: Operands) -> bool:

@@ -12,15 +12,16 @@ from functools import partial
 
 from tensmith.backends.cpu.kernels.builder import CpuBuilder, Prefetch
 from tensmith.backends.cpu.kernels.gemm.blocking import Gemm, Multiply
-from tensmith.backends.cpu.kernels.gemm.microkernel import LeftRows, MicroPanels, accumulate, by_height
+from tensmith.backends.cpu.kernels.gemm.microkernel import LeftRows, MicroPanels, Rows, accumulate, by_height
 from tensmith.backends.cpu.kernels.gemm.problems import IndirectConvolution
-from tensmith.backends.cpu.kernels.rounded.formats import RowFormat
+from tensmith.backends.cpu.kernels.rounded.formats import RUN, RowFormat
 from tensmith.backends.cpu.kernels.rounded.weights import RoundedPanels
 from tensmith.base.dtypes import float32, int32
 from tensmith.compiler.fusion.claims import Claims
 from tensmith.compiler.fusion.group import Group
+from tensmith.ir.expr.dots import BYTE_PAIRS, joined_halves
 from tensmith.ir.expr.formula import Tensor
-from tensmith.ir.expr.scalar import Const, cast, fma, less
+from tensmith.ir.expr.scalar import Const, Expr, cast, fma, less
 from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
@@ -28,6 +29,8 @@ from tensmith.ir.graph.types import TensorType
 from tensmith.ir.loop.builder import Array
 from tensmith.ops.routine import Loops, routine
 from tensmith.ops.windows import Window
+
+Sums = Callable[[int, int], Expr]  # a vector of int32, for a row of a tile and the column where it starts
 
 
 def _type(rows: Tensor, w: Tensor, *, windows: tuple[Window, ...], form: RowFormat) -> TensorType:
@@ -66,6 +69,8 @@ class _RoundedGemm(Gemm):
     def __init__(self, kernel: CpuBuilder, problem: _Problem) -> None:
         self.form, self.segments = problem.form, problem.segments * problem.form.blocks
         super().__init__(kernel, problem)
+        self._columns = range(0, self.tile.width, self.tile.lanes)
+        self._totals = kernel.scratch(int32, self.tile.rows * self.tile.width * self.form.in_runs)
 
     @property
     def _panels(self) -> RoundedPanels:
@@ -95,7 +100,7 @@ class _RoundedGemm(Gemm):
         b, form, tile = self.b, self.form, self.tile
         if self.segments > 1:
             with b.if_(less(kc[0], 1)), b.loop(tile.rows, "row") as row:
-                for column in range(0, tile.width, tile.lanes):
+                for column in self._columns:
                     sums.store(row * tile.width + column, Const(0, float32, tile.lanes))
         with b.loop(kc[1], "segment") as nth:
             segment = b.index(kc[0] + nth, "segment", self.segments)
@@ -112,21 +117,46 @@ class _RoundedGemm(Gemm):
     def _add_segment(
         self, record: Callable[[int], Array], right: Array, sums: Array, ahead: Prefetch, height: int
     ) -> None:
-        b, form, tile = self.b, self.form, self.tile
-        records, columns = list(map(record, range(height))), range(0, tile.width, tile.lanes)
-        tail, zero = right.shifted(form.depth * tile.width), Const(0, int32, tile.lanes)
-        starts = {at: tail.load(tile.width + at, tile.lanes) if form.zero else zero for at in columns}
-        totals = {(row, at): b.cell(starts[at], "sum") for row in range(height) for at in columns}
-        accumulate(
-            b, tile, height, MicroPanels(lambda _, row: records[row], form.depth, right), totals, ahead
-        )
-        steps = {at: tail.view(float32).load(at, tile.lanes) for at in columns}
+        form, tile, records = self.form, self.tile, list(map(record, range(height)))
+        totals = (self._sum_in_runs if form.in_runs else self._sum)(records, right, ahead)
+        scales = right.shifted(self._panels.scales_at * tile.width).view(float32)
+        steps = {at: scales.load(at, tile.lanes) for at in self._columns}
         for row, words in enumerate(records):
             scale = words.view(float32)[form.scale_at]
-            for at in columns:
+            for at in self._columns:
                 # The row's scale comes last, since it may be near either end of float32's range.
-                value, place = cast(totals[row, at].value, float32) * steps[at], row * tile.width + at
-                is_alone = self.segments == 1
-                sums.store(
-                    place, value * scale if is_alone else fma(value, scale, sums.load(place, tile.lanes))
+                value, place = cast(totals(row, at), float32) * steps[at], sums.shifted(row * tile.width + at)
+                place.store(
+                    0, fma(value, scale, place.load(0, tile.lanes)) if self.segments > 1 else value * scale
                 )
+
+    def _sum(self, records: list[Array], right: Array, ahead: Prefetch) -> Sums:
+        b, form, tile = self.b, self.form, self.tile
+        last, zero = (self._panels.segment_rows - 1) * tile.width, Const(0, int32, tile.lanes)
+        starts = {at: right.load(last + at, tile.lanes) if form.zero else zero for at in self._columns}
+        totals = {(row, at): b.cell(starts[at], "sum") for row in range(len(records)) for at in self._columns}
+        panels = MicroPanels(lambda _, row: records[row], form.depth, right)
+        accumulate(b, tile, len(records), panels, totals, ahead)
+        return lambda row, at: totals[row, at].value
+
+    def _sum_in_runs(self, records: list[Array], right: Array, ahead: Prefetch) -> Sums:
+        """A run's weights are in registers, which leaves none for the sums."""
+        b, tile, totals = self.b, self.tile, Rows(self._totals, self.tile.width)
+        for at in range(0, len(records) * tile.width, tile.lanes):
+            self._totals.store(at, Const(0, int32, tile.lanes))
+        with b.loop(self.form.depth // RUN, "run", hot=True) as run:
+            if ahead is not None:
+                for trip in range(RUN // tile.unroll):
+                    b.prefetch(ahead[0].address((run * (RUN // tile.unroll) + trip) * ahead[1]), 2)
+            rows = Rows(right.shifted(run * (RUN + 1) * tile.width), tile.width)
+            starts, *weights = (
+                [rows[n].load(at, tile.lanes) for at in self._columns] for n in range(RUN + 1)
+            )
+            for row, words in enumerate(records):
+                halves = starts
+                for step, vectors in enumerate(weights):
+                    word = words[run * RUN + step]
+                    halves = [b.let(BYTE_PAIRS(word, *pair)) for pair in zip(vectors, halves)]
+                for at, half in zip(self._columns, halves):
+                    totals[row].store(at, joined_halves(half, totals[row].load(at, tile.lanes)))
+        return lambda row, at: totals[row].load(at, tile.lanes)

@@ -113,7 +113,7 @@ class RowRounder:
     def _round(self, scale: Expr, record: Array) -> None:
         b, form = self.b, self.form
         scale = as_scale(b, scale)
-        factor, levels = b.let(splat((1 / form.step) / scale, form.lanes)), record.view(form.dot.left)
+        factor, levels = b.let(splat(form.levels / scale, form.lanes)), record.view(form.dot.left)
 
         def store(vector: Size) -> None:
             value = self._held.load(vector * form.lanes, form.lanes)
