@@ -1,8 +1,8 @@
 """Finds a factor for each channel of a product's input, by which its weights are divided, before rounding.
 
 A channel's effect is the size of its inputs times that of its weights, and rounding errors are least when the
-two operands share it equally. The inputs' sizes are known after a normalisation. Elsewhere they are taken to
-be alike, but where a channel's weights are far from the usual, its inputs are taken to make up for it.
+two operands share it equally. The inputs' sizes are known after a normalisation. Elsewhere a guess does harm,
+so only a channel whose weights are far from the usual is scaled, as if its inputs made up for them.
 """
 
 from collections.abc import Collection
@@ -39,14 +39,15 @@ def channel_energy(weight: NDArray[Any], groups: int) -> NDArray[Any] | None:
 def equalising_factors(x: Node, energy: NDArray[Any], weights: Collection[Node]) -> NDArray[Any]:
     """They are 1 at most, and 0 for a channel that has no weights."""
     sizes = _normalised_sizes(x, weights)
-    effects = np.sqrt(energy) * sizes
+    effects = np.sqrt(energy) * (1 if sizes is None else sizes)
     effects = np.maximum(effects / np.median(effects[effects > 0]), LEAST_FACTOR)
-    factors = effects / np.sqrt(effects.clip(1 / USUAL_SPREAD, USUAL_SPREAD)) / sizes
+    usual = effects.clip(1 / USUAL_SPREAD, USUAL_SPREAD)
+    factors = effects / (usual if sizes is None else np.sqrt(usual) * sizes)
     return np.where(energy > 0, np.maximum(factors / factors.max(), LEAST_FACTOR), 0)
 
 
-def _normalised_sizes(x: Node, weights: Collection[Node]) -> NDArray[Any]:
-    """If `x` is `rows * a factor for each row * scale + bias`, the size of each channel. Otherwise 1."""
+def _normalised_sizes(x: Node, weights: Collection[Node]) -> NDArray[Any] | None:
+    """If `x` is `rows * a factor for each row * scale + bias`, the size of each channel."""
 
     def split(node: Node) -> tuple[Node, NDArray[Any] | None]:
         for rest, vector in (node.inputs, node.inputs[::-1]):
@@ -57,9 +58,9 @@ def _normalised_sizes(x: Node, weights: Collection[Node]) -> NDArray[Any]:
     scaled, bias = split(x) if x.op is add else (x, None)
     rows, scale = split(scaled) if scaled.op is mul else (scaled, None)
     if scale is None or rows.op not in (mul, div):
-        return np.ones(())
+        return None
     sizes = np.hypot(scale, 0 if bias is None else bias)
     is_normalised = any(each.shape[-1:] == (1,) and each not in weights for each in rows.inputs)
     if not is_normalised or not 0 < sizes.max() < np.inf:
-        return np.ones(())
+        return None
     return np.asarray(np.maximum(sizes / sizes.max(), np.sqrt(LEAST_FACTOR)))

@@ -10,6 +10,7 @@ import pytest
 
 from tensmith.api.targets import resolve_target
 from tensmith.backends.cpu.kernels.rounded.formats import hadamard
+from tensmith.backends.cpu.passes.equalisation import USUAL_SPREAD
 from tensmith.backends.cpu.passes.round_products import round_for
 from tensmith.base.host import host_target
 from tensmith.ir.expr.dots import BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES
@@ -166,7 +167,7 @@ def test_channels_and_columns_may_differ_greatly_in_size(form):
     x, rows, w = tensor("x", 5, 256), normal(5, 256) * sizes, WEIGHT / sizes[:, None] * columns
     rows[:, 7], w[7], w[:, 0] = 1e30, 0, 0
     (actual,) = compiled([x], matmul(x, constant(w)), form)[1](rows)
-    assert_rounded(form, actual / columns, exact(rows, w) / columns, slack=2)
+    assert_rounded(form, actual / columns, exact(rows, w) / columns, slack=USUAL_SPREAD)
 
 
 @in_both_widths
