@@ -18,6 +18,7 @@ from tensmith.ops.elementwise import add, div, mul
 SAFE_PEAKS = 2.0**-60, 2.0**60  # of weights that no factor can take out of float32's range
 LEAST_FACTOR = 2.0**-40
 USUAL_SPREAD = 4  # of effects, either side of their median
+USUAL_SHARE = 0.85
 PIECE = 256  # channels that are worked on together
 
 
@@ -41,7 +42,9 @@ def equalising_factors(x: Node, energy: NDArray[Any], weights: Collection[Node])
     sizes = _normalised_sizes(x, weights)
     effects = np.sqrt(energy) * (1 if sizes is None else sizes)
     effects = np.maximum(effects / np.median(effects[effects > 0]), LEAST_FACTOR)
-    usual = effects.clip(1 / USUAL_SPREAD, USUAL_SPREAD)
+    # Where many are far above the median, as with features in their own units, none is usual.
+    spread = 1 if np.quantile(effects, USUAL_SHARE) > USUAL_SPREAD else USUAL_SPREAD
+    usual = effects.clip(1 / spread, spread)
     factors = effects / (usual if sizes is None else np.sqrt(usual) * sizes)
     return np.where(energy > 0, np.maximum(factors / factors.max(), LEAST_FACTOR), 0)
 

@@ -10,7 +10,6 @@ import pytest
 
 from tensmith.api.targets import resolve_target
 from tensmith.backends.cpu.kernels.rounded.formats import hadamard
-from tensmith.backends.cpu.passes.equalisation import USUAL_SPREAD
 from tensmith.backends.cpu.passes.round_products import round_for
 from tensmith.base.host import host_target
 from tensmith.ir.expr.dots import BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES
@@ -51,9 +50,9 @@ def row_errors(actual, expected):
     return np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
 
 
-def assert_rounded(form, actual, expected, slack=1):
+def assert_rounded(form, actual, expected):
     assert actual.shape == expected.shape
-    assert row_errors(actual, expected).max(initial=0) < slack * ERRORS[FORMATS[form][0]]
+    assert row_errors(actual, expected).max(initial=0) < ERRORS[FORMATS[form][0]]
 
 
 def exact(x, w):
@@ -167,7 +166,7 @@ def test_channels_and_columns_may_differ_greatly_in_size(form):
     x, rows, w = tensor("x", 5, 256), normal(5, 256) * sizes, WEIGHT / sizes[:, None] * columns
     rows[:, 7], w[7], w[:, 0] = 1e30, 0, 0
     (actual,) = compiled([x], matmul(x, constant(w)), form)[1](rows)
-    assert_rounded(form, actual / columns, exact(rows, w) / columns, slack=USUAL_SPREAD)
+    assert_rounded(form, actual / columns, exact(rows, w) / columns)
 
 
 @in_both_widths
