@@ -54,15 +54,16 @@ def test_python_exits_while_daemon_threads_loop_and_models_are_open(artifacts):
 
 def test_ctrl_c_during_a_compile_leaves_no_worker_and_no_file(empty_cache):
     code = """
-        import sys, time, tensmith
+        import signal, tensmith
         from benchmarks.lifetime import perceptron
-        from tensmith.backends.llvm import workers
+        from tensmith.backends.llvm import queue, workers
 
-        def receive(worker):
+        def stall(worker, *job, compile=workers.Worker.compile):
+            worker._process.send_signal(signal.SIGSTOP)
             print(worker._process.pid, flush=True)
-            time.sleep(100)
+            return compile(worker, *job)
 
-        workers._TEXT_PER_WORKER, workers._Worker.receive = 1, receive
+        queue._TEXT_PER_WORKER, queue._MAX_WORKERS, workers.Worker.compile = 1, 1, stall
         try:
             tensmith.compile(perceptron(3, 5))
         except KeyboardInterrupt:

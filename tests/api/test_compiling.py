@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import tensmith
 from tensmith import InputError, ModelError, UnsupportedError
-from tensmith.backends.llvm import workers
+from tensmith.backends.llvm import queue, workers
 from tests.small_models import X, lookup, parse, run_python, save, scaler
 
 
@@ -148,7 +148,7 @@ def test_a_killed_worker_is_reported_and_the_next_compile_succeeds(empty_cache, 
         return process
 
     with monkeypatch.context() as patch:
-        patch.setattr(workers, "_TEXT_PER_WORKER", 1)  # so that even this model goes to workers
+        patch.setattr(queue, "_TEXT_PER_WORKER", 1)  # so that even this model goes to workers
         patch.setattr(workers, "_start_process", start_and_kill)
         with pytest.raises(tensmith.TensmithError, match="compile worker was killed"):
             tensmith.compile(scaler())

@@ -26,7 +26,7 @@ def device(target):
 BACKEND = """
 from tensmith.backends.cpu.backend import CpuBackend
 from tensmith.base.host import host_level
-from tensmith.compiler.backend import Backend
+from tensmith.compiler.backend import Backend, CodeBuilder
 from dataclasses import replace
 
 class BACKEND(Backend):
@@ -34,8 +34,13 @@ class BACKEND(Backend):
     def patterns(self): return []
     def kernel(self, request): return CpuBackend(host_level()).kernel(replace(request, target=host_level()))
     def image(self, functions): return CpuBackend(host_level()).image(functions)
-    def code(self, contents, observer):
-        code = CpuBackend(host_level()).code(contents, observer)
+    def code(self): return ToyCode(self.target)
+
+class ToyCode(CodeBuilder):
+    def __init__(self, target): self.target = target
+    def finish(self, contents, observer):
+        with CpuBackend(host_level()).code() as builder:
+            code = builder.finish(contents, observer)
         code.manifest.target = self.target
         return code
 """

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
+from tensmith.base.resources import Closeable
+
 if TYPE_CHECKING:  # naming a target imports this, and must not cost the time to import the compiler
     from tensmith.base.target import Target
     from tensmith.compiler.fusion.claims import Pattern
@@ -39,6 +41,23 @@ class Code:
     manifest: Manifest  # with the target and the entry points; the compiler adds the rest
 
 
+class CodeBuilder(Closeable, ABC):
+    """Makes one artifact's code. It may work while the compiler goes on, until it is closed."""
+
+    def prepare(self, procedures: bool) -> None:
+        """A large graph is about to be compiled, so there is time for the code that does not depend on it."""
+
+    def add(self, kernel: Function) -> None:
+        """The artifact will call this kernel. It may be told many times, or never."""
+
+    @abstractmethod
+    def finish(self, contents: Contents, observer: Observer) -> Code:
+        """Every kernel that `contents` calls, with the VM loop that calls them."""
+
+    def close(self) -> None:
+        pass
+
+
 class Backend(ABC):
     few_masked_scores = 0  # up to which it is not worth finding what an additive mask hides
 
@@ -66,5 +85,5 @@ class Backend(ABC):
         """Just these functions, for a caller that has no VM."""
 
     @abstractmethod
-    def code(self, contents: Contents, observer: Observer) -> Code:
-        """Every kernel that `contents` calls, with the VM loop that calls them."""
+    def code(self) -> CodeBuilder:
+        """For one artifact."""

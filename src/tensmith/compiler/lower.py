@@ -1,6 +1,6 @@
 """Turns an optimised graph into a program: a buffer for each fused group's result, and a call to fill it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from tensmith.base.dtypes import uint8
@@ -19,6 +19,7 @@ from tensmith.compiler.vm.weights import Weights
 from tensmith.ir.expr.size import Size, minimum, product
 from tensmith.ir.graph.graph import Graph, trace
 from tensmith.ir.graph.node import Node, escape, origin, place_of
+from tensmith.ir.loop.nodes import Function
 from tensmith.ops.movement import reshape
 
 
@@ -31,7 +32,10 @@ class Shared:
         self.kernels = KernelLibrary(backend, self.foldable.__contains__, tuning, backend.layouts(nodes))
 
 
-def lower(graph: Graph, shared: Shared, observer: Observer) -> Program:
+def lower(
+    graph: Graph, shared: Shared, observer: Observer, built: Callable[[Function], None] = lambda kernel: None
+) -> Program:
+    """`built` is given each call's kernel as soon as there is one."""
     weights = find_weights(graph)
     shared.foldable |= weights
     graph = _with_own_outputs(graph, weights)
@@ -53,6 +57,7 @@ def lower(graph: Graph, shared: Shared, observer: Observer) -> Program:
 
     def call(group: Group, result: Buffer) -> KernelCall:
         kernel, nodes = shared.kernels.kernel_for(group, observer)
+        built(kernel.function)
         read = [buffer(nodes[place], packing) for place, packing in kernel.operands]
         common = [Buffer("temporary", "%shared", uint8, (kernel.shared_bytes,))] * (kernel.shared_bytes != 0)
         written = group.root.inputs[1] if group.in_place else group.root

@@ -19,12 +19,14 @@ from tensmith.compiler.passes.split_reductions import split_reductions
 from tensmith.compiler.passes.widen_products import widen_products
 from tensmith.compiler.vm.modules import compile_regions, debug_functions
 from tensmith.compiler.vm.program import Contents, Program
-from tensmith.compiler.vm.writer import write_artifact
+from tensmith.compiler.vm.writer import write_contents
 from tensmith.ir.expr.size import Atom
 from tensmith.ir.graph.control import Function, Module
 from tensmith.ir.graph.graph import Graph, verify
 from tensmith.ir.graph.regions import Region
 from tensmith.runtime.requests import HostCallable
+
+_LARGE_GRAPH = 150  # nodes, whose passes take longer than a compile worker takes to start
 
 
 def passes(backend: Backend) -> list[Pass]:
@@ -69,9 +71,13 @@ def compile_graph(
         return
     _require_inputs(graph, donated)
     observer = observer or Observer()
-    program = lower(optimise(graph, backend, observer), Shared(backend, tuning, graph.nodes), observer)
-    contents = Contents({"main": program}, donated=donated, byte_types=graph.byte_types, text=graph.text)
-    write_artifact(contents, backend, file, observer)
+    with backend.code() as code:
+        if len(graph.nodes) >= _LARGE_GRAPH:
+            code.prepare(procedures=False)
+        shared = Shared(backend, tuning, graph.nodes)
+        program = lower(optimise(graph, backend, observer), shared, observer, code.add)
+        contents = Contents({"main": program}, donated=donated, byte_types=graph.byte_types, text=graph.text)
+        write_contents(contents, code, file, observer)
 
 
 def compile_module(
@@ -85,15 +91,19 @@ def compile_module(
     """Write `module` to `file` as an artifact, and give the host functions that its `debug`s need."""
     if donated:
         _require_inputs(module.functions["main"].graph, donated)
-    observer, shared = observer or Observer(), Shared(backend, tuning, module.nodes())
+    nodes = list(module.nodes())
+    observer, shared = observer or Observer(), Shared(backend, tuning, nodes)
 
     def compile_region(region: Region) -> Program:
-        return lower(optimise(region.graph, backend, observer, region.symbols), shared, observer)
+        return lower(optimise(region.graph, backend, observer, region.symbols), shared, observer, code.add)
 
-    contents = compile_regions(module, compile_region, shared.weights)
-    if main := module.functions.get("main"):
-        contents = replace(contents, byte_types=main.graph.byte_types, text=main.graph.text)
-    write_artifact(replace(contents, donated=donated), backend, file, observer)
+    with backend.code() as code:
+        if len(nodes) >= _LARGE_GRAPH:
+            code.prepare(procedures=any(node.is_control for node in nodes))
+        contents = compile_regions(module, compile_region, shared.weights)
+        if main := module.functions.get("main"):
+            contents = replace(contents, byte_types=main.graph.byte_types, text=main.graph.text)
+        write_contents(replace(contents, donated=donated), code, file, observer)
     return debug_functions(module)
 
 

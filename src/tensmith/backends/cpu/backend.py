@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
-from tensmith.backends.cpu.code import artifact_code
+from tensmith.backends.cpu.code import CpuCode
 from tensmith.backends.cpu.isa import isa_of
 from tensmith.backends.cpu.kernels.attention.flash import attention_kernel
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
@@ -22,17 +22,15 @@ from tensmith.backends.cpu.passes.interpolation import interpolate_across_rows
 from tensmith.backends.cpu.passes.pad_convolutions import pad_thin_convolutions
 from tensmith.backends.cpu.passes.prepare_linear import prepare_linear
 from tensmith.backends.cpu.passes.round_products import round_products
-from tensmith.backends.llvm.workers import compile_functions
-from tensmith.compiler.backend import Backend, Code, Image, Pass
+from tensmith.backends.llvm.queue import compile_functions
+from tensmith.compiler.backend import Backend, Image, Pass
 from tensmith.compiler.fusion.claims import Pattern
 from tensmith.compiler.fusion.patterns import product_pattern, row_reduction_pattern
 from tensmith.compiler.kernels.builder import KernelRequest, Layout
 from tensmith.compiler.kernels.overwrite import overwrite_element
-from tensmith.compiler.observer import Observer
 from tensmith.compiler.passes.fold_requantisation import fold_requantisation
 from tensmith.compiler.passes.fold_scales import fold_scales
 from tensmith.compiler.passes.low_precision_weights import keep_low_precision_weights
-from tensmith.compiler.vm.program import Contents
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.nodes import Function
 from tensmith.ops.experts import expert_linear
@@ -91,8 +89,8 @@ class CpuBackend(Backend):
         isa = isa_of(self.target)
         return isa.link(compile_functions(functions, isa))
 
-    def code(self, contents: Contents, observer: Observer) -> Code:
-        return artifact_code(contents, isa_of(self.target), observer)
+    def code(self) -> CpuCode:
+        return CpuCode(isa_of(self.target))
 
 
 BACKEND = CpuBackend

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from tensmith.backends.cuda.code import artifact_code
+from tensmith.backends.cuda.code import CudaCode
 from tensmith.backends.cuda.gpus import gpu_of
 from tensmith.backends.cuda.kernels.attention import paged
 from tensmith.backends.cuda.kernels.attention.flash import attention_kernel
@@ -22,15 +22,13 @@ from tensmith.backends.cuda.passes.parallel_routines import parallel_routines
 from tensmith.backends.cuda.passes.round_attention import round_attention
 from tensmith.backends.cuda.ptx import Ptx
 from tensmith.base.errors import UnsupportedError
-from tensmith.compiler.backend import Backend, Code, Image, Pass
+from tensmith.compiler.backend import Backend, Image, Pass
 from tensmith.compiler.fusion.claims import Pattern
 from tensmith.compiler.fusion.patterns import row_reduction_pattern
 from tensmith.compiler.kernels.builder import KernelRequest
 from tensmith.compiler.kernels.overwrite import overwrite_element
-from tensmith.compiler.observer import Observer
 from tensmith.compiler.passes.fold_scales import fold_scales
 from tensmith.compiler.passes.low_precision_weights import keep_low_precision_weights
-from tensmith.compiler.vm.program import Contents
 from tensmith.ir.loop.nodes import Function
 from tensmith.ops.experts import expert_linear
 from tensmith.ops.paged_attention import attend_to_pages, merge_states, write_pages
@@ -86,8 +84,8 @@ class CudaBackend(Backend):
     def image(self, functions: Sequence[Function]) -> Image:
         raise UnsupportedError(f"this needs a CPU, and the target is {self.target.name}")
 
-    def code(self, contents: Contents, observer: Observer) -> Code:
-        return artifact_code(contents, Ptx(self.target), observer)
+    def code(self) -> CudaCode:
+        return CudaCode(Ptx(self.target))
 
 
 BACKEND = CudaBackend

@@ -7,17 +7,33 @@ from tensmith.backends.cpu.vm.loop import VM_NAME, vm_function
 from tensmith.backends.cuda.ptx import Ptx
 from tensmith.backends.cuda.vm.heap import DeviceHeap
 from tensmith.backends.cuda.vm.launching import launch_kernel
-from tensmith.backends.llvm.kernels import compile_kernels
-from tensmith.backends.llvm.workers import compile_functions
-from tensmith.compiler.backend import Code, Image
+from tensmith.backends.llvm.kernels import KernelCompiler
+from tensmith.backends.llvm.queue import CompileQueue, compile_functions
+from tensmith.compiler.backend import Code, CodeBuilder, Image
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.vm.program import Contents
+from tensmith.ir.loop.nodes import Function
 from tensmith.runtime.manifest import GpuKernel, Manifest, PoolEntries
 
 
-def artifact_code(contents: Contents, ptx: Ptx, observer: Observer) -> Code:
+class CudaCode(CodeBuilder):
+    def __init__(self, ptx: Ptx) -> None:
+        self._ptx, self._queue = ptx, CompileQueue()
+        self._kernels = KernelCompiler(ptx, self._queue)
+
+    def add(self, kernel: Function) -> None:
+        self._kernels.add(kernel)
+
+    def finish(self, contents: Contents, observer: Observer) -> Code:
+        return _artifact_code(contents, self._ptx, self._kernels, observer)
+
+    def close(self) -> None:
+        self._queue.close()
+
+
+def _artifact_code(contents: Contents, ptx: Ptx, kernels: KernelCompiler, observer: Observer) -> Code:
     """Each kernel is a module of its own, so the driver's cache serves it to any model that has it."""
-    originals, modules = compile_kernels(contents.kernels, ptx, observer)
+    originals, modules = kernels.finish(contents.kernels, observer)
     text, entries = bytearray(), []
     for kernel, module in modules.items():
         block = kernel.geometry

@@ -1,40 +1,41 @@
 """Compiles each distinct kernel of an artifact once, and shows an observer its stages."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
+from tensmith.backends.llvm.jobs import Job, job_for
+from tensmith.backends.llvm.queue import CompileQueue
 from tensmith.backends.llvm.target import TargetLowering
 from tensmith.backends.llvm.text import llvm_text
-from tensmith.backends.llvm.workers import compile_functions
 from tensmith.compiler.observer import Observer
 from tensmith.ir.loop.nodes import Function
 from tensmith.ir.loop.printer import function_text
 
 
-def compile_kernels(
-    regions: Sequence[Sequence[Function]], lowering: TargetLowering, observer: Observer
-) -> tuple[dict[Function, Function], dict[Function, bytes]]:
-    """For each kernel that the regions call, the first with the same code. Then the objects of those."""
-    originals = _originals(regions, lowering)
-    kernels = list(dict.fromkeys(originals.values()))
-    _show(kernels, lowering, observer)
-    observer.progress("Compiling kernels", 0, len(kernels))
-    objects = compile_functions(
-        kernels, lowering, lambda done: observer.progress("Compiling kernels", done, len(kernels))
-    )
-    return originals, dict(zip(kernels, objects))
+class KernelCompiler:
+    def __init__(self, lowering: TargetLowering, queue: CompileQueue) -> None:
+        self._lowering, self._queue = lowering, queue
+        self._jobs: dict[Function, Job] = {}
 
+    def add(self, kernel: Function) -> Job:
+        if kernel not in self._jobs:
+            self._jobs[kernel] = self._queue.add(job_for(kernel, self._lowering))
+        return self._jobs[kernel]
 
-def _originals(regions: Sequence[Sequence[Function]], lowering: TargetLowering) -> dict[Function, Function]:
-    """Regions often differ only in their symbols' names."""
-    kernels = dict.fromkeys(kernel for region in regions for kernel in region)
-    if len(regions) == 1:  # not worth writing each kernel's text twice
-        return {kernel: kernel for kernel in kernels}
-    by_code: dict[object, Function] = {}
-    return {
-        each: by_code.setdefault((llvm_text(replace(each, name="kernel"), lowering), each.geometry), each)
-        for each in kernels
-    }
+    def finish(
+        self, regions: Sequence[Sequence[Function]], observer: Observer
+    ) -> tuple[dict[Function, Function], dict[Function, bytes]]:
+        """For each kernel that the regions call, the first with the same code. Then the objects of those."""
+        firsts: dict[object, Function] = {}
+        originals = {
+            kernel: firsts.setdefault((self.add(kernel), kernel.geometry), kernel)
+            for region in regions
+            for kernel in region
+        }
+        kernels = list(firsts.values())
+        _show(kernels, self._lowering, observer)
+        jobs = dict.fromkeys(self._jobs[kernel] for kernel in kernels)
+        self._queue.finish(jobs, lambda done: observer.progress("Compiling kernels", done, len(jobs)))
+        return originals, {kernel: self._jobs[kernel].named(kernel.name) for kernel in kernels}
 
 
 def _show(kernels: Sequence[Function], lowering: TargetLowering, observer: Observer) -> None:

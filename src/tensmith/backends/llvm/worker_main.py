@@ -8,6 +8,5 @@ from tensmith.backends.llvm.optimiser import object_code
 
 def main(descriptor: int) -> None:
     with Connection(descriptor) as parent, suppress(EOFError, ConnectionError):
-        parent.send_bytes(b"")
         while True:
             parent.send_bytes(object_code(*parent.recv()))

@@ -20,8 +20,9 @@ _POLL_SECONDS = 0.001
 # Not `multiprocessing`, which would import the user's script again.
 _BOOTSTRAP = (
     "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "sys.stdout and sys.stdout.reconfigure(line_buffering=True); from {} import main; main({})"
+    "sys.stdout and sys.stdout.reconfigure(line_buffering=True); {}from {} import main; main({})"
 )
+_SKIP = "import importlib.util as u; sys.modules[{0!a}] = u.module_from_spec(u.find_spec({0!a})); "
 
 
 def search_path() -> list[str]:
@@ -30,11 +31,16 @@ def search_path() -> list[str]:
     return [os.path.abspath(entry) if os.path.exists(entry or ".") else entry for entry in entries]
 
 
-def python_command(module: str, *arguments: int | str, options: Sequence[str] = ()) -> list[str]:
-    """A command that calls `module.main(*arguments)` in a new interpreter with this one's `sys.path`."""
+def python_command(
+    module: str, *arguments: int | str, options: Sequence[str] = (), skipped: Sequence[str] = ()
+) -> list[str]:
+    """A command that calls `module.main(*arguments)` in a new interpreter with this one's `sys.path`.
+
+    The `skipped` packages are there to import from, but their `__init__.py` is not run.
+    """
     if not sys.executable:
         raise UnsupportedError("cannot start workers, as sys.executable does not name an interpreter")
-    code = _BOOTSTRAP.format(module, ", ".join(map(ascii, arguments)))
+    code = _BOOTSTRAP.format("".join(map(_SKIP.format, skipped)), module, ", ".join(map(ascii, arguments)))
     return [sys.executable, "-P", *options, "-c", code, *search_path()]
 
 

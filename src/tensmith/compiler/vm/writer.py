@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensmith.base.byte_types import ByteType
-from tensmith.compiler.backend import Backend
+from tensmith.compiler.backend import Backend, CodeBuilder
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.vm.listing import Listing
 from tensmith.compiler.vm.lowering import lower
@@ -24,10 +24,17 @@ _PIECE_BYTES = 4 << 20  # of a weight, made contiguous at a time
 def write_artifact(source: Program | Contents, backend: Backend, file: BinaryIO, observer: Observer) -> None:
     """A lone program becomes the function "main"."""
     contents = source if isinstance(source, Contents) else Contents({"main": source})
-    code = backend.code(contents, observer)
+    with backend.code() as builder:
+        write_contents(contents, builder, file, observer)
+
+
+def write_contents(contents: Contents, builder: CodeBuilder, file: BinaryIO, observer: Observer) -> None:
+    """The weights come first, since `builder` can work meanwhile."""
     writer = ArtifactWriter(file, SECOND_FORMAT if contents.byte_types or contents.text else FIRST_FORMAT)
     with writer.section("weights"):
-        listing = Listing(code.manifest, code.kernels, _write_weights(contents, writer, observer))
+        offsets = _write_weights(contents, writer, observer)
+    code = builder.finish(contents, observer)
+    listing = Listing(code.manifest, code.kernels, offsets)
     lower(contents, listing)
     if contents.byte_types:
         _name_byte_types(code.manifest.functions["main"], contents.byte_types)
