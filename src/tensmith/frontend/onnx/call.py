@@ -9,10 +9,9 @@ from functools import partial
 from itertools import combinations
 from typing import Any, TypeAlias, cast
 
-from onnx import GraphProto
-
 from tensmith.base.dtypes import int64
 from tensmith.base.errors import UnsupportedError
+from tensmith.frontend.onnx.protos import GraphProto
 from tensmith.frontend.onnx.strings import StringConstants
 from tensmith.frontend.onnx.values import Value
 from tensmith.ir.expr.index import Index, Shape

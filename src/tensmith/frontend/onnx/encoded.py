@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from onnx import TensorProto
-
 from tensmith.base.byte_types import ByteType
 from tensmith.base.dtypes import uint8
 from tensmith.base.errors import UnsupportedError
 from tensmith.frontend.onnx.call import OnnxCall
 from tensmith.frontend.onnx.open_ranks import OpenRank
 from tensmith.frontend.onnx.operators import quantization
+from tensmith.frontend.onnx.protos import TensorProto
 from tensmith.frontend.onnx.registry import Converter
 from tensmith.frontend.onnx.strings import Marked
 from tensmith.frontend.onnx.tensors import BYTE_TYPES, Encoded

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import FunctionProto, GraphProto, ModelProto, TensorProto
 
 from tensmith.base.errors import ModelError
+from tensmith.frontend.onnx.protos import FunctionProto, GraphProto, ModelProto, TensorProto
 from tensmith.frontend.onnx.wire import split_weights
 
 _LFS_POINTER = b"version https://git-lfs"

@@ -4,15 +4,24 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
-from onnx.defs import OpSchema
-
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.frontend.onnx.files import ModelFile
 from tensmith.frontend.onnx.ordering import node_name
+from tensmith.frontend.onnx.protos import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OpSchema,
+    TypeProto,
+    default_attributes,
+    tensor_type,
+)
 from tensmith.frontend.onnx.registry import NEWEST_OPSET
 from tensmith.frontend.onnx.schemas import same_in_opsets
 from tensmith.frontend.onnx.subgraphs import MOST_NODES, subgraphs
+from tensmith.frontend.onnx.tensors import TYPE_CODES
 from tensmith.ir.expr.size import Poly
 from tensmith.ir.graph.node import Node, require
 
@@ -39,8 +48,7 @@ def standard_body(node: NodeProto, schema: OpSchema, operands: Sequence[Node | N
     call = NodeProto()
     call.CopyFrom(node)
     given = {attribute.name for attribute in node.attribute}
-    defaults = (each.default_value for name, each in schema.attributes.items() if name not in given)
-    call.attribute.extend(default for default in defaults if default.type)
+    call.attribute.extend(each for name, each in default_attributes(schema).items() if name not in given)
     types = [(TypeProto() if x is None else _type_of(x)).SerializeToString() for x in operands]
     versions = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
     version = max(each for each in versions if each <= NEWEST_OPSET)
@@ -54,8 +62,7 @@ def standard_body(node: NodeProto, schema: OpSchema, operands: Sequence[Node | N
 
 
 def _type_of(x: Node) -> TypeProto:
-    shape = [size if isinstance(size, int) else None for size in x.shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), shape)
+    return tensor_type(TYPE_CODES[x.dtype], [size if isinstance(size, int) else None for size in x.shape])
 
 
 class _Inliner:
@@ -143,7 +150,7 @@ def _instantiate(function: FunctionProto, call: NodeProto, name: str) -> list[No
     bind(body)
     # Copies, since a function may give one value twice, or give back an input.
     copies = [
-        helper.make_node("Identity", [rename(formal)], [actual], name)
+        NodeProto(op_type="Identity", input=[rename(formal)], output=[actual], name=name or None)
         for formal, actual in zip(function.output, call.output)
         if actual
     ]

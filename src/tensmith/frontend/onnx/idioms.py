@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from onnx import ModelProto, NodeProto
-
 from tensmith.frontend.onnx.files import ModelFile
+from tensmith.frontend.onnx.protos import ModelProto, NodeProto
 from tensmith.frontend.onnx.registry import operator_name
 
 Producers = Mapping[str, NodeProto]

@@ -4,9 +4,6 @@ from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from onnx import NodeProto, ValueInfoProto
-from onnx.defs import OpSchema
-
 from tensmith.base.errors import ModelError, TensmithError
 from tensmith.frontend.onnx import operators  # noqa: F401  (fills the registry)
 from tensmith.frontend.onnx.encoded import Named, from_bytes, to_bytes, widened
@@ -16,6 +13,7 @@ from tensmith.frontend.onnx.idioms import recognise_idioms
 from tensmith.frontend.onnx.inputs import as_donated, import_inputs
 from tensmith.frontend.onnx.open_ranks import ranked
 from tensmith.frontend.onnx.ordering import execution_order, node_name
+from tensmith.frontend.onnx.protos import NodeProto, OpSchema, ValueInfoProto
 from tensmith.frontend.onnx.rank_choice import Imported, import_with_ranks
 from tensmith.frontend.onnx.registry import OPERATORS, operator_name
 from tensmith.frontend.onnx.schemas import find_schemas, warn_of_newer_opset

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from onnx import ValueInfoProto
-
 from tensmith.base.dtypes import DType
 from tensmith.base.errors import InputError, TensmithError, UnsupportedError
+from tensmith.frontend.onnx.protos import ValueInfoProto
 from tensmith.frontend.onnx.values import container_input, declared_form
 from tensmith.frontend.pins import Declared, Pins, pinned_shape, pinned_sizes
 from tensmith.ir.expr.size import symbol

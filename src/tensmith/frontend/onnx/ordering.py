@@ -3,9 +3,8 @@
 import heapq
 from collections.abc import Collection, Sequence
 
-from onnx import NodeProto
-
 from tensmith.base.errors import ModelError
+from tensmith.frontend.onnx.protos import NodeProto
 from tensmith.frontend.onnx.subgraphs import reads
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from onnx import GraphProto
-
 from tensmith.base.errors import UnsupportedError
+from tensmith.frontend.onnx.protos import GraphProto
 from tensmith.frontend.onnx.rank_guards import Guess, RankGuards
 from tensmith.ir.graph.graph import Graph
 from tensmith.ir.graph.node import Node

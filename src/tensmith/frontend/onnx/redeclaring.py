@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from onnx import ModelProto, TensorProto
-
 from tensmith.frontend.onnx.files import ModelFile
+from tensmith.frontend.onnx.protos import ModelProto, TensorProto
 
 
 def redeclared(

@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from onnx import GraphProto, NodeProto, helper
-from onnx.defs import OpSchema
-
 from tensmith.frontend.onnx.open_ranks import OpenRank
+from tensmith.frontend.onnx.protos import ATTRIBUTE_FIELDS, AttributeProto, GraphProto, NodeProto, OpSchema
 from tensmith.frontend.onnx.strings import Marked
 from tensmith.frontend.onnx.tensors import SCHEMA_TYPES
 from tensmith.ir.graph.node import Node
@@ -80,6 +78,12 @@ def _formals(parameter: inspect.Parameter) -> list[OpSchema.FormalParameter]:
     return [OpSchema.FormalParameter(each, each, param_option=option) for each in names]
 
 
+def _default(name: str, value: float | str) -> AttributeProto:
+    kind = getattr(AttributeProto, _ATTRIBUTE_TYPES[type(value)])
+    field: dict[str, Any] = {ATTRIBUTE_FIELDS[kind]: value.encode() if isinstance(value, str) else value}
+    return AttributeProto(name=name, type=kind, **field)
+
+
 def extension(
     name: str,
     *,
@@ -106,7 +110,7 @@ def extension(
         formals = [
             OpSchema.Attribute(key, getattr(OpSchema.AttrType, _ATTRIBUTE_TYPES[value]), required=False)
             if value in _ATTRIBUTE_TYPES
-            else OpSchema.Attribute(key, helper.make_attribute(key, value))
+            else OpSchema.Attribute(key, _default(key, value))
             for key, value in attributes.items()
         ]
         schema = OpSchema(

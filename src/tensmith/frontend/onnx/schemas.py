@@ -3,13 +3,22 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
-
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs, helper
-from onnx.defs import OpSchema
+from typing import Any, NamedTuple
 
 from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.frontend.onnx.ordering import node_name
+from tensmith.frontend.onnx.protos import (
+    ATTRIBUTE_FIELDS,
+    LIST_ATTRIBUTE_FIELDS,
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OpSchema,
+    default_attributes,
+    installed_opset,
+    installed_schema,
+)
 from tensmith.frontend.onnx.registry import (
     CUSTOM_OPERATORS,
     ML_DOMAIN,
@@ -67,7 +76,7 @@ def warn_of_newer_opset(model: ModelProto) -> None:
     """An operator that is known to have changed is refused, but our schemas may be too old to tell."""
     entries = (entry for owner in (model, *model.functions) for entry in owner.opset_import)
     opset = max((entry.version for entry in entries if entry.domain in STANDARD_DOMAINS), default=0)
-    if opset > (newest := min(NEWEST_OPSET, defs.onnx_opset_version())):
+    if opset > (newest := min(NEWEST_OPSET, installed_opset())):
         knower = "Tensmith" if newest == NEWEST_OPSET else "the installed `onnx` package"
         warnings.warn(
             f"the model has opset {opset}, and {knower} knows opsets up to {newest}: "
@@ -81,11 +90,10 @@ def _ml_schema(model: ModelProto, node: NodeProto, position: int) -> OpSchema:
     where = f"node {node_name(node, position)!r}: {node.op_type}"
     if opset > NEWEST_ML_OPSET:
         raise UnsupportedError(f"{where} is of {ML_DOMAIN} opset {opset}; the newest is {NEWEST_ML_OPSET}")
-    try:
-        # As in ONNX Runtime, a model that does not import the domain gets its newest opset.
-        return defs.get_schema(node.op_type, opset if opset > 0 else NEWEST_ML_OPSET, ML_DOMAIN)
-    except defs.SchemaError:
-        raise ModelError(f"{where} does not exist in {ML_DOMAIN} opset {opset}") from None
+    # As in ONNX Runtime, a model that does not import the domain gets its newest opset.
+    if schema := installed_schema(node.op_type, opset if opset > 0 else NEWEST_ML_OPSET, ML_DOMAIN):
+        return schema
+    raise ModelError(f"{where} does not exist in {ML_DOMAIN} opset {opset}")
 
 
 def _refusal(node: NodeProto, opset: int) -> str | None:
@@ -98,7 +106,7 @@ def _refusal(node: NodeProto, opset: int) -> str | None:
     schema = _schema(node.op_type, opset)
     known = _schema(node.op_type, min(max(opset, OLDEST_OPSET), NEWEST_OPSET))
     if schema is None:
-        return f"{node.op_type} of opset {opset}" if opset > defs.onnx_opset_version() else None
+        return f"{node.op_type} of opset {opset}" if opset > installed_opset() else None
     changed = known is None or known.since_version != schema.since_version
     return f"{node.op_type} of opset {opset}" if changed else None
 
@@ -111,10 +119,7 @@ def same_in_opsets(name: str, first: int, second: int) -> bool:
 @lru_cache(maxsize=1024)
 def _schema(name: str, opset: int) -> OpSchema | None:
     opset = max(opset, _EARLY.get(name, 0))
-    try:
-        return defs.get_schema(name, min(max(opset, 0), defs.onnx_opset_version()))
-    except defs.SchemaError:
-        return None
+    return installed_schema(name, min(max(opset, 0), installed_opset()))
 
 
 def check_operands(schema: OpSchema, inputs: Sequence[Marked | Encoded | None], output_count: int) -> None:
@@ -124,7 +129,7 @@ def check_operands(schema: OpSchema, inputs: Sequence[Marked | Encoded | None], 
     ):
         bound = f"at least {least}" if count < least else f"at most {most}"
         require(least <= count <= most, f"it has {count} {what}, but takes {bound}")
-    formals = schema.inputs
+    formals = _inputs(schema)
     first_of_type: dict[str, tuple[str, object]] = {}
     for position, operand in enumerate(inputs):
         formal = formals[min(position, len(formals) - 1)]
@@ -150,12 +155,27 @@ def check_operands(schema: OpSchema, inputs: Sequence[Marked | Encoded | None], 
         )
 
 
+class _Formal(NamedTuple):
+    name: str
+    option: object
+    types: frozenset[str]
+    type_str: str
+    is_homogeneous: bool
+
+
+@lru_cache(maxsize=1024)
+def _inputs(schema: OpSchema) -> list[_Formal]:
+    return [
+        _Formal(x.name, x.option, frozenset(x.types), x.type_str, x.is_homogeneous) for x in schema.inputs
+    ]
+
+
 def read_attributes(schema: OpSchema | None, node: NodeProto, tensors: TensorReader) -> Mapping[str, Any]:
     """The node's attributes as Python values, with the schema's defaults filled in."""
     if schema is None:
         return {attribute.name: _value(attribute, tensors) for attribute in node.attribute}
-    formals = schema.attributes
-    found = {name: formal.default_value for name, formal in formals.items() if formal.default_value.type}
+    formals, defaults = _attributes(schema)
+    found = dict(defaults)
     for attribute in node.attribute:
         name = attribute.name
         require(name in formals, f"it has the unknown attribute {name!r}")
@@ -166,6 +186,12 @@ def read_attributes(schema: OpSchema | None, node: NodeProto, tensors: TensorRea
     for name, formal in formals.items():
         require(name in found or not formal.required, f"its attribute {name!r} is missing")
     return {name: _value(attribute, tensors) for name, attribute in found.items()}
+
+
+@lru_cache(maxsize=1024)
+def _attributes(schema: OpSchema) -> tuple[Mapping[str, OpSchema.Attribute], Mapping[str, AttributeProto]]:
+    """With their defaults. A schema copies these out of C++ each time that it is asked."""
+    return schema.attributes, default_attributes(schema)
 
 
 def _value(attribute: AttributeProto, tensors: TensorReader) -> Any:
@@ -180,5 +206,8 @@ def _value(attribute: AttributeProto, tensors: TensorReader) -> Any:
             return decoded(attribute.s)
         case AttributeProto.STRINGS:
             return tuple(map(decoded, attribute.strings))
-    value = helper.get_attribute_value(attribute)
-    return tuple(value) if isinstance(value, list) else value
+    if attribute.ref_attr_name:
+        raise ValueError(f"the attribute {attribute.name!r} is a reference outside a function")
+    if field := LIST_ATTRIBUTE_FIELDS.get(attribute.type):
+        return tuple(getattr(attribute, field))
+    return getattr(attribute, ATTRIBUTE_FIELDS[attribute.type]) if attribute.type else None

@@ -9,9 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto
-from onnx.defs import OpSchema
-
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.frontend.onnx.call import Body, OnnxCall
 from tensmith.frontend.onnx.encoded import (
@@ -28,6 +25,7 @@ from tensmith.frontend.onnx.encoded import (
 from tensmith.frontend.onnx.functions import standard_body
 from tensmith.frontend.onnx.open_ranks import ranked, ranked_operands
 from tensmith.frontend.onnx.ordering import execution_order, node_name
+from tensmith.frontend.onnx.protos import GraphProto, ModelProto, NodeProto, OpSchema
 from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS, OPERATORS, operator_name
 from tensmith.frontend.onnx.schemas import check_operands, find_schemas, read_attributes
 from tensmith.frontend.onnx.string_types import BodyMarks, marked_results, string_operands

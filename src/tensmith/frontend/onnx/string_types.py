@@ -3,10 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from onnx import TensorProto, TypeProto, ValueInfoProto, helper
-from onnx.defs import OpSchema
-
 from tensmith.base.errors import UnsupportedError
+from tensmith.frontend.onnx.protos import OpSchema, TensorProto, TypeProto, ValueInfoProto, tensor_type
 from tensmith.frontend.onnx.strings import Map, Maps, Marked, StringConstants, Strings
 from tensmith.frontend.onnx.tensors import SCHEMA_TYPES
 from tensmith.frontend.onnx.values import Value, form_of, holds_strings
@@ -102,8 +100,8 @@ def without_maps(inputs: Sequence[ValueInfoProto]) -> list[ValueInfoProto]:
             raise UnsupportedError(
                 f"input {value.name!r}: a map must be from int64 or string to a tensor type"
             )
-        tensors.append(helper.make_tensor_value_info(value.name, declared.key_type, length))
-        tensors.append(helper.make_tensor_value_info(values_name(value.name), values, length))
+        tensors.append(ValueInfoProto(name=value.name, type=tensor_type(declared.key_type, length)))
+        tensors.append(ValueInfoProto(name=values_name(value.name), type=tensor_type(values, length)))
     return tensors
 
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from onnx import GraphProto, ModelProto, NodeProto
-
 from tensmith.base.errors import UnsupportedError
+from tensmith.frontend.onnx.protos import GraphProto, ModelProto, NodeProto
 
 DEEPEST_GRAPHS = 24
 MOST_NODES = 500_000

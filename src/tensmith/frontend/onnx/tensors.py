@@ -8,13 +8,13 @@ from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, SparseTensorProto, TensorProto, numpy_helper
 
 from tensmith.base import byte_types, dtypes
 from tensmith.base.byte_types import ByteType
 from tensmith.base.dtypes import DType
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
 from tensmith.frontend.onnx.files import ModelFile, map_file
+from tensmith.frontend.onnx.protos import GraphProto, SparseTensorProto, TensorProto
 from tensmith.frontend.onnx.strings import StringConstants, Strings, decoded
 from tensmith.ir.graph.evaluate import Array
 from tensmith.ir.graph.node import Node, constant, require
@@ -34,6 +34,13 @@ _DTYPES: dict[int, DType] = {
     TensorProto.BFLOAT16: dtypes.bfloat16,
     TensorProto.FLOAT: dtypes.float32,
     TensorProto.DOUBLE: dtypes.float64,
+}
+TYPE_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_PLAIN_FIELDS: dict[int, str] = {
+    TensorProto.FLOAT: "float_data",
+    TensorProto.DOUBLE: "double_data",
+    TensorProto.INT32: "int32_data",
+    TensorProto.INT64: "int64_data",
 }
 # No graph has these: see `Encoded`.
 BYTE_TYPES: dict[int, ByteType] = {
@@ -165,7 +172,7 @@ class TensorReader:
                 raw = self._external(tensor, needed)
             elif raw is None:
                 if not tensor.HasField("raw_data"):
-                    return numpy_helper.to_array(tensor)
+                    return _from_fields(tensor)
                 raw = memoryview(tensor.raw_data)
             require(len(raw) == needed, f"it has {len(raw)} bytes, but {dtype}{list(shape)} needs {needed}")
             if dtype is dtypes.boolean:  # kernels rely on a bool being 0 or 1
@@ -187,6 +194,15 @@ class TensorReader:
             f"{location!r} is truncated: it has {len(contents)} bytes, and needs {offset + length}",
         )
         return contents[offset : offset + length]
+
+
+def _from_fields(tensor: TensorProto) -> Array:
+    """The data of a tensor that has no `raw_data`."""
+    if (field := _PLAIN_FIELDS.get(tensor.data_type)) and not tensor.HasField("segment"):
+        return np.array(getattr(tensor, field), _DTYPES[tensor.data_type].numpy).reshape(tuple(tensor.dims))
+    from onnx import numpy_helper  # slow to import: see `package_parts`
+
+    return numpy_helper.to_array(tensor)
 
 
 def _strings(tensor: TensorProto) -> Array:

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from onnx import TensorProto, TypeProto
-
 from tensmith.base.dtypes import DType, boolean, int64, uint8
 from tensmith.base.errors import UnsupportedError
+from tensmith.frontend.onnx.protos import TensorProto, TypeProto
 from tensmith.frontend.onnx.tensors import BYTE_TYPES, SCHEMA_TYPES, dtype_of
 from tensmith.ir.expr.size import Size
 from tensmith.ir.graph import control

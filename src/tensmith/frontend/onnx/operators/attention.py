@@ -2,10 +2,9 @@
 
 import math
 
-from onnx import GraphProto
-
 from tensmith.base.dtypes import boolean, float64, int64
 from tensmith.frontend.onnx.call import OnnxCall, axis_of, require_fits
+from tensmith.frontend.onnx.protos import GraphProto
 from tensmith.frontend.onnx.registry import converts, extension
 from tensmith.frontend.onnx.tensors import dtype_of
 from tensmith.frontend.onnx.values import only_tensors

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
-from onnx import TensorProto
 
 from tensmith.base.dtypes import DType, boolean, float64, int64
 from tensmith.frontend.onnx.call import OnnxCall
+from tensmith.frontend.onnx.protos import TensorProto
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.string_requests import to_numbers, to_strings
 from tensmith.frontend.onnx.strings import Strings

@@ -2,10 +2,9 @@
 
 from itertools import accumulate
 
-from onnx import TensorProto
-
 from tensmith.base.dtypes import boolean, float32, int64
 from tensmith.frontend.onnx.call import OnnxCall, axis_of
+from tensmith.frontend.onnx.protos import TensorProto
 from tensmith.frontend.onnx.registry import converts
 from tensmith.frontend.onnx.strings import Strings
 from tensmith.frontend.onnx.tensors import dtype_of
