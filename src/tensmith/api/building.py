@@ -49,7 +49,7 @@ def _imported(model: ModelFile, options: Options, donated: Collection[str] = ())
 
 def widen_lone_sizes(model: ModelFile, shapes: Shapes) -> Shapes:
     """An input's shape may be given as `5` for `(5,)`, as in NumPy. The command line has no other way."""
-    inputs = model.proto.graph.input
+    inputs = model.outline.graph.input
     sizes = {dimension.dim_param for value in inputs for dimension in value.type.tensor_type.shape.dim}
     names = {value.name for value in inputs} - sizes
     return {name: (pin,) if name in names and isinstance(pin, int) else pin for name, pin in shapes.items()}
