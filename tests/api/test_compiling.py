@@ -50,6 +50,7 @@ def test_a_lone_size_is_a_shape_of_rank_one():
         ({"shapes": [2, 3]}, InputError, "shapes must map"),
         ({"target": "z80"}, UnsupportedError, "z80.*x86-64-v3"),
         ({"precision": "fp8"}, UnsupportedError, "precision 'fp8'"),
+        ({"precision": "int8", "target": "cuda:sm_80"}, UnsupportedError, "'int8' is for CPUs"),
         ({"tuning": "records.jsonl"}, InputError, "tuning records 'records.jsonl'"),
         ({"threads": 0}, InputError, "threads"),
     ],

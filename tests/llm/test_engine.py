@@ -273,6 +273,7 @@ def test_bad_ids_are_refused(reference, ids, message):
     [
         ({"weights": "int3"}, "weights 'int3'"),
         ({"precision": "fp8"}, "precision 'fp8'"),
+        ({"precision": "int8"}, "choose weights 'int8'"),
         ({"cache_mb": 0}, "cache_mb"),
         ({"threads": 0}, "thread"),
         ({"workers": 0}, "workers"),

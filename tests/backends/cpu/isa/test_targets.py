@@ -18,7 +18,7 @@ from tests.cross import models
 from tests.cross.devices import EMULATORS, require_emulator, served
 from tests.native import LEVELS
 from tests.random_graphs import RandomGraph
-from tests.small_models import scaler
+from tests.small_models import parse, scaler
 
 pytestmark = pytest.mark.cross
 
@@ -94,6 +94,18 @@ def test_products_of_bytes_use_sdot_where_the_cpu_has_it(tmp_path):
         int(word, 16) for word in re.findall(r"(?m)^0x\w+:\s+([0-9a-f]{8})\s", (tmp_path / "log").read_text())
     ]
     assert any(word & 0xFFE0FC00 == 0x4E809400 or word & 0xFFC0F400 == 0x4F80E000 for word in words)
+
+
+def test_a_float_model_runs_in_int8_on_sdot(tmp_path):
+    x, w = np.random.default_rng(0).standard_normal((2, 131, 131), np.float32)
+    source = parse("g (float[n, 131] x) => (float[n, 131] y) { y = MatMul(x, w) }", w=w)
+    x[3, 5] = np.inf
+    with (
+        logged("aarch64:cortex-a76", "qemu-aarch64 -cpu cortex-a76", tmp_path / "log") as session,
+        session.compile(source, precision="int8") as model,
+    ):
+        (y,) = model.run({"x": x})
+    assert np.isnan(y[3]).all() and 3e-3 < relative_error(y[4:], x[4:] @ w) < 2e-2
 
 
 def test_the_published_minilm_runs_on_a_cortex_a72(published_minilm):
