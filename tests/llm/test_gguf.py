@@ -17,7 +17,7 @@ from tensmith.llm.checkpoint import Checkpoint, locate
 from tensmith.llm.coded import Coded, Repacker
 from tensmith.llm.engine import open_engine
 from tensmith.llm.matrices import Matrix
-from tensmith.llm.text_format import TextFormat
+from tensmith.llm.text_format import TextFormat, end_ids
 from tensmith.ops.block_formats import FORMATS
 from tests.backends.cpu.kernels.quantised.test_linear import rounded
 from tests.llm.checkpoints import random_ids, random_tensors, relative_error, small_config, write_checkpoint
@@ -208,6 +208,30 @@ def test_an_unknown_way_to_cut_words_is_not_guessed(tmp_path):
     write(path := tmp_path / "model.gguf", changes={f"tokenizer.ggml.{key}": x for key, x in own.items()})
     with pytest.raises(tensmith.UnsupportedError, match=r'tokenizer\.ggml\.pre = "novel"'):
         TextFormat(path)
+
+
+def text_format_of(path, template, **own):
+    own |= {"tokens": ["<unk>", "<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>", "a", "aa"]}
+    own |= {"token_type": [2, 3, 3, 1, 1, 1, 1], "merges": ["a a"], "add_space_prefix": False}
+    changes = {f"tokenizer.ggml.{key}": x for key, x in own.items()}
+    write(path, changes=changes | {"tokenizer.chat_template": template})
+    return TextFormat(path)
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+@pytest.mark.parametrize("escapes", [False, True])
+def test_a_chat_has_one_first_token_and_the_marks_of_its_turns(tmp_path, start, escapes):
+    template = start + "<start_of_turn>{{ messages[0].content }}<end_of_turn>"
+    text = text_format_of(path := tmp_path / "model.gguf", template, model="llama")
+    text.escapes = escapes
+    assert text.encode_chat(text.render_chat([{"role": "user", "content": "a"}], {})) == [1, 3, 5, 4]
+    assert end_ids(path) == {2, 4}
+
+
+@pytest.mark.parametrize(("model", "ids"), [("llama", [5]), ("gemma4", [1, 5])])
+def test_only_gemma4_has_a_first_token_against_its_files_word(tmp_path, model, ids):
+    text = text_format_of(tmp_path / "model.gguf", "a", model=model, bos_token_id=1, add_bos_token=False)
+    assert text.encode("a") == text.encode_chat("a") == ids
 
 
 def test_every_part_is_fetched_from_the_hub_once(tmp_path, monkeypatch):

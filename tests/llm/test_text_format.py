@@ -184,6 +184,8 @@ def test_the_end_tokens_are_those_of_both_configurations(tmp_path):
     (tmp_path / "config.json").write_text('{"eos_token_id": 0}')
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [5, 7]}')
     assert end_ids(tmp_path) == {0, 5, 7}
+    (tmp_path / "config.json").write_text('{"text_config": {"eos_token_id": 3}}')  # as Qwen3.5 has it
+    assert end_ids(tmp_path) == {3, 5, 7}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
     with pytest.raises(ModelError, match=r"eos_token_id in generation_config\.json"):
         end_ids(tmp_path)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensmith.base.errors import ContextLengthError, InputError, ModelError, TensmithError, UnsupportedError
-from tensmith.llm.config import read_json
+from tensmith.llm.config import Config, read_json
 from tensmith.llm.control_tokens import FENCE, ControlTokens
 from tensmith.llm.extras import require_extra
 from tensmith.llm.gguf.names import is_gguf, open_gguf
@@ -27,7 +27,8 @@ def end_ids(path: Path) -> frozenset[int]:
         return read_end_ids(file)
     found: set[int] = set()
     for name in ("config.json", "generation_config.json"):
-        value = _read_if_present(path / name).get("eos_token_id")
+        config = Config(_read_if_present(path / name), file=name)
+        value = config.get("eos_token_id", config.section("text_config").get("eos_token_id"))
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if not all(type(each) is int for each in ids):
             raise ModelError(f"eos_token_id in {name} must be an integer or a list of them, not {value!r}")
@@ -54,6 +55,7 @@ class TextFormat:
         try:
             self.tokenizer, config, self.templates = (_read_gguf if is_gguf(path) else _read_folder)(path)
             self._special_tokens = _special_tokens(config)
+            self._first_id: int | None = config["first_id"] if is_gguf(path) else None
             self.escapes = bool(config.get("sanitize_control_tokens"))  # whether messages are kept as text
             self._controls = ControlTokens(
                 self.tokenizer, self.templates.values(), config.get("chat_control_tokens")
@@ -98,10 +100,12 @@ class TextFormat:
         return render_chat(self.templates, self._special_tokens, messages, variables, *escape, adapt=adapt)
 
     def encode_chat(self, prompt: str) -> list[int]:
-        """The template has written the special tokens that it wants."""
+        """The template has written the special tokens, but one in a GGUF file may leave out the first."""
         if self.escapes:
-            return self._encode(prompt, self._controls.encode)
-        return self._encode(prompt, lambda text: self.tokenizer.encode(text, add_special_tokens=False).ids)
+            ids = self._encode(prompt, self._controls.encode)
+        else:
+            ids = self._encode(prompt, lambda text: self.tokenizer.encode(text, add_special_tokens=False).ids)
+        return ids if self._first_id is None or ids[:1] == [self._first_id] else [self._first_id, *ids]
 
     def _encode(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
         try:

@@ -46,7 +46,7 @@ _AS_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "lfm2", "tekken", "p
 
 
 def read_tokenizer(file: GgufFile) -> tuple[Tokenizer, dict[str, Any]]:
-    """Also gives what `tokenizer_config.json` would hold."""
+    """Also gives what `tokenizer_config.json` would hold, and any `first_id` that every text has."""
     own = file.section("tokenizer.ggml")
     if own.get("model", "none") in ("none", "no_vocab"):
         raise ModelError(f"'{file.path}' has no tokenizer, so only logits and generate_ids can use it")
@@ -74,6 +74,7 @@ def read_tokenizer(file: GgufFile) -> tuple[Tokenizer, dict[str, Any]]:
         if own.get(key := f"{role}_token_id", usual.get(role)) is not None
     }
     adds_bos = own.flag("add_bos_token", own.get("model") != "gpt2" or own.get("pre") in _AS_LLAMA3)
+    adds_bos |= own.get("model") == "gemma4"  # which needs it, though many of its files say otherwise
     ends = {"bos": adds_bos, "text": True, "eos": own.flag("add_eos_token", False)}
     roles = [role for role, is_added in ends.items() if is_added and (role in ids or role == "text")]
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -81,6 +82,7 @@ def read_tokenizer(file: GgufFile) -> tuple[Tokenizer, dict[str, Any]]:
         special_tokens=[{"id": role, "ids": [id], "tokens": [tokens[id]]} for role, id in ids.items()],
     )
     config: dict[str, Any] = {f"{role[:3]}_token": tokens[id] for role, id in ids.items()}
+    config["first_id"] = ids.get("bos") if adds_bos else None
     named = file.section("tokenizer.chat_template").values
     templates = {**named, "default": file.metadata.get("tokenizer.chat_template")}
     return tokenizer, config | {"chat_template": {name: text for name, text in templates.items() if text}}

@@ -11,6 +11,7 @@ _ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 }
+_CONTROLS = _ENDS | {"<start_of_turn>"}
 
 
 def token_types(own: Config, tokens: object) -> list[int]:
@@ -19,7 +20,11 @@ def token_types(own: Config, tokens: object) -> list[int]:
     types = own.get("token_type", [TokenType.NORMAL] * len(tokens))
     if not isinstance(types, list) or len(types) != len(tokens):
         raise own.malformed("token_type", f"a list of {len(tokens)} numbers")
-    return types
+    # Many files of Gemma leave the marks of a turn as ordinary tokens.
+    return [
+        TokenType.CONTROL if kind == TokenType.NORMAL and token in _CONTROLS else kind
+        for token, kind in zip(tokens, types)
+    ]
 
 
 def read_end_ids(file: GgufFile) -> frozenset[int]:
