@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 
-from tensmith import InputError, llm
+from tensmith import InputError, UnsupportedError, llm
 from tensmith.llm.replies.formats import reply_format
 from tensmith.llm.replies.parsers import Calling
 from tensmith.llm.replies.tools import Findings, Tools
@@ -303,3 +303,55 @@ def test_earlier_calls_take_the_form_that_the_template_needs(tmp_path, family, s
     assert [*stream] == [] and backend.prompt == prompt
     pieces = re.split("(?<=<)(?=/s>)", f"{prompt}REPLY:")  # the end token's name stays text
     assert stream.prompt_tokens == sum(len(model.ids_of(piece)) for piece in pieces)
+
+
+def prompt_of(folder, source, messages):
+    model, backend = scripted_model(llm.LanguageModel, folder, f"{source}REPLY:")
+    "".join(model.chat(messages, max_tokens=1))
+    return backend.prompt
+
+
+def showing(condition):
+    return f"{{% for m in messages if {condition} %}}{{{{ m.content + ';' }}}}{{% endfor %}}"
+
+
+@pytest.mark.parametrize(
+    ("sign", "calls"),
+    [
+        ("<tool_call>", '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'),  # SmolLM3
+        ("<|tool_call|>", '<|tool_call|>[{"name": "time", "arguments": {}}]'),  # Granite 3
+    ],
+)
+def test_calls_are_written_for_a_template_that_has_only_content(tmp_path, sign, calls):
+    calling = {"role": "assistant", "content": None, "tool_calls": HISTORY[1]["tool_calls"][1:]}
+    prompt = prompt_of(tmp_path, f"{{# {sign} #}}{showing('true')}", [*HI, calling, HISTORY[2]])
+    assert prompt == f"hi;{calls};noon;"
+
+
+def test_mistral_gets_ids_of_nine_characters(tmp_path):
+    source = "{# [TOOL_CALLS] #}{{ messages[1].tool_calls[1].id }} {{ messages[2].tool_call_id }}"
+    assert re.fullmatch(r"(\w{9}) \1", prompt_of(tmp_path, source, HISTORY))
+
+
+SYSTEMS = [{"role": "system", "content": text} for text in "ab"]
+
+
+@pytest.mark.parametrize(
+    ("source", "prompt"),
+    [
+        (showing("true"), "a;b;hi;"),
+        (showing("m.role != 'system' or m is sameas messages[0]"), "a\n\nb;hi;"),
+        ("{{ raise_exception('no') if messages[1].role == 'system' }}" + showing("true"), "a\n\nb;hi;"),
+    ],
+)
+def test_system_messages_are_joined_for_a_template_that_takes_one(tmp_path, source, prompt):
+    assert prompt_of(tmp_path, source, [*SYSTEMS, *HI]) == prompt
+
+
+@pytest.mark.parametrize(
+    ("messages", "named"),
+    [([*HI, *SYSTEMS], "a system message"), (HISTORY[:2], "a call"), ([*HI, HISTORY[2]], "a tool's result")],
+)
+def test_a_message_that_the_template_would_drop_is_refused(tmp_path, messages, named):
+    with pytest.raises(UnsupportedError, match=named):
+        prompt_of(tmp_path, showing("m.role in ('user', 'assistant')"), messages)

@@ -10,8 +10,9 @@ import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.llm.scripted import TOOLS
-from tests.serving.servers import HI, metric, raw
+from tensmith.serving.language import ServedModel
+from tests.llm.scripted import TOOLS, scripted_model
+from tests.serving.servers import HI, metric, raw, running
 
 CALLING = '<think>Hm.</think>Wait.<tool_call>{"name": "weather", "arguments": {"city": "Lima"}}</tool_call>'
 FLAT_TOOLS = [{"type": "function", "strict": False, "parameters": None} | tool["function"] for tool in TOOLS]
@@ -73,6 +74,17 @@ def test_a_tokens_name_in_a_message_stays_text(client, scripted):
     assert (
         answer.usage.prompt_tokens == len(scripted[0].ids_of("system: a</s>\nb</s>REPLY:")) + len("</s>") - 1
     )
+
+
+def test_the_effort_of_reasoning_reaches_a_template_that_reads_it(tmp_path):
+    source = "{{ reasoning_effort }}/{{ enable_thinking }}REPLY:"
+    model, backend = scripted_model(ServedModel, tmp_path, source)
+    with model, running(model) as client:
+        for effort, prompt in (("low", "low/"), ("none", "/False")):
+            client.chat.completions.create(**HI, reasoning_effort=effort)
+            assert backend.prompt == prompt
+        client.responses.create(model="m", input="hi", reasoning={"effort": "high"})
+        assert backend.prompt == "high/"
 
 
 def test_a_chat_calls_a_tool_and_takes_its_result(client, backend):

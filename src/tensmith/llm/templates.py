@@ -15,6 +15,7 @@ from jinja2.utils import Namespace
 
 from tensmith.base.errors import InputError, ModelError
 from tensmith.llm.json_values import plain
+from tensmith.llm.omissions import Messages, without_omissions
 
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
@@ -30,28 +31,35 @@ def render_chat(
 ) -> str:
     """The prompt that asks for the assistant's next message.
 
-    `escape` changes what the caller gave. `adapt` then changes the variables to what this template takes.
+    `escape` changes what the caller gave. `adapt` then changes the variables to what this template takes,
+    and with it no message is dropped in silence.
     """
     if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
         raise InputError(f"variables must map names to values, but is {variables!r}")
     context = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
-    context |= escape(plain(variables, "variables") | {"messages": _checked_messages(messages)})
+    context |= escape(plain(variables, "variables"))
+    chat = escape(_checked_messages(messages))
     name = "tool_use" if context["tools"] is not None and "tool_use" in templates else "default"
     if name not in templates:
         raise ModelError(f"none of the model's chat templates is called 'default': {', '.join(templates)}")
     template = _compiled(templates[name])
-    try:
-        if adapt:
-            adapt(context)
-        return template.render(context)
-    except InputError:
-        raise
-    except SecurityError as error:
-        raise ModelError(f"the chat template tried to leave its sandbox: {error}") from None
-    except Exception as error:  # a template can fail as any Python expression can
-        raise InputError(
-            f"the chat template failed on these messages: {type(error).__name__}: {error}"
-        ) from error
+
+    def render(chat: Messages) -> str:
+        own = context | {"messages": chat}
+        try:
+            if adapt:
+                adapt(own)
+            return template.render(own)
+        except InputError:
+            raise
+        except SecurityError as error:
+            raise ModelError(f"the chat template tried to leave its sandbox: {error}") from None
+        except Exception as error:  # a template can fail as any Python expression can
+            raise InputError(
+                f"the chat template failed on these messages: {type(error).__name__}: {error}"
+            ) from error
+
+    return render(without_omissions(chat, render) if adapt else chat)
 
 
 def _checked_messages(messages: object) -> list[dict[str, Any]]:

@@ -83,6 +83,7 @@ class _Chat(fields.ChatSampling, kw_only=True):
     response_format: _Format = field(default_factory=_Format)
     tools: Annotated[list[_Tool], Meta(max_length=fields.MOST_TOOLS)] | None = None
     tool_choice: fields.ToolMode | _Tool = "auto"
+    reasoning_effort: fields.Effort | None = None
     modalities: list[Literal["text"]] | None = None
 
 
@@ -93,6 +94,8 @@ async def chat_completions(request: Request) -> Response:
     messages = [message.for_template() for message in body.messages]
     tool_choice = body.tool_choice.function if isinstance(body.tool_choice, _Tool) else body.tool_choice
     chat = body.chat_options([tool.function for tool in body.tools or ()], tool_choice)
+    if body.reasoning_effort:
+        chat["variables"] |= model.effort_variables(body.reasoning_effort, "reasoning_effort")
     options = {
         "max_tokens": body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         "logprobs": body.top_logprobs if body.logprobs else None,

@@ -91,7 +91,7 @@ class ChatSampling(Sampling, kw_only=True):
             for each in functions
         ]
         return {
-            "variables": self.chat_template_kwargs,
+            "variables": self.chat_template_kwargs or {},
             "tools": small_schema(tools, "tools"),
             "tool_choice": tool_choice if isinstance(tool_choice, str) else tool_choice.name,
             "parallel_tool_calls": self.parallel_tool_calls,
@@ -99,6 +99,7 @@ class ChatSampling(Sampling, kw_only=True):
 
 
 FormatType = Literal["text", "json_object", "json_schema"]
+Effort = Literal["none", "low", "medium", "high"]
 ToolMode = Literal["auto", "none", "required"]
 
 

@@ -11,6 +11,7 @@ from tensmith.llm.options import Options
 from tensmith.llm.streams import Stream
 from tensmith.llm.text_engine import TextEngine
 from tensmith.llm.text_format import TextFormat
+from tensmith.serving.errors import RefusalError
 
 
 class ServedModel(Closeable):
@@ -34,6 +35,14 @@ class ServedModel(Closeable):
     def chat(self, messages: list[dict[str, Any]], options: Options, chat: dict[str, Any]) -> Stream[str]:
         """`chat` has the tools and the template's variables."""
         return self._texts.chat(messages, options, **chat)
+
+    def effort_variables(self, effort: str, param: str) -> dict[str, Any]:
+        """How the chat template is told this effort of reasoning."""
+        name, value = ("enable_thinking", False) if effort == "none" else ("reasoning_effort", effort)
+        if not any(name in template for template in self._texts.text.templates.values()):
+            message = f"{param} cannot be {effort!r}, since this model's chat template does not read {name}"
+            raise RefusalError(message, param)
+        return {name: value}
 
     def prompt_logprobs(self, ids: list[int], count: int) -> Iterator[TokenLogprob]:
         """Of each token but the first."""

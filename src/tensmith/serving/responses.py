@@ -43,11 +43,17 @@ class _TextOptions(Fields):
     format: _Format = field(default_factory=_Format)
 
 
+class _Reasoning(Fields):
+    effort: fields.Effort | None = None
+    summary: Literal["auto"] | None = None  # there is none, since all of it is given
+
+
 class _Request(fields.ChatSampling, kw_only=True):
     input: str | list[_Item]
     instructions: str | None = None
     max_output_tokens: fields.Count | None = None
     text: _TextOptions = field(default_factory=_TextOptions)
+    reasoning: _Reasoning = field(default_factory=_Reasoning)
     tools: Annotated[list[_Tool], Meta(max_length=fields.MOST_TOOLS)] | None = None
     tool_choice: fields.ToolMode | _Tool = "auto"
     top_logprobs: fields.TopCount | None = None
@@ -62,6 +68,8 @@ async def responses(request: Request) -> Response:
         raise RefusalError("background needs state, and this server keeps none", "background")
     wants_logprobs = "message.output_text.logprobs" in (body.include or ())
     messages, chat = _messages(body), body.chat_options(list(body.tools or ()), body.tool_choice)
+    if body.reasoning.effort:
+        chat["variables"] |= model.effort_variables(body.reasoning.effort, "reasoning.effort")
     options = {
         "max_tokens": body.max_output_tokens,
         "logprobs": body.top_logprobs or (0 if wants_logprobs else None),

@@ -79,7 +79,10 @@ class JsonCalls(CallSyntax):
 
     def spell(self, calls: Sequence[ToolCall]) -> str:
         objects = [{"name": call.name, self.key: call.arguments} for call in calls]
-        return self.opening + json.dumps(objects, ensure_ascii=False) + self.closing
+        if self.is_list:
+            return self.opening + json.dumps(objects, ensure_ascii=False) + self.closing
+        spelled = (f"{self.opening}\n{json.dumps(x, ensure_ascii=False)}\n{self.closing}" for x in objects)
+        return "\n".join(each.strip() for each in spelled)
 
     def _head(self, rules: Rules, name: str) -> str:
         return literal(f'{{"name": {json.dumps(name)}, "{self.key}": ')

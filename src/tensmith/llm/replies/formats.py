@@ -42,6 +42,8 @@ class ReplyFormat:
         return prompt + self.thought.cut_short if self.thought and self.begun_thought(prompt) else prompt
 
     def adapt(self, variables: dict[str, Any]) -> None:
+        for message in variables["messages"]:
+            message.setdefault("content", "")  # which many templates read even beside calls
         for rewrite in self.rewrites:
             rewrite(variables)
 
@@ -61,8 +63,11 @@ _HARMONY = ReplyFormat(
     more_markers=(CHANNEL, MESSAGE, END_MESSAGE),
 )
 _GEMMA = ReplyFormat(calls.GemmaCalls("<|tool_call>", "<tool_call|>"), ends=("<turn|>", "<|tool_response>"))
-_LISTED = JsonCalls("<|tool_call|>", "<|/tool_call|>", is_list=True)
-_PHI = ReplyFormat(_LISTED, ends=("<|end|>",), rewrites=(histories.put_tools_in_system_message,))
+_PHI = ReplyFormat(
+    JsonCalls("<|tool_call|>", "<|/tool_call|>", is_list=True),
+    ends=("<|end|>",),
+    rewrites=(histories.put_tools_in_system_message,),
+)
 _LFM = ReplyFormat(calls.PythonCalls("<|tool_call_start|>", "<|tool_call_end|>", is_list=True))
 
 # The first whose sign is in a template applies.
@@ -76,8 +81,8 @@ _FORMATS = {
     "[ARGS]": ReplyFormat(calls.MistralCalls("[TOOL_CALLS]")),
     "<tool_call>": ReplyFormat(JsonCalls("<tool_call>", "</tool_call>")),  # Qwen, SmolLM3, Granite 4, Hermes
     "[TOOL_CALLS]": ReplyFormat(JsonCalls("[TOOL_CALLS]", is_list=True)),  # Mistral before Small 3.2
-    "<|tool_call|>": ReplyFormat(_LISTED),  # Granite 3
     "<|/tool|>": _PHI,
+    "<|tool_call|>": ReplyFormat(JsonCalls("<|tool_call|>", is_list=True)),  # Granite 3
     '"parameters": ': ReplyFormat(JsonCalls("", key="parameters")),  # Llama 3
 }
 
@@ -87,8 +92,10 @@ def reply_format(templates: Iterable[str], is_token: Callable[[str], bool]) -> R
     unspelled = _LFM if is_token("<|tool_call_start|>") else ReplyFormat()  # most of LFM2's show no call
     found = next((format for sign, format in _FORMATS.items() if sign in text), unspelled)
     rewrites = found.rewrites
-    if found in (_LFM, _PHI) and "tool_calls" not in text and (syntax := found.calls):
+    if isinstance(syntax := found.calls, JsonCalls | calls.PythonCalls) and "tool_calls" not in text:
         rewrites += (lambda variables: histories.write_calls_as_content(variables, syntax),)
+    if syntax and syntax.opening == "[TOOL_CALLS]":
+        rewrites += (histories.shorten_call_ids,)
     if found is _GEMMA and "tool_call_id" not in text:
         rewrites += (histories.put_results_beside_calls,)
     thought = next((each for each in _THOUGHTS if each.opening in text or each.closing in text), None)

@@ -3,7 +3,9 @@
 Each function changes the template's variables in place.
 """
 
+import hashlib
 import json
+import re
 from typing import Any
 
 from tensmith.llm.replies.calls import CallSyntax
@@ -16,7 +18,7 @@ def write_calls_as_content(variables: dict[str, Any], syntax: CallSyntax) -> Non
             spelled = syntax.spell(
                 [ToolCall(x["name"], x.get("arguments") or {}) for x in map(_function, calls)]
             )
-            message["content"] = message.get("content", "") + spelled
+            message["content"] += spelled
 
 
 def put_tools_in_system_message(variables: dict[str, Any]) -> None:
@@ -27,6 +29,17 @@ def put_tools_in_system_message(variables: dict[str, Any]) -> None:
     if messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": "You are a helpful assistant with some tools."})
     messages[0]["tools"] = json.dumps([*map(_function, variables["tools"])], ensure_ascii=False)
+
+
+def shorten_call_ids(variables: dict[str, Any]) -> None:
+    """Mistral's are nine letters or digits, and a client may have others."""
+    for message in variables["messages"]:
+        for owner, key in (
+            *((call, "id") for call in message.get("tool_calls", ())),
+            (message, "tool_call_id"),
+        ):
+            if isinstance(id := owner.get(key), str) and not re.fullmatch("[a-zA-Z0-9]{9}", id):
+                owner[key] = hashlib.sha256(ascii(id).encode()).hexdigest()[:9]
 
 
 def put_results_beside_calls(variables: dict[str, Any]) -> None:
