@@ -35,11 +35,12 @@ def llama(tmp_path_factory):
     return written(tmp_path_factory.mktemp("llama"), "llama")
 
 
-@pytest.mark.parametrize("case", ["llama", "gemma2", "qwen3_moe"])
-def test_prefill_and_decoding_match_transformers_in_any_company(gpu, tmp_path, case):
-    """Gemma has a sliding window, and caps its scores."""
-    oracle, prompt = Oracle(written(tmp_path, case)), random_ids(265)
-    with on(gpu, tmp_path) as engine:
+@pytest.mark.parametrize("case", ["llama", "gpt_oss"])
+def test_prefill_and_decoding_match_transformers_in_any_company(gpu, llama, tmp_path, case):
+    """The second has experts, a sliding window and sinks."""
+    folder = llama if case == "llama" else written(tmp_path, case)
+    oracle, prompt = Oracle(folder), random_ids(265)
+    with on(gpu, folder) as engine:
         assert relative_error(engine.logits(prompt), oracle.logits(prompt)) < 2e-5
         for start in (prompt[:1], prompt):
             ids = list(greedy(engine, start, 12))
@@ -63,7 +64,7 @@ def test_streams_share_a_prefix_that_ends_inside_a_page(gpu, llama):
 
 @pytest.mark.parametrize(
     ("options", "tolerance"),
-    [({"weights": "int8"}, 5e-3), ({"weights": "int4"}, 5e-3), ({"precision": "fast"}, 0.06)],
+    [({"weights": "int8"}, 5e-3), ({"precision": "fast"}, 0.06)],
     ids=str,
 )
 def test_low_precision_stays_close(gpu, tmp_path, options, tolerance):

@@ -10,6 +10,7 @@ from tensmith.backends.cuda.kernels.attention.flash import attention_kernel
 from tensmith.backends.cuda.kernels.attention.pattern import flash_pattern
 from tensmith.backends.cuda.kernels.builder import GpuBuilder
 from tensmith.backends.cuda.kernels.default import default_kernel, visit
+from tensmith.backends.cuda.kernels.delta_rule import apply_to_pages_kernel, delta_rule_kernel
 from tensmith.backends.cuda.kernels.gemm.in_order import expert_kernel
 from tensmith.backends.cuda.kernels.products import product_kernel, product_pattern
 from tensmith.backends.cuda.kernels.routines import routine_kernel
@@ -30,12 +31,15 @@ from tensmith.compiler.kernels.overwrite import overwrite_element
 from tensmith.compiler.passes.fold_scales import fold_scales
 from tensmith.compiler.passes.low_precision_weights import keep_low_precision_weights
 from tensmith.ir.loop.nodes import Function
+from tensmith.ops.delta_rule import apply_to_pages, delta_rule_on_pages
 from tensmith.ops.experts import expert_linear
 from tensmith.ops.paged_attention import attend_to_pages, merge_states, write_pages
 from tensmith.ops.scatter import update_rows
 
 _OWN_ROUTINES = {
     attend_to_pages: paged.attend_to_pages_kernel,
+    apply_to_pages: apply_to_pages_kernel,
+    delta_rule_on_pages: delta_rule_kernel,
     expert_linear: expert_kernel,
     merge_states: paged.merge_states_kernel,
     write_pages: paged.write_pages_kernel,
