@@ -217,7 +217,7 @@ def test_experts_stay_close_and_give_the_same_bits_in_any_company(tmp_path, opti
 
 
 @pytest.mark.llm
-@pytest.mark.parametrize("case", ["lfm2 with biases", "qwen3_5", "gemma4"])
+@pytest.mark.parametrize("case", ["lfm2 with biases", "qwen3_5", "gemma4", "gpt_oss"])
 def test_so_do_states_and_windows_where_streams_must_take_turns(tmp_path, case):
     with closing(open_engine(written(tmp_path, case), cache_mb=1)) as engine:
         assert_logits_are_the_same_in_any_company(engine)

@@ -103,11 +103,14 @@ def merge_states(kernel: Loops, node: Node) -> None:
     with kernel.task_loop(node.shape[0] * heads) as task:
         token, head = unflatten(task, (node.shape[0], heads))
         state.clear()
-        if sinks:
-            state.sums[state.total], state.sums[state.peak] = 1, kernel.read(sinks[0], (head,), SCALAR)
         first, end = (b.index(kernel.array(spans)[token + n], "edge") for n in (0, 1))
         with b.loop(end, "state", begin=first) as number:
             state.merge(_State(b, kernel.array(states).shifted((number * heads + head) * pitch), width))
+        if sinks:  # last, since a prefilled token's segments come already merged
+            sink = _State(b, kernel.scratch(float32, pitch), width)
+            sink.clear()
+            sink.sums[sink.total], sink.sums[sink.peak] = 1, kernel.read(sinks[0], (head,), SCALAR)
+            state.merge(sink)
         inverse = b.let(1 / state.sums[state.total])
         for at in range(0, width, _LINE):
             mask = None if at + _LINE <= width else width - at
