@@ -15,7 +15,7 @@ from tensmith.ops.movement import concat, expand, moved, reshaped, row, sliced
 from tensmith.ops.precision import convert, widen
 from tensmith.ops.products import matmul
 from tensmith.ops.recurrent import Activation, Cell, gru_step, lstm_step, rnn_step, run_steps
-from tensmith.ops.small_lstm import is_small, run_small_lstm
+from tensmith.ops.small_recurrent import is_small, run_small
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ def _direction(
         return [matmul(h, moved(parameters[-1], 0, 1)), c]
 
     inputs = add(matmul(x, moved(for_input, 0, 1)), biases[0])
-    if kind.step is lstm_step and paired == len(parameters) and is_small(width):
-        return run_small_lstm(cell, inputs, state, backward)
+    if kind.step is not rnn_step and paired == len(parameters) and is_small(width):
+        return run_small(cell, inputs, state, backward)
     advance = projected if paired < len(parameters) else partial(kind.step, cell)
     return run_steps(advance, inputs, state, None, backward)
 

@@ -15,7 +15,7 @@ from tensmith.ops.movement import concat, expand, moved, reshaped, row, same_sha
 from tensmith.ops.precision import convert, widen
 from tensmith.ops.products import matmul
 from tensmith.ops.recurrent import Activation, Cell, gru_step, lstm_step, rnn_step, run_steps
-from tensmith.ops.small_lstm import is_small, run_small_lstm
+from tensmith.ops.small_recurrent import is_small, run_small
 
 Product: TypeAlias = Callable[[int, Node, Node], Node]  # of a direction's values and its weights
 
@@ -105,8 +105,8 @@ def _layer(
             weights, row(biases, 1), functions, looks, multiply, call.get("clip"), late_reset, coupled
         )
         first = [own(each and moved(each, batch_first, 0), side, batch, width) for each in initial]
-        if step is lstm_step and is_plain and is_small(width):
-            results.append(run_small_lstm(cell, inputs, first, backward))
+        if step is not rnn_step and is_plain and is_small(width):
+            results.append(run_small(cell, inputs, first, backward))
         else:
             results.append(run_steps(partial(step, cell), inputs, first, lengths, backward))
     joined = (concat(*(reshaped(y, (1, *y.shape)) for y in sides), axis=0) for sides in zip(*results))
