@@ -20,6 +20,7 @@ def elementwise() -> Iterator[Case]:
     yield Case("Mul(x, z)", "by channel", x=IMAGE, z="n=1 64 1 1")
     yield Case("Sub(x, z)", "by colour", x="n=1 h=480 w=640 3", z=weight(3))
     yield Case("PRelu(x, s)", x=IMAGE, s=weight(64, 1, 1))
+    yield Case("Add(x, z)", "that might broadcast", x="m=300 n=300", z="p=300 q=300")
     yield Case("Greater(x, z)", x=TOKENS, z=TOKENS)
     yield Case("Where(c, x, z)", c=integers(TOKENS, 2, bool), x=TOKENS, z=TOKENS)
     yield Case("Mod(x, m)", x=integers("n=100000", 1 << 20), m=1000)
@@ -65,6 +66,7 @@ def pooling() -> Iterator[Case]:
             (2, 2, 0, IMAGE),
             (3, 2, 1, "n=1 64 h=112 w=112"),
             (3, 1, 1, IMAGE),
+            (3, 1, 1, "n=1 832 h=7 w=7"),
             (13, 1, 6, "n=1 256 h=20 w=20"),
             (9, 1, 4, "n=1 1 h=480 w=640"),
             (8, 8, 0, PHOTO),
@@ -75,6 +77,7 @@ def pooling() -> Iterator[Case]:
         yield Case(
             f"{name}<kernel_shape = [2, 2, 2], strides = [2, 2, 2]>(x)", "2x2x2/2", x="n=1 16 d=16 h=56 w=56"
         )
+        yield Case(f"{name}<kernel_shape = [101], pads = [50, 50]>(x)", "101/1", x="n=1 16 t=4000")
         for shape in (IMAGE, "n=1 2048 h=7 w=7"):
             yield Case(f"Global{name}(x)", x=shape)
     yield Case("MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)", "with indices", "y, i", x=IMAGE)
@@ -98,6 +101,7 @@ def movement() -> Iterator[Case]:
         (32, 1, "n=1 32 h=14 w=14"),
         (40, 1, "n=256 13"),
         (3, 1, "n=50000 1"),
+        (26, 1, "n=4096 1"),
     ):
         parts = {f"x{number}": shape for number in range(count)}
         yield Case(f"Concat<axis = {axis}>({', '.join(parts)})", f"of {count}", **parts)
@@ -191,7 +195,8 @@ def recurrent() -> Iterator[Case]:
         ("LSTM", 4, 1, 64),
         ("LSTM", 4, 1, 256),
         ("LSTM", 4, 16, 128),
-        ("GRU", 3, 1, 64),
+        ("GRU", 3, 1, 16),
+        ("GRU", 3, 1, 128),
         ("RNN", 1, 1, 64),
     ):
         matrix, bias = weight(1, gates * width, width), weight(1, 2 * gates * width)

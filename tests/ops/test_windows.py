@@ -13,7 +13,13 @@ SIDES = [(1, 1), (2, 7), (5, 8), (3, 15), (16, 17), (4, 33), (2, 67)]
 @pytest.mark.parametrize("target", [HOST_TARGETS[0], SHAPED_TARGETS[0]], ids=lambda target: target.name)
 @pytest.mark.parametrize(
     ("combiner", "size", "stride", "sides", "kernels"),
-    [("max", 3, 2, "hw", 1), ("sum", 3, 1, "hw", 1), ("max", 7, 1, "hw", 2), ("sum", 9, 2, (19, 37), 2)],
+    [
+        ("max", 3, 2, "hw", 1),
+        ("sum", 3, 1, "hw", 1),
+        ("max", 7, 1, "hw", 2),
+        ("sum", 9, 2, (19, 37), 2),
+        ("max", 23, 1, "hw", 4),
+    ],
 )
 def test_planes_are_pooled_where_they_lie(target, combiner, size, stride, sides, kernels):
     x, half = tensor("x", 2, 3, *sides), size // 2

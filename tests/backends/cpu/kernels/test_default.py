@@ -48,7 +48,16 @@ def test_transposes(target, order):
 @on_targets
 @pytest.mark.parametrize(
     ("channels", "length", "dtype"),
-    [(2, "n", "float32"), (3, 37, "float32"), (4, 1031, "int8"), (37, 19, "float64"), ("c", "n", "float32")],
+    [
+        (2, "n", "float32"),
+        (3, 37, "float32"),
+        (4, 1031, "int8"),
+        (7, "n", "float32"),
+        (37, 19, "float64"),
+        (67, 131, "float16"),
+        (131, 257, "int8"),
+        ("c", "n", "float32"),
+    ],
 )
 def test_planes_become_padded_pixels(target, channels, length, dtype):
     x = tensor("x", 2, channels, length, dtype=dtype)

@@ -70,6 +70,7 @@ def test_a_concat_copies_parts_of_any_length(target, dtype):
     parts = [tensor(f"x{number}", "m", f"n{number}", 3, dtype=dtype) for number in range(3)]
     lengths = [(0, 0, 0), (1, 0, 5), (11, 16, 1), (2731, 0, 4099)]
     cases = [[numbers(m, n, 3, dtype=dtype) for n in each] for m in (0, 2) for each in lengths]
+    cases.append([numbers(701, n, 3, dtype=dtype) for n in (1, 2, 0)])
 
     def oracle(a, b, c):
         return np.concatenate([a, b, a, c], 1)
