@@ -6,7 +6,8 @@ Threads can then share the work, and sums round less. A wide window is pooled an
 """
 
 from tensmith.compiler.passes.simplify import merge_views
-from tensmith.ir.expr.size import HUGE, at_most, ceil_div, estimate, product
+from tensmith.ir.expr.formula import Combiner
+from tensmith.ir.expr.size import HUGE, at_most, ceil_div, estimate, maximum, product
 from tensmith.ir.graph.graph import Graph, rewrite
 from tensmith.ir.graph.node import Node, constant
 from tensmith.ops.movement import channels_first, channels_last, pad_axis, reshaped, transpose
@@ -19,6 +20,8 @@ LARGE = 1 << 17  # elements for each result; a softmax over a vocabulary is fast
 CHUNK_LENGTHS = range(4096, 255, -1)
 LONG_COLUMN = 1024
 BLOCK_ROWS = 64
+SHORT_WINDOW = 4
+LONG_WINDOWS = range(17, 1025)  # a longer one may be mostly padding, which would be stored
 PASS_TERMS = 4  # that cost as much as storing an element and loading it again
 
 
@@ -34,19 +37,35 @@ def split_reductions(graph: Graph) -> Graph:
 def _by_axes(node: Node) -> Node | None:
     """Each step keeps the layout of the image, be it channels-first."""
     (x,), combiner, windows = node.inputs, node.attributes["combiner"], node.attributes["windows"]
-    steps = (
-        w.size * product(later.stride for later in windows[axis + 1 :]) for axis, w in enumerate(windows)
-    )
-    separate = sum(estimate(terms) + PASS_TERMS for terms in steps)
+    steps = [(axis, part) for axis, w in enumerate(windows) for part in _factored(w, combiner)]
+    terms = (w.size * product(later.stride for _, later in steps[n:]) for n, (_, w) in enumerate(steps, 1))
+    separate = sum(estimate(count) + PASS_TERMS for count in terms)
     if estimate(product(w.size for w in windows)) <= separate or (x.dtype.is_half and combiner == "sum"):
         return None
     planes = merge_views(channels_first(x)) if x.op is transpose else x
     is_planar = x.op is transpose and planes is x.inputs[0]
     y = reshaped(planes, (product(planes.shape[:2]), *planes.shape[2:], 1)) if is_planar else x
-    for axis, window in enumerate(windows):
+    for axis, window in steps:
         only = tuple(window if k == axis else Window(1, extent) for k, extent in enumerate(y.shape[1:-1]))
         y = pool(y, combiner=combiner, windows=only)
     return channels_last(reshaped(y, (*planes.shape[:2], *y.shape[1:-1]))) if is_planar else y
+
+
+def _factored(window: Window, combiner: Combiner) -> list[Window]:
+    """A long window as a short one, and a dilated one over its results. In a maximum, taps may overlap."""
+    size = window.size
+    if (
+        combiner not in ("max", "min")
+        or not isinstance(size, int)
+        or size not in LONG_WINDOWS
+        or size < 4 * SHORT_WINDOW * window.stride
+    ):
+        return [window]
+    rest = Window(size // SHORT_WINDOW, window.count, window.stride, SHORT_WINDOW * window.dilation)
+    short = Window(
+        SHORT_WINDOW + size % SHORT_WINDOW, maximum(rest.reach, 0), 1, window.dilation, window.before
+    )
+    return [short, *_factored(rest, combiner)]
 
 
 def _by_blocks(node: Node) -> Node | None:

@@ -5,13 +5,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tensmith.backends.cpu.isa import isa_of
-from tensmith.backends.cpu.kernels.strided import SHUFFLED_STRIDES, strided_load
+from tensmith.backends.cpu.kernels.strided import (
+    SHUFFLED_STRIDES,
+    is_zero_or_one,
+    load_or_broadcast,
+    strided_load,
+)
 from tensmith.backends.cpu.kernels.subnormals import may_flush_subnormals
 from tensmith.base.dtypes import DType, boolean, int64, pointer, uint8
 from tensmith.compiler.kernels.builder import Kernel, KernelBuilder, KernelRequest
 from tensmith.ir.expr.index import Index, Shape, unflatten
 from tensmith.ir.expr.scalar import Const, Expr, Temp, cast, equal, expr, select, smaller
-from tensmith.ir.expr.size import Size, leaves, lift, product, round_up
+from tensmith.ir.expr.size import Poly, Size, leaves, lift, product, round_up
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array, Builder
 from tensmith.ir.loop.nodes import Let
@@ -110,6 +115,8 @@ class CpuBuilder(KernelBuilder):
         stride, first = lanes.linear(offset) or (None, 0)
         if isinstance(stride, int) and self.shuffles(stride):
             return strided_load(array, first, stride, lanes)
+        if isinstance(stride, Poly) and is_zero_or_one(stride):
+            return load_or_broadcast(array, first, stride, lanes)
         return lanes.load(array, offset)
 
     def shuffles(self, stride: Size) -> bool:

@@ -3,15 +3,18 @@
 Its formula would search for the part at each vector, and have code for every part.
 """
 
+from functools import partial
+
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
+from tensmith.backends.cpu.kernels.transpose import MOST_INTERLEAVED
 from tensmith.base.dtypes import int64, pointer
-from tensmith.ir.expr.scalar import advance, expr, larger, smaller
-from tensmith.ir.expr.size import ceil_div, estimate, product, variable
+from tensmith.ir.expr.scalar import expr, larger, less, smaller
+from tensmith.ir.expr.size import Size, ceil_div, estimate, maximum, minimum, product, variable
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
 from tensmith.ops.movement import concat
 
-TASK_ELEMENTS = 8192
-FEWEST_COPIED = 4  # elements that lie together in a part. Fewer are better interleaved in registers
+TASK_ELEMENTS = 4096
+FEWEST_COPIED = 4  # elements of a row that are worth a vector
 MOST_PARTS = 4096  # the table is on the stack
 
 
@@ -20,11 +23,11 @@ def is_plain_concat(kernel: CpuBuilder) -> bool:
     if root.op is not concat or len(kernel.group.members) > 1 or len(root.inputs) > MOST_PARTS:
         return False
     length = estimate(product(root.shape[root.attributes["axis"] :]))
-    return length > FEWEST_COPIED and all(map(kernel.is_in_order, root.inputs))
+    return length > MOST_INTERLEAVED and all(map(kernel.is_in_order, root.inputs))
 
 
 def concat_kernel(kernel: CpuBuilder) -> None:
-    """From the joined axis on, each tensor is taken as one row. A task is a stretch of the result's row."""
+    """From the joined axis on, each tensor is one row. A task is a few short rows, or part of a long one."""
     b, root = kernel.b, kernel.group.root
     axis, count, width = root.attributes["axis"], len(root.inputs), kernel.isa.lanes(root.dtype)
     addresses, ends = b.allocate(pointer, count, "addresses"), b.allocate(int64, count + 1, "ends")
@@ -32,19 +35,30 @@ def concat_kernel(kernel: CpuBuilder) -> None:
     for number, part in enumerate(root.inputs):
         addresses[number] = kernel.array(part).base
         ends[number + 1] = total = b.let(total + product(part.shape[axis:]))
-    length = product(root.shape[axis:])
-    with kernel.task_nest((product(root.shape[:axis]), ceil_div(length, TASK_ELEMENTS))) as (row, block):
-        first, result = block * TASK_ELEMENTS, kernel.output.shifted(row * b.index(total, "length"))
+    rows, length = product(root.shape[:axis]), product(root.shape[axis:])
+    batch, pitch = b.index(_batch(length), "batch"), b.index(total, "pitch")
+    with kernel.task_nest((ceil_div(rows, _batch(length)), ceil_div(length, TASK_ELEMENTS))) as (
+        number,
+        block,
+    ):
+        first, top = block * TASK_ELEMENTS, b.index(number * batch, "top")
+        height = b.index(minimum(batch, rows - top), "height")
         with b.loop(count, "part") as nth:
             start, end = ends[nth], ends[nth + 1]
             low, high = b.let(larger(start, first)), b.let(smaller(end, first + TASK_ELEMENTS))
-            with b.if_(low < high):
-                skipped = (end - start) * row + low - start
-                source = b.array(advance(addresses[nth], skipped, root.dtype.itemsize), root.dtype)
-                destination, copied = result.shifted(low), b.index(high - low, "copied")
-                at = variable("at", copied)
+            own, copied = b.index(end - start, "own"), b.index(larger(high - low, 0), "copied")
+            source = b.array(addresses[nth], root.dtype).shifted(low - start + top * own)
+            destination, at = kernel.output.shifted(low + top * pitch), variable("at", copied)
 
-                def copy(lanes: Lanes) -> None:
-                    lanes.store(destination, at, lanes.load(source, at))
+            def copy(row: Size, lanes: Lanes) -> None:
+                lanes.store(destination, row * pitch + at, lanes.load(source, row * own + at))
 
-                vector_loop(b, at, copied, width, copy)
+            with b.if_(less(copied, FEWEST_COPIED)), b.loop(copied) as i, b.loop(height, "row") as row:
+                destination[row * pitch + i] = source[row * own + i]
+            with b.else_(), b.loop(height, "row") as row:
+                vector_loop(b, at, copied, width, partial(copy, row))
+
+
+def _batch(length: Size) -> Size:
+    """The rows of a task."""
+    return maximum(TASK_ELEMENTS // maximum(length, 1), 1)

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from tensmith.backends.cpu.kernels.borders import borders_kernel, find_middle
 from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.concat import concat_kernel, is_plain_concat
+from tensmith.backends.cpu.kernels.strided import is_zero_or_one
 from tensmith.backends.cpu.kernels.transpose import find_transpose, transpose_kernel
 from tensmith.compiler.fusion.group import is_view
 from tensmith.compiler.kernels.accesses import divisors, fuse_contiguous, is_continued, reduction_axes
@@ -22,6 +23,7 @@ from tensmith.ops.indexing import gather, gather_elements, gather_nd
 from tensmith.ops.interpolation import pick
 
 TASK_ELEMENTS = 2048  # a longer innermost loop is split, so that threads can share it
+LONG_LOOP = 1024  # in which a masked last vector hardly counts
 MOST_UNROLLED = 16  # terms of a reduction
 MOST_UNROLLED_PARTS = 512  # of the formulas in all of those copies
 
@@ -135,6 +137,8 @@ def _vectorise(kernel: CpuBuilder, schedule: Schedule, offsets: list[Size]) -> S
     # wasted on the short rows of a symbolic image, and the totals of small windows overlap anyway.
     is_long = not all(at_most(terms, MOST_UNROLLED) for terms in reductions)
     registers = 2 if not reductions else 4 if is_long or isinstance(best.extent, int) else 1
+    if not reductions and native > 1 and all(x.dtype.itemsize == 1 for x in (*nodes, *kernel.group.operands)):
+        registers = max(kernel.target.vector_bytes // native, registers)  # with no floats, bytes can fill one
     width = _width(best.extent, native, registers if contiguous else 1)
     return _as_tasks(schedule, 4 * width if is_long else TASK_ELEMENTS // (2 if reductions else 1), width)
 
@@ -160,7 +164,9 @@ def _innermost_terms(offsets: list[Size], outer: set[Atom]) -> list[Variable]:
 
 def _width(extent: Size, native: int, most_registers: int) -> int:
     width = native * most_registers
-    while width > native and (estimate(extent) < width or (isinstance(extent, int) and extent % width)):
+    while width > native and (
+        estimate(extent) < width or (isinstance(extent, int) and extent % width > 0 and extent < LONG_LOOP)
+    ):
         width //= 2
     return width
 
@@ -180,6 +186,6 @@ def _cost(
         if axis in outer or axes:
             stride, _ = Lanes.covering(lift(axis), width).linear(offset) or (None, 0)
             loads = abs(stride) if isinstance(stride, int) and kernel.shuffles(stride) else width
-            repeats *= (1 if stride in (0, 1) else loads) / max(min(estimate(extent), width), 1)
+            repeats *= (1 if is_zero_or_one(stride) else loads) / max(min(estimate(extent), width), 1)
         total += repeats
     return total

@@ -1,8 +1,8 @@
-"""Loads every second, third or fourth element, or goes backward, with whole vectors and a shuffle."""
+"""Loads with a short stride, or backward, which take whole vectors and a shuffle in place of a gather."""
 
 from tensmith.base.dtypes import boolean
-from tensmith.ir.expr.scalar import Const, Expr, shuffle
-from tensmith.ir.expr.size import Size
+from tensmith.ir.expr.scalar import Const, Expr, equal, shuffle
+from tensmith.ir.expr.size import Size, at_most
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import Lanes
 
@@ -19,12 +19,31 @@ def strided_load(array: Array, first: Size, stride: int, lanes: Lanes) -> Expr:
     else:
         starts = [min(start, end - width) for start in range(low, end, width)]
         parts = [array.load(first + start, width, _spread(mask, places, start, width)) for start in starts]
-    count = 1 << (len(parts) - 1).bit_length()
-    parts += parts[-1:] * (count - len(parts))
-    while len(parts) > 2:
-        parts = [shuffle(range(2 * a.lanes), a, b) for a, b in zip(parts[::2], parts[1::2])]
     picks = [(part := (place - low) // width) * width + place - starts[part] for place in places]
-    return shuffle(picks + picks[-1:] * (width - len(picks)), *parts)
+    return picked(picks + picks[-1:] * (width - len(picks)), parts)
+
+
+def picked(positions: list[int], vectors: list[Expr]) -> Expr:
+    """Like `shuffle`, from any number of vectors."""
+    vectors = vectors + vectors[-1:] * ((1 << (len(vectors) - 1).bit_length()) - len(vectors))
+    while len(vectors) > 2:
+        vectors = [shuffle(range(2 * a.lanes), a, b) for a, b in zip(vectors[::2], vectors[1::2])]
+    return shuffle(positions, *vectors)
+
+
+def load_or_broadcast(array: Array, first: Size, stride: Size, lanes: Lanes) -> Expr:
+    """For a stride that only the call shows to be 1 or 0, as along an axis that might be broadcast."""
+    b = array.builder
+    value = b.cell(Const(0, array.dtype, lanes.width), "loaded")
+    with b.if_(equal(stride, 1)):
+        value.value = array.load(first, lanes.width, lanes.mask)
+    with b.else_():
+        value.value = array[first]
+    return value.value
+
+
+def is_zero_or_one(stride: "Size | None") -> bool:
+    return stride is not None and at_most(0, stride) and at_most(stride, 1)
 
 
 def _spread(mask: Expr | int | None, places: list[int], start: int, width: int) -> Expr | int | None:

@@ -4,19 +4,25 @@ Elements are computed along the first, so that loads are whole vectors, and tran
 that stores are too.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 
-from tensmith.backends.cpu.kernels.builder import CpuBuilder
+from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder
 from tensmith.backends.cpu.kernels.gemm.packing import transposed
+from tensmith.backends.cpu.kernels.strided import picked
+from tensmith.base.dtypes import int32
+from tensmith.ir.expr.formula import all_of
 from tensmith.ir.expr.index import Index, flatten
-from tensmith.ir.expr.scalar import Expr, less, shuffle, splat
-from tensmith.ir.expr.size import Size, atom_of, ceil_div, estimate, leaves, minimum, substitute
+from tensmith.ir.expr.scalar import Const, Expr, expr, iota, less, shuffle, splat
+from tensmith.ir.expr.size import HUGE, Size, atom_of, ceil_div, estimate, leaves, minimum, substitute
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
 from tensmith.ir.schedule.schedule import Loop, Schedule
 
-SIDE = 16  # of a tile: a cache line of float32, and a whole number of any vector that is transposed
-MOST_INTERLEAVED = 4
+WIDEST = 16  # of the vectors that are transposed
+FEW_STREAMS = 128  # of memory, which stay in cache from one visit to the next
+MOST_INTERLEAVED = 7
 INTERLEAVED_VECTORS = 64  # in a task
 
 
@@ -26,6 +32,7 @@ class Transpose:
     loads: Loop
     stores: Loop
     width: int
+    side: int  # of a tile: a cache line, and a whole number of vectors
 
     @property
     def others(self) -> list[Loop]:
@@ -45,25 +52,24 @@ class Transpose:
 def find_transpose(kernel: CpuBuilder, schedule: Schedule, offsets: Sequence[Size]) -> Transpose | None:
     """`offsets` are those of every access under `schedule`, with the store last."""
     dtype = kernel.group.root.dtype
-    width = kernel.isa.lanes(dtype)
-    if len(schedule.loops) < 2 or not 1 < width <= SIDE or dtype.is_half or dtype.kind == "bool":
+    width, side = kernel.isa.lanes(dtype), max(CACHE_LINE // dtype.itemsize, WIDEST)
+    if len(schedule.loops) < 2 or not 1 < width <= WIDEST or dtype.kind == "bool":
         return None
 
     def suits_loads(loop: Loop) -> bool:
         return all(map(Lanes.covering(loop.index, width).is_contiguous, offsets[:-1]))
 
     *outer, stores = schedule.loops
-    if (plan := Transpose(schedule, outer[-1], stores, width)).interleaves and estimate(
-        outer[-1].extent
-    ) >= width:
-        steps = (Lanes.covering(outer[-1].index, width).linear(offset) for offset in offsets[:-1])
+    plan = Transpose(schedule, outer[-1], stores, width, side)
+    if plan.interleaves and estimate(plan.loads.extent) >= width:
+        steps = (Lanes.covering(plan.loads.index, width).linear(offset) for offset in offsets[:-1])
         if all(step and (step[0] in (0, 1) or kernel.shuffles(step[0])) for step in steps):
             return plan
     if suits_loads(stores):
         return None
     for loads in reversed(outer):
         if suits_loads(loads) and 2 * estimate(loads.extent) >= width and _moves(loads, offsets[:-1]):
-            return Transpose(schedule, loads, stores, width) if 2 * estimate(stores.extent) >= width else None
+            return replace(plan, loads=loads) if 2 * estimate(stores.extent) >= width else None
     return None
 
 
@@ -76,34 +82,75 @@ def transpose_kernel(kernel: CpuBuilder, plan: Transpose) -> None:
 
 
 def _transpose_tiles(kernel: CpuBuilder, plan: Transpose) -> None:
-    """A task is one tile. The longer side is outermost, which leaves the fewest streams of memory."""
-    b, root, loads, stores, width = kernel.b, kernel.group.root, plan.loads, plan.stores, plan.width
-    step = 1 if estimate(loads.extent) >= estimate(stores.extent) else -1
-    sides = [ceil_div(loop.extent, SIDE) for loop in (loads, stores)][::step]
-    tasks, vectors = (*(loop.extent for loop in plan.others), *sides), SIDE // width
+    """A task is one tile. Whole tiles have code of their own, with no masks or tests.
+
+    Tasks go along a short side, which makes few streams of memory. Between two long sides they follow the
+    loads, which the CPU then prefetches, and each prefetches the lines that the next will store.
+    """
+    b, sides = kernel.b, (plan.loads.extent, plan.stores.extent)
+    wide, tall = (estimate(extent, HUGE) for extent in sides)
+    reduces = any(node.definition.reductions for node in kernel.group.members)
+    step = 1 if tall <= min(wide, FEW_STREAMS) and not reduces else -1
+    tasks = (*(loop.extent for loop in plan.others), *(ceil_div(n, plan.side) for n in sides[::step]))
     with kernel.task_nest(tasks) as task:
         place = [b.index(position, "at", extent) for position, extent in zip(task, tasks)]
-        others, (across, down) = place[:-2], place[-2:][::step]
-        tile = b.allocate(root.dtype, SIDE * SIDE, "tile")
-        with b.loop(minimum(stores.extent - down * SIDE, SIDE), "row") as row:
-            index = plan.index(others, loads.index, b.index(down * SIDE + row, "row", stores.extent))
+        left, top = (number * plan.side for number in place[-2:][::step])
+        tile = _Tile(kernel, plan, place[:-2], left, top)
+        ragged = (pair for pair in zip(sides, (left, top)) if pair[0] % plan.side != 0)
+        fits = all_of([expr(extent) >= first + plan.side for extent, first in ragged])
+        for is_whole in (True, False):
+            if not isinstance(fits, Const) or fits.value == is_whole:
+                with b.if_(fits if is_whole else ~fits):
+                    tile.compute(is_whole)
+                    tile.store(is_whole, prefetches=is_whole and step < 0 and wide > FEW_STREAMS)
 
-            def compute(lanes: Lanes) -> None:
-                value = splat(kernel.read(root, index, lanes), width)
-                tile.store(row * SIDE + lanes.start - across * SIDE, value)
 
-            vector_loop(b, loads.index, loads.extent, width, compute, (across * vectors, vectors))
+class _Tile:
+    """It starts at `left` along the loads, and at `top` along the stores."""
 
-        with b.loop(minimum(ceil_div(loads.extent, width) - across * vectors, vectors), "vector") as vector:
+    def __init__(
+        self, kernel: CpuBuilder, plan: Transpose, others: Sequence[Size], left: Size, top: Size
+    ) -> None:
+        self._kernel, self._plan, self._left, self._top = kernel, plan, left, top
+        self._index = partial(plan.index, others)
+        self._memory = kernel.b.allocate(kernel.group.root.dtype, plan.side**2, "tile")
 
-            def store(lanes: Lanes) -> None:
-                square = tile.shifted((lanes.start - down * SIDE) * SIDE + vector * width)
-                for at, value in enumerate(transposed([square.load(n * SIDE, width) for n in range(width)])):
-                    column = across * SIDE + vector * width + at
-                    with b.if_(less(column if loads.extent % width != 0 else -1, loads.extent)):
-                        kernel.write(plan.index(others, column, stores.index), value, lanes)
+    def compute(self, is_whole: bool) -> None:
+        kernel, plan, b = self._kernel, self._plan, self._kernel.b
+        with b.loop(self._length(plan.stores, self._top, is_whole), "row") as row:
+            index = self._index(plan.loads.index, b.index(self._top + row, "row", plan.stores.extent))
+            with self._vectors(plan.loads, self._left, is_whole) as lanes:
+                value = splat(kernel.read(kernel.group.root, index, lanes), plan.width)
+                self._memory.store(row * plan.side + lanes.start - self._left, value)
 
-            vector_loop(b, stores.index, stores.extent, width, store, (down * vectors, vectors))
+    def store(self, is_whole: bool, prefetches: bool) -> None:
+        kernel, plan, b = self._kernel, self._plan, self._kernel.b
+        with (
+            self._vectors(plan.loads, self._left, is_whole) as columns,
+            self._vectors(plan.stores, self._top, is_whole) as lanes,
+        ):
+            square = self._memory.shifted((lanes.start - self._top) * plan.side + columns.start - self._left)
+            rows = [square.load(n * plan.side, plan.width) for n in range(plan.width)]
+            for at, value in enumerate(transposed(rows)):
+                column = columns.start + at
+                with b.if_(less(-1 if columns.mask is None else column, plan.loads.extent)):
+                    kernel.write(self._index(column, plan.stores.index), value, lanes)
+                if prefetches:
+                    later = flatten(self._index(column + plan.side, lanes.start), kernel.group.root.shape)
+                    b.prefetch(kernel.output.address(later), 2)
+
+    def _length(self, loop: Loop, first: Size, is_whole: bool) -> Size:
+        side = self._plan.side
+        return side if is_whole or loop.extent % side == 0 else minimum(loop.extent - first, side)
+
+    @contextmanager
+    def _vectors(self, loop: Loop, first: Size, is_whole: bool) -> Iterator[Lanes]:
+        b, width, length = self._kernel.b, self._plan.width, self._length(loop, first, is_whole)
+        with b.loop(ceil_div(length, width), "v") as number:
+            mask = None
+            if not is_whole and loop.extent % width != 0:
+                mask = b.let(iota(width, int32) < expr(length - number * width, int32))
+            yield Lanes(atom_of(loop.index), first + number * width, width, mask)
 
 
 def _interleave(kernel: CpuBuilder, plan: Transpose) -> None:
@@ -120,9 +167,7 @@ def _interleave(kernel: CpuBuilder, plan: Transpose) -> None:
                 splat(kernel.read(root, plan.index(others, loads.index, plane), lanes), width)
                 for plane in range(count)
             ]
-            planes += planes[-1:] * (MOST_INTERLEAVED - count)
-            pairs = (shuffle(range(2 * width), *planes[at : at + 2]) for at in (0, 2))
-            value = shuffle([at % count * width + at // count for at in range(count * width)], *pairs)
+            value = picked([at % count * width + at // count for at in range(count * width)], planes)
             mask = lanes.mask
             if isinstance(mask, Expr):
                 mask = shuffle([at // count for at in range(count * width)], mask)
