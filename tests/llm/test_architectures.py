@@ -139,6 +139,9 @@ RELATIVES = {
         top_k_experts=2,
         moe_intermediate_size=24,
     ),
+    "gemma4_unified": small_config(
+        "gemma4_unified_text", **GEMMA4, attention_k_eq_v=True, num_global_key_value_heads=1
+    ),
     "gpt_oss": small_config(
         "gpt_oss", head_dim=16, num_local_experts=5, num_experts_per_tok=2, sliding_window=9, swiglu_limit=1.5
     ),

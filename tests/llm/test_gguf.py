@@ -176,6 +176,8 @@ def test_damage_to_the_header_gives_no_other_kind_of_error(tmp_path):
         ({"qwen2.block_count": None}, tensmith.ModelError, "qwen2.block_count must be"),
         ({"qwen2.embedding_length": 128}, tensmith.ModelError, r"has the shape \(256,\), but the metadata"),
         ({"qwen2.attention.head_count": [4, 4], "qwen2.block_count": 3}, tensmith.ModelError, "head_count"),
+        ({"prism.hadamard.version": 1}, tensmith.UnsupportedError, "prism.hadamard"),
+        ({"qwen2.expert_group_count": 4}, tensmith.UnsupportedError, "expert_group_count"),
         ({"split.count": 2}, tensmith.ModelError, "one of 2 parts"),
     ],
 )
@@ -208,6 +210,13 @@ def test_an_unknown_way_to_cut_words_is_not_guessed(tmp_path):
     write(path := tmp_path / "model.gguf", changes={f"tokenizer.ggml.{key}": x for key, x in own.items()})
     with pytest.raises(tensmith.UnsupportedError, match=r'tokenizer\.ggml\.pre = "novel"'):
         TextFormat(path)
+
+
+def test_a_file_may_normalise_its_text_and_suppress_tokens(tmp_path):
+    own = {"model": "gpt2", "pre": "qwen2", "tokens": ["Ã", "©", "Ã©", "e"], "merges": ["Ã ©"]}
+    own |= {"normalizer.nfc": True, "suppress_tokens": [3, 1000]}
+    write(path := tmp_path / "model.gguf", changes={f"tokenizer.ggml.{key}": x for key, x in own.items()})
+    assert TextFormat(path).encode("e\u0301") == [2] and Checkpoint(path).suppressed_ids() == (3,)
 
 
 def text_format_of(path, template, **own):

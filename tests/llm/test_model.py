@@ -196,6 +196,15 @@ def test_a_folder_without_a_tokenizer_serves_ids(tmp_path_factory):
                 use()
 
 
+def test_a_suppressed_token_is_never_chosen(tmp_path_factory):
+    folder = reciter.shared(tmp_path_factory)
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [IDS[1]]}))
+    with llm.load(folder) as model:
+        first, second = model.generate_ids([5], max_tokens=2)
+        assert first == IDS[0] and second != IDS[1]
+        assert IDS[1] not in model.generate_ids([5], max_tokens=9, temperature=1, logit_bias={IDS[1]: 100})
+
+
 def test_a_model_without_a_template_cannot_chat(tmp_path_factory):
     with llm.load(reciter.shared(tmp_path_factory, chat_template=None)) as model:
         assert "".join(model.generate("hi")) == TEXT

@@ -14,7 +14,7 @@ from tensmith.base.errors import ModelError, UnsupportedError
 from tensmith.base.files import checked_path
 from tensmith.llm.adapters import ADAPTER_CONFIG, Adapted, Adapter
 from tensmith.llm.architectures import read_settings
-from tensmith.llm.config import CONFIG
+from tensmith.llm.config import CONFIG, GENERATION_CONFIG, Config, read_if_present
 from tensmith.llm.gguf.names import SUFFIX, choice_of, is_gguf, open_gguf
 from tensmith.llm.hub import adapter_snapshot, gguf_file, snapshot
 from tensmith.llm.tensor_files import FLOAT_TYPES, Tensors, TensorSource, weight_files
@@ -85,6 +85,17 @@ class Checkpoint:
         else:
             own = Tensors(self.files, prefix)
         return Adapted(own, prefix, self.adapter) if self.adapter else own
+
+    def suppressed_ids(self) -> tuple[int, ...]:
+        """Tokens that must never be chosen. Gemma 4 12B would put its marks of images and sounds in text."""
+        if self._gguf:
+            config = self._gguf.section("tokenizer.ggml")
+        else:
+            config = Config(read_if_present(self.path / GENERATION_CONFIG), file=GENERATION_CONFIG)
+        ids = config.get("suppress_tokens", [])
+        if not isinstance(ids, list) or not all(type(id) is int for id in ids):
+            raise config.malformed("suppress_tokens", "a list of ids")
+        return tuple(id for id in ids if 0 <= id < self.settings.vocabulary)
 
     def digest(self) -> str:
         """A hash of all that decides the answers. Every byte is read: times and sizes can stay the same.

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensmith.base.errors import ModelError, UnsupportedError
 
-CONFIG = "config.json"
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 _LARGEST = 1e37
 
 
@@ -25,6 +25,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"'{path}' must hold a JSON object")
     return content
+
+
+def read_if_present(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 class Config:

@@ -65,7 +65,7 @@ def open_engine(
         Checkpoint(path, adapter),
         Variant(weights, precision, target=target, device=device),
     )
-    settings = checkpoint.settings
+    settings, suppressed = checkpoint.settings, checkpoint.suppressed_ids()
     count = workers if isinstance(workers, int) else workers.num_workers
     require_enough_to_share(settings, count)
     within = partial(stores.budgets, settings, variant.cache_dtype(checkpoint), count, cache_mb)
@@ -80,16 +80,24 @@ def open_engine(
             with closing(memory_beside(model)) as memory:  # a GPU has what the weights have left
                 budgets = within(memory.room())
             stack.pop_all()
-        return Engine(settings, InProcess(model, budgets), budgets)
+        return Engine(settings, InProcess(model, budgets), budgets, suppressed)
     from tensmith.llm.workers import OnWorkers  # one worker starts sooner without sessions
 
-    return Engine(settings, OnWorkers(checkpoint, variant, workers, threads, watch, budgets), budgets)
+    backend = OnWorkers(checkpoint, variant, workers, threads, watch, budgets)
+    return Engine(settings, backend, budgets, suppressed)
 
 
 class Engine:
     """Any number of threads may use it."""
 
-    def __init__(self, settings: Settings, backend: Backend, budgets: list[stores.Budget]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        backend: Backend,
+        budgets: list[stores.Budget],
+        suppressed_ids: Sequence[int] = (),
+    ) -> None:
+        self.suppressed_ids = suppressed_ids
         self.context_length, self.vocabulary_size = settings.context_length, settings.vocabulary
         self.capacity, self._backend = sum(each.capacity for each in budgets), backend  # in pages
         self._longest = stores.longest_sequence(budgets, self.context_length)

@@ -1,5 +1,6 @@
 """Makes streams of prompts and chats. `LanguageModel` and the server are both built on it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -109,7 +110,9 @@ class TextEngine:
 
     def _checked(self, options: Options, end_ids: frozenset[int]) -> CheckedOptions:
         self._engine.require_open()
-        return checked_options(options, end_ids, self._engine.vocabulary_size)
+        checked = checked_options(options, end_ids, self._engine.vocabulary_size)
+        biases = dict(checked.sampler.biases) | dict.fromkeys(self._engine.suppressed_ids, -math.inf)
+        return replace(checked, sampler=replace(checked.sampler, biases=tuple(biases.items())))
 
     def _text_reader(
         self, prompt: list[int], checked: CheckedOptions, shown: Sequence[str] = ()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensmith.base.errors import ContextLengthError, InputError, ModelError, TensmithError, UnsupportedError
-from tensmith.llm.config import Config, read_json
+from tensmith.llm.config import CONFIG, GENERATION_CONFIG, Config, read_if_present
 from tensmith.llm.control_tokens import FENCE, ControlTokens
 from tensmith.llm.extras import require_extra
 from tensmith.llm.gguf.names import is_gguf, open_gguf
@@ -26,8 +26,8 @@ def end_ids(path: Path) -> frozenset[int]:
 
         return read_end_ids(file)
     found: set[int] = set()
-    for name in ("config.json", "generation_config.json"):
-        config = Config(_read_if_present(path / name), file=name)
+    for name in (CONFIG, GENERATION_CONFIG):
+        config = Config(read_if_present(path / name), file=name)
         value = config.get("eos_token_id", config.section("text_config").get("eos_token_id"))
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if not all(type(each) is int for each in ids):
@@ -145,19 +145,15 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _read_if_present(file: Path) -> dict[str, Any]:
-    return read_json(file) if file.exists() else {}
-
-
 def _read_config(folder: Path) -> dict[str, Any]:
-    config = _read_if_present(folder / "tokenizer_config.json")
+    config = read_if_present(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # an older checkpoint, which has these in files of their own
-        config |= _read_if_present(folder / "special_tokens_map.json")
-        added = _read_if_present(folder / "added_tokens.json")
+        config |= read_if_present(folder / "special_tokens_map.json")
+        added = read_if_present(folder / "added_tokens.json")
         config["added_tokens_decoder"] = {id: {"content": content} for content, id in added.items()}
     if (
         not config.get("tokenizer_class")
-        and _read_if_present(folder / "config.json").get("model_type") == "gpt2"
+        and read_if_present(folder / "config.json").get("model_type") == "gpt2"
     ):
         config["tokenizer_class"] = "GPT2Tokenizer"
     return _GPT2_TOKENS | config if _is_gpt2(config) else config

@@ -13,6 +13,8 @@ _READERS: dict[str, Callable[[Config], Settings]] = {
     "gemma3_text": gemma.gemma3,
     "gemma4": gemma.gemma4,
     "gemma4_text": gemma.gemma4,
+    "gemma4_unified": gemma.gemma4_unified,
+    "gemma4_unified_text": gemma.gemma4_unified,
     "gpt2": gpt.gpt2,
     "gpt_neox": gpt.gpt_neox,
     "gpt_oss": gpt.gpt_oss,

@@ -34,6 +34,7 @@ _NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
     "expert_gating_func": (0, 1),
+    "expert_group_count": (0, 1),
     "expert_weights_scale": (0, 1),
     "pooling_type": (0,),
     "rope.scaling.yarn_ext_factor": (1,),
@@ -44,6 +45,7 @@ _DEPTHS_OF_27B = {"gemma2": 46, "gemma3": 62}  # whose scores have a scale of th
 
 def read_gguf_settings(file: GgufFile) -> Settings:
     file.metadata.refuse("general.type", "model")
+    file.metadata.refuse("prism.hadamard.version")  # its weights are rotated
     model_type, details = file.metadata.choice("general.architecture", None, _ARCHITECTURES)
     model = _Model(file)
     for key, harmless in _NOT_IMPLEMENTED.items():

@@ -98,6 +98,8 @@ def _merges(own: Config) -> list[tuple[str, str]]:
 def _bytes(own: Config, tokens: list[str]) -> Tokenizer:
     patterns, vocabulary = own.choice("pre", None, _WORDS), {token: id for id, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.BPE(vocabulary, _merges(own), ignore_merges=own.get("pre") in _AS_LLAMA3))
+    if own.flag("normalizer.nfc", False):
+        tokenizer.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer, tokenizer.decoder = (

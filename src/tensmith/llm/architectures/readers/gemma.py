@@ -119,6 +119,12 @@ def gemma4(config: Config) -> Settings:
     )
 
 
+def gemma4_unified(config: Config) -> Settings:
+    """The 12B model, which has no embeddings for each layer."""
+    defaults = {"sliding_window": 1024, "max_position_embeddings": 262144, "hidden_size_per_layer_input": 0}
+    return gemma4(config.with_defaults(**defaults))
+
+
 def _head_shapes(config: Config, settings: Settings, slides: list[bool]) -> tuple[tuple[int, int], ...]:
     own = {"head_dim": config.count("global_head_dim", 512, most=WIDEST_HEAD)}
     if config.flag("attention_k_eq_v", False):
