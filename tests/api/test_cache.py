@@ -82,7 +82,7 @@ def test_processes_that_start_together_compile_once(tmp_path, empty_cache):
     """
     with ThreadPoolExecutor(3) as pool:
         assert sorted(pool.map(run_python, [code] * 3, [path] * 3)) == ["False", "False", "True"]
-    assert [file.suffix for file in empty_cache.iterdir()] == [".tsm"]
+    assert [file.suffix for file in empty_cache.glob("*.*")] == [".tsm"]
 
 
 def test_a_killed_compile_blocks_nobody_and_is_cleaned_up(tmp_path, empty_cache):
@@ -96,7 +96,7 @@ def test_a_killed_compile_blocks_nobody_and_is_cleaned_up(tmp_path, empty_cache)
     run_python(code, path)
     assert {file.suffix for file in empty_cache.iterdir()} == {".lock", ".partial"}
     assert factor_of(path) == 2
-    assert [file.suffix for file in empty_cache.iterdir()] == [".tsm"]
+    assert [file.suffix for file in empty_cache.glob("*.*")] == [".tsm"]
 
 
 @pytest.mark.parametrize("suffix", [".tsm", ".json"])
@@ -120,7 +120,7 @@ def test_the_least_recently_used_entry_is_evicted(empty_cache, builds, monkeypat
         for entry in empty_cache.iterdir():  # let time pass, whatever the clock's resolution
             os.utime(entry, (0, entry.stat().st_mtime - 10))
     assert len(builds) == 3
-    assert len(list(empty_cache.iterdir())) == 2
+    assert len(list(empty_cache.glob("*.*"))) == 2
 
 
 def test_eviction_harms_neither_a_live_model_nor_other_files(tmp_path, empty_cache, monkeypatch):
@@ -128,7 +128,7 @@ def test_eviction_harms_neither_a_live_model_nor_other_files(tmp_path, empty_cac
     empty_cache.mkdir()
     (empty_cache / "mine.tsm").write_bytes(bytes(2_000_000))
     with tensmith.compile(lookup(rows=500_000)) as model:
-        assert [file.name for file in empty_cache.iterdir()] == ["mine.tsm"]
+        assert [file.name for file in empty_cache.glob("*.*")] == ["mine.tsm"]
         model.save(tmp_path / "saved.tsm")
         with tensmith.load(tmp_path / "saved.tsm") as saved:
             for each in (model, saved):

@@ -7,6 +7,7 @@ of the model's external data. The folder holds:
     KEY.code       generated code for collectives, or a runner
     REQUEST.json   the names of the external files, if any, so that a hit never parses the model
     REQUEST.lock   held while someone compiles
+    kernels/       the code of single kernels: see `kernel_cache`
 
 Entries arrive by rename and leave by unlink, so a model that has one mapped is never disturbed.
 """
@@ -23,12 +24,14 @@ from typing import BinaryIO
 
 import platformdirs
 
+from tensmith.api.kernel_cache import KernelCache
 from tensmith.base.errors import InputError, TensmithError
 from tensmith.base.files import atomic_write
 from tensmith.base.os import acquire_lock, release_lock
 
 DEFAULT_MEGABYTES = 10_000
 ABANDONED_SECONDS = 3600
+KERNEL_SHARE = 0.1  # of the limit, when the cache is full
 
 # The user may have chosen a folder that holds other things, which are not ours to evict.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.(tsm|code|json)")
@@ -55,6 +58,7 @@ class Cache:
         folder = os.environ.get("TENSMITH_CACHE_DIR") or platformdirs.user_cache_dir("tensmith")
         self.folder = Path(os.path.expanduser(folder))
         self.limit_bytes = _limit_bytes()
+        self.kernels = KernelCache(self.folder / "kernels")
 
     def entry(self, key: str) -> Path:
         return self.folder / f"{key}.tsm"
@@ -140,8 +144,11 @@ class Cache:
 
     def trim(self) -> None:
         """Keep the most recently used entries that fit the limit."""
-        room = self.limit_bytes
-        for path, size in self.entries():
+        room, entries = self.limit_bytes, self.entries()
+        if not self.kernels.surely_fits(room - sum(size for _, size in entries)):
+            newest = sum(size for _, size in entries[:1] if size <= room)  # never pushed out by kernels
+            room -= self.kernels.trim(min(int(room * KERNEL_SHARE), room - newest))
+        for path, size in entries:
             if size <= room:
                 room -= size
             else:

@@ -20,6 +20,8 @@ from tensmith.api.options import Options, Shapes, checked_options
 from tensmith.api.sources import Source, SourceLike
 from tensmith.api.targets import Opener, open_executable, opener_on
 from tensmith.base.errors import ModelError, TensmithError, UnsupportedError
+from tensmith.base.garbage import rare_collections
+from tensmith.base.kernel_store import using_store
 from tensmith.base.target import Target
 from tensmith.runtime.cpu.pool import checked_threads
 from tensmith.runtime.requests import HostCallable
@@ -123,10 +125,11 @@ def _open_entry(cache: Cache, request: str, key: str, threads: int | None, opene
 
 def _add_entry(cache: Cache, key: str, threads: int | None, write: Write, opener: Opener) -> Model:
     with ExitStack() as stack:
-        with cache.write(key) as file:
+        with cache.write(key) as file, using_store(cache.kernels), rare_collections():
             write(file)
             # Once it has its name, any process may evict it.
             entry = stack.enter_context(_reader(os.dup(file.fileno())))
+        cache.kernels.save()
         cache.trim()
         return Model(opener(entry, threads, foreign=True))
 
@@ -137,7 +140,9 @@ def _uncached(
     opener: Opener = open_executable,
 ) -> Model:
     with scratch_file() as file:
-        return Model(opener(file, threads, write(file), foreign=True))
+        with rare_collections():
+            functions = write(file)
+        return Model(opener(file, threads, functions, foreign=True))
 
 
 def _hash(*parts: object) -> str:
@@ -173,8 +178,10 @@ class Compilation:
         with self._cache.lock(request) as writable:
             if model := self._look_up(request):  # built by whoever held the lock
                 return model
-            parsed = self._source.read()
-            if definitions := self._digest_definitions(parsed):  # so the first request is never stored
+            with rare_collections():  # these import the compiler
+                parsed = self._source.read()
+                definitions = self._digest_definitions(parsed)
+            if definitions:  # so the first request is never stored
                 request = _hash(request, definitions)
                 if model := self._look_up(request):
                     return model

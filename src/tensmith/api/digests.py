@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeAlias
 
@@ -40,14 +41,24 @@ def digest_file(path: Path, hash_: Hash = _sha256) -> str:
         return _digest_chunks(size, lambda offset: os.pread(file.fileno(), CHUNK_BYTES, offset), hash_)
 
 
+def _llvmlite_version() -> bytes:
+    """`importlib.metadata` takes longer to import than the rest of a cache hit takes, so it comes second."""
+    spec = find_spec("llvmlite")
+    if spec and spec.origin and (file := Path(spec.origin).with_name("_version.py")).is_file():
+        return file.read_bytes()
+    from importlib.metadata import version
+
+    return version("llvmlite").encode()
+
+
 @cache
 def digest_compiler() -> str:
     """Identifies the compiler by its source, since a version number misses edits in a checkout."""
-    from importlib.metadata import version
-
-    package = Path(__file__).parent.parent
-    digest = hashlib.sha256(version("llvmlite").encode())
-    for path in sorted(package.rglob("*.py")):
-        digest.update(os.fsencode(path.relative_to(package)))
-        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    package = str(Path(__file__).parent.parent)
+    digest = hashlib.sha256(_llvmlite_version())
+    paths = (f"{folder}/{name}" for folder, _, names in os.walk(package) for name in names)
+    for path in sorted(path for path in paths if path.endswith(".py")):
+        digest.update(os.fsencode(path.removeprefix(package)))
+        with open(path, "rb", buffering=0) as file:
+            digest.update(hashlib.sha256(file.read()).digest())
     return digest.hexdigest()

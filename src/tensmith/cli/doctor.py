@@ -81,7 +81,9 @@ def _cache() -> dict[str, object]:
         return {
             "cache_folder": str(cache.folder),
             "cache_writable": writable,
-            "cache_used_mb": round(sum(size for _, size in cache.entries()) / 1e6),
+            "cache_used_mb": round(
+                sum(size for _, size in (*cache.entries(), *cache.kernels.entries())) / 1e6
+            ),
             "cache_limit_mb": cache.limit_bytes // 1_000_000,
         }
 

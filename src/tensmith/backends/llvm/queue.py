@@ -16,8 +16,8 @@ from tensmith.backends.llvm.target import TargetLowering
 from tensmith.backends.llvm.workers import Worker
 from tensmith.base.errors import TensmithError
 from tensmith.base.host import usable_cores
+from tensmith.base.kernel_store import current_store
 from tensmith.base.resources import Closeable
-from tensmith.compiler.kernels.store import current_store
 from tensmith.ir.loop.nodes import Function
 
 # LLVM takes about twice as long over this much text as a worker takes to start.
