@@ -1,6 +1,7 @@
 """Element types."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -21,15 +22,15 @@ class DType:
     def bits(self) -> int:
         return 8 * self.itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @cached_property
     def is_half(self) -> bool:
         """Whether this is a 16-bit float, which is stored as it is but computed in float32."""
         return self.is_float and self.itemsize == 2
@@ -39,7 +40,7 @@ class DType:
         """The type in which values of this type are computed."""
         return float32 if self.is_half else self
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is bfloat16:
             import ml_dtypes  # slow to import, and few models need it

@@ -1,7 +1,7 @@
 """Writes expressions as LLVM instructions."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -11,8 +11,18 @@ from tensmith.backends.llvm.target import TargetLowering
 from tensmith.base.dtypes import DType, boolean, float16, float32, float64, int32, int64, pointer, uint64
 from tensmith.ir.expr import math
 from tensmith.ir.expr.dots import DOTS
-from tensmith.ir.expr.scalar import Const, Expr, Primitive, SizeValue, cast, operands_first, select, splat
-from tensmith.ir.expr.size import Atom, Operation
+from tensmith.ir.expr.scalar import (
+    Const,
+    Expr,
+    Primitive,
+    SizeValue,
+    cast,
+    expr,
+    operands_first,
+    select,
+    splat,
+)
+from tensmith.ir.expr.size import Atom, Operation, Poly
 from tensmith.ir.expr.size_values import operation_value, size_value
 
 # Each operation's instruction for floats, signed integers, and unsigned integers or booleans.
@@ -78,13 +88,16 @@ class ExpressionWriter:
         self._count = 0
         self._names: dict[Expr, str] = {}
         self._atoms: dict[Atom, Expr] = {}
+        # Unrolled code repeats its sizes, addresses and broadcasts, and each line takes time to write.
+        self._repeats: dict[Hashable, str] = {}
 
     def fresh(self, prefix: str = "%v") -> str:
         self._count += 1
         return f"{prefix}{self._count}"
 
     def instruction(self, text: str) -> str:
-        name = self.fresh()
+        self._count += 1
+        name = f"%v{self._count}"
         self.lines.append(f"  {name} = {text}")
         return name
 
@@ -100,12 +113,11 @@ class ExpressionWriter:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Forget, at the end, what was defined inside. Nothing is defined again while it is in scope."""
-        names, atoms = len(self._names), len(self._atoms)
+        lengths = [(table, len(table)) for table in (self._names, self._atoms, self._repeats)]
         yield
-        while len(self._names) > names:
-            self._names.popitem()
-        while len(self._atoms) > atoms:
-            self._atoms.popitem()
+        for table, length in lengths:
+            for _ in range(len(table) - length):
+                table.popitem()
 
     def define(self, node: Expr, name: str) -> None:
         self._names[node] = name
@@ -114,23 +126,37 @@ class ExpressionWriter:
         self._atoms[atom] = value
 
     def value(self, node: Expr) -> str:
-        if isinstance(node, Const):
-            return _constant(node)
         if (name := self._names.get(node)) is not None:
             return name
+        if isinstance(node, Const):
+            return _constant(node)
         for part in operands_first([node], self._names):  # a fused chain can be deeper than Python's stack
             if isinstance(part, SizeValue):
-                self._names[part] = self.value(size_value(part.size, self._atom))
+                self._names[part] = self._size(part.size)
             elif not isinstance(part, Const):
                 assert isinstance(part, Primitive), f"{part} is used outside its scope"
-                self._names[part] = self._primitive(part)
+                repeats = part.name in ("splat", "advance")
+                self._names[part] = self._once(part) if repeats else self._primitive(part)
         return self._names[node]
 
     def pair(self, node: Expr) -> tuple[str, str]:
         return type_text(node.dtype, node.lanes), self.value(node)
 
     def typed(self, node: Expr) -> str:
-        return " ".join(self.pair(node))
+        return f"{type_text(node.dtype, node.lanes)} {self.value(node)}"
+
+    def _size(self, size: Poly) -> str:
+        if (name := self._repeats.get(size)) is None:
+            monomial, constant = size.terms[-1]
+            value = size_value(size, self._atom) if monomial else expr(size - constant) + constant
+            name = self._repeats[size] = self.value(value)
+        return name
+
+    def _once(self, node: Primitive) -> str:
+        key = node.name, node.dtype, node.lanes, *map(self.typed, node.arguments)
+        if (name := self._repeats.get(key)) is None:
+            name = self._repeats[key] = self._primitive(node)
+        return name
 
     def _atom(self, atom: Atom) -> Expr:
         if atom not in self._atoms:

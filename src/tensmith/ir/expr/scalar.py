@@ -104,9 +104,11 @@ class Const(Expr):
 
     def __init__(self, value: Any, dtype: DType, lanes: int = 1) -> None:
         super().__init__(dtype, lanes)
-        if dtype.is_float:
+        if dtype.is_float and type(value) in (int, float) and value in (0, 1):  # any type holds these
+            self.value: Any = float(value)
+        elif dtype.is_float:
             with np.errstate(over="ignore"):
-                self.value: Any = float(dtype.numpy.type(value))
+                self.value = float(dtype.numpy.type(value))
         else:
             self.value = bool(value) if dtype is boolean else int(value)
 
@@ -142,7 +144,7 @@ class Primitive(Expr):
     def __init__(
         self, name: str, arguments: Sequence[Expr], dtype: DType, lanes: int, positions: Sequence[int] = ()
     ) -> None:
-        super().__init__(dtype, lanes)
+        self.dtype, self.lanes = dtype, lanes
         self.name, self.arguments = name, tuple(arguments)
         self.positions = tuple(positions)  # the lanes that a shuffle picks
 
@@ -172,12 +174,17 @@ def splat(value: Expr, lanes: int) -> Expr:
 
 
 def _unify(operands: Sequence[Operand]) -> list[Expr]:
-    dtype = next((operand.dtype for operand in operands if isinstance(operand, Expr)), int64)
-    values = [expr(operand, dtype) for operand in operands]
-    if any(value.dtype is not dtype for value in values):
-        raise TypeError(f"operands differ in type: {[value.dtype for value in values]}")
-    lanes = max(value.lanes for value in values)
-    return [splat(value, lanes) for value in values]
+    dtype, lanes = None, 1
+    for operand in operands:
+        if isinstance(operand, Expr):
+            dtype = dtype or operand.dtype
+            if operand.lanes > lanes:
+                lanes = operand.lanes
+    values = [operand if isinstance(operand, Expr) else expr(operand, dtype or int64) for operand in operands]
+    for value in values:
+        if value.dtype is not values[0].dtype:
+            raise TypeError(f"operands differ in type: {[value.dtype for value in values]}")
+    return values if lanes == 1 else [splat(value, lanes) for value in values]
 
 
 def primitive(name: str, *operands: Operand) -> Expr:
@@ -303,7 +310,7 @@ def operands_first(roots: Sequence[Expr], known: Container[Expr] = ()) -> Iterat
             seen.add(node)
             pending.append((node, True))
             if isinstance(node, Primitive):
-                pending += ((argument, False) for argument in reversed(node.arguments))
+                pending += [(argument, False) for argument in reversed(node.arguments)]
 
 
 def with_arguments(node: Primitive, arguments: Sequence[Expr]) -> Expr:

@@ -88,7 +88,7 @@ class Poly:
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms  # highest degree first
-        self._hash = hash(terms)
+        self._hash: int | None = None
         self._leaves: frozenset[Atom] | None = None
 
     @property
@@ -98,6 +98,8 @@ class Poly:
         return monomial[0] if len(self.terms) == len(monomial) == coefficient == 1 else None
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(self.terms)
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -107,16 +109,24 @@ class Poly:
         raise TypeError(f"the truth of the symbolic size {self} is not known at compile time")
 
     def __add__(self, other: Size) -> Size:
-        if not isinstance(other, int | Poly):
+        if isinstance(other, Poly):
+            return _sum(self, other)
+        if not isinstance(other, int):
             return NotImplemented
-        return self if other == 0 else _collect((*self.terms, *terms(other)))
+        if not other:
+            return self
+        monomial, last = self.terms[-1]  # the constant term comes last
+        rest, constant = (self.terms, int(other)) if monomial else (self.terms[:-1], last + other)
+        return Poly((*rest, ((), constant)) if constant else rest)
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, int | Poly):
+        if isinstance(other, Poly):
+            return _product(self, other)
+        if not isinstance(other, int):
             return NotImplemented
         if other == 1:
             return self
-        return _collect((tuple(sorted(m + n)), c * d) for m, c in self.terms for n, d in terms(other))
+        return Poly(tuple([(monomial, c * other) for monomial, c in self.terms])) if other else 0
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -263,6 +273,10 @@ def fold(size: Size, value_of: Callable[[Atom], Any]) -> Any:
 
 def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
     """Replace symbols and variables, and simplify with what is known of the replacements."""
+    if not isinstance(size, Poly):
+        return size
+    if (lone := size.atom) is not None and not isinstance(lone, Operation):
+        return values.get(lone, size)
     if values.keys().isdisjoint(leaves(size)):
         return size
 
@@ -307,7 +321,8 @@ def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
 
 def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` for certain. False also means that it could not be shown."""
-    return _not_negative(b - a, _PROOF_DEPTH)
+    margin = b - a
+    return _not_negative(margin, _PROOF_DEPTH) if isinstance(margin, Poly) else margin >= 0
 
 
 def _key(size: Size) -> tuple[Any, ...]:
@@ -324,6 +339,16 @@ def _collect(items: Iterable[tuple[Monomial, int]]) -> Size:
     if len(kept) > 1:
         kept.sort(key=lambda term: (len(term[0]), term[0][::-1]), reverse=True)
     return Poly(tuple(kept)) if kept[0][0] else kept[0][1]
+
+
+@lru_cache(maxsize=4096)
+def _sum(a: Poly, b: Poly) -> Size:
+    return _collect(a.terms + b.terms)
+
+
+@lru_cache(maxsize=4096)
+def _product(a: Poly, b: Poly) -> Size:
+    return _collect((tuple(sorted(m + n)), c * d) for m, c in a.terms for n, d in b.terms)
 
 
 def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
@@ -452,5 +477,5 @@ def _not_negative(size: Size, depth: int) -> bool:
 
 def forget_results() -> None:
     """Empty the caches. Their keys hold loop variables, which no later compilation can meet again."""
-    _divide.cache_clear()
-    _not_negative.cache_clear()
+    for cached in (_sum, _product, _divide, _not_negative):
+        cached.cache_clear()

@@ -7,8 +7,7 @@ its weights are freed the moment that it is dropped.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -192,14 +191,17 @@ def escape(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-@contextmanager
-def origin(names: Iterable[str]) -> Iterator[None]:
-    """Credit the nodes made inside to these nodes of the source model."""
-    token = _sources.set(tuple(dict.fromkeys(names)))
-    try:
-        yield
-    finally:
-        _sources.reset(token)
+class origin:
+    """Credit the nodes made inside to these nodes of the source model. A generator would be slower."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = tuple(dict.fromkeys(names))
+
+    def __enter__(self) -> None:
+        self._token = _sources.set(self._names)
+
+    def __exit__(self, *exception: object) -> None:
+        _sources.reset(self._token)
 
 
 def placeholder(name: str, dtype: DType, shape: Shape, default: NDArray[Any] | None = None) -> Node:
@@ -211,6 +213,12 @@ def constant(value: ArrayLike, dtype: DType | None = None) -> Node:
     """A constant, which shares an array's memory."""
     with np.errstate(over="ignore"):
         data = np.asarray(value, None if dtype is None else dtype.numpy)
-    if data.dtype.name not in TENSOR_DTYPES:
-        raise UnsupportedError(f"tensors of type {data.dtype} are not supported")
-    return Node(None, (), {}, TENSOR_DTYPES[data.dtype.name], data.shape, data=data, sources=())
+    return Node(None, (), {}, _tensor_dtype(data.dtype), data.shape, data=data, sources=())
+
+
+@lru_cache(maxsize=64)
+def _tensor_dtype(dtype: np.dtype[Any]) -> DType:
+    """NumPy works out a type's name each time that it is asked."""
+    if dtype.name not in TENSOR_DTYPES:
+        raise UnsupportedError(f"tensors of type {dtype} are not supported")
+    return TENSOR_DTYPES[dtype.name]
