@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_ALLOCATIONS_BETWEEN_PASSES = 100_000
+_ALLOCATIONS_BETWEEN_PASSES = 2_000_000
 
 
 @contextmanager
