@@ -237,6 +237,32 @@ def test_a_call_may_be_all_that_harmony_says_and_is_held_to_its_tool(tmp_path):
     assert parts(model.chat(HI, tools=tools_of(NOTE), parallel_tool_calls=False)) == ("", "", CALLS[1:])
 
 
+@pytest.mark.parametrize(
+    "start", ['{"name"', '{"type": "function", "name"', '{\n    "type": "function",\n    "name"']
+)
+def test_llama_may_begin_a_call_with_its_type_and_is_held_to_its_tool(tmp_path, start):
+    model, backend = scripted_model(llm.LanguageModel, tmp_path, template('"parameters": '))
+    backend.script = start + ': "time", "parameters": {"unknown": 1}}'
+    assert parts(model.chat(HI, tools=tools_of(NOTE))) == ("", "", CALLS[1:])
+    backend.script = '{"type": "other"}'
+    assert parts(model.chat(HI, tools=tools_of(NOTE))) == (backend.script, "", [])
+
+
+def test_qwen_may_call_without_closing_its_thought(tmp_path):
+    model, _ = model_of(
+        "qwen", tmp_path, "<think>Hm.\n<tool_call>\n<function=time>\n</function>\n</tool_call>"
+    )
+    assert parts(model.chat(HI, tools=tools_of(NOTE))) == ("", "Hm.", CALLS[1:])
+
+
+def test_qwen_may_leave_out_the_opening_marker(tmp_path):
+    model, backend = model_of("qwen", tmp_path, "So.\n<function=time>\n</function>\n</tool_call>")
+    assert parts(model.chat(HI, tools=tools_of(NOTE))) == ("So.", "", CALLS[1:])
+    backend.script = "So <function=other> it is."
+    assert parts(model.chat(HI, tools=tools_of(NOTE))) == (backend.script, "", [])
+    assert parsed("qwen", ["<function=time>", "\n</fun"])[0] == "<function=time>\n</fun"
+
+
 def test_a_schema_applies_to_the_final_channel(tmp_path):
     model, _ = model_of("harmony", tmp_path, "<|channel|>final<|message|>[7]")
     assert parts(model.chat(HI, schema={"type": "array"})) == ("[7]", "", [])

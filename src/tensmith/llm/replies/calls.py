@@ -14,6 +14,8 @@ from tensmith.llm.replies.schemas import Parameters
 from tensmith.llm.replies.tools import CallText, Findings, ToolCall, Tools
 
 CHANNEL, MESSAGE, CONSTRAIN = "<|channel|>", "<|message|>", "<|constrain|>"
+# Llama 3 has no marker, and begins a call in any of these ways.
+BARE_STARTS = ('{"name"', '{"type": "function", "name"', '{\n    "type": "function",\n    "name"')
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class CallSyntax(ABC):
     is_list: bool = False  # whether brackets hold all the calls
 
     markers: ClassVar[tuple[str, ...]] = ()  # the special tokens within a call
+    ends_thought: ClassVar[bool] = False  # whether the model may open a call without closing its thought
     _notation: ClassVar[type[PythonNotation] | None] = None  # or else JSON
 
     def grammar(self, rules: Rules, tools: Tools) -> str:
@@ -51,6 +54,10 @@ class CallSyntax(ABC):
     def spell(self, calls: Sequence[ToolCall]) -> str:
         """For a template that cannot."""
         raise NotImplementedError
+
+    def unmarked_starts(self, tools: Tools) -> list[str]:
+        """What begins a call though the model has left out the opening marker."""
+        return []
 
     @abstractmethod
     def _head(self, rules: Rules, name: str) -> str: ...
@@ -85,13 +92,16 @@ class JsonCalls(CallSyntax):
         return "\n".join(each.strip() for each in spelled)
 
     def _head(self, rules: Rules, name: str) -> str:
-        return literal(f'{{"name": {json.dumps(name)}, "{self.key}": ')
+        start = rules.add(" | ".join(map(literal, BARE_STARTS[:1] if self.opening else BARE_STARTS)))
+        return f"{start} " + literal(f': {json.dumps(name)}, "{self.key}": ')
 
     def _tail(self) -> str:
         return '"}"'
 
     def _read_name(self, scanner: Scanner) -> Scan[str]:
-        for part in ("{", '"name"', ":"):
+        yield from scanner.expect("{")
+        yield from scanner.accept('"type": "function",')
+        for part in ('"name"', ":"):
             yield from scanner.expect(part)
         pieces: list[str] = []
         yield from copy_value(scanner, pieces.append)
@@ -160,7 +170,11 @@ class GemmaCalls(CallSyntax):
 class TagCalls(CallSyntax):
     """`<function=f><parameter=a>1</parameter></function>`, with a line break after each part."""
 
-    _notation = TagNotation
+    ends_thought, _notation = True, TagNotation
+
+    def unmarked_starts(self, tools: Tools) -> list[str]:
+        """Qwen3-Coder often does."""
+        return [f"<function={name}>" for name in tools.parameters]
 
     def _head(self, rules: Rules, name: str) -> str:
         return literal(f"<function={name}>\n")

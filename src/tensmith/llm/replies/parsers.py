@@ -4,11 +4,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tensmith.llm.replies.calls import CHANNEL, MESSAGE, CallSyntax
+from tensmith.llm.replies.calls import BARE_STARTS, CHANNEL, MESSAGE, CallSyntax
 from tensmith.llm.replies.scanner import Scan, ScanError, Scanner
 from tensmith.llm.replies.tools import Findings, Tools
 
-_BARE_CALL, END_MESSAGE = '{"name"', "<|end|>"
+END_MESSAGE = "<|end|>"
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class ReplyParser:
             yield from self._think(thought.closing)
         markers = [thought.opening] if thought and thought.is_hidden else []
         if calling and calling.syntax.opening:
-            markers.append(calling.syntax.opening)
-        elif calling and (calling.tools.is_required or (yield from scanner.comes(_BARE_CALL))):
+            markers += [calling.syntax.opening, *calling.syntax.unmarked_starts(calling.tools)]
+        elif calling and (calling.tools.is_required or (yield from scanner.comes(*BARE_STARTS))):
             scanner.held = scanner.held.lstrip()
             yield from self._call(calling)
         while not self.is_done:
@@ -79,22 +79,27 @@ class ReplyParser:
             if thought and marker == thought.opening:
                 yield from self._think(thought.closing)
             elif calling:
-                yield from self._call(calling)
+                is_marked = marker == calling.syntax.opening
+                scanner.held = scanner.held if is_marked else marker + scanner.held
+                yield from self._call(calling, is_marked)
 
     def _think(self, closing: str) -> Scan[None]:
         self._is_thinking = True
         yield from self._scanner.skip_space()
-        yield from self._scanner.copy_past([closing], self._add_reasoning, trims=True)
+        syntax = self._calling.syntax if self._calling else None
+        ends = [closing, syntax.opening] if syntax and syntax.ends_thought else [closing]
+        yield from self._scanner.copy_until(ends, self._add_reasoning, trims=True)
+        yield from self._scanner.accept(closing)
         self._is_thinking = False
         yield from self._scanner.skip_space()
 
     def _add_reasoning(self, text: str) -> None:
         self._findings.reasoning += text
 
-    def _call(self, calling: Calling) -> Scan[None]:
+    def _call(self, calling: Calling, is_marked: bool = True) -> Scan[None]:
         """One that is cut short, or is no call after all, is content, so that nothing is lost."""
         scanner, syntax, texts = self._scanner, calling.syntax, self._findings.call_texts
-        scanner.taken[:] = [syntax.opening]
+        scanner.taken[:] = [syntax.opening] * is_marked
         calling.on_open(scanner.held)
         try:
             yield from syntax.read(scanner, calling.tools, self._findings)
