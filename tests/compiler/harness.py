@@ -12,6 +12,7 @@ from tensmith.base.errors import InputError
 from tensmith.compiler.lower import Shared, lower
 from tensmith.compiler.observer import Observer
 from tensmith.compiler.pipeline import optimise
+from tensmith.compiler.vm.program import THREADS
 from tensmith.ir.expr.size import atom_of, substitute, symbol
 from tensmith.ir.graph.graph import trace
 from tensmith.ir.graph.node import placeholder
@@ -59,9 +60,9 @@ def call_names(inputs, *outputs):
     return [call.name for call in program_of(inputs, *outputs).calls]
 
 
-def run_program(program, cases, target):
-    """The outputs for each list of input arrays in `cases`. Each kernel is compiled once for all of them."""
-    runs = [_Run(program, arrays) for arrays in cases]
+def run_program(program, cases, target, threads=(1,)):
+    """The outputs for each list of input arrays in `cases`, with tasks cut for each count of `threads`."""
+    runs = [_Run(program, arrays, count) for arrays in cases for count in threads]
     for kernel, calls in itertools.groupby(program.calls, lambda call: call.kernel):
         with loaded(kernel, target) as function:
             for call, run in itertools.product(calls, runs):
@@ -82,10 +83,11 @@ def _garbage(count):
 
 
 class _Run:
-    def __init__(self, program, arrays):
+    def __init__(self, program, arrays, threads):
         pairs = list(zip(program.inputs, arrays, strict=True))
         extents = (pair for buffer, array in pairs for pair in zip(buffer.shape, array.shape, strict=True))
         self.symbols = {atom_of(size): value for size, value in extents if not isinstance(size, int)}
+        self.symbols[atom_of(THREADS)] = threads
         self.arrays = {buffer: guarded(array) for buffer, array in pairs}
         for condition in program.checks:
             if self.value(condition.margin) < 0:

@@ -8,13 +8,16 @@ from numpy.typing import NDArray
 
 from tensmith.base.byte_types import ByteType
 from tensmith.base.dtypes import DType
-from tensmith.ir.expr.size import Check, Size
+from tensmith.ir.expr.size import Check, Size, symbol
 from tensmith.ir.graph.control import Module
 from tensmith.ir.graph.graph import Graph
 from tensmith.ir.graph.node import Node
 from tensmith.ir.graph.regions import Region
 from tensmith.ir.loop.nodes import Function
 from tensmith.runtime.manifest import Text
+
+# The threads of a run, from 1. A call's tasks and sizes may use it, but its memory and its result may not.
+THREADS = symbol("%threads")
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,9 @@ from tensmith.base.dtypes import DType
 from tensmith.compiler.vm.arena import plan_arena
 from tensmith.compiler.vm.instructions import Opcode
 from tensmith.compiler.vm.listing import Listing, plain
-from tensmith.compiler.vm.program import Buffer, KernelCall, Program
+from tensmith.compiler.vm.program import THREADS, Buffer, KernelCall, Program
 from tensmith.ir.expr.index import Shape
+from tensmith.ir.expr.size import Size, atom_of, leaves
 from tensmith.runtime.abi import ALIGNMENT, Register
 from tensmith.runtime.manifest import Allocation, CallEntry, RegionEntry, Temporary
 
@@ -27,6 +28,10 @@ def measure(listing: Listing, name: str, dtype: DType, shape: Shape) -> Allocati
     return Allocation(name, dtype.name, [*map(plain, shape)], sizes, total)
 
 
+def _uses_threads(size: Size) -> bool:
+    return atom_of(THREADS) in leaves(size)
+
+
 class RegionWriter:
     """The symbols must have registers before the prologue, and the inputs and outputs addresses after it."""
 
@@ -39,7 +44,7 @@ class RegionWriter:
         self._addresses = {
             buffer: (self._code.register(), self._zero) for buffer in (*program.inputs, *program.outputs)
         }
-        self._calls: list[tuple[int, int, int, int, list[tuple[int, int]]]] = []
+        self._calls: list[tuple[int, int]] = []  # each one's index, and the register of its width
 
     def address_register(self, buffer: Buffer) -> int:
         return self._addresses[buffer][0]
@@ -64,7 +69,13 @@ class RegionWriter:
 
     def write_calls(self) -> None:
         code = self._code
-        for call, operands in zip(self._program.calls, self._calls, strict=True):
+        # The host may change its threads between the prologue and here, and even during the calls.
+        if any(map(_uses_threads, (size for call in self._program.calls for size in call.sizes))):
+            code.symbols[atom_of(THREADS)] = code.load(Opcode.MAXIMUM, Register.THREADS, code.constant(1))
+        prepared = [
+            self._operands(call, *rest) for call, rest in zip(self._program.calls, self._calls, strict=True)
+        ]
+        for call, operands in zip(self._program.calls, prepared):
             if call.hands_over:
                 skip = code.emit(Opcode.JUMP_IF_EQUAL, 0, *map(self.address_register, call.buffers))
             code.call(*operands)
@@ -94,14 +105,20 @@ class RegionWriter:
         as_bytes = code.apply(Opcode.DIVIDE, code.size(call.flops), code.constant(_FLOPS_PER_BYTE))
         work = code.apply(Opcode.ADD, as_bytes, code.size(call.bytes))
         width = code.apply(Opcode.DIVIDE, work, code.constant(_BYTES_PER_THREAD))
-        arguments = [
-            *map(self._address, call.buffers),
-            *((code.size(size), self._zero) for size in call.sizes),
-        ]
-        listing.manifest.max_arguments = max(listing.manifest.max_arguments, len(arguments))
-        kernel = listing.kernels[call.kernel]
-        self._calls.append((len(listing.manifest.calls), kernel, code.size(call.tasks), width, arguments))
+        for size in (*call.sizes, call.tasks):
+            if not _uses_threads(size):
+                code.size(size)
+        arguments = len(call.buffers) + len(call.sizes)
+        listing.manifest.max_arguments = max(listing.manifest.max_arguments, arguments)
+        self._calls.append((len(listing.manifest.calls), width))
         listing.manifest.calls.append(self._describe(call))
+
+    def _operands(
+        self, call: KernelCall, index: int, width: int
+    ) -> tuple[int, int, int, int, list[tuple[int, int]]]:
+        size = self._code.size
+        arguments = [*map(self._address, call.buffers), *((size(each), self._zero) for each in call.sizes)]
+        return index, self._listing.kernels[call.kernel], size(call.tasks), width, arguments
 
     def _address(self, buffer: Buffer) -> tuple[int, int]:
         if buffer.role == "weight":

@@ -14,9 +14,10 @@ from tensmith.backends.cpu.kernels.strided import (
 from tensmith.backends.cpu.kernels.subnormals import may_flush_subnormals
 from tensmith.base.dtypes import DType, boolean, int64, pointer, uint8
 from tensmith.compiler.kernels.builder import Kernel, KernelBuilder, KernelRequest
+from tensmith.compiler.vm.program import THREADS
 from tensmith.ir.expr.index import Index, Shape, unflatten
 from tensmith.ir.expr.scalar import Const, Expr, Temp, cast, equal, expr, select, smaller
-from tensmith.ir.expr.size import Poly, Size, leaves, lift, product, round_up
+from tensmith.ir.expr.size import Poly, Size, Symbol, leaves, lift, product, round_up
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array, Builder
 from tensmith.ir.loop.nodes import Let
@@ -39,12 +40,19 @@ class CpuBuilder(KernelBuilder):
         self._shared = Array(self.b, Temp("shared", pointer), uint8)
         self._shared_bytes: Size = 0
         self._tasks: Size = 1
+        self._uses_threads = False
         self.gathers = False  # some load has taken a vector of indices from data
 
     @property
     def context(self) -> Array:
         """This thread's `Context` record, for the slots that a kernel may change."""
         return replace(self._context, invariant=False)
+
+    @property
+    def threads(self) -> Size:
+        """Those of the run. It may decide how work is cut into tasks, and nothing else."""
+        self._uses_threads = True
+        return THREADS
 
     @property
     def in_place(self) -> bool:
@@ -125,6 +133,7 @@ class CpuBuilder(KernelBuilder):
 
     def finish(self, places: Mapping[Node, int]) -> Kernel:
         symbols, entry = self._symbols(places), Builder("entry")
+        symbols += [Symbol(str(THREADS))] * self._uses_threads
         slots = entry.array(self._arguments, pointer, invariant=True)
         shared = [self._shared.base] * (self._shared_bytes != 0)
         addresses = [*self._addresses.values(), *shared, self.output.base]

@@ -28,6 +28,15 @@ class EvenSplit:
         first = self.part(b, number)[0]
         return first, b.index(self.part(b, number + count)[0] - first, "length")
 
+    def for_threads(self, threads: Size, others: Size) -> "EvenSplit":
+        """Where each part makes `others` tasks: shorter parts, as far as the last round has room."""
+        fitting = ceil_div(self.count * others, threads) * threads // others
+        return split_evenly(self.total, ceil_div(self.total, maximum(minimum(fitting, self.total), 1)))
+
+    def named(self, b: Builder) -> "EvenSplit":
+        """The same, with its sizes worked out once."""
+        return EvenSplit(b.index(self.total, "total"), b.index(self.count, "parts"))
+
     def lengths(self, most: int) -> Sequence[int]:
         """Every length that a part can have, longest first."""
         if isinstance(self.total, int) and isinstance(self.count, int):

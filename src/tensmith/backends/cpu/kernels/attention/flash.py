@@ -140,15 +140,15 @@ class _QueryBlocks(_Plan):
         fewest, usual, largest = TASK_TILES
         share = operands.groups * tiles // WANTED_TASKS
         most = minimum(maximum(share, minimum(maximum(2 * share, fewest), usual)), largest)
-        self._blocks = split_evenly(tiles, most)
+        self._blocks = split_evenly(tiles, most).for_threads(operands.kernel.threads, operands.groups)
         rows = minimum(tiles, most) * products.height
         super().__init__(products, form, rows, bounds_scores=True)
         self._states = self._scratch(rows, self.softmax.state_size)
         self.tasks = operands.groups * self._blocks.count
 
     def emit(self, task: Size) -> None:
-        b, operands, blocks = self.b, self.operands, self._blocks
-        count = b.index(blocks.count, "blocks")
+        b, operands, blocks = self.b, self.operands, self._blocks.named(self.b)
+        count = blocks.count
         group = b.index(task // count, "group", operands.groups)
         # Under a causal mask the last rows cost most, so they go first.
         tiles = blocks.part(b, b.index(count - 1 - task % count, "block"))

@@ -23,7 +23,7 @@ from tensmith.backends.cpu.kernels.conv.winograd_transforms import (
     TWO_BY_TWO,
     Transforms,
 )
-from tensmith.backends.cpu.kernels.even_split import split_evenly
+from tensmith.backends.cpu.kernels.even_split import EvenSplit, split_evenly
 from tensmith.backends.cpu.kernels.gemm.microkernel import MicroPanels, Rows, choose_tile, microkernel
 from tensmith.backends.cpu.kernels.gemm.packing import Panels
 from tensmith.backends.cpu.kernels.gemm.problems import zeros
@@ -32,7 +32,7 @@ from tensmith.base.target import Target
 from tensmith.ir.expr.formula import all_of
 from tensmith.ir.expr.index import Index, unflatten
 from tensmith.ir.expr.scalar import Expr, expr, in_range, not_equal, select
-from tensmith.ir.expr.size import Size, ceil_div, estimate, minimum, product, round_up, variable
+from tensmith.ir.expr.size import Size, ceil_div, estimate, maximum, minimum, product, round_up, variable
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
@@ -129,10 +129,9 @@ class _Winograd:
         self.zeros = zeros(kernel, tile, self.depth)
 
     def emit(self) -> None:
-        b, tile = self.b, self.tile
-        nc_blocks = split_evenly(ceil_div(self.filters, tile.width), ceil_div(NC, tile.width))
+        b, (tasks, nc_blocks) = self.b, self._cut()
         transformed = b.cell(expr(-1), "transformed")
-        with self.kernel.task_loop(self.mc_blocks.count * nc_blocks.count) as task:
+        with self.kernel.task_loop(tasks) as task:
             mc_block, nc_block = unflatten(task, (self.mc_blocks.count, nc_blocks.count))
             tiles = self.mc_blocks.part(b, mc_block)
             top, count = self.tiles.span(b, *tiles)
@@ -145,6 +144,23 @@ class _Winograd:
                 self._multiply(panel, tiles, top)
                 with b.loop(count, "patch") as patch:
                     self._finish_patch(self._corner(top + patch), patch, panel)
+
+    def _cut(self) -> tuple[Size, EvenSplit]:
+        """Give the tasks and the NC blocks. More threads get more blocks, and tiles as low as half."""
+        b, tile, threads, patches = self.b, self.tile, self.kernel.threads, self.tiles.total
+        nc_blocks = split_evenly(ceil_div(self.filters, tile.width), ceil_div(NC, tile.width))
+        nc_blocks = nc_blocks.for_threads(threads, self.tiles.count)
+        shortest = -(-tile.rows // 2)
+        most = maximum(patches // shortest, self.tiles.count)
+        fitting = ceil_div(self.mc_blocks.count * nc_blocks.count, threads) * threads // nc_blocks.count
+        count = minimum(fitting, most)
+        even = minimum(ceil_div(self.tiles.count, count) * count, most)
+        tiles = self.tiles.count + minimum(count - self.mc_blocks.count, 1) * (even - self.tiles.count)
+        lengths = self.tiles.lengths(tile.rows)
+        self.heights = range(lengths[0], min(shortest, lengths[-1]) - 1, -1)
+        self.tiles = EvenSplit(patches, b.index(tiles, "tiles"))
+        self.mc_blocks = EvenSplit(self.tiles.count, b.index(count, "blocks"))
+        return count * nc_blocks.count, nc_blocks.named(b)
 
     def _corner(self, patch: Size) -> Index:
         """The first pixel of the result that a patch gives."""
@@ -189,7 +205,7 @@ class _Winograd:
             right = weights.shifted((panel * self.positions + position) * size)
             panels = MicroPanels(lambda _, row: left.shifted(row * self.pitch), self.depth, right)
             ahead = right.shifted(size + nth * steps * pace), pace
-            microkernel(b, tile, height, self.tiles.lengths(tile.rows), panels, sums, prefetch=ahead)
+            microkernel(b, tile, height, self.heights, panels, sums, prefetch=ahead)
 
     def _finish_patch(self, corner: Index, patch: Size, panel: Size) -> None:
         b, tile, size = self.b, self.tile, self.form.outputs

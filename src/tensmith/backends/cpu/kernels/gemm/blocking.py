@@ -15,7 +15,7 @@ from functools import partial
 from typing import Protocol
 
 from tensmith.backends.cpu.kernels.builder import CpuBuilder, Prefetch
-from tensmith.backends.cpu.kernels.even_split import split_evenly
+from tensmith.backends.cpu.kernels.even_split import EvenSplit, split_evenly
 from tensmith.backends.cpu.kernels.gemm.gemv import gemv_template
 from tensmith.backends.cpu.kernels.gemm.int16_accumulation import BoundedPanels, Int16Accumulator
 from tensmith.backends.cpu.kernels.gemm.microkernel import (
@@ -33,7 +33,7 @@ from tensmith.compiler.kernels.builder import Packing
 from tensmith.ir.expr.dots import BYTE_PAIRS
 from tensmith.ir.expr.index import Index, unflatten
 from tensmith.ir.expr.scalar import equal, expr, less, not_equal
-from tensmith.ir.expr.size import Size, at_most, ceil_div, maximum, product, variable
+from tensmith.ir.expr.size import Size, at_most, ceil_div, estimate, maximum, product, variable
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
 from tensmith.ops.products import matmul
@@ -42,6 +42,7 @@ NC_SHARE = 4  # an NC block takes this fraction of L2, which also holds the next
 MC_SHARE = 8  # an MC block, which is reread for each NC block, takes this many L2s, so it stays in L3
 MOST_STREAMED_ROWS = 4
 LEAST_STREAMED_DEPTH = 256  # shorter streams end before the CPU has noticed them
+PLENTY_OF_TASKS = 128
 LONG_TASK_TILES = 24  # enough to pay for packing an NC block, or for fetching a KC block
 
 Multiply = Callable[[Array, Array, Prefetch], None]  # one tile's rows by a panel, into an array of sums
@@ -101,12 +102,17 @@ class Gemm:
         b, problem = self.b, self.problem
         fitting = MC_SHARE * self.l2_size // (problem.depth * self.tile.rows)
         mc_blocks = split_evenly(self.tiles.count, maximum(fitting, LONG_TASK_TILES))
-        shape = (problem.batches, mc_blocks.count, self.nc_blocks.count, mc_blocks.longest)
+        nc_blocks = self._for_threads(self.nc_blocks, problem.batches * mc_blocks.count * mc_blocks.longest)
+        tasks, nc_blocks = (
+            problem.batches * mc_blocks.count * mc_blocks.longest * nc_blocks.count,
+            nc_blocks.named(b),
+        )
+        shape = (problem.batches, mc_blocks.count, nc_blocks.count, mc_blocks.longest)
         pace = b.index(self.tile.prefetch_pace(self.panel_size, mc_blocks.longest * self.trips), "pace")
-        with self.kernel.task_loop(product(shape)) as task:
+        with self.kernel.task_loop(tasks) as task:
             batch, mc_block, nc_block, nth = unflatten(task, shape)
             first_tile, tile_count = mc_blocks.part(b, mc_block)
-            first_panel, panel_count = self.nc_blocks.part(b, nc_block)
+            first_panel, panel_count = nc_blocks.part(b, nc_block)
             panels = self._weights(batch, first_panel)
 
             def ahead(number: Size) -> Prefetch:
@@ -123,8 +129,10 @@ class Gemm:
         kc_blocks = split_evenly(units, maximum(self.nc_size // (unit_depth * tile.width), 1))
         mc_blocks = split_evenly(self.tiles.count, LONG_TASK_TILES)
         held = self.kernel.scratch(problem.node.dtype, mc_blocks.longest * tile.rows * tile.width)
+        mc_blocks = self._for_threads(mc_blocks, problem.batches * self.nc_blocks.total)
+        tasks, mc_blocks = problem.batches * self.nc_blocks.total * mc_blocks.count, mc_blocks.named(b)
         shape = (problem.batches, mc_blocks.count, self.nc_blocks.total)
-        with self.kernel.task_loop(product(shape)) as task, b.loop(kc_blocks.count, "kc_block") as kc_block:
+        with self.kernel.task_loop(tasks) as task, b.loop(kc_blocks.count, "kc_block") as kc_block:
             batch, mc_block, panel = unflatten(task, shape)
             first_tile, tile_count = mc_blocks.part(b, mc_block)
             start, length = kc_blocks.part(b, kc_block)
@@ -140,6 +148,12 @@ class Gemm:
                 self._add_units(rows, height, whole, (start, length), sums, ahead)
                 with b.if_(equal(kc_block, kc_blocks.count - 1)):
                     finish_tile(self.kernel, problem, tile, batch, (first, height), panel, sums)
+
+    def _for_threads(self, blocks: EvenSplit, others: Size) -> EvenSplit:
+        """Finer on many threads, unless tasks are plenty: for short ones, that arithmetic would show."""
+        if blocks.count == blocks.total or estimate(blocks.count * others) >= PLENTY_OF_TASKS:
+            return blocks
+        return blocks.for_threads(self.kernel.threads, others)
 
     def _units(self) -> tuple[Size, Size]:
         """What K is cut between: their count, and the rows of a panel that each takes."""
