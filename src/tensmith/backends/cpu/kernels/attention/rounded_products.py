@@ -78,7 +78,7 @@ class Rounded(Packed):
     def take_query(self, line: Array) -> None:
         lanes, pitch = self._tile.lanes, estimate(self.operands.query_pitch)
         values = [line.load(at, lanes) for at in range(0, pitch, lanes)]
-        squares = Const(0, float32, lanes)
+        squares: Expr = Const(0, float32, lanes)
         for value in values:
             squares = fma(value, value, squares)
         scale = self._scale_of(squares, len(values), line)
@@ -115,9 +115,9 @@ class Rounded(Packed):
         squares = [b.cell(Const(0, float32, lanes), "squares") for _ in range(PAIR)]
         peak = b.cell(Const(0, int32, lanes), "peak")
         with b.loop(pairs, "pair") as pair:
-            for place, total in enumerate(squares):
+            for place, part in enumerate(squares):
                 value = floats[PAIR * pair + place].load(0, lanes)
-                total.value, peak.value = fma(value, value, total.value), larger(peak.value, magnitude(value))
+                part.value, peak.value = fma(value, value, part.value), larger(peak.value, magnitude(value))
         total = b.let(squares[0].value + squares[1].value)
         bound = bitcast(peak.value, float32) * (math.sqrt(self._depth) * NORM_SHARE)
         is_unsafe = (total < SAFE_SQUARES[0]) | (total > SAFE_SQUARES[1])
