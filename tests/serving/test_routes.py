@@ -11,6 +11,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tensmith.serving.language import ServedModel
+from tensmith.serving.updates import CallUpdate, Update, joined
 from tests.llm.scripted import TOOLS, scripted_model
 from tests.serving.servers import HI, metric, raw, running
 
@@ -140,6 +141,12 @@ def test_calls_come_in_parts_that_join_to_the_whole(client, backend, limit):
         assert [item.type for item in last] == ["reasoning", *["message", "function_call"] * 2]
     elif limit == 70:
         assert said(whole)[1:] == ([("weather", '{"city": "Lim')], "length")
+
+
+def test_a_calls_name_comes_alone_however_late_it_is_sent():
+    parts = [CallUpdate(0, "f", "", False), CallUpdate(0, None, "{", False), CallUpdate(0, None, "}", True)]
+    sent = joined(Update(0, "", "", [part], [], None) for part in parts)
+    assert [each.calls for each in sent] == [parts[:1], [CallUpdate(0, None, "{}", True)]]
 
 
 def test_replies_that_share_chunks_keep_their_order(client, backend):

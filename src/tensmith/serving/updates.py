@@ -64,7 +64,7 @@ def call_updates(calls: list[CallText], given: list[CallText]) -> list[CallUpdat
 
 
 def joined(updates: Iterable[Update]) -> list[Update]:
-    """As few as keep the order of reasoning, content and calls."""
+    """As few as keep the order of reasoning, content and calls. A call's name comes alone."""
     runs: list[list[Update]] = []
     for update in updates:
         if runs and _continues(runs[-1][-1], update):
@@ -78,7 +78,7 @@ def _continues(last: Update, update: Update) -> bool:
     if last.ended or bool(last.reasoning) != bool(update.reasoning) or bool(last.calls) != bool(update.calls):
         return False
     return not (last.calls or last.reasoning) or not (
-        last.content or update.content or any(call.name is not None for call in update.calls)
+        last.content or update.content or any(call.name is not None for call in last.calls + update.calls)
     )
 
 
