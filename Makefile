@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 BIN := $(VENV)/bin
 LOWEST := $(VENV)-lowest
 
-.PHONY: help demo test test-clients test-cross test-cuda test-distributed test-llama-cpp test-llm test-lowest test-ml test-opinfo test-torch-models conformance lint gpu-check bench bench-llm verify verify-cuda
+.PHONY: help demo test test-clients test-cross test-cuda test-distributed test-isa test-llama-cpp test-llm test-lowest test-ml test-opinfo test-torch-models conformance lint gpu-check bench bench-llm verify verify-cuda
 .PRECIOUS: $(VENV)/.installed-%
 
 help:
@@ -18,6 +18,7 @@ help:
 	@echo "make test-cross   run models on aarch64, riscv64 and hexagon under QEMU"
 	@echo "make test-cuda    test the CUDA back end on the emulated GPU"
 	@echo "make test-distributed   test every kind and size of session, MPI included"
+	@echo "make test-isa     run the kernels for AMX, AVX-512, VNNI, i8mm and bfloat16 under emulation"
 	@echo "make test-llama-cpp   check each GGUF type, as llama.cpp's quantiser writes it, against llama.cpp"
 	@echo "make test-llm     check language models, SmolLM2 and GPT-2 among them, against transformers"
 	@echo "make test-lowest  run a sample of the tests with the lowest declared version of each dependency"
@@ -54,6 +55,9 @@ test-cuda: $(VENV)/.installed-test-cuda
 
 test-distributed: $(VENV)/.installed-test $(VENV)/.installed-mpi
 	scripts/loopback_only.sh $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m distributed tests/distributed tests/llm $(ARGS)
+
+test-isa: $(VENV)/.installed-test $(VENV)/.installed-cross
+	$(BIN)/python -m pytest --numprocesses=2 --dist=load -m isa tests/backends/cpu/isa $(ARGS)
 
 test-llama-cpp: $(VENV)/.installed-dev $(VENV)/.installed-bench-llm
 	$(BIN)/python -m pytest --capture=no -m llama_cpp tests/llm $(ARGS)

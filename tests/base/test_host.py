@@ -5,7 +5,7 @@ import pytest
 
 from tensmith.base import host
 from tensmith.base.errors import InputError, UnsupportedError
-from tensmith.base.target import KIB
+from tensmith.base.target import AMX, KIB
 
 V3_FLAGS = "pni ssse3 sse4_1 sse4_2 popcnt avx avx2 fma f16c bmi1 bmi2 abm movbe"
 V4_FLAGS = f"{V3_FLAGS} avx512f avx512bw avx512cd avx512dq avx512vl"
@@ -30,6 +30,13 @@ def test_llvm_agrees_that_the_host_has_the_features_of_its_target():
 def test_the_host_is_the_highest_level_that_it_has_in_full(machine, architecture, cpuinfo, level, tune):
     machine({"proc/cpuinfo": cpuinfo}, architecture)
     assert (host.host_target().name, host.host_target().tune) == (level, tune)
+
+
+@pytest.mark.parametrize("granted", [True, False])
+def test_amx_counts_only_if_linux_grants_it(machine, monkeypatch, granted):
+    machine({"proc/cpuinfo": f"flags : {V4_FLAGS} amx_tile amx_int8 amx_bf16"})
+    monkeypatch.setattr("tensmith.base.os.linux.cpu._may_use_tiles", lambda: granted)
+    assert [name in host.host_target().features for name in AMX] == [granted] * 3
 
 
 def test_the_host_has_its_own_data_cache_sizes(machine):

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 KIB = 1024
+AMX = ("amx-tile", "amx-int8", "amx-bf16")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ def target_from(fields: dict[str, Any]) -> Target:
     return replace(Target(**current), features=tuple(fields["features"]))
 
 
+def without_amx(target: Target) -> Target:
+    """A virtual machine may hide AMX, and Linux may refuse it."""
+    return replace(target, features=tuple(each for each in target.features if each not in AMX))
+
+
 def named_cpu(level: Target, cpu: str, l1_kib: int, l2_kib: int, *extensions: str) -> Target:
     named = replace(level, name=f"{level.architecture}:{cpu}", features=level.features + extensions)
     return replace(named, tune=cpu, l1_bytes=l1_kib * KIB, l2_bytes=l2_kib * KIB)
@@ -48,8 +54,12 @@ _ARM = Target("aarch64", "aarch64", (), 16, 32)
 
 # Within an architecture, each level needs all that the one before it needs.
 LEVELS = {level.name: level for level in (_V1, _V2, _V3, _V4, _ARM)}
-# Dot products, which the levels leave out. Each is used only beside the feature that it maps to.
-EXTENSIONS = {"avxvnni": "avx2", "avx512vnni": "avx512vl", "avx512bf16": "avx512vl", "dotprod": None}
+# Dot products and matrix units, which the levels leave out. Each is used only beside what it maps to.
+EXTENSIONS = {
+    "avxvnni": "avx2",
+    **dict.fromkeys(("avx512vnni", "avx512bf16", *AMX), "avx512vl"),
+    **dict.fromkeys(("dotprod", "i8mm", "bf16")),
+}
 
 X86_TARGETS = (
     *(_V1, _V2, _V3, _V4),
@@ -58,7 +68,7 @@ X86_TARGETS = (
     named_cpu(_V3, "alderlake", 48, 1280, "avxvnni"),
     named_cpu(_V4, "skylake-avx512", 32, 1024),
     named_cpu(_V4, "icelake-server", 48, 1280, "avx512vnni"),
-    named_cpu(_V4, "sapphirerapids", 48, 2048, "avx512vnni", "avx512bf16"),
+    named_cpu(_V4, "sapphirerapids", 48, 2048, "avx512vnni", "avx512bf16", *AMX),
     named_cpu(_V3, "znver2", 32, 512),
     named_cpu(_V3, "znver3", 32, 512),
     named_cpu(_V4, "znver4", 32, 1024, "avx512vnni", "avx512bf16"),
@@ -70,6 +80,6 @@ ARM_TARGETS = (
     named_cpu(_ARM, "cortex-a72", 32, 512),
     named_cpu(_ARM, "cortex-a76", 64, 512, "dotprod"),
     named_cpu(_ARM, "neoverse-n1", 64, 1024, "dotprod"),
-    named_cpu(_ARM, "neoverse-v1", 64, 1024, "dotprod"),
-    named_cpu(_ARM, "neoverse-v2", 64, 1024, "dotprod"),
+    named_cpu(_ARM, "neoverse-v1", 64, 1024, "dotprod", "i8mm", "bf16"),
+    named_cpu(_ARM, "neoverse-v2", 64, 1024, "dotprod", "i8mm", "bf16"),
 )

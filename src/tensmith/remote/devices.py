@@ -2,6 +2,7 @@
 
 from tensmith.base.errors import UnsupportedError
 from tensmith.base.host import host_features, host_level
+from tensmith.base.target import without_amx
 from tensmith.remote.served import DeviceSettings, ServedDevice
 from tensmith.remote.served_cpu import ServedCpu
 from tensmith.remote.served_gpu import ServedGpu, check_gpu
@@ -18,7 +19,7 @@ def check_settings(settings: DeviceSettings) -> None:
     if settings.gpu is not None:
         check_gpu(settings.gpu, settings.target)
         return
-    target, host = settings.target, host_level()
+    target, host = without_amx(settings.target), host_level()
     if target.architecture != host.architecture or not host_features().issuperset(target.features):
         raise UnsupportedError(
             f"this machine is {host.name}, so it cannot be a device with the target {target.name}; "

@@ -10,7 +10,7 @@ from tensmith.backends.cpu.kernels.builder import CpuBuilder
 from tensmith.backends.cpu.kernels.conv.direct import direct_kernel, is_direct
 from tensmith.backends.cpu.kernels.conv.winograd import ranked_forms, winograd_kernel
 from tensmith.backends.cpu.kernels.default import default_kernel, visit
-from tensmith.backends.cpu.kernels.gemm.blocking import gemm_kernel
+from tensmith.backends.cpu.kernels.gemm.templates import gemm_kernel
 from tensmith.backends.cpu.kernels.quantised.experts import experts_kernel
 from tensmith.backends.cpu.kernels.quantised.linear import linear_kernel
 from tensmith.backends.cpu.kernels.quantised.packed_weights import tied_layouts

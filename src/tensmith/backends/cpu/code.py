@@ -37,7 +37,12 @@ class CpuCode(CodeBuilder):
             sections={"image": image.code, "pool": pool},
             objects=(*objects, *pool_objects),
             kernels={kernel: image.symbols[original.name] for kernel, original in originals.items()},
-            manifest=Manifest(isa.target, image.symbols[VM_NAME], image.symbols[TIMER_NAME], pool_entries),
+            manifest=Manifest(
+                isa.needed_by(originals),
+                image.symbols[VM_NAME],
+                image.symbols[TIMER_NAME],
+                pool_entries,
+            ),
         )
 
     def close(self) -> None:

@@ -18,5 +18,8 @@ class Choices:
         self.offered[name] = list(options)
         return options.get(self._tuned.get(name, ""), next(iter(options.values())))
 
+    def has_tuned(self, name: str) -> bool:
+        return name in self._tuned
+
     def number(self, name: str, *options: int) -> int:
         return self.among(name, {str(option): option for option in options})

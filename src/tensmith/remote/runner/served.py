@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tensmith.api.timing import Timing
 from tensmith.backends.cpu.host.runner import Command
 from tensmith.base.errors import UnsupportedError
+from tensmith.base.target import without_amx
 from tensmith.profiling import Report
 from tensmith.remote import served
 from tensmith.remote.runner.device import RunnerDevice
@@ -52,7 +53,7 @@ class ServedRunner(served.ServedDevice):
         target, command = self.settings.target, self.settings.runner
         assert command is not None
         with closing(Runner(command, target.architecture)) as self._runner:
-            if problem := self._runner.cpu_problem(target.features, target.vector_bytes):
+            if problem := self._runner.cpu_problem(without_amx(target).features, target.vector_bytes):
                 raise UnsupportedError(f"the server's target is {target.name}, but {problem}")
             self._device = RunnerDevice(self._runner, target)
             self._meter = Meter(self._device)

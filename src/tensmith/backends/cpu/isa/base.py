@@ -1,6 +1,7 @@
 """What the CPU back end asks of an instruction set."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from tensmith.backends.cpu.link.image import link
 from tensmith.backends.cpu.link.relocations import Field
@@ -10,6 +11,19 @@ from tensmith.base.dtypes import DType, float32
 from tensmith.base.target import Target
 from tensmith.compiler.backend import Image
 from tensmith.ir.expr.dots import BFLOAT16_PAIRS, BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, SIGNED_BYTES, Dot
+from tensmith.ir.loop.nodes import Function
+
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    """An instruction that adds `[rows, depth] @ [depth, columns]` to some sums. Depth counts 32-bit words."""
+
+    instruction: str
+    rows: int
+    columns: int
+    depth: int
+    has_tiles: bool = False  # its operands are in registers of their own
+    is_unsigned: bool = False  # it takes signed weights with 128 added
 
 
 class InstructionSet(TargetLowering):
@@ -44,6 +58,13 @@ class InstructionSet(TargetLowering):
         dots = [MIXED_BYTES, SIGNED_BYTES, BYTE_PAIRS] * (self.target.precision == "int8")
         dots += [INT16_PAIRS] * (self.rounds_to_int16 and not self.rounds_to_bfloat16)
         return next((dot for dot in dots if self.dot_instruction(dot)), None)
+
+    def matrix_unit(self, dot: Dot) -> MatrixUnit | None:
+        return None
+
+    def needed_by(self, kernels: Iterable[Function]) -> Target:
+        """The target, less any features that these do without and that a machine may withhold."""
+        return self.target
 
     def dot_cost(self, dot: Dot) -> float:
         """The time that it takes, over that of a float32 multiply-add."""

@@ -1,18 +1,18 @@
 """x86-64, from SSE2 to AVX-512."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from tensmith.backends.cpu.isa.base import InstructionSet
+from tensmith.backends.cpu.isa.base import InstructionSet, MatrixUnit
 from tensmith.backends.cpu.link.relocations import Field
 from tensmith.backends.cpu.link.toolchain import Toolchain
 from tensmith.backends.llvm.expressions import ExpressionWriter, type_suffix, type_text
 from tensmith.backends.llvm.machine import Machine
 from tensmith.backends.llvm.target import DotInstruction
 from tensmith.base.dtypes import float32, int32
-from tensmith.base.target import X86_TARGETS, Target
+from tensmith.base.target import X86_TARGETS, Target, without_amx
 from tensmith.ir.expr.dots import BFLOAT16_PAIRS, BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, Dot
 from tensmith.ir.expr.scalar import Primitive
-from tensmith.ir.loop.nodes import Function
+from tensmith.ir.loop.nodes import Function, Intrinsic
 
 _FLUSH_TO_ZERO_BITS = 0x8040  # MXCSR's FTZ, for results, and DAZ, for operands
 _DISTANCE_BYTES = {2: 4, 4: 4, 24: 8}  # of the relocations PC32, PLT32 and PC64
@@ -22,11 +22,23 @@ _MULTIPLY_ADDS = {
     256: ("avx2", "x86.avx2.pmadd.wd", "x86.avx2.pmadd.ub.sw"),
     512: ("avx512bw", "x86.avx512.pmaddw.d.512", "x86.avx512.pmaddubs.w.512"),
 }
+# Bochs, the one free emulator of AMX, gets the forms with signed bytes wrong.
+_MATRIX_UNITS = {
+    MIXED_BYTES: ("amx-int8", MatrixUnit("tdpbuud", 16, 16, 16, has_tiles=True, is_unsigned=True)),
+    BFLOAT16_PAIRS: ("amx-bf16", MatrixUnit("tdpbf16ps", 16, 16, 16, has_tiles=True)),
+}
 _C_SOURCE = """
 #include <cpuid.h>
 
+/* arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) */
+static int may_use_tiles(void) {
+    long result;
+    __asm__ volatile("syscall" : "=a"(result) : "a"(158L), "D"(0x1023L), "S"(18L) : "rcx", "r11", "memory");
+    return !result;
+}
+
 static int has_feature(const char *name) {
-    enum { EAX, EBX, ECX, EDX, YMM = 0x6, ZMM = 0xe6 };
+    enum { EAX, EBX, ECX, EDX, YMM = 0x6, ZMM = 0xe6, TMM = 0x60000 };
     static const struct Feature {
         const char *name;
         unsigned leaf, subleaf, word, bit, state; /* `state`: the registers that the system must save */
@@ -41,7 +53,8 @@ static int has_feature(const char *name) {
         {"avx512f", 7, 0, EBX, 16, ZMM},    {"avx512dq", 7, 0, EBX, 17, ZMM},
         {"avx512cd", 7, 0, EBX, 28, ZMM},   {"avx512bw", 7, 0, EBX, 30, ZMM},
         {"avx512vl", 7, 0, EBX, 31, ZMM},   {"avx512vnni", 7, 0, ECX, 11, ZMM},
-        {"avx512bf16", 7, 1, EAX, 5, ZMM},
+        {"avx512bf16", 7, 1, EAX, 5, ZMM},  {"amx-tile", 7, 0, EDX, 24, TMM},
+        {"amx-bf16", 7, 0, EDX, 22, TMM},   {"amx-int8", 7, 0, EDX, 25, TMM},
     };
     unsigned words[4] = {0}, saved = 0;
     __get_cpuid(1, words + EAX, words + EBX, words + ECX, words + EDX);
@@ -49,7 +62,8 @@ static int has_feature(const char *name) {
     for (const struct Feature *f = features; f < features + sizeof features / sizeof *f; f++)
         if (!strcmp(name, f->name))
             return __get_cpuid_count(f->leaf, f->subleaf, words, words + 1, words + 2, words + 3) &&
-                   (words[f->word] >> f->bit & 1) && (saved & f->state) == f->state;
+                   (words[f->word] >> f->bit & 1) && (saved & f->state) == f->state &&
+                   (f->state != TMM || may_use_tiles());
     return 0;
 }
 """
@@ -110,6 +124,19 @@ class ISA(InstructionSet):
         if dot is BYTE_PAIRS and level in features:
             return DotInstruction(byte_pairs, "i8", accumulates=False, pin="v")
         return None
+
+    def matrix_unit(self, dot: Dot) -> MatrixUnit | None:
+        feature, unit = _MATRIX_UNITS.get(dot, ("", None))
+        return unit if feature in self.target.features and self.target.vector_bytes == 64 else None
+
+    def needed_by(self, kernels: Iterable[Function]) -> Target:
+        steps = (step for kernel in kernels for step in kernel.body if isinstance(step, Intrinsic))
+        return self.target if any(step.name == "ldtilecfg" for step in steps) else without_amx(self.target)
+
+    def intrinsic(self, writer: ExpressionWriter, statement: Intrinsic) -> list[str]:
+        """AMX's, which name their registers and give no value."""
+        writer.intrinsic(f"x86.{statement.name}", "void", *map(writer.pair, statement.arguments))
+        return []
 
     def dot_cost(self, dot: Dot) -> float:
         """Without VNNI it takes several instructions, which share three ports, or two at 512 bits."""

@@ -1,5 +1,6 @@
 """Facts about the CPU, and the process's limits, from /proc, /sys and cgroups."""
 
+import ctypes
 import math
 import os
 import platform
@@ -9,9 +10,11 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from tensmith.base.os.linux.libc import libc, system_call_number
 from tensmith.base.os.linux.openmp import openmp_places
 
 _ROOT = Path("/")
+_ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 0x1023, 18
 # Linux's names for CPU features, where they differ from LLVM's.
 _LLVM_FEATURES = {
     "pni": "sse3",
@@ -22,6 +25,9 @@ _LLVM_FEATURES = {
     "avx_vnni": "avxvnni",
     "avx512_vnni": "avx512vnni",
     "avx512_bf16": "avx512bf16",
+    "amx_tile": "amx-tile",
+    "amx_int8": "amx-int8",
+    "amx_bf16": "amx-bf16",
     "asimddp": "dotprod",
 }
 _ARM_PARTS = {
@@ -47,7 +53,16 @@ _INTEL_GENERATIONS = (
 def cpu_features() -> frozenset[str]:
     fields = _cpu_fields()
     flags = fields.get("flags", fields.get("Features", "")).split()
+    if "amx_tile" in flags and not _may_use_tiles():
+        flags = [flag for flag in flags if not flag.startswith("amx")]
     return frozenset(_LLVM_FEATURES.get(flag, flag) for flag in flags)
+
+
+@cache
+def _may_use_tiles() -> bool:
+    """Asks for the whole process, and its forks. Without leave, AMX's first instruction raises SIGILL."""
+    words = map(ctypes.c_long, (system_call_number("arch_prctl"), _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return bool(libc().syscall(*words) == 0)
 
 
 def cpu_name() -> str:

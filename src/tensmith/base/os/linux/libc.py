@@ -19,7 +19,11 @@ _SIGNATURES = {
     "pthread_setaffinity_np": (c_int, c_void_p, c_size_t, c_void_p),
     "pthread_setname_np": (c_int, c_void_p, ctypes.c_char_p),
 }
-_SYSTEM_CALLS = {"futex": {"x86_64": 202, "aarch64": 98}, "perf_event_open": {"x86_64": 298, "aarch64": 241}}
+_SYSTEM_CALLS = {
+    "arch_prctl": {"x86_64": 158},
+    "futex": {"x86_64": 202, "aarch64": 98},
+    "perf_event_open": {"x86_64": 298, "aarch64": 241},
+}
 
 
 @cache

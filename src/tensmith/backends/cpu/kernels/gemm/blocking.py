@@ -11,13 +11,10 @@ Only a panel too deep for L2 is cut into KC blocks, and its sums wait in scratch
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Protocol
 
 from tensmith.backends.cpu.kernels.builder import CpuBuilder, Prefetch
 from tensmith.backends.cpu.kernels.even_split import EvenSplit, split_evenly
-from tensmith.backends.cpu.kernels.gemm.gemv import gemv_template
-from tensmith.backends.cpu.kernels.gemm.int16_accumulation import BoundedPanels, Int16Accumulator
 from tensmith.backends.cpu.kernels.gemm.microkernel import (
     LeftRows,
     MicroPanels,
@@ -28,15 +25,13 @@ from tensmith.backends.cpu.kernels.gemm.microkernel import (
     whole_microkernel,
 )
 from tensmith.backends.cpu.kernels.gemm.packing import Panels, pack_block, source_of_panel
-from tensmith.backends.cpu.kernels.gemm.problems import GemmProblem, IndirectConvolution, Matmul
+from tensmith.backends.cpu.kernels.gemm.problems import GemmProblem
 from tensmith.compiler.kernels.builder import Packing
-from tensmith.ir.expr.dots import BYTE_PAIRS
 from tensmith.ir.expr.index import Index, unflatten
 from tensmith.ir.expr.scalar import equal, expr, less, not_equal
 from tensmith.ir.expr.size import Size, at_most, ceil_div, estimate, maximum, product, variable
 from tensmith.ir.loop.builder import Array
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
-from tensmith.ops.products import matmul
 
 NC_SHARE = 4  # an NC block takes this fraction of L2, which also holds the next one and passing rows
 MC_SHARE = 8  # an MC block, which is reread for each NC block, takes this many L2s, so it stays in L3
@@ -48,30 +43,13 @@ LONG_TASK_TILES = 24  # enough to pay for packing an NC block, or for fetching a
 Multiply = Callable[[Array, Array, Prefetch], None]  # one tile's rows by a panel, into an array of sums
 
 
-def gemm_kernel(kernel: CpuBuilder) -> None:
-    node = kernel.group.product
-    assert node is not None
-    if gemv := gemv_template(kernel):
-        gemv()
-        return
-    problem = Matmul(kernel, node) if node.op is matmul else IndirectConvolution(kernel, node)
-    if problem.dot is BYTE_PAIRS:
-        _Int16Gemm(kernel, problem).emit_prepacked()
-        return
-    gemm = Gemm(kernel, problem)
-    if kernel.is_weight(problem.right):
-        gemm.emit_with_weights()
-    else:
-        gemm.emit_with_packing()
-
-
 class Gemm:
     nc_share = NC_SHARE
 
-    def __init__(self, kernel: CpuBuilder, problem: GemmProblem) -> None:
+    def __init__(self, kernel: CpuBuilder, problem: GemmProblem, tile: Tile | None = None) -> None:
         self.kernel, self.b, self.problem = kernel, kernel.b, problem
         dtype = problem.dot.total if problem.dot else problem.node.dtype
-        tile = choose_tile(kernel, dtype, problem.rows, problem.columns, problem.dot)
+        tile = tile or choose_tile(kernel, dtype, problem.rows, problem.columns, problem.dot)
         self.tile = tile = tile.over(problem.segments * problem.depth)
         self.tiles = split_evenly(problem.rows, tile.rows)
         self.heights = self.tiles.lengths(tile.rows)
@@ -223,27 +201,6 @@ class Gemm:
             whole_microkernel(self.b, tile, height, self.heights, panels, Rows(sums, tile.width), ahead)
 
         return multiply
-
-
-class _Int16Gemm(Gemm):
-    """The same tasks, with the microkernel of `int16_accumulation`."""
-
-    nc_share = NC_SHARE // 2  # rows are packed and measured again for each NC block
-
-    def __init__(self, kernel: CpuBuilder, problem: GemmProblem) -> None:
-        super().__init__(kernel, problem)
-        self.accumulator = Int16Accumulator(kernel, problem, self.tile, self.heights)
-
-    def _panel(self) -> tuple[Size, Size]:
-        packing = self._packing(self.problem.weight_panels(self.tile, 0)[0])
-        return packing.size, packing.runs
-
-    def _packing(self, panels: Panels) -> BoundedPanels:
-        return BoundedPanels(panels)
-
-    def _multiplier(self, batch: Size, first: Size, height: Size) -> Multiply:
-        self.accumulator.pack_rows(self.problem.tile_rows(self.tile, batch, first), height)
-        return partial(self.accumulator.multiply, height)
 
 
 class Results(Protocol):

@@ -10,10 +10,20 @@ So every pixel keeps its own scale, and no row's result depends on another's.
 from collections.abc import Callable
 from functools import partial
 
+from tensmith.backends.cpu.isa.base import MatrixUnit
 from tensmith.backends.cpu.kernels.builder import CpuBuilder, Prefetch
 from tensmith.backends.cpu.kernels.gemm.blocking import Gemm, Multiply
-from tensmith.backends.cpu.kernels.gemm.microkernel import LeftRows, MicroPanels, Rows, accumulate, by_height
-from tensmith.backends.cpu.kernels.gemm.problems import IndirectConvolution
+from tensmith.backends.cpu.kernels.gemm.matrix_units import unit_for
+from tensmith.backends.cpu.kernels.gemm.microkernel import (
+    LeftRows,
+    MicroPanels,
+    Rows,
+    Tile,
+    accumulate,
+    by_height,
+)
+from tensmith.backends.cpu.kernels.gemm.problems import GemmProblem, IndirectConvolution
+from tensmith.backends.cpu.kernels.gemm.templates import UnitGemm
 from tensmith.backends.cpu.kernels.rounded.formats import RUN, RowFormat
 from tensmith.backends.cpu.kernels.rounded.weights import RoundedPanels
 from tensmith.base.dtypes import float32, int32
@@ -21,7 +31,7 @@ from tensmith.compiler.fusion.claims import Claims
 from tensmith.compiler.fusion.group import Group
 from tensmith.ir.expr.dots import BYTE_PAIRS, joined_halves
 from tensmith.ir.expr.formula import Tensor
-from tensmith.ir.expr.scalar import Const, Expr, cast, fma, less
+from tensmith.ir.expr.scalar import Const, Expr, cast, fma, less, select
 from tensmith.ir.expr.size import Size, product
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
@@ -45,7 +55,11 @@ def _flops(rows: Tensor, w: Tensor, *, windows: tuple[Window, ...], form: RowFor
 def rounded_product(kernel: Loops, node: Node) -> None:
     """As `conv`, of the records that `round_rows` gives and a float32 weight."""
     assert isinstance(kernel, CpuBuilder)
-    _RoundedGemm(kernel, _Problem(kernel, node)).emit_with_weights()
+    problem = _Problem(kernel, node)
+    if unit := unit_for(kernel, problem.dot, problem.rows, problem.columns, problem.form.depth):
+        _RoundedUnitGemm(kernel, problem, unit).emit()
+    else:
+        _RoundedGemm(kernel, problem).emit_with_weights()
 
 
 def rounded_product_pattern(claims: Claims, node: Node) -> Group | None:
@@ -160,3 +174,45 @@ class _RoundedGemm(Gemm):
                 for at, half in zip(self._columns, halves):
                     totals[row].store(at, joined_halves(half, totals[row].load(at, tile.lanes)))
         return lambda row, at: totals[row].load(at, tile.lanes)
+
+
+class _RoundedUnitGemm(UnitGemm):
+    sums_together = False
+
+    def __init__(self, kernel: CpuBuilder, problem: _Problem, unit: MatrixUnit) -> None:
+        self.form, segments = problem.form, problem.segments * problem.form.blocks
+        super().__init__(kernel, problem, unit, segments, self.form.depth)
+        self._row_scales = kernel.scratch(float32, segments * self.tile.rows)
+        self._totals = kernel.scratch(int32, self.tile.rows * self.tile.width)
+
+    def _plain_panels(self, problem: GemmProblem, tile: Tile) -> tuple[RoundedPanels, int]:
+        taps, columns = static_shape((problem.segments, problem.columns))
+        panels = RoundedPanels(self.form, taps, columns, tile.width)
+        return panels, panels.segment_rows - self.form.depth
+
+    def _weights(self, batch: Size, panel: Size) -> Array:
+        words = self.kernel.array(self.problem.right, self.packing).view(int32)
+        return words.shifted((batch * self.nc_blocks.total + panel) * self.panel_size)
+
+    def _pack_row(self, row: Size, source: Callable[[Size], Array]) -> None:
+        form = self.form
+
+        def record(segment: Size) -> Array:
+            words = source(segment // form.blocks).view(int32).shifted(segment % form.blocks * form.pitch)
+            self._row_scales[segment * self.tile.rows + row] = words.view(float32)[form.scale_at]
+            return words
+
+        self.microkernel.pack_row(row, record)
+
+    def _multiply(self, panel: Array, height: Size, sums: Array, ahead: Prefetch) -> None:
+        b, width, (_, segments, rows, _) = self.b, self.tile.width, self.packing.shape
+        with b.loop(segments, "segment") as segment:
+            right = panel.shifted(segment * rows * width)
+            later = ahead and (ahead[0].shifted(segment * (self.trips // segments) * ahead[1]), ahead[1])
+            self.microkernel.multiply(segment, right, height, self._totals, later)
+            steps = right.view(float32).load(self.packing.padded * width, width)
+            starts = right.load((rows - 1) * width, width) if self.form.zero else 0
+            with b.loop(height, "row") as row:
+                value = cast(self._totals.load(row * width, width) + starts, float32) * steps
+                old = select(less(0, segment), sums.load(row * width, width), 0) if segments > 1 else 0
+                sums.store(row * width, fma(value, self._row_scales[segment * self.tile.rows + row], old))
