@@ -144,6 +144,12 @@ def test_a_state_is_taken_up_only_where_it_was_left(tmp_path):
         assert stream.cached_tokens == cached
 
 
+def test_a_long_reply_does_not_push_out_the_state_of_its_prompt(tmp_path):
+    rambler, prompt = Rambler(tmp_path, 8, [STATE]), random_ids(150)
+    list(rambler.stream(prompt, 10 * PAGE))
+    assert rambler.stream([*prompt, 7], 1).cached_tokens == 2 * PAGE
+
+
 def test_a_state_that_an_interrupted_step_changed_is_computed_again(tmp_path, monkeypatch):
     rambler, prompts = Rambler(tmp_path, stores=KINDS["state"]), [random_ids(70, seed) for seed in (1, 2)]
     rambler.backend.delay, run, failures = 0.02, rambler.backend.run, [RuntimeError()]

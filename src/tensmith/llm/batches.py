@@ -25,6 +25,7 @@ class Sequence:
         self.is_long = self.has_run = self.has_ended = False
         self.is_in_doubt = False  # whether a run may have changed its state without being counted
         self.cached_tokens = 0  # of its prompt
+        self.prompt_pages, self.prompt_state = (len(ids) - 1) // PAGE, RELEASED  # whole ones, and the last
         self.scored = 0  # how far it has had logits
         self.thread = 0  # that last asked for it
         self.answered_at = 0.0  # when it last stopped asking
@@ -110,7 +111,10 @@ class Batcher:
         sequence.computed, sequence.prefix, sequence.has_run, sequence.is_in_doubt = end, prefix, True, False
         for pool, table in zip(self._pools, sequence.tables):
             for number in range(pool.store.first_needed(old), pool.store.first_needed(end)):
-                pool.touch([table[number]])
+                if pool.store.is_state and number == sequence.prompt_pages - 1:
+                    sequence.prompt_state = table[number]
+                # A chat's next prompt may leave out the reply's reasoning, and so go on from that state.
+                pool.touch([sequence.prompt_state if pool.store.is_state else RELEASED, table[number]])
                 table[number] = RELEASED
 
     def preempt(self, sequence: Sequence) -> None:

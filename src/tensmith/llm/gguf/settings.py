@@ -161,8 +161,10 @@ class _Model:
             return rope | original | factors | {"rope_type": "longrope", "attention_factor": amplitude}
         own.refuse("rope.scaling.attn_factor", 1)
         if kind == "yarn":
-            names = {"attention_factor": "attn_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
-            rope |= original | {key: own.get(f"rope.scaling.yarn_{name}") for key, name in names.items()}
+            # Like llama.cpp, pass over `yarn_attn_factor`, which may be a scale or a factor of one.
+            rope |= original | {
+                key: own.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow")
+            }
             truncates = own.flag("rope.scaling.yarn_truncate", self.name != "gpt-oss")
             return rope | {"rope_type": "yarn", "factor": factor, "truncate": truncates}
         if kind == "linear" and factor != 1:  # the stated context is the longer one already
