@@ -72,6 +72,12 @@ def test_the_default_thread_count_follows_the_tightest_quota(machine, membership
     assert host.default_threads() == threads
 
 
+def test_threads_that_share_a_core_count_once(machine):
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    machine({siblings.format(cpu): f"{cpu % 6},{cpu % 6 + 6}" if cpu < 12 else str(cpu) for cpu in range(16)})
+    assert (host.default_threads(), host.usable_cores()) == (10, 16)
+
+
 def test_the_environment_overrides_the_core_count(machine, monkeypatch):
     machine({})
     monkeypatch.setenv("OMP_NUM_THREADS", "lots")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 
 from tensmith.base.errors import InputError, UnsupportedError
-from tensmith.base.os import cache_sizes, cpu_features, cpu_quotas, process_cpus, tune_name
+from tensmith.base.os import cache_sizes, cpu_features, cpu_quotas, physical_cores, process_cpus, tune_name
 from tensmith.base.target import EXTENSIONS, LEVELS, Target
 
 _ARCHITECTURES = {"x86_64": "x86-64", "aarch64": "aarch64"}
@@ -51,14 +51,17 @@ def host_target() -> Target:
 
 
 def default_threads() -> int:
-    """`TENSMITH_NUM_THREADS`, else `OMP_NUM_THREADS`, else the usable cores."""
+    """`TENSMITH_NUM_THREADS`, else `OMP_NUM_THREADS`, else one for each usable physical core."""
     if text := os.environ.get("TENSMITH_NUM_THREADS", "").strip():
         if not text.isdecimal() or int(text) < 1:
             raise InputError(f"TENSMITH_NUM_THREADS must be a positive integer, not {text!r}")
         return int(text)
     # This one is shared with other libraries, so a value that means nothing here is no error.
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return int(outermost) if outermost.isdecimal() and int(outermost) > 0 else usable_cores()
+    if outermost.isdecimal() and int(outermost) > 0:
+        return int(outermost)
+    # A core's threads share its multipliers and its caches, which one thread of a product already fills.
+    return min(usable_cores(), physical_cores(process_cpus()))
 
 
 def usable_cores() -> int:

@@ -13,6 +13,7 @@ from tensmith.base.os.linux.cpu import (
     cpu_name,
     cpu_quotas,
     last_level_cache_bytes,
+    physical_cores,
     process_cpus,
     spare_memory,
     thread_cpus,

@@ -5,7 +5,7 @@ import math
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -121,6 +121,12 @@ def process_cpus() -> set[int]:
     cpus = os.sched_getaffinity(os.getpid())
     places = openmp_places()
     return cpus.union(*places) if places and cpus == places[0] else cpus
+
+
+def physical_cores(cpus: Iterable[int]) -> int:
+    """Hardware threads that share a core count once."""
+    folder = _ROOT / "sys/devices/system/cpu"
+    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
 
 
 def thread_cpus() -> set[int]:

@@ -114,12 +114,29 @@ static int64_t usable_memory(void) {
     return bytes;
 }
 
+/* A core is known by the first of its hardware threads. */
+static int64_t physical_cores(const cpu_set_t *cpus) {
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (!CPU_ISSET(cpu, cpus)) continue;
+        char path[PATH_MAX];
+        int first = cpu;
+        snprintf(path, sizeof path, ROOT "/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu);
+        FILE *file = fopen(path, "re");
+        if (file && fscanf(file, "%d", &first) != 1) first = cpu;
+        if (file) fclose(file);
+        CPU_SET(first, &cores);
+    }
+    return CPU_COUNT(&cores);
+}
+
 static int default_threads(void) {
     const char *settings[] = {getenv("TENSMITH_NUM_THREADS"), getenv("OMP_NUM_THREADS")};
     for (int i = 0; i < 2; i++)
         if (settings[i] && atoi(settings[i]) > 0) return (int)smaller(atoi(settings[i]), MAX_THREADS);
     cpu_set_t cpus;
-    int64_t cores = sched_getaffinity(getpid(), sizeof cpus, &cpus) ? 1 : CPU_COUNT(&cpus);
+    int64_t cores = sched_getaffinity(getpid(), sizeof cpus, &cpus) ? 1 : physical_cores(&cpus);
     return (int)limited(cores, "cpu", cpu_limit);
 }
 
