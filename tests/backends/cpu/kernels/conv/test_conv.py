@@ -63,6 +63,8 @@ DIRECT_LAYERS = {
     "groups of two": ("static", ((1, 2, 19, 22), (2, 3), 22, 11, 1, 1, (1, 1))),
     "groups of four": ("symbolic", ((2, 3, 11, 20), (3, 3), 20, 5, 2, 1, (1, 0))),
     "groups of eight": ("weights as input", ((1, 261, 24), (3,), 24, 3, 1, 2, (2, 2))),
+    "constant groups of eight": ("static", ((1, 4, 17, 24), (3, 3), 24, 3, 1, 1, (1, 1))),
+    "groups of 24": ("symbolic", ((2, 5, 19, 18), (3, 3), 72, 3, 2, 1, (1, 1))),
     "doubling groups": ("static", ((1, 2, 9, 14), (1, 3), 28, 7, 1, 1, (1, 1))),
     "widening groups": ("static", ((1, 3, 9, 15), (1, 2), 72, 3, 1, 1, (0, 1))),
     "seven filters": ("static", ((1, 4, 19, 11), (3, 3), 7, 1, 1, 1, (1, 1))),

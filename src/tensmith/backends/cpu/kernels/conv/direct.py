@@ -119,6 +119,8 @@ def _tile_lengths(count: Size) -> list[int]:
 class _Operands:
     """Reads what a vector of filters multiplies, for one of the `depth` channels of each filter's group."""
 
+    lanes_per_filter = 1
+
     def __init__(self, kernel: CpuBuilder, node: Node) -> None:
         self.kernel, self.node = kernel, node
         *self.taps, self.depth, self.filters = static_shape(node.inputs[1].shape)
@@ -201,10 +203,47 @@ class _ChannelOperands(_Operands):
         return [held.load(pixel * self.filters, self.width, self.filters) for pixel in range(pixels)]
 
 
+class _PairedOperands(_Operands):
+    """For groups of an odd number of half vectors: a filter has two lanes, for even channels and odd ones.
+
+    Broadcasting a pair is a plain load, where a vector that spans two groups takes a shuffle. At 512 bits,
+    that takes the place of a multiply-add.
+    """
+
+    lanes_per_filter = 2
+
+    def __init__(self, kernel: CpuBuilder, node: Node) -> None:
+        super().__init__(kernel, node)
+        self.width = kernel.isa.lanes(node.dtype) // 2
+
+    def for_each_channel(self, body: Callable[[Size, Lanes], None], lanes: Lanes) -> None:
+        with self.kernel.b.loop(self.depth // 2, "pair") as pair:
+            body(2 * pair, lanes)
+
+    def input(self, pixel: Sequence[Size], channel: Size, lanes: Lanes) -> Expr:
+        pair = Lanes(atom_of(self._channel), lanes.start // self._per_group * self.depth + channel, 2)
+        value = splat(self.kernel.read(self.node.inputs[0], (*pixel, self._channel), pair), 2)
+        return shuffle([0, 1] * self.width, value)
+
+    def weight(self, taps: Sequence[Size], channel: Size, lanes: Lanes) -> Expr:
+        w, terms = self.node.inputs[1], self.terms
+        panels = self.kernel.array(w, Panels(1, terms // 2, 1, self.filters, self.width, 2))
+        return panels.load(
+            lanes.start * terms + flatten((*taps, channel), w.shape[:-1]) * self.width, 2 * self.width
+        )
+
+    def totals(self, sums: Callable[[Lanes], list[Expr]], pixels: int, lanes: Lanes) -> list[Expr]:
+        even, odd = (range(first, 2 * self.width, 2) for first in range(2))
+        return [shuffle(even, total) + shuffle(odd, total) for total in sums(lanes)]
+
+
 def _choose_operands(kernel: CpuBuilder, node: Node) -> _Operands:
-    w, width = node.inputs[1], kernel.isa.lanes(node.dtype)
+    w, width, groups = node.inputs[1], kernel.isa.lanes(node.dtype), node.attributes["groups"]
     depth, filters = static_shape(w.shape[-2:])
-    by_channel = node.attributes["groups"] == 1 and 2 * filters <= width <= depth and kernel.is_weight(w)
+    has_halves = groups > 1 and 2 * (filters // groups % width) == width and depth % 2 == 0
+    if has_halves and kernel.target.vector_bytes == 64 and kernel.is_weight(w):
+        return _PairedOperands(kernel, node)
+    by_channel = groups == 1 and 2 * filters <= width <= depth and kernel.is_weight(w)
     return (_ChannelOperands if by_channel else _Operands)(kernel, node)
 
 
@@ -239,7 +278,9 @@ def _sums(
     extent = x.shape[-2]
     run = window.size if window.size <= MOST_UNROLLED_TAPS else TAP_RUN
     runs, rest = divmod(window.size, run)
-    totals = [b.cell(Const(0, node.dtype, lanes.width), "sum") for _ in range(pixels)]
+    totals = [
+        b.cell(Const(0, node.dtype, lanes.width * operands.lanes_per_filter), "sum") for _ in range(pixels)
+    ]
     blocks = Blocks(b, totals, run) if is_long_sum("sum", node.dtype, operands.terms) else None
     with ExitStack() as loops:
         above = [loops.enter_context(b.loop(size, "tap")) for size in operands.taps[:-1]]
