@@ -7,6 +7,7 @@ import tensmith
 from tensmith.frontend.aten.exported import decomposed
 from tensmith.frontend.aten.tensors import array_of, tensor_of
 from tensmith.frontend.aten.traced import import_traced
+from tensmith.ops.small_recurrent import recurrent_steps
 from tests import test_docs
 from tests.frontend.aten.eager import assert_matches, export, run
 
@@ -84,14 +85,16 @@ def test_recurrent_layers_are_loops_that_match_eager():
             super().__init__()
             self.lstm = nn.LSTM(3, 5, 2, batch_first=True, bidirectional=True, proj_size=2)
             self.gru, self.rnn = nn.GRU(3, 4), nn.RNN(3, 4, nonlinearity="relu", bias=False)
+            self.plain = nn.LSTM(3, 5)
 
         def forward(self, x):
-            return self.lstm(x), self.gru(x, x.new_ones(1, 3, 4)), self.rnn(x[0])
+            return self.lstm(x), self.gru(x, x.new_ones(1, 3, 4)), self.rnn(x[0]), self.plain(x)
 
     torch.manual_seed(0)
     layers, x = Layers().eval(), torch.randn(2, 3, 3)
     nodes = import_traced(decomposed(export(layers, (x,))), {}).nodes
-    assert sum("step" in node.bodies for node in nodes) == 6
+    assert sum("step" in node.bodies for node in nodes) == 5
+    assert sum(node.op is recurrent_steps for node in nodes) == 2  # the small plain layers loop in a kernel
     assert_matches(layers, (x,))
 
 
