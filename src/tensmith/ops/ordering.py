@@ -18,7 +18,7 @@ from tensmith.ir.expr.scalar import (
     smaller,
     splat,
 )
-from tensmith.ir.expr.size import Size, ceil_div, minimum, product, variable
+from tensmith.ir.expr.size import Size, at_most, ceil_div, minimum, product, variable
 from tensmith.ir.graph.node import Node, require, require_at_most
 from tensmith.ir.graph.types import TensorType
 from tensmith.ir.loop.builder import Array
@@ -35,6 +35,7 @@ MOST_INSERTED = 64  # beyond this, keeping the best in order costs more than sor
 SIFTED = 16  # elements that are compared with the bar at once
 SIFTS = 16  # between two looks at how many candidates there are
 SCAN_BYTES = 64  # of each row that a running total takes at once: a cache line
+MANY_LINES = 32  # in a row, which leave enough tasks if each takes several
 
 
 def _precedes(a: Expr, b: Expr, descending: bool = False) -> Expr:
@@ -182,6 +183,8 @@ def scan(kernel: Loops, node: Node) -> None:
     outer, count, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     column, columns = variable("column", product(inner)), product(inner)
     width = 1 if columns == 1 else SCAN_BYTES // x.dtype.arithmetic.itemsize
+    if at_most(MANY_LINES * width, columns):
+        width *= 4  # neighbouring lines come from memory together
     tasks = (product(outer), ceil_div(columns, width))
     with kernel.task_loop(product(tasks)) as task:
         row, block = unflatten(task, tasks)
