@@ -7,7 +7,7 @@ from tensmith.api.options import Options, Shapes
 from tensmith.backends import backend_for
 from tensmith.base.errors import TensmithError
 from tensmith.compiler.observer import Observer
-from tensmith.compiler.pipeline import compile_graph
+from tensmith.compiler.pipeline import LARGE_GRAPH, compile_graph
 from tensmith.frontend.onnx import ModelFile, import_model
 from tensmith.frontend.onnx.redeclaring import redeclared
 from tensmith.frontend.onnx.registry import CUSTOM_OPERATORS
@@ -20,8 +20,12 @@ def build(model: ModelFile, options: Options, file: BinaryIO, observer: Observer
     observer = observer or Observer()
     try:
         observer.progress("importing", 0, 1)
-        graph = _imported(model, options, options.donate)
-        compile_graph(graph, backend_for(options.target), file, observer, options.tuning, options.donate)
+        backend, nodes = backend_for(options.target), model.outline.graph.node
+        with backend.code() as code:
+            if len(nodes) >= LARGE_GRAPH:
+                code.prepare(procedures=any(node.op_type in ("If", "Loop", "Scan") for node in nodes))
+            graph = _imported(model, options, options.donate)
+            compile_graph(graph, backend, file, observer, options.tuning, options.donate, code)
     except MemoryError as error:
         raise TensmithError(f"there is not enough memory to compile the model: {error}") from None
 

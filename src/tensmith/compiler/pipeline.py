@@ -6,7 +6,7 @@ from functools import partial
 from typing import BinaryIO
 
 from tensmith.base.errors import InputError
-from tensmith.compiler.backend import Backend, Pass
+from tensmith.compiler.backend import Backend, CodeBuilder, Pass
 from tensmith.compiler.kernels.choices import Tuning
 from tensmith.compiler.lower import Shared, lower
 from tensmith.compiler.observer import Observer
@@ -26,7 +26,7 @@ from tensmith.ir.graph.graph import Graph, verify
 from tensmith.ir.graph.regions import Region
 from tensmith.runtime.requests import HostCallable
 
-_LARGE_GRAPH = 150  # nodes, whose passes take longer than a compile worker takes to start
+LARGE_GRAPH = 100  # nodes, whose passes take longer than a compile worker takes to start
 
 
 def passes(backend: Backend) -> list[Pass]:
@@ -64,15 +64,19 @@ def compile_graph(
     observer: Observer | None = None,
     tuning: Tuning | None = None,
     donated: Collection[str] = (),
+    code: CodeBuilder | None = None,
 ) -> None:
-    """Write `graph` to `file` as an artifact. A run may overwrite the `donated` inputs."""
+    """Write `graph` to `file` as an artifact. A run may overwrite the `donated` inputs.
+
+    `code` is the back end's builder, if the caller has already set that to work.
+    """
     if any(node.is_control for node in graph.nodes):
-        compile_module(Module({"main": Function(graph)}), backend, file, observer, tuning, donated)
+        compile_module(Module({"main": Function(graph)}), backend, file, observer, tuning, donated, code)
         return
     _require_inputs(graph, donated)
     observer = observer or Observer()
-    with backend.code() as code:
-        if len(graph.nodes) >= _LARGE_GRAPH:
+    with code or backend.code() as code:
+        if len(graph.nodes) >= LARGE_GRAPH:
             code.prepare(procedures=False)
         shared = Shared(backend, tuning, graph.nodes)
         program = lower(optimise(graph, backend, observer), shared, observer, code.add)
@@ -87,6 +91,7 @@ def compile_module(
     observer: Observer | None = None,
     tuning: Tuning | None = None,
     donated: Collection[str] = (),
+    code: CodeBuilder | None = None,
 ) -> dict[str, HostCallable]:
     """Write `module` to `file` as an artifact, and give the host functions that its `debug`s need."""
     if donated:
@@ -97,8 +102,8 @@ def compile_module(
     def compile_region(region: Region) -> Program:
         return lower(optimise(region.graph, backend, observer, region.symbols), shared, observer, code.add)
 
-    with backend.code() as code:
-        if len(nodes) >= _LARGE_GRAPH:
+    with code or backend.code() as code:
+        if len(nodes) >= LARGE_GRAPH:
             code.prepare(procedures=any(node.is_control for node in nodes))
         contents = compile_regions(module, compile_region, shared.weights)
         if main := module.functions.get("main"):

@@ -1,10 +1,9 @@
-"""Names a target machine to LLVM. Compile workers import this, so it imports no IR."""
+"""Names a target machine to LLVM. Compile workers import this, so it imports next to nothing."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     """Features are listed one by one, so an artifact knows what it may hold."""
 
     triple: str

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from queue import PriorityQueue, SimpleQueue
+from typing import TypeAlias
 
 from tensmith.backends.llvm.jobs import Job, job_for
 from tensmith.backends.llvm.target import TargetLowering
@@ -23,6 +24,8 @@ from tensmith.ir.loop.nodes import Function
 # LLVM takes about twice as long over this much text as a worker takes to start.
 _TEXT_PER_WORKER = 100_000
 _MAX_WORKERS = 16  # one process writes all their text, and cannot keep more of them busy
+
+_Answer: TypeAlias = bytes | Worker | BaseException  # a worker stands for its own death
 
 
 def compile_functions(functions: Sequence[Function], lowering: TargetLowering) -> list[bytes]:
@@ -43,7 +46,7 @@ class CompileQueue(Closeable):
         self._order = itertools.count()
         # The longest goes first, so that none is left to run alone at the end. None ends a thread.
         self._backlog: PriorityQueue[tuple[int, int, Job | None]] = PriorityQueue()
-        self._answers: SimpleQueue[tuple[Job, bytes | Worker | BaseException]] = SimpleQueue()
+        self._answers: SimpleQueue[tuple[Job, _Answer]] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._cores = min(usable_cores(), _MAX_WORKERS) if sys.executable else 0
 
@@ -113,9 +116,11 @@ class CompileQueue(Closeable):
     def _feed(self, worker: Worker) -> None:
         while job := self._backlog.get()[2]:
             try:
-                self._answers.put((job, worker.compile(job.text, job.machine)))
+                answer: _Answer = worker.compile(job.text, job.machine) or worker
             except BaseException as error:
-                self._answers.put((job, worker if isinstance(error, EOFError | OSError) else error))
+                answer = error
+            self._answers.put((job, answer))
+            if not isinstance(answer, bytes):
                 return
 
     def _take_answer(self) -> None:

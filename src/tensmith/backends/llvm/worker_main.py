@@ -1,12 +1,17 @@
 """A compile worker: reads LLVM text from its parent and answers with objects, until the parent hangs up."""
 
+import pickle
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
 from tensmith.backends.llvm.optimiser import object_code
 
 
 def main(descriptor: int) -> None:
-    with Connection(descriptor) as parent, suppress(EOFError, ConnectionError):
+    with (
+        suppress(EOFError, ConnectionError),
+        open(descriptor, "rb") as jobs,
+        open(descriptor, "wb", closefd=False) as answers,
+    ):
         while True:
-            parent.send_bytes(object_code(*parent.recv()))
+            pickle.dump(object_code(*pickle.load(jobs)), answers)
+            answers.flush()

@@ -1,8 +1,9 @@
 """A process that runs LLVM for this one."""
 
-from contextlib import ExitStack
+import pickle
+import socket
+from contextlib import ExitStack, suppress
 from functools import partial
-from multiprocessing.connection import Pipe
 from typing import BinaryIO
 
 from tensmith.backends.llvm.machine import Machine
@@ -17,19 +18,24 @@ class Worker:
 
     def __init__(self, stack: ExitStack) -> None:
         try:
-            self._connection, theirs = Pipe()
+            self._connection, theirs = socket.socketpair()
             stack.enter_context(self._connection)
             with theirs:
+                for end in (self._connection, theirs):
+                    end.setblocking(True)  # whatever default timeout the program has set
+                self._answers = stack.enter_context(self._connection.makefile("rb"))
                 self._log = stack.enter_context(open(anonymous_file("log"), "rb"))  # noqa: SIM115
                 self._process = _start_process(theirs.fileno(), self._log)
         except OSError as error:
             raise TensmithError(f"cannot start a compile worker: {error}") from error
         self.kill = stack.callback(Resource("workers", partial(kill_group, self._process)).close)
 
-    def compile(self, text: str, machine: Machine) -> bytes:
-        """Raises EOFError or OSError if the worker has died."""
-        self._connection.send((text, machine))
-        return self._connection.recv_bytes()
+    def compile(self, text: str, machine: Machine) -> bytes | None:
+        """None if the worker has died."""
+        with suppress(EOFError, OSError, pickle.UnpicklingError):
+            self._connection.sendall(pickle.dumps((text, machine)))
+            return bytes(pickle.load(self._answers))
+        return None
 
     def death(self, activity: str) -> TensmithError:
         end = describe_exit(self._process.wait(), activity)
