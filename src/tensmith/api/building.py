@@ -20,10 +20,10 @@ def build(model: ModelFile, options: Options, file: BinaryIO, observer: Observer
     observer = observer or Observer()
     try:
         observer.progress("importing", 0, 1)
-        backend, nodes = backend_for(options.target), model.outline.graph.node
+        backend = backend_for(options.target)
         with backend.code() as code:
-            if len(nodes) >= LARGE_GRAPH:
-                code.prepare(procedures=any(node.op_type in ("If", "Loop", "Scan") for node in nodes))
+            if len(model.outline.graph.node) >= LARGE_GRAPH:
+                code.prepare(procedures=False)
             graph = _imported(model, options, options.donate)
             compile_graph(graph, backend, file, observer, options.tuning, options.donate, code)
     except MemoryError as error:
