@@ -75,13 +75,13 @@ def compile_graph(
         return
     _require_inputs(graph, donated)
     observer = observer or Observer()
-    with code or backend.code() as code:
+    with code or backend.code() as builder:
         if len(graph.nodes) >= LARGE_GRAPH:
-            code.prepare(procedures=False)
+            builder.prepare(procedures=False)
         shared = Shared(backend, tuning, graph.nodes)
-        program = lower(optimise(graph, backend, observer), shared, observer, code.add)
+        program = lower(optimise(graph, backend, observer), shared, observer, builder.add)
         contents = Contents({"main": program}, donated=donated, byte_types=graph.byte_types, text=graph.text)
-        write_contents(contents, code, file, observer)
+        write_contents(contents, builder, file, observer)
 
 
 def compile_module(
@@ -100,15 +100,15 @@ def compile_module(
     observer, shared = observer or Observer(), Shared(backend, tuning, nodes)
 
     def compile_region(region: Region) -> Program:
-        return lower(optimise(region.graph, backend, observer, region.symbols), shared, observer, code.add)
+        return lower(optimise(region.graph, backend, observer, region.symbols), shared, observer, builder.add)
 
-    with code or backend.code() as code:
+    with code or backend.code() as builder:
         if len(nodes) >= LARGE_GRAPH:
-            code.prepare(procedures=any(node.is_control for node in nodes))
+            builder.prepare(procedures=any(node.is_control for node in nodes))
         contents = compile_regions(module, compile_region, shared.weights)
         if main := module.functions.get("main"):
             contents = replace(contents, byte_types=main.graph.byte_types, text=main.graph.text)
-        write_contents(replace(contents, donated=donated), code, file, observer)
+        write_contents(replace(contents, donated=donated), builder, file, observer)
     return debug_functions(module)
 
 
