@@ -104,7 +104,7 @@ def _format_for(node: Node, dot: Dot, target: Target) -> RowFormat | None:
     if gains_in_float32(node, target, WINOGRAD_SPEED * dot.length / isa.dot_cost(dot)):
         return None
     lanes = isa.lanes(float32)
-    form = RowFormat.suiting(dot, lanes, target.vector_registers, channels, groups)
+    form = RowFormat.suiting(dot, lanes, channels, groups)
     vectors = math.prod(taps) * -(-filters // groups // lanes)
     rounding = ROW_COST + VECTOR_COST * form.size / lanes
     cost = form.blocks * (rounding + vectors * (form.depth * isa.dot_cost(dot) + SEGMENT_COST))

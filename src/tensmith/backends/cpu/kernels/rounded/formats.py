@@ -40,13 +40,13 @@ class RowFormat:
     radix: int  # the transform mixes the same lane of this many neighbouring vectors
 
     @staticmethod
-    def suiting(dot: Dot, lanes: int, registers: int, channels: int, groups: int = 1) -> "RowFormat":
+    def suiting(dot: Dot, lanes: int, channels: int, groups: int = 1) -> "RowFormat":
         blocks = -(-channels // LONGEST_BLOCK)
         size = -(-channels // blocks)
         granule = dot.length * (RUN if dot is BYTE_PAIRS else 1)
         for radix in (16, 8, 4, 2) * (dot.left is not int16):
             padded = _round_up(size, max(radix * lanes, granule))
-            if 2 * radix <= registers and padded <= MOST_PADDING * size:
+            if padded <= MOST_PADDING * size:
                 return RowFormat(dot, lanes, groups, channels, blocks, padded, radix)
         return RowFormat(dot, lanes, groups, channels, blocks, _round_up(size, granule), 1)
 
