@@ -32,9 +32,9 @@ def concat_kernel(kernel: CpuBuilder) -> None:
     axis, count, width = root.attributes["axis"], len(root.inputs), kernel.isa.lanes(root.dtype)
     addresses, ends = b.allocate(pointer, count, "addresses"), b.allocate(int64, count + 1, "ends")
     ends[0] = total = expr(0)
-    for number, part in enumerate(root.inputs):
-        addresses[number] = kernel.array(part).base
-        ends[number + 1] = total = b.let(total + product(part.shape[axis:]))
+    for place, part in enumerate(root.inputs):
+        addresses[place] = kernel.array(part).base
+        ends[place + 1] = total = b.let(total + product(part.shape[axis:]))
     rows, length = product(root.shape[:axis]), product(root.shape[axis:])
     batch, pitch = b.index(_batch(length), "batch"), b.index(total, "pitch")
     with kernel.task_nest((ceil_div(rows, _batch(length)), ceil_div(length, TASK_ELEMENTS))) as (
