@@ -15,7 +15,8 @@ from tensmith.base.files import checked_path
 from tensmith.llm.adapters import ADAPTER_CONFIG, Adapted, Adapter
 from tensmith.llm.architectures import read_settings
 from tensmith.llm.config import CONFIG, GENERATION_CONFIG, Config, read_if_present
-from tensmith.llm.gguf.names import SUFFIX, choice_of, is_gguf, open_gguf
+from tensmith.llm.gguf.names import SUFFIX, choice_of, is_gguf
+from tensmith.llm.gguf.opening import open_gguf
 from tensmith.llm.hub import adapter_snapshot, gguf_file, snapshot
 from tensmith.llm.tensor_files import FLOAT_TYPES, Tensors, TensorSource, weight_files
 

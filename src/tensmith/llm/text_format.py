@@ -8,7 +8,8 @@ from tensmith.base.errors import ContextLengthError, InputError, ModelError, Ten
 from tensmith.llm.config import CONFIG, GENERATION_CONFIG, Config, read_if_present
 from tensmith.llm.control_tokens import FENCE, ControlTokens
 from tensmith.llm.extras import require_extra
-from tensmith.llm.gguf.names import is_gguf, open_gguf
+from tensmith.llm.gguf.names import is_gguf
+from tensmith.llm.gguf.opening import open_gguf
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -4,13 +4,6 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from tensmith.llm.extras import require_extra
-
-if TYPE_CHECKING:
-    from tensmith.llm.gguf.files import GgufFile
 
 SUFFIX, MAGIC = ".gguf", b"GGUF"
 _MOST_SHOWN = 30
@@ -37,10 +30,3 @@ def choice_of(names: Iterable[str]) -> str:
     """For a message. It is empty if none of the names is a GGUF file's."""
     found = sorted({part_names(name)[0] for name in names if name.lower().endswith(SUFFIX)})
     return f"such as {', '.join(found[:_MOST_SHOWN])}" if found else ""
-
-
-def open_gguf(path: Path) -> "GgufFile":
-    require_extra(("gguf",), job="reading a GGUF file")
-    from tensmith.llm.gguf.files import GgufFile
-
-    return GgufFile(path)
