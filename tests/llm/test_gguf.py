@@ -58,7 +58,8 @@ def write(path, kinds=None, changes=None, tensors=None, **options):
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "qwen2"), **options)
     for key, value in metadata.items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
     for name, values in tensors.items():
         own = names.get_name(name, (".weight", ".bias")) or name
         if kind := next(
