@@ -70,7 +70,8 @@ Interpolated integers round to the nearest |
 out of the divisor, as in PyTorch. If the window is dilated it counts, as in ONNX's test, though not in \
 ONNX Runtime |
 | `DFT`, `STFT` | They compute in float64. \
-The work grows with the square of a length that is prime or symbolic |
+A length that is symbolic, or has a large prime factor, takes an FFT (Bluestein's, unless it is a power of \
+two) |
 | Scatters | Updates to one element are applied in row-major order, so without a reduction the last wins |
 | `TopK`, `Unique` | NaN counts as the largest value. Of equal elements, the earlier comes first |
 """
