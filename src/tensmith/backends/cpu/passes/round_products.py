@@ -53,7 +53,9 @@ def round_for(graph: Graph, dot: Dot, target: Target) -> Graph:
     for node in graph.nodes:
         if node not in weights and is_product(node) and node.inputs[1] in weights:
             form = _format_for(node, dot, target)
-            if form and (energy := channel_energy(evaluate(node.inputs[1]), form.groups)) is not None:
+            if not form or _is_whole(weight := evaluate(node.inputs[1])):
+                continue
+            if (energy := channel_energy(weight, form.groups)) is not None:
                 keys[node] = key = _rows_of(node), form
                 energies[key] = energies[key] + energy
     rounded: dict[Key, tuple[Node, NDArray[Any]]] = {}
@@ -72,6 +74,11 @@ def round_for(graph: Graph, dot: Dot, target: Target) -> Graph:
         return reshaped(rounded_product(rows, equalised, windows=windows, form=form), node.shape)
 
     return rewrite(graph, rule)
+
+
+def _is_whole(weight: NDArray[Any]) -> bool:
+    """Whole numbers select or count, and a comparison or an index that follows needs the exact result."""
+    return all(np.array_equal(row, np.rint(row)) for row in weight.reshape(-1, weight.shape[-1]))
 
 
 def _rows_of(node: Node) -> Node:

@@ -193,6 +193,15 @@ def test_a_weight_that_cannot_be_scaled_stays_in_float32(value):
     assert [call.name for call in kernels("x86-64-v3", "fast", x, matmul(x, constant(w)))] == ["matmul"]
 
 
+@pytest.mark.parametrize("precision", ["fast", "int8"])
+def test_whole_weights_select_and_count_exactly(precision):
+    """As in a forest that has been turned into products, which tests their results for equality."""
+    x, w = tensor("x", 8, 256), np.sign(WEIGHT) * (np.abs(WEIGHT) > 0.01)
+    target, rows = replace(host_target(), precision=precision), (normal(8, 256) > 0).astype(np.float32)
+    [[actual]] = run_program(program_of([x], matmul(x, constant(w)), target=target), [[rows]], target)
+    np.testing.assert_array_equal(actual, exact(rows, w))
+
+
 def test_a_product_too_small_to_gain_stays_in_float32():
     x = tensor("x", 800, 4)
     assert [call.name for call in kernels("x86-64-v3", "int8", x, matmul(x, constant(normal(4, 8))))] == [
