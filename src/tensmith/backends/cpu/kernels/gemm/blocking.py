@@ -52,7 +52,7 @@ class Gemm:
         tile = tile or choose_tile(kernel, dtype, problem.rows, problem.columns, problem.dot)
         self.tile = tile = tile.over(problem.segments * problem.depth)
         self.tiles = split_evenly(problem.rows, tile.rows)
-        self.heights = self.tiles.lengths(tile.rows)
+        self.heights = problem.heights(self.tiles.lengths(tile.rows))
         if kernel.is_weight(problem.right) and at_most(LEAST_STREAMED_DEPTH, problem.depth):
             # Rows are dealt evenly, so a tile that is half empty has a panel to itself, or nearly.
             alone = tile.rows if self.tiles.count == 1 else tile.rows // 2

@@ -16,7 +16,7 @@ from tensmith.backends.cpu.kernels.builder import CACHE_LINE, CpuBuilder, Prefet
 from tensmith.base.dtypes import DType, float32
 from tensmith.base.target import Target
 from tensmith.ir.expr.dots import BYTE_PAIRS, Dot
-from tensmith.ir.expr.scalar import Const, Expr, equal, fma, less, shuffle
+from tensmith.ir.expr.scalar import Const, Expr, fma, less, shuffle
 from tensmith.ir.expr.size import Size, at_most, ceil_div, estimate, maximum, minimum, round_up
 from tensmith.ir.loop.builder import Array, Builder, Cell
 
@@ -140,11 +140,11 @@ class MicroPanels:
 
 
 def by_height(b: Builder, height: Size, heights: Sequence[int], emit: Callable[[int], None]) -> None:
-    """Emit code for each of `heights`, and run the one for `height`."""
+    """Emit code for each of `heights`, from the tallest, and run the shortest that covers `height`."""
     if len(heights) == 1:
         emit(heights[0])
         return
-    with b.if_(equal(height, heights[0])):
+    with b.if_(less(heights[1], height)):
         emit(heights[0])
     with b.else_():
         by_height(b, height, heights[1:], emit)

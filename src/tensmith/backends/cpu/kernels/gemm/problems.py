@@ -9,6 +9,7 @@ each tap. For three taps over the pixels `x0 x1 x2 ...`, padded by one:
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,11 +18,11 @@ from tensmith.backends.cpu.kernels.gemm.microkernel import LeftRows, Tile
 from tensmith.backends.cpu.kernels.gemm.packing import Matrix, Panels
 from tensmith.base.dtypes import pointer
 from tensmith.compiler.fusion.group import is_view
-from tensmith.ir.expr.dots import Dot
+from tensmith.ir.expr.dots import BYTE_PAIRS, Dot
 from tensmith.ir.expr.formula import all_of, index_variables
 from tensmith.ir.expr.index import Index, Shape, flatten, unflatten
 from tensmith.ir.expr.scalar import Const, Expr, in_range, less, select
-from tensmith.ir.expr.size import Size, at_most, atom_of, ceil_div, linear_in, product
+from tensmith.ir.expr.size import Size, at_most, atom_of, ceil_div, linear_in, minimum, product
 from tensmith.ir.graph.evaluate import static_shape
 from tensmith.ir.graph.node import Node
 from tensmith.ir.loop.builder import Array
@@ -49,7 +50,7 @@ class GemmProblem(ABC):
 
     @abstractmethod
     def tile_rows(self, tile: Tile, batch: Size, first: Size) -> LeftRows:
-        """Find the rows of the tile that starts at row `first`. Rows past the last are never read."""
+        """Find the rows of the tile that starts at row `first`. As many are read as its microkernel has."""
 
     @abstractmethod
     def _right_element(
@@ -65,6 +66,10 @@ class GemmProblem(ABC):
 
     def right_matrix(self, batch: Size) -> Matrix:
         return Matrix(self.segments * self.depth, self.columns, partial(self._right_element, batch))
+
+    def heights(self, lengths: Sequence[int]) -> Sequence[int]:
+        """Those of a tile's possible lengths that get a microkernel of their own."""
+        return lengths
 
     def prepare(self, tile: Tile) -> None:
         """Set up what every task needs."""
@@ -151,6 +156,10 @@ class IndirectConvolution(GemmProblem):
         step = linear_in(self.kernel.locate(self.left, index)[1], atom_of(index[-2]))
         return step is not None and step[0] == self._channels
 
+    def heights(self, lengths: Sequence[int]) -> Sequence[int]:
+        """Each takes time to compile, and only a handful of pixels meet the short ones, except for 1."""
+        return lengths if self.dot is BYTE_PAIRS else [*lengths[:2], *lengths[2:][-1:]]
+
     def prepare(self, tile: Tile) -> None:
         kernel = self.kernel
         self._indirection = kernel.scratch(pointer, self.segments * tile.rows)
@@ -183,6 +192,8 @@ class IndirectConvolution(GemmProblem):
         )
 
     def _pixel(self, row: Size) -> Index:
+        """Where there may be few, the last stands in for those past it."""
+        row = row if isinstance(self.rows, int) else minimum(row, self.rows - 1)
         return unflatten(self.kernel.b.index(row, "row", self.rows), self.node.shape[:-1])
 
     def _source(self, pixel: Index, segment: Size) -> Index:
