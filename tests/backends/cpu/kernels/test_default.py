@@ -9,7 +9,8 @@ from tensmith.ops.elementwise import add, div, mul, tanh
 from tensmith.ops.indexing import gather
 from tensmith.ops.movement import concat, pad, slice_, transpose
 from tensmith.ops.reduction import reduce
-from tests.compiler.harness import check, normal, on_targets, program_of, run_program, tensor
+from tensmith.ops.remainder import modulo
+from tests.compiler.harness import HOST_TARGETS, check, normal, on_targets, program_of, run_program, tensor
 
 SIZES = (0, 1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 4099)
 
@@ -131,3 +132,19 @@ def test_integer_division_never_traps(target):
     assert quotient.tolist() == [-3, -3, -(2**31)]
     with pytest.raises(InputError, match="division by zero"):
         run_program(program, [[np.int32([1, 2]), np.int32([1, 0])]], target)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32"])
+def test_vectors_of_integers_divide_exactly(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    edges = [low, low + 1, -7, -2, -1, 1, 2, 3, 7, high // 3, high // 2, high // 2 + 1, high - 1, high]
+    drawn = np.random.default_rng(0).integers(low, high, 99) >> np.arange(99) % (high.bit_length() - 1)
+    values = np.array([*edges, *drawn])
+    a, b = (
+        each.ravel() for each in np.meshgrid(values[values >= low], values[(values >= low) & (values != 0)])
+    )
+    x, y = tensor("x", "n", dtype=dtype), tensor("y", "n", dtype=dtype)
+    program = program_of([x, y], div(x, y), modulo(x, y), target=HOST_TARGETS[0])
+    ((quotient, rest),) = run_program(program, [[a.astype(dtype), b.astype(dtype)]], HOST_TARGETS[0])
+    np.testing.assert_array_equal(quotient, ((a - np.fmod(a, b)) // b).astype(dtype))
+    np.testing.assert_array_equal(rest, a % b)

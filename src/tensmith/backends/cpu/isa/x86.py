@@ -8,10 +8,10 @@ from tensmith.backends.cpu.link.toolchain import Toolchain
 from tensmith.backends.llvm.expressions import ExpressionWriter, type_suffix, type_text
 from tensmith.backends.llvm.machine import Machine
 from tensmith.backends.llvm.target import DotInstruction
-from tensmith.base.dtypes import float32, int32
+from tensmith.base.dtypes import float32, float64, int32
 from tensmith.base.target import X86_TARGETS, Target, without_amx
 from tensmith.ir.expr.dots import BFLOAT16_PAIRS, BYTE_PAIRS, INT16_PAIRS, MIXED_BYTES, Dot
-from tensmith.ir.expr.scalar import Primitive
+from tensmith.ir.expr.scalar import Const, Expr, Primitive, cast, operands_first
 from tensmith.ir.loop.nodes import Function, Intrinsic
 
 _FLUSH_TO_ZERO_BITS = 0x8040  # MXCSR's FTZ, for results, and DAZ, for operands
@@ -69,11 +69,26 @@ static int has_feature(const char *name) {
 """
 
 
+def _divided_as_floats(node: Primitive) -> Expr | None:
+    """x86 divides no vectors of integers. With bits to spare, no quotient rounds up to a whole number."""
+    (a, b), dtype = node.arguments, node.dtype
+    if node.lanes == 1 or not dtype.is_integer or dtype.bits > 32 or _is_constant(b):
+        return None
+    wide = float64 if dtype.bits == 32 else float32
+    quotient = cast(cast(a, wide) / cast(b, wide), dtype)
+    return quotient if node.name == "div" else a - quotient * b
+
+
+def _is_constant(value: Expr) -> bool:
+    """LLVM turns a division by one of these into a multiplication."""
+    return all(isinstance(part, Const | Primitive) for part in operands_first([value]))
+
+
 class ISA(InstructionSet):
     targets = X86_TARGETS
     toolchain = Toolchain("x86-64", "x86_64-linux-gnu.2.17")
     c_source = _C_SOURCE
-    custom = ("cast",)
+    custom = ("cast", "div", "rem")
     spin_hint = "x86.sse2.pause", ()
 
     def __init__(self, target: Target) -> None:
@@ -102,7 +117,9 @@ class ISA(InstructionSet):
         return [f"  call void @llvm.x86.sse.ldmxcsr(ptr {saved})"]
 
     def lower(self, writer: ExpressionWriter, node: Primitive) -> str | None:
-        """LLVM would not make a rounding and a cast into one instruction."""
+        if node.name != "cast":
+            return None if (value := _divided_as_floats(node)) is None else writer.value(value)
+        # LLVM would not make a rounding and a cast into one instruction.
         source = node.arguments[0] if node.dtype is int32 else None
         if not (isinstance(source, Primitive) and source.name == "round" and source.dtype is float32):
             return None
