@@ -2,7 +2,8 @@
 
 import math
 
-from tensmith.ir.expr.scalar import Expr, equal, expr, larger, primitive, select, smaller
+from tensmith.ir.expr.math.floats import polynomial
+from tensmith.ir.expr.scalar import Expr, equal, expr, fma, larger, primitive, select, smaller
 from tensmith.ops.elementwise import FLOATS, elementwise
 
 _HUGE = 2.0**28  # beyond this, x * x + 1 is x * x even in float64
@@ -60,9 +61,30 @@ def _atan(x: Expr) -> Expr:
     return select(size < 1 / _HUGE, x, select(x < 0, -angle, angle))
 
 
+def _reduced_asin(x: Expr) -> Expr:
+    """Taylor's series for `asin(x)` where `|x|` is up to a half, and beyond that for `acos(|x|) / 2`."""
+    is_far = abs(x) > 0.5
+    square = select(is_far, (1 - abs(x)) * 0.5, x * x)
+    sine = select(is_far, primitive("sqrt", square), x)
+    orders = range(1, 10 if x.dtype.bits == 32 else 24)
+    series = polynomial(square, [math.comb(2 * n, n) / 4**n / (2 * n + 1) for n in orders])
+    return fma(sine, square * series, sine)
+
+
+def _asin(x: Expr) -> Expr:
+    angle = _reduced_asin(x)
+    far = math.pi / 2 - angle * 2
+    return select(abs(x) > 0.5, select(x < 0, -far, far), angle)
+
+
+def _acos(x: Expr) -> Expr:
+    angle = _reduced_asin(x)
+    return select(abs(x) > 0.5, select(x < 0, math.pi - angle * 2, angle * 2), math.pi / 2 - angle)
+
+
 atan = elementwise("atan", FLOATS, _atan)
-asin = elementwise("asin", FLOATS, lambda x: _atan(x / primitive("sqrt", (1 - x) * (1 + x))))
-acos = elementwise("acos", FLOATS, lambda x: _atan(primitive("sqrt", (1 - x) / (1 + x))) * 2)
+asin = elementwise("asin", FLOATS, _asin)
+acos = elementwise("acos", FLOATS, _acos)
 expm1 = elementwise("expm1", FLOATS, _expm1)
 log1p = elementwise("log1p", FLOATS, _log1p)
 cosh = elementwise("cosh", FLOATS, _cosh)
