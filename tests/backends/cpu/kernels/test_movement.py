@@ -87,3 +87,10 @@ def test_a_concat_of_many_symbolic_parts_has_no_code_for_each():
         return 2 * np.concatenate([*arrays[1:], -arrays[0]])
 
     assert check(parts, add(joined, joined), oracle, cases, HOST_TARGETS[-1], 0) == ["neg", "concat", "add"]
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(7, 7), (8, 4), (5, 8), (8, 8)])
+def test_small_matrices_are_transposed_in_short_vectors(rows, columns):
+    x = tensor("x", "n", rows, columns)
+    cases = [[numbers(n, rows, columns)] for n in (0, 1, 5)]
+    check([x], transpose(x, order=(0, 2, 1)), lambda a: a.swapaxes(1, 2), cases, SHAPED_TARGETS[0], 0)

@@ -16,11 +16,21 @@ from tensmith.base.dtypes import int32
 from tensmith.ir.expr.formula import all_of
 from tensmith.ir.expr.index import Index, flatten
 from tensmith.ir.expr.scalar import Const, Expr, expr, iota, less, shuffle, splat
-from tensmith.ir.expr.size import HUGE, Size, atom_of, ceil_div, estimate, leaves, minimum, substitute
+from tensmith.ir.expr.size import (
+    HUGE,
+    Size,
+    at_most,
+    atom_of,
+    ceil_div,
+    estimate,
+    leaves,
+    minimum,
+    substitute,
+)
 from tensmith.ir.schedule.lanes import Lanes, vector_loop
 from tensmith.ir.schedule.schedule import Loop, Schedule
 
-WIDEST = 16  # of the vectors that are transposed
+NARROWEST, WIDEST = 8, 16  # of the vectors that are transposed
 FEW_STREAMS = 128  # of memory, which stay in cache from one visit to the next
 MOST_INTERLEAVED = 7
 INTERLEAVED_VECTORS = 64  # in a task
@@ -68,9 +78,17 @@ def find_transpose(kernel: CpuBuilder, schedule: Schedule, offsets: Sequence[Siz
     if suits_loads(stores):
         return None
     for loads in reversed(outer):
-        if suits_loads(loads) and 2 * estimate(loads.extent) >= width and _moves(loads, offsets[:-1]):
-            return replace(plan, loads=loads) if 2 * estimate(stores.extent) >= width else None
+        fitted = _fitted(width, loads, stores)
+        if suits_loads(loads) and 2 * estimate(loads.extent) >= fitted and _moves(loads, offsets[:-1]):
+            return replace(plan, loads=loads, width=fitted) if 2 * estimate(stores.extent) >= fitted else None
     return None
+
+
+def _fitted(width: int, *loops: Loop) -> int:
+    """A small matrix takes shorter vectors, and so far fewer shuffles."""
+    while width > NARROWEST and all(at_most(loop.extent, width // 2) for loop in loops):
+        width //= 2
+    return width
 
 
 def _moves(loop: Loop, offsets: Sequence[Size]) -> bool:
