@@ -24,10 +24,16 @@ def elementwise() -> Iterator[Case]:
     yield Case("Greater(x, z)", x=TOKENS, z=TOKENS)
     yield Case("Where(c, x, z)", c=integers(TOKENS, 2, bool), x=TOKENS, z=TOKENS)
     yield Case("Mod(x, m)", x=integers("n=100000", 1 << 20), m=1000)
+    yield Case("And(x, z)", x=integers(TOKENS, 2, bool), z=integers(TOKENS, 2, bool))
+    divisors = Input("n=100000", lambda random, sizes: random.integers(1, 1000, sizes, np.int32))
+    yield Case("Div(x, z)", "of int32", x=integers("n=100000", 1 << 20, np.int32), z=divisors)
+    yield Case("Asin(x)", x=uniform(TOKENS, -1, 1))
+    yield Case("Sin(x)", "of float64", x=Input(TOKENS, lambda random, sizes: random.standard_normal(sizes)))
     yield Case("Cast<to = 10>(x)", "to float16", x=TOKENS)
     yield Case("Cast<to = 1>(x)", "from uint8", x=integers(PHOTO, 256, np.uint8))
     yield Case("QuantizeLinear(x, s, z)", x=TOKENS, s=1 / 32, z=np.uint8(128))
     yield Case("DequantizeLinear(x, s, z)", x=integers(TOKENS, 256, np.uint8), s=0.03, z=np.uint8(128))
+    yield Case("DynamicQuantizeLinear(x)", outputs="y, s, z", x=TOKENS)
 
 
 def reductions() -> Iterator[Case]:
@@ -54,6 +60,7 @@ def normalisations() -> Iterator[Case]:
     yield Case("RMSNormalization(x, s)", opset=23, x=TOKENS, s=weight(768))
     vectors = {"s": weight(64), "b": weight(64)}
     yield Case("InstanceNormalization(x, s, b)", x=IMAGE, **vectors)
+    yield Case("InstanceNormalization(x, s, b)", x="n=1 64 h=256 w=256", **vectors)
     yield Case("GroupNormalization<num_groups = 8>(x, s, b)", x=IMAGE, **vectors)
     yield Case("BatchNormalization(x, s, b, b, v)", x=IMAGE, v=np.ones(64), **vectors)
     yield Case("LpNormalization(x)", x=TOKENS)
@@ -67,6 +74,7 @@ def pooling() -> Iterator[Case]:
             (3, 2, 1, "n=1 64 h=112 w=112"),
             (3, 1, 1, IMAGE),
             (3, 1, 1, "n=1 832 h=7 w=7"),
+            (5, 3, 0, DEEP),
             (13, 1, 6, "n=1 256 h=20 w=20"),
             (9, 1, 4, "n=1 1 h=480 w=640"),
             (8, 8, 0, PHOTO),
@@ -89,6 +97,7 @@ def movement() -> Iterator[Case]:
         ([1, 0], "m=1000 n=300"),
         ([0, 2, 3, 1], IMAGE),
         ([0, 2, 3, 1], PHOTO),
+        ([0, 2, 1], "n=2048 h=7 w=7"),
         ([0, 3, 1, 2], "n=1 h=480 w=640 3"),
         ([0, 2, 1, 3], "n=1 t=256 12 64"),
     ):
