@@ -30,6 +30,14 @@ def test_sizes_may_be_derived_or_come_from_data():
     assert_matches(function, *samples, dynamic=[{0: 2 * Dim("half", min=2)}, None])
 
 
+def test_a_transform_may_have_a_symbolic_length():
+    def function(x):
+        spectrum = torch.fft.rfft(x, norm="ortho")
+        return torch.view_as_real(spectrum), torch.fft.irfft(spectrum, x.shape[1])
+
+    assert_matches(function, *((torch.randn(2, n),) for n in (12, 7, 32)), dynamic=[{1: Dim.AUTO}])
+
+
 def test_donated_caches_are_updated_in_place():
     def function(keys, values, new, positions):
         keys = keys.clone()
