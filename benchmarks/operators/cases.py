@@ -127,6 +127,7 @@ def movement() -> Iterator[Case]:
     for mode in ("constant", "reflect", "edge"):
         yield Case(f'Pad<mode = "{mode}">(x, p)', mode, x=IMAGE, p=[0, 0, 3, 3] * 2)
     yield Case('Pad<mode = "reflect">(x, p)', "reflect", x="n=1 t=160000", p=[0, 200] * 2)
+    yield Case('Pad<mode = "reflect">(x, p)', "reflect by 40", x="n=1 3 h=256 w=256", p=[0, 0, 40, 40] * 2)
     yield Case('DepthToSpace<blocksize = 2, mode = "CRD">(x)', x=IMAGE)
     yield Case("SpaceToDepth<blocksize = 2>(x)", x=IMAGE)
     yield Case("Trilu(x)", x="t=512 t=512")

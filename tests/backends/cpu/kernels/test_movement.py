@@ -30,12 +30,22 @@ def test_strided_loads_stay_inside_their_tensor(target, step, dtype, length):
 
 @on_targets
 @pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
-@pytest.mark.parametrize(("length", "amounts"), [("n", (3, 1)), ("n", (0, 19)), (37, (20, 2)), (2, (5, 5))])
+@pytest.mark.parametrize(
+    ("length", "amounts"), [("n", (3, 1)), ("n", (0, 19)), ("n", (17, 5)), (37, (20, 2)), (2, (5, 5))]
+)
 def test_rows_are_padded_with_their_own_elements(target, mode, length, amounts):
     x = tensor("x", "m", length)
     y = neg(extend(x, axis=1, before=amounts[0], after=amounts[1], mode=mode))
     cases = [[normal(m, n)] for m in (0, 3) for n in (SIZES[1:] if length == "n" else [length])]
     check([x], y, lambda a: -np.pad(a, [(0, 0), amounts], mode), cases, target, 0)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "wrap"])
+def test_wide_borders_surround_a_symbolic_image(mode):
+    x = tensor("x", "m", "n")
+    y = extend(extend(x, axis=1, before=9, after=6, mode=mode), axis=0, before=2, after=7, mode=mode)
+    cases = [[normal(m, n)] for m in (1, 9) for n in (1, 2, 6, 7, 9, 10, 33)]
+    check([x], y, lambda a: np.pad(a, [(2, 7), (9, 6)], mode), cases, HOST_TARGETS[-1], 0)
 
 
 @on_targets
