@@ -66,7 +66,7 @@ _LENGTHS["ragged batch"] = np.random.default_rng(0).integers(8, 129, RAGGED_BATC
 _AVX2 = {"rivals": ("openvino",), "target": "x86-64-v3", "environment": {"ONEDNN_MAX_CPU_ISA": "AVX2"}}
 
 SUITES = {
-    "float32": Suite("float32", _FLOAT, 1.2, 1.0),
+    "float32": Suite("float32", _FLOAT, 1.3, 1.15),
     "one-thread": Suite("float32 on one thread", [replace(case, threads=1) for case in _FLOAT], 1.1),
     "batch": Suite("float32 at batch 8", _BATCHED, 1.1),
     "symbolic": Suite(

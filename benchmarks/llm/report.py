@@ -54,7 +54,7 @@ def against_llama_cpp(title: str, duels: dict[str, Duel], aim: float = 1.3) -> s
         (f"geometric mean {mean:.2f}x. At least {aim}x, none under 1.0x", mean >= aim and min(ratios) >= 1)
     ]
     aims += [
-        (f"{kind} streams its weights at 70% of the bandwidth", duel.bandwidth_share >= 0.7)
+        (f"{kind} streams its weights at 75% of the bandwidth", duel.bandwidth_share >= 0.75)
         for kind, duel in duels.items()
         if duel.bandwidth_share and kind in ("native", "int8")
     ]

@@ -161,7 +161,7 @@ class _Model:
             return rope | original | factors | {"rope_type": "longrope", "attention_factor": amplitude}
         own.refuse("rope.scaling.attn_factor", 1)
         if kind == "yarn":
-            # Like llama.cpp, pass over `yarn_attn_factor`, which may be a scale or a factor of one.
+            # Like llama.cpp, pass over `yarn_attn_factor`, which may be only a part of the scale.
             rope |= original | {
                 key: own.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow")
             }
